@@ -1,0 +1,108 @@
+"""Every private torch API that capture needs, so that a new torch breaks one file."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NoShapeRule = fake_tensor.UnsupportedOperatorException
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def fake_mode() -> fake_tensor.FakeTensorMode:
+    """The mode in which tensors have shapes, strides and dtypes, but no data."""
+    # The fallback would run an op without a shape rule on zeros, and trust the shapes it saw.
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+
+def fake_like(mode: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if strides is None:
+            meta = torch.empty(shape, dtype=dtype, device="meta")
+        else:
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(mode, meta, torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leave the trace for a moment, to compute on real data."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def no_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema  # type: ignore[no-any-return]
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether torch itself defines `op` through other operators."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(
+        torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    )
+
+
+def torch_decomposition(op: Any) -> Callable[..., Any] | None:
+    """torch's own way to compute `op` from other operators."""
+    from torch._decomp import decomposition_table
+
+    if op in decomposition_table:
+        return decomposition_table[op]
+    return getattr(op, "impl_aten", None) or (op.decompose if is_composite(op) else None)
+
+
+def forward_number() -> int:
+    """The number of the autograd node that the running forward op has made."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def backward_number() -> int | None:
+    """The number of the autograd node that is running, or None in the forward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def run_backward(edge: torch.autograd.graph.GradientEdge, seed: torch.Tensor) -> None:
+    """`backward`, with function modes left on, so that a recomputed forward is traced alike."""
+    torch.autograd.graph._engine_run_backward(
+        (edge,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+@contextlib.contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    """`torch.distributions` validates its arguments by branching on their values."""
+    base = torch.distributions.Distribution
+    before, base._validate_args = base._validate_args, False
+    try:
+        yield
+    finally:
+        base._validate_args = before
+
+
+def pass_for_parameter(fake: torch.Tensor) -> None:
+    """Make `isinstance(fake, nn.Parameter)` true."""
+    vars(fake)["_is_param"] = True
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())

@@ -1,0 +1,51 @@
+"""Finds the user's line and the module that an operation comes from."""
+
+import os
+import sys
+from collections.abc import Mapping
+from types import FrameType
+
+import torch
+
+from poptorch_like.compiler.capture import internals
+from poptorch_like.ops.ir import Origin
+from poptorch_like.options.errors import SourceLine
+from poptorch_like.options.log import OWN_FOLDERS
+
+_LIBRARIES = (
+    *OWN_FOLDERS,
+    os.path.dirname(torch.__file__) + os.sep,
+    os.__file__[: -len("os.py")] + "contextlib.py",
+)
+
+
+class Origins:
+    """A backward operation has the origin of the forward one that it differentiates."""
+
+    def __init__(self, paths: Mapping[int, str], excludes: tuple[str, ...]) -> None:
+        self._paths = paths
+        self._excludes = excludes
+        self._forward: dict[int, Origin] = {}
+
+    def here(self) -> Origin:
+        number = internals.backward_number()
+        if number is not None:
+            return self._forward.get(number, Origin())._replace(backward=True)
+        origin = self._from_stack()
+        self._forward.setdefault(internals.forward_number(), origin)
+        return origin
+
+    def _from_stack(self) -> Origin:
+        source = module = None
+        frame: FrameType | None = sys._getframe()
+        while frame and (source is None or module is None):
+            code = frame.f_code
+            if code is internals.MODULE_CALL:
+                module = self._paths.get(id(frame.f_locals["self"])) if module is None else module
+            elif source is None and self._is_users(code.co_filename):
+                source = SourceLine(code.co_filename, frame.f_lineno, code.co_qualname)
+            frame = frame.f_back
+        return Origin(source, module or "")
+
+    def _is_users(self, file: str) -> bool:
+        return not file.startswith(_LIBRARIES) and not any(part in file for part in self._excludes)

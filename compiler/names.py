@@ -1,0 +1,51 @@
+"""The names of an executable's slots. A program's inputs and outputs are named after them."""
+
+from poptorch_like.ops.generator import POSITION, RANDOM
+
+__all__ = ["FAULT", "LOSS_SCALE", "MAX_GRAD_NORM", "POSITION", "RANDOM"]
+
+FAULT = "fault"
+"""0, or the number of the first check that failed since the host last cleared it."""
+LOSS_SCALE = "hyper/loss_scaling"
+MAX_GRAD_NORM = "hyper/max_grad_norm"
+
+
+def input_(index: int) -> str:
+    return f"input/{index}"
+
+
+def output(index: int) -> str:
+    return f"output/{index}"
+
+
+def written_input(index: int) -> str:
+    """An input after forward wrote to it."""
+    return f"written/{index}"
+
+
+def weight(name: str) -> str:
+    """A parameter or a buffer."""
+    return f"weight/{name}"
+
+
+def working(name: str) -> str:
+    """A weight after forward wrote to it, until the update commits it."""
+    return f"working/{name}"
+
+
+def gradient(name: str) -> str:
+    return f"gradient/{name}"
+
+
+def moment(name: str, key: str) -> str:
+    """One tensor of a parameter's optimizer state."""
+    return f"optimizer/{name}/{key}"
+
+
+def hyper(group: int, key: str) -> str:
+    return f"hyper/{group}/{key}"
+
+
+def of_replica(slot: str, replica: int) -> str:
+    """A replica's own copy of a slot. Replica 0 uses the slot itself."""
+    return f"replica{replica}/{slot}" if replica else slot

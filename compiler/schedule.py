@@ -1,0 +1,46 @@
+"""The order of a call's work, as data."""
+
+from collections.abc import Iterable, Mapping
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import Place, Result, Task
+from poptorch_like.options.enums import OutputMode
+from poptorch_like.options.settings import Settings
+
+GRADIENT, FORWARD, UPDATE = "gradient", "forward", "update"
+
+
+def output_layout(slot: str, mode: OutputMode, settings: Settings) -> tuple[list[int], Result]:
+    """The row that each micro-batch writes, and how the rows are returned."""
+    pieces, replicas = range(settings.pieces), settings.replication_factor
+    if mode == OutputMode.Final:
+        return [piece % replicas for piece in pieces], Result(slot, replicas)
+    if mode == OutputMode.Sum:
+        return list(pieces), Result(slot, replicas, summed=True)
+    # An iteration that is not returned writes the rows of the next one that is.
+    period, step = (
+        settings.output_period if mode == OutputMode.EveryN else 1,
+        settings.micro_batches,
+    )
+    rows = [piece // (step * period) * step + piece % step for piece in pieces]
+    return rows, Result(slot, settings.pieces // period)
+
+
+def in_turn(
+    settings: Settings, rows: Mapping[str, list[int]], per_replica: Iterable[str], updates: bool
+) -> list[Task]:
+    """Each micro-batch after the other on one device, and an update after each step's last.
+
+    `rows` gives the row of each micro-batch in the slots that have several.
+    """
+    tasks = []
+    for piece in range(settings.pieces):
+        position = piece % settings.micro_batches
+        replica = piece % settings.replication_factor
+        places = {slot: Place(names.of_replica(slot, replica)) for slot in per_replica}
+        places |= {slot: Place(slot, row[piece]) for slot, row in rows.items()}
+        places[names.POSITION] = Place(names.POSITION, position)
+        tasks.append(Task(GRADIENT if settings.training else FORWARD, 0, places))
+        if updates and position == settings.micro_batches - 1:
+            tasks.append(Task(UPDATE, 0, {}))
+    return tasks

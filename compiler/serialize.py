@@ -1,0 +1,119 @@
+"""Writes a graph as an ONNX model of opset 21."""
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+
+from poptorch_like.ops.ir import Graph, Node, Value
+from poptorch_like.ops.ir.graph import REDUCTIONS
+
+OPSET = 21
+ELEMENT_TYPES = {
+    torch.bool: TensorProto.BOOL,
+    torch.uint8: TensorProto.UINT8,
+    torch.uint16: TensorProto.UINT16,
+    torch.uint32: TensorProto.UINT32,
+    torch.uint64: TensorProto.UINT64,
+    torch.int8: TensorProto.INT8,
+    torch.int16: TensorProto.INT16,
+    torch.int32: TensorProto.INT32,
+    torch.int64: TensorProto.INT64,
+    torch.float16: TensorProto.FLOAT16,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float32: TensorProto.FLOAT,
+    torch.float64: TensorProto.DOUBLE,
+}
+
+
+def to_onnx(graph: Graph, name: str = "step") -> onnx.ModelProto:
+    """The graph must have no composites, and a node of its own for each output.
+
+    An op named `domain::Op` belongs to that domain.
+    """
+    return _Writer(graph, name).model
+
+
+def constant_of(node: Node) -> torch.Tensor:
+    """The value of a Constant node."""
+    if "value" in node.attrs:
+        return node.attrs["value"]  # type: ignore[no-any-return]
+    out = node.output
+    return torch.tensor(node.attrs.get("number", 0), dtype=out.dtype).expand(out.shape)
+
+
+class _Writer:
+    def __init__(self, graph: Graph, name: str) -> None:
+        self.model = onnx.ModelProto(ir_version=10, producer_name="poptorch_like")
+        self._proto = self.model.graph
+        self._proto.name = name
+        self._names = {value: f"v{i}" for i, value in enumerate(graph.values())}
+        self._literals: dict[object, str] = {}
+        self._domains = {"": OPSET}
+        for ports, listed in (
+            (graph.inputs, self._proto.input),
+            (graph.outputs, self._proto.output),
+        ):
+            for port, value in ports.items():
+                self._names[value] = port
+                listed.append(self._info(value))
+        for node in graph.nodes:
+            if node.op == "Constant":
+                self._initialize(self._names[node.output], constant_of(node))
+            else:
+                self._write(node)
+        self.model.opset_import.extend(helper.make_opsetid(*item) for item in self._domains.items())
+
+    def _info(self, value: Value) -> onnx.ValueInfoProto:
+        kind = ELEMENT_TYPES[value.dtype]
+        return helper.make_tensor_value_info(self._names[value], kind, value.shape)
+
+    def _initialize(self, name: str, tensor: torch.Tensor) -> None:
+        data = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
+        self._proto.initializer.add(
+            name=name,
+            data_type=ELEMENT_TYPES[tensor.dtype],
+            dims=tensor.shape,
+            raw_data=b"" if data is None else data.numpy().tobytes(),
+        )
+
+    def _literal(self, numbers: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> str:
+        if (numbers, dtype) not in self._literals:
+            name = self._literals[numbers, dtype] = f"c{len(self._literals)}"
+            self._initialize(name, torch.tensor(numbers, dtype=dtype))
+        return self._literals[numbers, dtype]
+
+    def _write(self, node: Node) -> None:
+        domain, _, op = node.op.rpartition("::")
+        inputs = [self._names[value] for value in node.inputs]
+        attrs, out = dict(node.attrs), node.output
+        if op in ("Reshape", "Expand"):
+            inputs.append(self._literal(out.shape))
+        elif op in REDUCTIONS:
+            inputs.append(self._literal(attrs.pop("axes")))
+        elif op == "Slice":
+            axis, start, count, step = (attrs.pop(k) for k in ("axis", "start", "count", "step"))
+            end = start + count * step
+            bounds = (start, end if end >= 0 else -(2**63), axis, step)
+            inputs += [self._literal((number,)) for number in bounds]
+        elif op == "Pad":
+            before, after = zip(*attrs.pop("pads"), strict=True)
+            inputs.insert(1, self._literal(before + after))
+        elif op == "Range":
+            inputs = [self._literal(number, out.dtype) for number in (0, out.numel, 1)]
+        elif op == "Cast":
+            attrs["to"] = ELEMENT_TYPES[attrs["to"]]
+        elif op == "Identity":
+            attrs = {}
+        scope = node.origin.module.replace(".", "/")
+        proto = self._proto.node.add(
+            op_type=op,
+            domain=domain,
+            name=f"{scope}{'/' if scope else ''}{op}_{len(self._proto.node)}",
+            input=inputs,
+            output=[self._names[value] for value in node.outputs],
+            doc_string=str(node.origin.source or ""),
+        )
+        proto.attribute.extend(helper.make_attribute(*item) for item in attrs.items())
+        if domain:
+            self._domains.setdefault(domain, 1)
+            self._proto.value_info.extend(map(self._info, node.outputs))

@@ -1,0 +1,77 @@
+"""Makes writing state in place safe. ONNX Runtime cannot see that an output is also an input.
+
+Sessions run their nodes in the order given here, with every optimization off. A slot's writer is
+elementwise, nothing reads its result, and it runs after every other reader of the old content.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.graph import NEXT, POINTWISE
+
+T = TypeVar("T")
+
+
+def overwritten(graph: Graph) -> dict[str, Value]:
+    """For each output that shares its memory with an input, that input."""
+    shared = (port for port in graph.outputs if port.removeprefix(NEXT) in graph.inputs)
+    return {port: graph.inputs[port.removeprefix(NEXT)] for port in shared}
+
+
+def memory_of(value: Value) -> Value:
+    """ONNX Runtime's Reshape is a view of its input."""
+    while node := value.made_by("Reshape"):
+        value = node.inputs[0]
+    return value
+
+
+def writers_last(
+    steps: Sequence[T], reads: Callable[[T], Iterable[Value]], writes: dict[T, Value]
+) -> list[T]:
+    """Move each step that `writes` an input to just after the last step that `reads` it."""
+    last_read = {value: i for i, step in enumerate(steps) for value in reads(step)}
+    keyed = [
+        (max(i, last_read.get(writes[step], i)), 1, i) if step in writes else (i, 0, i)
+        for i, step in enumerate(steps)
+    ]
+    return [steps[i] for *_, i in sorted(keyed)]
+
+
+def own_outputs(graph: Graph) -> Graph:
+    """Afterwards each output has a node of its own, and state is written in place safely.
+
+    An output may lose its shape: ports are bound by address, so a last Reshape is only a copy.
+    """
+    g = Builder()
+    inputs = {name: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
+    graph = g.finish({port: memory_of(v) for port, v in g.inline(graph, inputs).items()})
+    shared, users = overwritten(graph), graph.users()
+    at_risk = set(shared.values())
+    outputs: dict[str, Value] = {}
+    taken: set[Value] = set()
+    for port, value in graph.outputs.items():
+        node = value.node
+        reusable = node is not None and node.op != "Constant" and value not in taken
+        if node is not None and port in shared:
+            others = (at_risk & set(map(memory_of, node.inputs))) - {shared[port]}
+            reshaped = any(
+                memory_of(x) is shared[port] and x.numel != value.numel for x in node.inputs
+            )
+            reusable &= node.op in POINTWISE and not (users[value] or others or reshaped)
+            reusable &= sum(other is value for other in graph.outputs.values()) == 1
+        if not reusable:
+            g.origin = node.origin if node else g.origin
+            if value in at_risk and port in shared:
+                value = g.op("Concat", [g.reshape(value, [-1])], [value.numel], axis=0)
+            value = g.op("Identity", [value], value.shape, port=port)
+        taken.add(value)
+        outputs[port] = value
+    graph = g.finish(outputs)
+    writes = {outputs[port].node: value for port, value in shared.items()}
+
+    def reads(node: Node | None) -> Iterable[Value]:
+        return map(memory_of, node.inputs) if node else ()
+
+    ordered = [node for node in writers_last(graph.nodes, reads, writes) if node]
+    return Graph(graph.inputs, ordered, outputs)

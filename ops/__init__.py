@@ -1,0 +1,1 @@
+"""What each operation means: lowering rules, decompositions, marks and update rules."""

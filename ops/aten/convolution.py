@@ -1,0 +1,103 @@
+"""Convolutions of any rank, as three kinds of node that are each other's gradients."""
+
+from dataclasses import dataclass
+
+from poptorch_like.ops.ir import Shape, Value
+from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
+from poptorch_like.ops.windows import per_axis
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """The linear map from a `wide` map to a `narrow` one. A transposed layer runs it backward."""
+
+    g: Lowering
+    weight: Value
+    strides: list[int]
+    padding: list[int]
+    dilations: list[int]
+    groups: int
+
+    def _node(self, op: str, inputs: list[Value], shape: Shape, **attrs: object) -> Value:
+        if any(value.numel == 0 for value in inputs):
+            return self.g.full(shape, 0, self.weight.dtype)
+        rank = self.weight.rank - 2
+        return self.g.op(
+            op,
+            inputs,
+            shape,
+            strides=per_axis(self.strides, rank),
+            pads=per_axis(self.padding, rank) * 2,
+            dilations=per_axis(self.dilations, rank),
+            group=self.groups,
+            **attrs,
+        )
+
+    def narrow(self, wide: Value, shape: Shape) -> Value:
+        full = self._node("Conv", [wide, self.weight], (*shape[:2], *self._counts(wide.shape)))
+        # An output padding as large as the stride makes room for windows that do not exist.
+        return self.g.pad(full, [(0, a - b) for a, b in zip(shape, full.shape, strict=True)])
+
+    def widen(self, narrow: Value, shape: Shape) -> Value:
+        reach = zip(shape[2:], narrow.shape[2:], self._steps, self._spans, strict=True)
+        extra = tuple(size - (count - 1) * step - span for size, count, step, span in reach)
+        return self._node("ConvTranspose", [narrow, self.weight], shape, output_padding=extra)
+
+    def weight_gradient(self, wide: Value, narrow: Value) -> Value:
+        return self._node("ConvWeightGrad", [wide, narrow], self.weight.shape)
+
+    @property
+    def _steps(self) -> Shape:
+        return per_axis(self.strides, self.weight.rank - 2)
+
+    @property
+    def _spans(self) -> list[int]:
+        """How much of the unpadded map one window needs."""
+        kernel = self.weight.shape[2:]
+        dilations, padding = (per_axis(v, len(kernel)) for v in (self.dilations, self.padding))
+        return [(k - 1) * d + 1 - 2 * p for k, d, p in zip(kernel, dilations, padding, strict=True)]
+
+    def _counts(self, wide: Shape) -> list[int]:
+        axes = zip(wide[2:], self._spans, self._steps, strict=True)
+        return [(size - span) // step + 1 for size, span, step in axes]
+
+
+@lowers(aten.convolution.default, aten._convolution.default)
+def convolution(
+    g: Lowering,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    strides: list[int],
+    padding: list[int],
+    dilations: list[int],
+    transposed: bool,
+    _output_padding: list[int],
+    groups: int,
+    *_: object,
+) -> Value:
+    layer = _Convolution(g, weight, strides, padding, dilations, groups)
+    y = (layer.widen if transposed else layer.narrow)(x, g.out.shape)
+    return y if bias is None else y + g.reshape(g.cast(bias, y.dtype), [-1] + [1] * (x.rank - 2))
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_backward(
+    g: Lowering,
+    grad: Value,
+    x: Value,
+    weight: Value,
+    _bias_sizes: list[int] | None,
+    strides: list[int],
+    padding: list[int],
+    dilations: list[int],
+    transposed: bool,
+    _output_padding: list[int],
+    groups: int,
+    _wanted: list[bool],
+) -> list[Value]:
+    layer = _Convolution(g, weight, strides, padding, dilations, groups)
+    of_bias = g.sum(g.cast(grad, compute_type(grad.dtype)), [0, *range(2, grad.rank)])
+    if transposed:
+        return [layer.narrow(grad, x.shape), layer.weight_gradient(grad, x), of_bias]
+    return [layer.widen(grad, x.shape), layer.weight_gradient(x, grad), of_bias]

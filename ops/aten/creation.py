@@ -1,0 +1,54 @@
+"""New tensors, copies and casts."""
+
+from typing import Any
+
+import torch
+
+from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.registry import Lowering, aten, lowers
+
+
+@lowers(
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
+    *(aten.empty, aten.empty_like, aten.new_empty),
+    *(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted),
+)
+def zeros(g: Lowering, *_: Any) -> Value:
+    return g.full(g.out.shape, 0, g.out.dtype)
+
+
+@lowers(aten.ones, aten.ones_like, aten.new_ones)
+def ones(g: Lowering, *_: Any) -> Value:
+    return g.full(g.out.shape, 1, g.out.dtype)
+
+
+@lowers(aten.full, aten.full_like, aten.fill, aten.copy.default)
+def full(g: Lowering, _like: Any, fill: Operand, *_: Any) -> Value:
+    return g.full(g.out.shape, fill, g.out.dtype)
+
+
+@lowers(aten.new_full)
+def new_full(g: Lowering, _like: Value, _size: list[int], fill: Operand, *_: Any) -> Value:
+    return g.full(g.out.shape, fill, g.out.dtype)
+
+
+@lowers(aten.scalar_tensor, aten._to_copy.default, aten.clone.default)
+def convert(g: Lowering, x: Operand, *_: Any) -> Value:
+    return g.cast(x, g.out.dtype)
+
+
+@lowers(aten.arange.default)
+def arange(g: Lowering, *_: Any) -> Value:
+    return g.iota(g.out.shape[0], g.out.dtype)
+
+
+@lowers(aten.arange.start, aten.arange.start_step)
+def arange_from(g: Lowering, start: float, _end: float, step: Any, *_: Any) -> Value:
+    step = step if isinstance(step, int | float) else 1
+    exact = torch.float64 if g.out.dtype.is_floating_point else torch.int64
+    return g.iota(g.out.shape[0], exact) * step + start
+
+
+@lowers(aten._assert_async.default, aten._assert_async.msg)
+def assert_async(g: Lowering, condition: Value, message: str = "An assertion failed") -> None:
+    g.check(~g.cast(condition, torch.bool), f"{message.rstrip('.')}.", "Check the batch's values.")

@@ -1,0 +1,145 @@
+"""Reads and writes at indices that come from data. Every index is checked on every run."""
+
+import math
+from typing import Any
+
+import torch
+
+from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.ir.graph import broadcast, inverse
+from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, lowers
+
+
+def in_range(
+    g: Lowering, index: Value, size: int, what: str = "An index", *, wrap: bool = False
+) -> Value:
+    """`index`, safe to use on an axis of `size`. One outside it fails the step."""
+    index = g.cast(index, torch.int64)
+    lowest = -size if wrap else 0
+    g.check(
+        (index < lowest) | (index >= size),
+        f"{what} is out of range: it must lie between {lowest} and {size - 1}.",
+        "Check the batch's values against the size of the layer that receives them.",
+        is_index=True,
+    )
+    return g.clamp(g.where(index < 0, index + size, index) if wrap else index, 0, size - 1)
+
+
+def index_add(g: Lowering, base: Value, index: Value, rows: Value) -> Value:
+    """`base` with `rows[i]` added to its row `index[i]`. Repeated indices add up."""
+    if index.numel == 0:
+        return base
+    table = g.reshape(base, (base.shape[0], -1))
+    operands = [table, g.reshape(index, [-1]), g.reshape(rows, (index.numel, -1))]
+    return g.reshape(g.op("IndexAdd", operands, table.shape), base.shape)
+
+
+@lowers(aten.embedding.default)
+def embedding(g: Lowering, table: Value, ids: Value, *_: Any) -> Value:
+    return g.gather(table, in_range(g, ids, table.shape[0], "An embedding index"), 0)
+
+
+@lowers(aten.embedding_dense_backward.default)
+def embedding_backward(
+    g: Lowering, grad: Value, ids: Value, count: int, padding: int, by_frequency: bool
+) -> Value:
+    ids = in_range(g, ids, count, "An embedding index")
+    grad = g.cast(grad, compute_type(grad.dtype))
+    if by_frequency:
+        ones = g.full(ids.shape, 1, grad.dtype)
+        seen = index_add(g, g.full((count, 1), 0, grad.dtype), ids, ones)
+        grad = grad / g.gather(seen, ids, 0)
+    if padding >= 0:
+        grad = g.where(g.unsqueeze(ids.eq(padding), ids.rank), 0, grad)
+    return index_add(g, g.full(g.out.shape, 0, grad.dtype), ids, grad)
+
+
+@lowers(aten.index_select.default)
+def index_select(g: Lowering, x: Value, dim: int, index: Value) -> Value:
+    x = g.reshape(x, x.shape or (1,))
+    return g.gather(x, in_range(g, index, x.shape[dim]), dim % x.rank)
+
+
+@lowers(aten.gather.default)
+def gather(g: Lowering, x: Value, dim: int, index: Value, _sparse_grad: bool) -> Value:
+    x, index = (g.reshape(v, v.shape or (1,)) for v in (x, index))
+    index = in_range(g, index, x.shape[dim])
+    return g.op("GatherElements", [x, index], index.shape, axis=dim % x.rank)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(
+    g: Lowering, x: Value, dim: int, index: Value, source: Operand, reduce: str = "none"
+) -> Value:
+    if index.numel == 0:
+        return x
+    x, index = (g.reshape(v, v.shape or (1,)) for v in (x, index))
+    source = g.cast(source, x.dtype)
+    for axis in range(source.rank):
+        source = g.slice(source, axis, 0, index.shape[axis])
+    operands = [x, in_range(g, index, x.shape[dim]), g.expand(source, index.shape)]
+    reduction = "mul" if reduce == "multiply" else reduce
+    return g.op("ScatterElements", operands, x.shape, axis=dim % x.rank, reduction=reduction)
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return scatter(g, x, dim, index, source, "add")
+
+
+class _Indexed:
+    """`x[indices]` as rows of a table: the indexed axes come first, merged into one."""
+
+    def __init__(self, g: Lowering, x: Value, indices: list[Value | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+            raise Unsupported("a boolean mask selects a number of elements that depends on data")
+        axes = list(given)
+        self.order = axes + [axis for axis in range(x.rank) if axis not in given]
+        self.moved = g.transpose(x, self.order)
+        rest = self.moved.shape[len(axes) :]
+        self.table = g.reshape(self.moved, (math.prod(self.moved.shape[: len(axes)]), *rest))
+        self.rows = g.full(broadcast(*(index.shape for index in given.values())), 0, torch.int64)
+        for axis, index in given.items():
+            self.rows = self.rows * x.shape[axis] + in_range(g, index, x.shape[axis], wrap=True)
+        # The result has the indices' axes in place if they are neighbours, else in front.
+        at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        rank = self.rows.rank
+        others = list(range(rank, rank + len(rest)))
+        self.placement = [*others[:at], *range(rank), *others[at:]]
+        self.selected = self.rows.shape + rest
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(g: Lowering, x: Value, indices: list[Value | None]) -> Value:
+    at = _Indexed(g, x, indices)
+    return g.transpose(g.gather(at.table, at.rows, 0), at.placement)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+def index_put(
+    g: Lowering, x: Value, indices: list[Value | None], values: Value, accumulate: bool, *_: Any
+) -> Value:
+    values = g.cast(values, x.dtype)
+    *skipped, mask = indices
+    is_mask = mask is not None and mask.dtype == torch.bool and all(i is None for i in skipped)
+    if mask is not None and is_mask and values.numel == 1:
+        mask = g.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(skipped)))
+        values = g.reshape(values, ())
+        return g.where(mask, x + values if accumulate else values, x)
+    at = _Indexed(g, x, indices)
+    if at.rows.numel == 0:
+        return x
+    shape = [at.selected[axis] for axis in at.placement]
+    values = g.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
+    values = g.transpose(g.expand(values, shape), inverse(at.placement))
+    if accumulate:
+        table = index_add(g, at.table, at.rows, values)
+    else:
+        table = g.reshape(at.table, (at.table.shape[0], -1))
+        values = g.reshape(values, (at.rows.numel, -1))
+        rows = g.expand(g.reshape(at.rows, (-1, 1)), values.shape)
+        table = g.op(
+            "ScatterElements", [table, rows, values], table.shape, axis=0, reduction="none"
+        )
+    return g.transpose(g.reshape(table, at.moved.shape), inverse(at.order))

@@ -1,0 +1,54 @@
+"""Loss kernels that need more than torch's decomposition gives."""
+
+import torch
+
+from poptorch_like.ops.aten.indexing import in_range
+from poptorch_like.ops.ir import Value
+from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
+
+NO_REDUCTION, MEAN = 0, 1
+
+
+def _labels(
+    g: Lowering, x: Value, target: Value, weight: Value | None, ignored: int
+) -> tuple[int, Value, Value, Value]:
+    """The class axis; and, with size one on it, the labels, which count, and their weights."""
+    axis = min(x.rank - 1, 1)
+    target = g.reshape(g.cast(target, torch.int64), (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    counted = ~target.eq(ignored)
+    labels = in_range(g, g.where(counted, target, 0), x.shape[axis], "A class label")
+    dtype = compute_type(x.dtype)
+    weights = g.scalar(1, dtype) if weight is None else g.gather(g.cast(weight, dtype), labels, 0)
+    return axis, labels, counted, g.where(counted, weights, 0)
+
+
+@lowers(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss(
+    g: Lowering, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> list[Value]:
+    axis, labels, counted, weights = _labels(g, x, target, weight, ignored)
+    picked = g.op("GatherElements", [x, labels], labels.shape, axis=axis)
+    losses = g.where(counted, -g.cast(picked, weights.dtype) * weights, 0)
+    if reduction == NO_REDUCTION and x.rank > 1:
+        return [losses, g.scalar(0, x.dtype)]
+    loss, total = g.sum(losses, range(x.rank)), g.sum(weights, range(x.rank))
+    return [loss / total if reduction == MEAN else loss, total]
+
+
+@lowers(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    g: Lowering,
+    grad: Value,
+    x: Value,
+    target: Value,
+    weight: Value | None,
+    reduction: int,
+    ignored: int,
+    total: Value,
+) -> Value:
+    axis, labels, counted, weights = _labels(g, x, target, weight, ignored)
+    grad = g.reshape(g.cast(grad, weights.dtype), labels.shape if grad.numel > 1 else ())
+    if reduction == MEAN:
+        grad = grad / g.cast(total, weights.dtype)
+    classes = g.iota(x.shape[axis], torch.int32, trailing=x.rank - axis - 1)
+    return g.where(classes.eq(g.cast(labels, torch.int32)), g.where(counted, -grad * weights, 0), 0)

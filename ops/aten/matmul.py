@@ -1,0 +1,17 @@
+"""Matrix products."""
+
+from poptorch_like.ops.ir import Value
+from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
+
+
+@lowers(aten.mm.default, aten.bmm.default)
+def matmul(g: Lowering, a: Value, b: Value) -> Value:
+    return g.matmul(a, b)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default)
+def addmm(g: Lowering, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+    dtype = compute_type(g.out.dtype)
+    product = g.cast(g.matmul(a, b), dtype) * alpha
+    # With beta = 0 torch ignores the bias, even its NaNs.
+    return product + g.cast(bias, dtype) * beta if beta else product

@@ -1,0 +1,95 @@
+"""Max and average pooling over two or three axes, as reductions of sliding windows."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from poptorch_like.ops.ir import Shape, Value
+from poptorch_like.ops.ir.builder import neutral
+from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
+from poptorch_like.ops.windows import Windows, channels_first, channels_last, per_axis
+
+_NOWHERE = 2**31 - 1
+
+
+def _maps(g: Lowering, x: Value, rank: int) -> Value:
+    """`x` as a channels-last batch; torch also pools a single sample."""
+    x = g.cast(x, compute_type(x.dtype))
+    return channels_last(g, x if x.rank == rank + 2 else g.unsqueeze(x, 0))
+
+
+def _windows(
+    rank: int, wide: Shape, narrow: Shape, kernel: Any, strides: Any, padding: Any, dilations: Any
+) -> Windows:
+    numbers = (per_axis(v, rank) for v in (kernel, strides or kernel, padding, dilations))
+    return Windows(wide[-rank:], narrow[-rank:], *numbers)
+
+
+def _places(g: Lowering, windows: Windows) -> Value:
+    """Each tap's position on the flattened map."""
+    counted = g.iota(math.prod(windows.sizes), torch.int32)
+    return windows.unfold(g, g.reshape(counted, (1, *windows.sizes, 1)), _NOWHERE)
+
+
+def _max_pool(rank: int, g: Lowering, x: Value, *geometry: Any) -> list[Value]:
+    windows = _windows(rank, x.shape, g.out.shape, *geometry[:4])
+    taps = windows.unfold(g, _maps(g, x, rank), neutral("Max", x.dtype))
+    best, places = windows.reduce(g, "ReduceMax", taps), _places(g, windows)
+    ranks = g.where(taps.eq(windows.spread(g, best)), places, _NOWHERE)
+    if x.dtype.is_floating_point:
+        # torch reports the first maximum but the last NaN, so NaNs rank below zero.
+        ranks = g.where(g.apply("IsNaN", taps), -1 - places, ranks)
+    first = windows.reduce(g, "ReduceMin", ranks)
+    return [channels_first(g, best), channels_first(g, g.where(first < 0, -1 - first, first))]
+
+
+def _max_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any) -> Value:
+    windows = _windows(rank, x.shape, grad.shape, *rest[:4])
+    chosen = windows.spread(g, _maps(g, g.cast(rest[-1], torch.int32), rank))
+    taps = g.where(_places(g, windows).eq(chosen), windows.spread(g, _maps(g, grad, rank)), 0)
+    return channels_first(g, windows.fold(g, taps))
+
+
+def _divisors(
+    g: Lowering, windows: Windows, dtype: torch.dtype, count_padding: bool, override: int | None
+) -> Value:
+    """How many taps each window averages. The overhang of `ceil_mode` never counts."""
+    if override:
+        return g.scalar(override, dtype)
+    taps = torch.ones((), dtype=torch.int64)
+    for i, size in enumerate(windows.sizes):
+        margin = windows.padding[i] if count_padding else 0
+        starts = torch.arange(windows.counts[i]) * windows.strides[i] - windows.padding[i]
+        ends = (starts + windows.kernel[i]).clamp(max=size + margin)
+        taps = taps[..., None] * (ends - starts.clamp(min=-margin))
+    uniform = taps.min() == taps.max()
+    return g.constant((taps.max() if uniform else taps[..., None]).to(dtype))
+
+
+def _avg_pool(
+    rank: int, g: Lowering, x: Value, kernel: Any, strides: Any, padding: Any, _: bool, *count: Any
+) -> Value:
+    windows = _windows(rank, x.shape, g.out.shape, kernel, strides, padding, 1)
+    sums = windows.reduce(g, "ReduceSum", windows.unfold(g, _maps(g, x, rank)))
+    return channels_first(g, sums / _divisors(g, windows, sums.dtype, *count))
+
+
+def _avg_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any) -> Value:
+    kernel, strides, padding, _ceil_mode, *count = rest
+    windows = _windows(rank, x.shape, grad.shape, kernel, strides, padding, 1)
+    grad = _maps(g, grad, rank)
+    shares = windows.spread(g, grad / _divisors(g, windows, grad.dtype, *count))
+    taps = g.expand(shares, (*grad.shape[:-1], *windows.kernel, grad.shape[-1]))
+    return channels_first(g, windows.fold(g, taps))
+
+
+for _rank in (2, 3):
+    for _name, _rule in (
+        (f"max_pool{_rank}d_with_indices", _max_pool),
+        (f"max_pool{_rank}d_with_indices_backward", _max_pool_backward),
+        (f"avg_pool{_rank}d", _avg_pool),
+        (f"avg_pool{_rank}d_backward", _avg_pool_backward),
+    ):
+        lowers(getattr(aten, _name).default)(functools.partial(_rule, _rank))

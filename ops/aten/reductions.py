@@ -1,0 +1,88 @@
+"""Sums, extrema and their positions."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from poptorch_like.ops.ir import Builder, Value
+from poptorch_like.ops.registry import Lowering, aten, axes_of, compute_type, lowers
+
+Dims = int | list[int] | None
+
+
+def _accumulable(g: Lowering, x: Value) -> Value:
+    dtype = torch.int32 if g.out.dtype == torch.bool else compute_type(g.out.dtype)
+    return g.cast(g.cast(x, g.out.dtype), dtype)
+
+
+def _along(op: str, g: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
+    return g.reduce(op, _accumulable(g, x), axes_of(x, dims))
+
+
+def _whole(op: str, g: Lowering, x: Value, *_: Any) -> Value:
+    return _along(op, g, x, None)
+
+
+for _op, _with_dims, _without in (
+    ("ReduceSum", aten.sum.dim_IntList, aten.sum.default),
+    ("ReduceProd", aten.prod.dim_int, aten.prod.default),
+    ("ReduceMax", aten.amax.default, aten.max.default),
+    ("ReduceMin", aten.amin.default, aten.min.default),
+):
+    lowers(_with_dims)(functools.partial(_along, _op))
+    lowers(_without)(functools.partial(_whole, _op))
+
+
+def average(g: Builder, x: Value, axes: list[int]) -> Value:
+    return g.sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+@lowers(aten.mean.dim, aten.mean.default)
+def mean(g: Lowering, x: Value, dims: Dims | torch.dtype, *_: Any) -> Value:
+    return average(
+        g, _accumulable(g, x), axes_of(x, None if isinstance(dims, torch.dtype) else dims)
+    )
+
+
+@lowers(aten.var_mean.correction, aten.var.correction)
+def var_mean(g: Lowering, x: Value, dims: Dims, correction: float | None, _: bool) -> list[Value]:
+    x, axes = _accumulable(g, x), axes_of(x, dims)
+    centre = average(g, x, axes)
+    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    variance = g.sum((x - centre) * (x - centre), axes) / max(freedom, 0)
+    return [variance, centre][: len(g.results)]
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(g: Lowering, x: Value, dims: Dims = None, *_: Any) -> Value:
+    return g.any(g.cast(x, torch.bool), [] if dims == [] else axes_of(x, dims))
+
+
+@lowers(aten.all.default, aten.all.dim, aten.all.dims)
+def all_(g: Lowering, x: Value, dims: Dims = None, *_: Any) -> Value:
+    return ~any_(g, ~g.cast(x, torch.bool), dims)
+
+
+def _extremum(op: str, g: Lowering, x: Value, dim: int | None, _keep: bool) -> list[Value]:
+    """The extreme value and its first position. NaN beats every number."""
+    if dim is None or x.rank == 0:
+        x, dim = g.reshape(x, [x.numel]), 0
+    axis = dim % x.rank
+    x = g.cast(x, torch.int32) if x.dtype == torch.bool else x
+    best = g.reduce(op, x, [axis])
+    hit = x.eq(best) | g.apply("IsNaN", x) if x.dtype.is_floating_point else x.eq(best)
+    places = g.iota(x.shape[axis], torch.int32, trailing=x.rank - axis - 1)
+    first = g.reduce("ReduceMin", g.where(hit, places, x.shape[axis]), [axis])
+    return [best, first][-len(g.results) :]
+
+
+lowers(aten.max.dim, aten.argmax.default)(functools.partial(_extremum, "ReduceMax"))
+lowers(aten.min.dim, aten.argmin.default)(functools.partial(_extremum, "ReduceMin"))
+
+
+@lowers(aten.cumsum.default)
+def cumsum(g: Lowering, x: Value, dim: int, _dtype: torch.dtype | None) -> Value:
+    x = _accumulable(g, x)
+    return g.op("CumSum", [x, g.scalar(dim % x.rank, torch.int64)], x.shape) if x.rank else x

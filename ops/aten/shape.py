@@ -1,0 +1,159 @@
+"""Views, slices and joins. Values have no strides here, so every view is a function."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.registry import Lowering, aten, axes_of, lowers
+
+
+@lowers(
+    *(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default),
+    *(aten.squeeze, aten.unsqueeze.default),
+    *(aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default),
+)
+def reshape(g: Lowering, x: Value, *_: Any) -> Value:
+    return g.reshape(x, g.out.shape)
+
+
+@lowers(aten.expand.default)
+def expand(g: Lowering, x: Value, *_: Any) -> Value:
+    return g.expand(x, g.out.shape)
+
+
+@lowers(aten.permute.default)
+def permute(g: Lowering, x: Value, dims: list[int]) -> Value:
+    return g.transpose(x, axes_of(x, dims))
+
+
+@lowers(aten.transpose.int, aten.t.default)
+def transpose(g: Lowering, x: Value, first: int = 0, second: int = -1) -> Value:
+    perm = list(range(x.rank))
+    if perm:
+        perm[first], perm[second] = perm[second], perm[first]
+    return g.transpose(x, perm)
+
+
+@lowers(aten.flip.default)
+def flip(g: Lowering, x: Value, dims: list[int]) -> Value:
+    return g.flip(x, axes_of(x, dims) if dims else [])
+
+
+@lowers(aten.slice.Tensor)
+def slice_(g: Lowering, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    kept = range(x.shape[dim])[start:end:step]
+    return g.slice(x, dim % x.rank, kept.start, len(kept), step)
+
+
+@lowers(aten.select.int)
+def select(g: Lowering, x: Value, dim: int, index: int) -> Value:
+    return g.slice(x, dim % x.rank, index % x.shape[dim], 1)
+
+
+def _split(g: Lowering, x: Value, dim: int, sizes: list[int]) -> list[Value]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [g.slice(x, dim % x.rank, at, size) for at, size in zip(starts, sizes, strict=False)]
+
+
+@lowers(
+    *(aten.split.Tensor, aten.split_with_sizes.default),
+    *(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default),
+)
+def split(g: Lowering, x: Value, _sizes: Any, dim: int) -> list[Value]:
+    return _split(g, x, dim, [part.shape[dim] for part in g.results if part])
+
+
+@lowers(aten.unbind.int)
+def unbind(g: Lowering, x: Value, dim: int) -> list[Value]:
+    return _split(g, x, dim, [1] * x.shape[dim])
+
+
+@lowers(aten.cat.default)
+def cat(g: Lowering, parts: list[Value], dim: int) -> Value:
+    # Empty parts go first: torch lets an empty vector join tensors of any rank.
+    parts = [g.cast(part, g.out.dtype) for part in parts if part.numel]
+    return g.concat(parts, dim % parts[0].rank)
+
+
+@lowers(aten.stack.default)
+def stack(g: Lowering, parts: list[Value], dim: int) -> Value:
+    axis = dim % len(g.out.shape)
+    return cat(g, [g.unsqueeze(part, axis) for part in parts], axis)
+
+
+@lowers(aten.repeat.default)
+def repeat(g: Lowering, x: Value, repeats: list[int]) -> Value:
+    shape = (1,) * (len(repeats) - x.rank) + x.shape
+    spread = g.reshape(x, [n for size in shape for n in (1, size)])
+    return g.expand(spread, [n for pair in zip(repeats, shape, strict=True) for n in pair])
+
+
+@lowers(aten.constant_pad_nd.default)
+def constant_pad(g: Lowering, x: Value, amounts: list[int], fill: Operand) -> Value:
+    pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    return g.pad(x, [(0, 0)] * (x.rank - len(pads)) + pads, fill)
+
+
+def _spread(g: Lowering, x: Value, axis: int, places: range, size: int) -> Value:
+    """Zeros that are `size` long on `axis`, with `x` at `places`."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    rest = [(0, 0)] * len(after)
+    if places.step > 1:
+        gaps = [(0, 0)] * (axis + 1) + [(0, places.step - 1)] + rest
+        spaced = g.pad(g.unsqueeze(x, axis + 1), gaps)
+        x = g.reshape(spaced, (*before, len(places) * places.step, *after))
+    ends = (places.start, size - places.start - x.shape[axis])
+    return g.pad(x, [(0, 0)] * axis + [ends] + rest)
+
+
+@lowers(aten.slice_backward.default)
+def slice_backward(
+    g: Lowering, grad: Value, sizes: list[int], dim: int, start: int, end: int, step: int
+) -> Value:
+    return _spread(g, grad, dim % grad.rank, range(sizes[dim])[start:end:step], sizes[dim])
+
+
+@lowers(aten.select_backward.default)
+def select_backward(g: Lowering, grad: Value, sizes: list[int], dim: int, index: int) -> Value:
+    axis, index = dim % len(sizes), index % sizes[dim]
+    return _spread(g, g.unsqueeze(grad, axis), axis, range(index, index + 1), sizes[dim])
+
+
+@lowers(aten.slice_scatter.default)
+def slice_scatter(
+    g: Lowering, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Value:
+    axis, size = dim % x.rank, x.shape[dim]
+    places, source = range(size)[start:end:step], g.cast(source, x.dtype)
+    if not places:
+        return x
+    if step == 1:
+        after = g.slice(x, axis, places.stop, size - places.stop)
+        return g.concat([g.slice(x, axis, 0, places.start), source, after], axis)
+    written = _spread(g, g.full(source.shape, True, torch.bool), axis, places, size)
+    return g.where(written, _spread(g, source, axis, places, size), x)
+
+
+@lowers(aten.select_scatter.default)
+def select_scatter(g: Lowering, x: Value, source: Value, dim: int, index: int) -> Value:
+    index %= x.shape[dim]
+    return slice_scatter(g, x, g.unsqueeze(source, dim % x.rank), dim, index, index + 1, 1)
+
+
+@lowers(aten.as_strided.default)
+def as_strided(g: Lowering, x: Value, shape: list[int], strides: list[int], offset: int) -> Value:
+    """The recorder passes the whole storage as `x`."""
+    return g.strided(x, shape, strides, offset or 0)
+
+
+@lowers(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    g: Lowering, x: Value, source: Value, shape: list[int], strides: list[int], offset: int
+) -> Value:
+    placed = g.fold(g.cast(source, x.dtype), x.shape, strides, offset or 0)
+    if source.numel == x.numel:
+        return placed
+    written = g.fold(g.full(shape, 1, torch.int32), x.shape, strides, offset or 0)
+    return g.where(written > 0, placed, x)

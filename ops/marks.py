@@ -1,0 +1,29 @@
+"""Loss marks. They are made when a loss function is called; later nothing tells a loss apart."""
+
+import torch
+from torch.nn import functional
+
+from poptorch_like.ops import context
+from poptorch_like.options.errors import Error
+from poptorch_like.options.group import require
+
+LOSS_FUNCTIONS = frozenset(
+    getattr(functional, name)
+    for name in dir(functional)
+    if not name.startswith("_") and (name.endswith("_loss") or "cross_entropy" in name)
+) | {functional.kl_div}
+
+_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "none": torch.clone}
+
+
+def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Mark `x` as a loss, after reducing it by `"sum"`, `"mean"` or `"none"`."""
+    if not isinstance(x, torch.Tensor):
+        raise Error(f"identity_loss needs a torch.Tensor, got {type(x).__name__}.")
+    require(
+        reduction in _REDUCTIONS, f"Unsupported reduction type {reduction!r}: use sum, mean or none"
+    )
+    loss: torch.Tensor = _REDUCTIONS[reduction](x)  # type: ignore[operator]
+    if trace := context.current():
+        trace.mark_loss(loss, explicit=True)
+    return loss

@@ -1,0 +1,107 @@
+"""The tables that say how each ATen operator compiles. They are the list of what we support."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from poptorch_like.ops.ir import Builder, Origin, TensorType, Value
+from poptorch_like.options.errors import SourceLine
+
+F = TypeVar("F", bound=Callable[..., Any])
+aten = torch.ops.aten
+
+RULES: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+STAND_INS: dict[Any, Callable[..., Any]] = {}
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+class Unsupported(Exception):
+    """Raised by a rule or a decomposition, with the reason, for a case that it cannot compile."""
+
+
+class Check(NamedTuple):
+    """What to tell the user when a run finds bad data."""
+
+    message: str
+    fix: str
+    source: SourceLine | None
+    is_index: bool
+
+
+class Lowering(Builder):
+    """The builder that rules receive. It also knows the call that is being lowered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: tuple[TensorType | None, ...] = ()
+        """The types that torch gives the call's results."""
+        self.draw = 0
+        """Tells the call's random numbers from those of every other call."""
+        self.checks: dict[Value, Check] = {}
+
+    @property
+    def out(self) -> TensorType:
+        """The type of the call's first result."""
+        assert self.results[0] is not None
+        return self.results[0]
+
+    def check(self, failed: Value, message: str, fix: str, *, is_index: bool = False) -> None:
+        """Stop the step with an error if any element of `failed` is true when it runs."""
+        flag = self.reshape(self.any(failed, range(failed.rank)), ())
+        self.checks.setdefault(flag, Check(message, fix, self.origin.source, is_index))
+
+    def at(self, origin: Origin) -> "Lowering":
+        self.origin = origin
+        return self
+
+
+def lowers(*ops: Any) -> Callable[[F], F]:
+    """Register `rule(g, *arguments)`, which builds an operator from ONNX nodes.
+
+    The rule gets every argument of the schema by position, defaults filled in, with a `Value`
+    for each tensor. Its results are cast to the dtypes and reshaped to the shapes that torch gives.
+    """
+    return _registers(RULES, list(_overloads(ops)))
+
+
+def decomposes(*ops: Any) -> Callable[[F], F]:
+    """Register a torch function that computes an operator from others, below autograd."""
+    return _registers(DECOMPOSITIONS, list(_overloads(ops)))
+
+
+def stands_in_for(*functions: Any) -> Callable[[F], F]:
+    """Register `stand_in(function, *args, **kwargs)`, traced in place of a public torch function.
+
+    It runs above autograd, so its gradient comes from the operators that it calls.
+    """
+    return _registers(STAND_INS, functions)
+
+
+def _registers(table: dict[Any, Callable[..., Any]], keys: Iterable[Any]) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        table.update(dict.fromkeys(keys, function))
+        return function
+
+    return register
+
+
+def _overloads(ops: Iterable[Any]) -> Iterator[Any]:
+    for op in ops:
+        if callable(getattr(op, "overloads", None)):
+            yield from (getattr(op, name) for name in op.overloads())
+        else:
+            # A function made by `torch.library.custom_op` keeps its operator here.
+            yield getattr(op, "_opoverload", op)
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which torch does arithmetic on `dtype`."""
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def axes_of(x: Value, dims: int | Iterable[int] | None) -> list[int]:
+    """torch's `dim` argument as axes that are not negative. None or empty means all."""
+    dims = [dims] if isinstance(dims, int) else list(dims or range(x.rank))
+    return [dim % x.rank for dim in dims] if x.rank else []

@@ -1,0 +1,109 @@
+"""The base of `Options` and its groups: named values that can be read, written and frozen."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+from poptorch_like.options.log import warn
+
+
+def require(condition: object, message: str) -> None:
+    """Raise PopTorch's error for misuse. Unlike `assert`, it survives `python -O`."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def checked(name: str, value: Any, *kinds: type) -> Any:
+    """Return `value` if it is of one of `kinds`. A bool does not pass for an int."""
+    fits = isinstance(value, kinds) and (bool in kinds or not isinstance(value, bool))
+    expected = " or ".join(kind.__name__ for kind in kinds)
+    require(fits, f"{name} needs a value of type {expected}, got {value!r}")
+    return value
+
+
+def positive(name: str, value: int) -> int:
+    """Return `value` if it is an int of at least 1."""
+    require(checked(name, value, int) >= 1, f"{name} must be at least 1, got {value}")
+    return value
+
+
+class OptionGroup:
+    """Values that are attributes too. A value keeps the type of its default."""
+
+    _values: dict[str, Any]
+
+    def __init__(self, **defaults: Any) -> None:
+        vars(self).update(_values=defaults, _frozen=False, _used=False)
+
+    def __getattr__(self, name: str) -> Any:
+        values = vars(self).get("_values", {})
+        if name not in values:
+            raise AttributeError(f"Invalid attribute {name!r} of {type(self).__name__}")
+        return values[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_values", {}):
+            self.set(**{name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def exists(self, name: str) -> bool:
+        """Whether the option `name` has a value."""
+        return name in self._values
+
+    def set(self, **values: Any) -> Self:
+        """Change options that already have a value."""
+        for name, value in values.items():
+            require(self.exists(name), f"Invalid option {name}; valid: {', '.join(self._values)}")
+            if self._values[name] is not None:
+                checked(name, value, type(self._values[name]))
+        return self._store(**values)
+
+    def toDict(self) -> dict[str, Any]:
+        """Every value, those of the groups included."""
+        return {name: value for group in self._tree() for name, value in group._values.items()}
+
+    def clone(self) -> Self:
+        """An independent copy that can be changed."""
+        return copy.deepcopy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo), _frozen=False, _used=False)
+        return twin
+
+    def __repr__(self) -> str:
+        groups = {name.lstrip("_"): group for name, group in self._groups().items()}
+        listed = ", ".join(f"{name}={value!r}" for name, value in (self._values | groups).items())
+        return f"{type(self).__name__}({listed})"
+
+    def _store(self, **values: Any) -> Self:
+        if self._frozen:
+            raise AttributeError(
+                "These options are frozen: an executor uses them. Change a clone() and wrap again."
+            )
+        if self._used and any(self._values.get(name) != value for name, value in values.items()):
+            vars(self)["_used"] = False
+            warn(
+                f"Changed {', '.join(values)} after the options were used. Executors that are "
+                "compiled and existing DataLoaders keep the old value; change a clone() instead."
+            )
+        self._values.update(values)
+        return self
+
+    def _groups(self) -> dict[str, "OptionGroup"]:
+        return {name: item for name, item in vars(self).items() if isinstance(item, OptionGroup)}
+
+    def _tree(self) -> Iterator["OptionGroup"]:
+        yield self
+        for group in self._groups().values():
+            yield from group._tree()
+
+    def _mark_used(self) -> None:
+        for group in self._tree():
+            vars(group)["_used"] = True
+
+    def _freeze(self) -> Self:
+        for group in self._tree():
+            vars(group)["_frozen"] = True
+        return self

@@ -1,0 +1,60 @@
+"""The library's logger, and its warnings."""
+
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+
+_LEVELS = {
+    "TRACE": (0, 5),
+    "TRACE_ALL": (0, 5),
+    "DEBUG": (1, logging.DEBUG),
+    "DEBUG_IR": (1, logging.DEBUG),
+    "INFO": (2, logging.INFO),
+    "WARN": (3, logging.WARNING),
+    "ERR": (4, logging.ERROR),
+    "OFF": (6, logging.CRITICAL + 1),
+}
+
+logger = logging.getLogger("poptorch::python")
+
+_HERE = Path(__file__).parent
+# In a checkout the layers are reached through symlinks, so both spellings name our files.
+OWN_FOLDERS = tuple(
+    {f"{_HERE.parent}{os.sep}"}
+    | {f"{(_HERE.parent / layer).resolve()}{os.sep}" for layer in ("ops", "compiler", "runtime")}
+)
+
+
+def setLogLevel(level: str | int) -> None:
+    """Set the level by name or number: TRACE 0, DEBUG 1, INFO 2, WARN 3, ERR 4 or OFF 6."""
+    for name, (number, threshold) in _LEVELS.items():
+        if level in (name, number, str(number)):
+            logger.setLevel(threshold)
+            return
+    raise ValueError(f"Invalid log level {level!r}. Use one of {', '.join(_LEVELS)}, or 0-4 or 6.")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a Python warning that points at the first caller outside this library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(OWN_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _configure() -> None:
+    destination = os.environ.get("POPTORCH_LOG_DEST", "stderr")
+    streams = {"stderr": sys.stderr, "stdout": sys.stdout}
+    handler = (
+        logging.StreamHandler(streams[destination])
+        if destination in streams
+        else logging.FileHandler(destination, delay=True)
+    )
+    handler.setFormatter(logging.Formatter("[%(asctime)s] [%(name)s] [%(levelname)s] %(message)s"))
+    logger.addHandler(handler)
+    setLogLevel(os.environ.get("POPTORCH_LOG_LEVEL", "WARN").upper())
+
+
+_configure()

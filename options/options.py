@@ -1,0 +1,169 @@
+"""`Options`: what a user asks of an executor, in PopTorch's chainable spelling."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from poptorch_like.options.enums import ConnectionType, OutputMode
+from poptorch_like.options.errors import Error
+from poptorch_like.options.group import OptionGroup, checked, positive, require
+from poptorch_like.options.settings import Settings
+from poptorch_like.options.training import TrainingOptions
+
+_OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
+
+
+class Options(OptionGroup):
+    """Settings for `trainingModel`, `inferenceModel` and `DataLoader`. Setters chain."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            device_iterations=1,
+            replication_factor=1,
+            output_mode=OutputMode.Default,
+            output_return_period=1,
+            connection_type=ConnectionType.Always,
+            broadcast_buffers=True,
+            log_cycle_count=False,
+            strict=False,
+            relax_optimizer_checks=False,
+            source_location_excludes=[],
+        )
+        self.Training = TrainingOptions()
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(_OLD_NAMES.get(name, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(_OLD_NAMES.get(name, name), value)
+
+    def deviceIterations(self, device_iterations: int) -> Self:
+        """Run this many steps in each call."""
+        return self._store(device_iterations=positive("deviceIterations", device_iterations))
+
+    def replicationFactor(self, replication_factor: int) -> Self:
+        """Run this many copies of the model, each on its own micro-batch."""
+        return self._store(replication_factor=positive("replicationFactor", replication_factor))
+
+    def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Self:
+        """Choose the micro-batches whose outputs a call returns."""
+        checked("outputMode", output_mode, OutputMode)
+        period = 1
+        if output_mode == OutputMode.EveryN:
+            require(output_return_period, "EveryN needs a return period above 0")
+            period = positive("The EveryN return period", output_return_period or 0)
+        return self._store(output_mode=output_mode, output_return_period=period)
+
+    def anchorMode(self, anchor_mode: OutputMode, anchor_return_period: int | None = None) -> Self:
+        """PopTorch 2.3's name for `outputMode`."""
+        return self.outputMode(anchor_mode, anchor_return_period)
+
+    def defaultOutputMode(self) -> bool:
+        """Whether the output mode is left to the wrapper."""
+        return bool(self.output_mode == OutputMode.Default)
+
+    defaultAnchorMode = defaultOutputMode
+
+    def randomSeed(self, random_seed: int) -> Self:
+        """Seed the compiled model's random draws, and torch's own at once."""
+        self._store(random_seed=checked("randomSeed", random_seed, int))
+        torch.manual_seed(random_seed)
+        return self
+
+    def useDevices(self, names: Sequence[str]) -> Self:
+        """Run on these devices, such as `["cuda:0", "cuda:1"]` or `["cpu"]`."""
+        listed = [names] if isinstance(names, str | torch.device) else list(names)
+        require(listed, "useDevices needs at least one device, such as ['cpu']")
+        names = [str(checked("useDevices", name, str, torch.device)) for name in listed]
+        return self._store(devices=names)
+
+    def useIpuModel(self, use_model: bool) -> Self:
+        """True runs on the CPU, whatever the environment says."""
+        return self._store(use_model=checked("useIpuModel", use_model, bool))
+
+    def connectionType(self, connection_type: ConnectionType) -> Self:
+        """Attach at compile time, at the first run, or never."""
+        checked("connectionType", connection_type, ConnectionType)
+        return self._store(connection_type=connection_type)
+
+    def broadcastBuffers(self, broadcast_buffers: bool = True) -> Self:
+        """Either way each replica keeps its own buffers, and the host sees replica 0's."""
+        return self._store(broadcast_buffers=checked("broadcastBuffers", broadcast_buffers, bool))
+
+    def updatableNamedBuffers(self, buffers: list[str]) -> Self:
+        """Name the buffers that `copyNamedBuffersToDevice` uploads."""
+        checked("updatableNamedBuffers", buffers, list, tuple)
+        return self._store(updatable_named_buffers=list(buffers))
+
+    def logCycleCount(self, log_cycle_count: bool) -> Self:
+        """Time each run, for `cycleCount`."""
+        return self._store(log_cycle_count=checked("logCycleCount", log_cycle_count, bool))
+
+    def strictMode(self, strict: bool = True) -> Self:
+        """Raise where PopTorch would: changed arguments are an error, not a recompile."""
+        return self._store(strict=checked("strictMode", strict, bool))
+
+    def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Self:
+        """Log unexpected optimizer attributes at debug level instead of warning."""
+        checked("relaxOptimizerAttributesChecks", relax, bool)
+        return self._store(relax_optimizer_checks=relax)
+
+    def sourceLocationExcludes(self, excludes: list[str]) -> Self:
+        """Skip files whose path holds one of these when an error names the user's line."""
+        checked("sourceLocationExcludes", excludes, list, tuple)
+        parts = [checked("sourceLocationExcludes", part, str) for part in excludes]
+        return self._store(source_location_excludes=parts)
+
+    def appendToLocationExcludes(self, *excludes: str) -> Self:
+        """Add to `sourceLocationExcludes`."""
+        return self.sourceLocationExcludes([*self.source_location_excludes, *excludes])
+
+    def _resolved(self, training: bool) -> Self:
+        """A frozen copy whose output mode is the wrapper's default, if none was chosen."""
+        twin = self.clone()
+        if twin.defaultOutputMode():
+            twin.outputMode(OutputMode.Final if training else OutputMode.All)
+        return twin._freeze()
+
+    def _check_wrapper(self, training: bool) -> None:
+        if not training and self.Training.gradient_accumulation != 1:
+            raise Error(
+                "Gradient accumulation is for training only, but inferenceModel was given "
+                f"Training.gradientAccumulation({self.Training.gradient_accumulation}).",
+                fix="Use deviceIterations to run several micro-batches in one inference call.",
+            )
+
+    def _settings(self, training: bool) -> Settings:
+        """The snapshot of resolved options, checked against each other."""
+        self._check_wrapper(training)
+        iterations = positive("deviceIterations", self.device_iterations)
+        period = self.output_return_period if self.output_mode == OutputMode.EveryN else 1
+        if iterations % positive("The EveryN return period", period):
+            raise Error(
+                f"The EveryN period {period} does not divide deviceIterations({iterations}).",
+                fix="Choose a period that divides it.",
+            )
+        group = self.Training
+        return Settings(
+            training=training,
+            device_iterations=iterations,
+            gradient_accumulation=positive("gradientAccumulation", group.gradient_accumulation),
+            replication_factor=positive("replicationFactor", self.replication_factor),
+            output_mode=self.output_mode,
+            output_period=period,
+            reduction=group.accumulation_and_replication_reduction_type,
+            mean_strategy=group.meanAccumulationAndReplicationReductionStrategy,
+            devices=self._device_names(),
+            source_excludes=tuple(self.source_location_excludes),
+        )
+
+    def _device_names(self) -> tuple[str, ...] | None:
+        if self.exists("devices"):
+            return tuple(self.devices)
+        switches = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
+        if self._values.get("use_model", any(os.environ.get(name) == "1" for name in switches)):
+            return ("cpu",)
+        listed = os.environ.get("POPTORCH_DEVICES", "").replace(",", " ").split()
+        return tuple(listed) or None

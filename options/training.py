@@ -1,0 +1,38 @@
+"""`Options.Training`."""
+
+from typing import Self
+
+from poptorch_like.options.enums import MeanReductionStrategy, ReductionType
+from poptorch_like.options.group import OptionGroup, checked, positive
+
+
+class TrainingOptions(OptionGroup):
+    """Options that concern only training."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            gradient_accumulation=1,
+            accumulation_and_replication_reduction_type=ReductionType.Mean,
+            meanAccumulationAndReplicationReductionStrategy=MeanReductionStrategy.Post,
+        )
+
+    def gradientAccumulation(self, gradient_accumulation: int) -> Self:
+        """Combine the gradients of this many micro-batches in each update."""
+        count = positive("gradientAccumulation", gradient_accumulation)
+        return self._store(gradient_accumulation=count)
+
+    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> Self:
+        """Average (the default) or sum the gradients of micro-batches and replicas."""
+        if reduction_type is not ReductionType.Mean and reduction_type is not ReductionType.Sum:
+            raise ValueError(
+                "reduction_type must be set to poptorch.ReductionType.Mean or "
+                f"poptorch.ReductionType.Sum, got {reduction_type!r}"
+            )
+        return self._store(accumulation_and_replication_reduction_type=reduction_type)
+
+    def setMeanAccumulationAndReplicationReductionStrategy(
+        self, mean_reduction_strategy: MeanReductionStrategy
+    ) -> Self:
+        """Keep a running mean of the gradients, or divide their sum. Only rounding differs."""
+        checked("mean_reduction_strategy", mean_reduction_strategy, MeanReductionStrategy)
+        return self._store(meanAccumulationAndReplicationReductionStrategy=mean_reduction_strategy)

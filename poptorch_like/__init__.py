@@ -1,0 +1,86 @@
+"""PopTorch's API without an IPU: whole training steps, compiled for ONNX Runtime."""
+
+from poptorch_like import enums, optim, testing
+from poptorch_like._version import __version__
+from poptorch_like.compiler.capture.nest import ICustomArgParser, registerCustomArgParser
+from poptorch_like.data import DataLoader
+from poptorch_like.executor import PoplarExecutor, inferenceModel, trainingModel
+from poptorch_like.executor.hooks import registerPostCompileHook, registerPreCompileHook
+from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptorch_like.ops.context import isRunningOnIpu
+from poptorch_like.ops.marks import identity_loss
+from poptorch_like.ops.registry import decomposes as register_decomposition
+from poptorch_like.ops.registry import lowers as register_lowering
+from poptorch_like.optim.recipes import register_update_rule
+from poptorch_like.options import Options
+from poptorch_like.options.enums import (
+    AnchorMode,
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+    VariableRetrievalMode,
+)
+from poptorch_like.options.errors import (
+    ConfigFileError,
+    Error,
+    RecoverableError,
+    UnrecoverableError,
+    UnsupportedOpError,
+)
+from poptorch_like.options.log import setLogLevel
+
+__all__ = [
+    "AnchorMode",
+    "AutoStage",
+    "CommGroupType",
+    "ConfigFileError",
+    "ConnectionType",
+    "DataLoader",
+    "DataLoaderMode",
+    "Error",
+    "HalfFloatCastingBehavior",
+    "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
+    "MultiConvPlanType",
+    "Options",
+    "OutputMode",
+    "OverlapMode",
+    "PoplarExecutor",
+    "RecoverableError",
+    "ReductionType",
+    "SharingStrategy",
+    "SyncPattern",
+    "UnrecoverableError",
+    "UnsupportedOpError",
+    "VariableRetrievalMode",
+    "__version__",
+    "enums",
+    "identity_loss",
+    "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "isRunningOnIpu",
+    "optim",
+    "registerCustomArgParser",
+    "registerPostCompileHook",
+    "registerPreCompileHook",
+    "register_decomposition",
+    "register_lowering",
+    "register_update_rule",
+    "setLogLevel",
+    "testing",
+    "trainingModel",
+]

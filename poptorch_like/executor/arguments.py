@@ -1,0 +1,170 @@
+"""Binds a call's arguments to `forward`, cuts them into micro-batches, and explains changes."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.capture.nest import TENSOR, Nest, flatten
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.options.errors import Error
+from poptorch_like.options.settings import Settings
+
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class CallShape(NamedTuple):
+    """All about a call's arguments but their tensors' values. Equal ones share an executable."""
+
+    names: tuple[str, ...]
+    nests: tuple[Nest, ...]
+    tensors: tuple[tuple[torch.dtype, torch.Size], ...]
+
+    def paths(self) -> list[str]:
+        named = zip(self.names, self.nests, strict=True)
+        return [path for name, nest in named for path in nest.paths(name)]
+
+
+class Binder:
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        try:
+            self._signature = inspect.signature(forward)
+        except (TypeError, ValueError):  # A builtin.
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        parameters = self._signature.parameters.values()
+        plain = all(parameter.kind in _BY_POSITION for parameter in parameters)
+        self._plain_names = tuple(self._signature.parameters) if plain else None
+        self._tensor_defaults = {p.name: p.default for p in parameters if _has_tensors(p.default)}
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[CallShape, list[Tensor]]:
+        names = self._plain_names
+        if kwargs or names is None or len(args) != len(names):
+            given = self._tensor_defaults | self._bound(args, kwargs)
+            names = tuple(name for name in self._signature.parameters if name in given)
+            args = [given[name] for name in names]
+        tensors: list[Tensor] = []
+        nests = tuple([flatten(value, tensors) for value in args])
+        return CallShape(names, nests, tuple([(t.dtype, t.shape) for t in tensors])), tensors
+
+    def rebuild(self, shape: CallShape, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
+        remaining = iter(tensors)
+        values = {
+            n: nest.build(remaining) for n, nest in zip(shape.names, shape.nests, strict=True)
+        }
+        return inspect.BoundArguments(self._signature, values)  # type: ignore[arg-type]
+
+    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            given = dict(self._signature.bind_partial(*args, **kwargs).arguments)
+        except TypeError as error:
+            problem = str(error).replace(
+                "too many positional arguments", "Too many arguments provided"
+            )
+            raise AssertionError(
+                f"{problem}: the model's forward takes {self._signature}"
+            ) from None
+        for name, parameter in self._signature.parameters.items():
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if name not in given and parameter.default is parameter.empty and not variadic:
+                raise Error(f"Mandatory parameter {name} missing: forward takes {self._signature}.")
+        return given
+
+
+def _has_tensors(value: Any) -> bool:
+    tensors: list[Tensor] = []
+    flatten(value, tensors)
+    return bool(tensors)
+
+
+def divides(shape: CallShape, pieces: int) -> bool:
+    return pieces == 1 or all(size and size[0] % pieces == 0 for _, size in shape.tensors)
+
+
+def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
+    """The types of one micro-batch's tensors."""
+    pieces, kinds = settings.pieces, []
+    for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):
+        if dtype.is_complex:
+            raise Error(
+                f"Argument {path} is complex, which is not supported.",
+                fix="Pass its real and imaginary parts.",
+            )
+        if pieces > 1 and (not size or size[0] % pieces):
+            raise AssertionError(
+                f"Invalid batch dimension: argument {path} has shape {list(size)}, but dimension 0 "
+                f"must be a multiple of deviceIterations({settings.device_iterations}) * "
+                f"gradientAccumulation({settings.gradient_accumulation}) * "
+                f"replicationFactor({settings.replication_factor}) = {pieces}. Load batches with "
+                "poptorch.DataLoader(options, ...), which sizes them and drops a short last one."
+            )
+        kinds.append(TensorType(dtype, (size[0] // pieces, *size[1:]) if size else ()))
+    return kinds
+
+
+def refuse_shared_memory(
+    shape: CallShape, tensors: Sequence[Tensor], written: Sequence[int]
+) -> None:
+    """Compiled inputs are separate, so a write to one could not show in another."""
+    for i in written:
+        for j, other in enumerate(tensors):
+            if i != j and _overlap(tensors[i], other):
+                paths = shape.paths()
+                raise Error(
+                    f"The model writes to {paths[i]}, which shares memory with {paths[j]}.",
+                    fix="Pass a clone() of one of them.",
+                )
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(t: Tensor) -> int:
+        reach = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (reach + 1) * t.element_size()
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def differences(old: CallShape, new: CallShape) -> Iterator[str]:
+    """How a call differs from one that was compiled."""
+    if old.names != new.names:
+        yield from _key_differences("the call", old.names, new.names)
+    elif old.nests != new.nests:
+        for name, before, after in zip(old.names, old.nests, new.nests, strict=True):
+            yield from _nest_differences(name, before, after)
+    else:
+        for path, was, now in zip(old.paths(), old.tensors, new.tensors, strict=True):
+            if was[0] != now[0]:
+                yield f"Data type mismatch for {path}: expected {was[0]} but got {now[0]}"
+            if was[1] != now[1]:
+                pairs = enumerate(zip(was[1], now[1], strict=False))
+                dims = ", ".join(str(dim) for dim, (a, b) in pairs if a != b)
+                where = f" (dimension {dims})" if len(was[1]) == len(now[1]) else ""
+                yield f"Shape mismatch for {path}: expected {was[1]} but got {now[1]}{where}"
+
+
+def _key_differences(path: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[str]:
+    if missing := [key for key in old if key not in new]:
+        yield f"Missing arguments in {path}: {missing}"
+    if unexpected := [key for key in new if key not in old]:
+        yield f"Unexpected arguments in {path}: {unexpected}"
+
+
+def _nest_differences(path: str, old: Nest, new: Nest) -> Iterator[str]:
+    if old == new or old is new is TENSOR:
+        return
+    if (old.form, old.kind) != (new.form, new.kind):
+        yield f"Type mismatch for {path}: expected {old.kind} but got {new.kind}"
+    elif old.form == "constant" and old.aside and new.aside:
+        yield f"Value mismatch for {path}: expected {old.aside.value!r} but got {new.aside.value!r}"
+    elif old.keys != new.keys:
+        yield from _key_differences(path, old.keys, new.keys)
+    elif len(old.children) != len(new.children):
+        counts = len(old.children), len(new.children)
+        yield f"Length mismatch for {path}: expected {counts[0]} elements but got {counts[1]}"
+    else:
+        for i, children in enumerate(zip(old.children, new.children, strict=True)):
+            key = old.keys[i] if old.form == "mapping" and i < len(old.keys) else i
+            yield from _nest_differences(f"{path}[{key!r}]", *children)

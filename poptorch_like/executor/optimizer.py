@@ -1,0 +1,128 @@
+"""An executor's view of the user's optimizer. Moments live in the optimizer's own `state`."""
+
+import logging
+import math
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like import optim
+from poptorch_like.compiler import names
+from poptorch_like.compiler.update import OptimizerPlan
+from poptorch_like.optim.recipes import reader_for, state_for
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import logger
+
+
+class LinkedOptimizer:
+    def __init__(self, optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
+        self._level = logging.DEBUG if relaxed else logging.WARNING
+        self._link(optimizer)
+        self._seen = self._attributes()
+
+    def replace(self, optimizer: torch.optim.Optimizer) -> None:
+        """Go on with `optimizer`. One of the same kind takes over the state that it lacks."""
+        if optimizer is not self.optimizer:
+            old, rules = self.optimizer, self._rules()
+            self._link(optimizer)
+            if self._rules() == rules:
+                for weight in self.parameters():
+                    if weight in old.state and not optimizer.state.get(weight):
+                        optimizer.state[weight] = dict(old.state[weight])
+            if type(optimizer) is not type(old):
+                self._seen |= self._attributes()
+        for owner, name in sorted(self._attributes() - self._seen):
+            logger.log(
+                self._level,
+                "Ignoring unexpected %s attribute in %s: %s",
+                owner,
+                type(optimizer).__name__,
+                [name],
+            )
+            self._seen.add((owner, name))
+
+    def parameters(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def read(self) -> tuple[list[Any], dict[str, float]]:
+        """The present structure, to compare with an earlier one, and the hyperparameter slots."""
+        optimizer = self.optimizer
+        scale = float(vars(optimizer).get("loss_scaling", 1.0))
+        limit = float(vars(optimizer).get("max_grad_norm", math.inf))
+        if not (limit >= 0 and 0 < scale < math.inf):
+            raise Error(
+                f"max_grad_norm is {limit} and loss_scaling is {scale}, but both must be positive "
+                "numbers, and the scale finite."
+            )
+        structure: list[Any] = [
+            id(optimizer.state),
+            len(optimizer.state),
+            limit < math.inf,
+            scale != 1,
+        ]
+        numbers = {names.LOSS_SCALE: scale, names.MAX_GRAD_NORM: limit}
+        for index, group in enumerate(optimizer.param_groups):
+            recipe = self._read(optimizer, group)
+            structure.append((recipe.update, *map(id, group["params"])))
+            for key, number in recipe.numbers.items():
+                numbers[names.hyper(index, key)] = number
+        return structure, numbers
+
+    def plan(self, weights: Mapping[str, Tensor]) -> OptimizerPlan:
+        name_of = {id(weight): name for name, weight in weights.items()}
+        groups = tuple(
+            (
+                self._read(self.optimizer, group).update,
+                tuple(dict.fromkeys(name_of[id(p)] for p in group["params"] if p.requires_grad)),
+            )
+            for group in self.optimizer.param_groups
+        )
+        numbers = self.read()[1]
+        clips, scales = numbers[names.MAX_GRAD_NORM] < math.inf, numbers[names.LOSS_SCALE] != 1
+        return OptimizerPlan(groups, clips, scales)
+
+    def moments(
+        self, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Container[str]
+    ) -> dict[str, Tensor]:
+        """The tensors for an executable's optimizer slots, made where they do not exist yet."""
+        if isinstance(self.optimizer, optim.Optimizer):
+            name_of = {id(weight): name for name, weight in weights.items()}
+            listed = enumerate(self.parameters())
+            self.optimizer._name_parameters({i: name_of[id(weight)] for i, weight in listed})
+        found = {}
+        for update, members in plan.groups:
+            for name in members:
+                wanted = {names.moment(name, key): key for key, _ in update.state}
+                if any(slot in slots for slot in wanted):
+                    state = state_for(self.optimizer, weights[name], update)
+                    found |= {slot: state[key] for slot, key in wanted.items()}
+        return found
+
+    def registries(self) -> list[dict[Any, Any]]:
+        return [self.optimizer.state, *self.optimizer.state.values()]
+
+    def _link(self, optimizer: torch.optim.Optimizer) -> None:
+        base, self._read = reader_for(optimizer)
+        self.optimizer = optimizer
+        # Schedulers warn if they step before `step` was called, which it never is here.
+        vars(optimizer)["_opt_called"] = True
+        if type(optimizer) is not base:
+            logger.warning(
+                "%s is compiled as its base class %s: the compiled step does not run Python "
+                "optimizer code directly. Give it its own rule with register_update_rule.",
+                type(optimizer).__name__,
+                base.__name__,
+            )
+
+    def _rules(self) -> set[Any]:
+        recipes = (self._read(self.optimizer, group) for group in self.optimizer.param_groups)
+        return {(recipe.rule, recipe.flags.get("decoupled")) for recipe in recipes}
+
+    def _attributes(self) -> set[tuple[str, str]]:
+        found = {("optimizer", k) for k in vars(self.optimizer) if k[0] != "_" and k != "step"}
+        for index, group in enumerate(self.optimizer.param_groups):
+            own = set(group) - {"params", "param_names", *self.optimizer.defaults}
+            found |= {(f"group {index}", key) for key in own}
+        return found

@@ -1,0 +1,107 @@
+"""An executor's view of the user's model: its weights, and the modes that it was wrapped in."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from poptorch_like.compiler.capture.borrow import weight_places
+from poptorch_like.options.errors import Error
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class _Function(nn.Module):
+    """Lets a plain callable be wrapped. The module of a bound method keeps live weights."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+        owner = getattr(function, "__self__", None)
+        self.owner = owner if isinstance(owner, nn.Module) else None
+
+
+class WrappedModel:
+    def __init__(self, model: nn.Module | Callable[..., Any], training: bool) -> None:
+        if not isinstance(model, nn.Module) and (training or not callable(model)):
+            wrapper = "trainingModel needs" if training else "inferenceModel needs a callable or"
+            raise Error(f"{wrapper} a torch.nn.Module, got {type(model).__name__}.")
+        self.root = model if isinstance(model, nn.Module) else _Function(model)
+        self._training = training
+        # Holds the root's plain attributes as they are now, and shares the rest.
+        self._snapshot = object.__new__(type(self.root))
+        vars(self._snapshot).update(copy.copy(vars(self.root)))
+        self._modes = {module: module.training for module in self.root.modules()}
+        self._mode_handed_out: bool | None = None
+
+    @property
+    def public(self) -> nn.Module:
+        """What `executor.model` is: the user's object for training, else a shallow copy."""
+        return self.root if self._training else self._snapshot
+
+    def hand_out(self) -> nn.Module:
+        """`public`. If its mode is changed before the next call, that is meant for this executor."""
+        if self._mode_handed_out is None:
+            self._mode_handed_out = self.public.training
+        return self.public
+
+    def follow_handed_out_mode(self) -> bool:
+        """Adopt the mode set by `executor.model.train()` or `.eval()`. True if there was one."""
+        before, self._mode_handed_out = self._mode_handed_out, None
+        if before is None or before == self.public.training:
+            return False
+        self._adopt_modes()
+        return True
+
+    def train(self, mode: bool) -> None:
+        """Set this executor's mode. An inference executor leaves the user's model alone."""
+        others = {module: module.training for module in self.root.modules()}
+        self.public.train(mode)
+        self._adopt_modes()
+        for module, flag in () if self._training else others.items():
+            module.training = flag
+
+    def follow_frozen_submodules(self) -> None:
+        """Submodules set to eval since wrapping, as for a frozen batch norm, compile that way."""
+        if self.root.training or not self._training:
+            for module in list(self.root.modules())[1:]:
+                self._modes[module] = self._modes.get(module, True) and module.training
+
+    def modes(self) -> dict[nn.Module, bool]:
+        """Each module's mode here. One added since wrapping comes with its own."""
+        self._modes = {m: self._modes.get(m, m.training) for m in self.root.modules()}
+        return self._modes
+
+    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
+        """What the modules' attributes are during a trace."""
+        values = {module: {"training": mode} for module, mode in self.modes().items()}
+        present = vars(self.root)
+        plain = {
+            k: v for k, v in vars(self._snapshot).items() if k in present or not self._training
+        }
+        values[self.root] = plain | values[self.root]
+        return values
+
+    def weights(self, others: Iterable[Tensor]) -> dict[str, Tensor]:
+        """Parameters, buffers and `others`, each once. A tied weight has its first name."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, holder, key in weight_places(self.root):
+            if nn.parameter.is_lazy(holder[key]):
+                raise Error(
+                    f"{name} belongs to a lazy module and has no shape yet.",
+                    fix="Call the model once eagerly before the wrapper's first call.",
+                )
+            if holder[key] is not None:
+                found.setdefault(id(holder[key]), (name, holder[key]))
+        for i, tensor in enumerate(others):
+            found.setdefault(id(tensor), (f"<outside>.{i}", tensor))
+        return dict(found.values())
+
+    def registries(self) -> list[dict[str, Any]]:
+        return [vars(module)[name] for module in self.root.modules() for name in _REGISTRIES]
+
+    def _adopt_modes(self) -> None:
+        self._modes = {module: module.training for module in self.root.modules()}
+        self._modes[self.root] = self.public.training
+        self._mode_handed_out = None

@@ -1,0 +1,149 @@
+"""Reads an optimizer's parameter groups as update rules, flags and numbers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from poptorch_like.ops import updates
+from poptorch_like.ops.updates import STEP, Moment, Update
+
+Group = Mapping[str, Any]
+
+
+class Recipe(NamedTuple):
+    """How one parameter group is updated: `rule(weight, grad, state, **numbers, **flags)`."""
+
+    rule: Callable[..., tuple[torch.Tensor, dict[str, torch.Tensor]]]
+    numbers: Mapping[str, float]
+    """May change between calls at no cost."""
+    state: Mapping[str, Moment] = {}
+    flags: Mapping[str, Any] = {}
+    """Fixed in the compiled graph; a change recompiles."""
+
+    @property
+    def update(self) -> Update:
+        state, flags = tuple(self.state.items()), tuple(self.flags.items())
+        return Update(self.rule, state, flags, tuple(self.numbers))
+
+
+Reader = Callable[[Any, Group], Recipe]
+_READERS: dict[type, Reader] = {}
+
+
+def register_update_rule(optimizer_type: type) -> Callable[[Reader], Reader]:
+    """Decorate `read(optimizer, group) -> Recipe` to let `trainingModel` take this optimizer."""
+
+    def register(reader: Reader) -> Reader:
+        _READERS[optimizer_type] = reader
+        return reader
+
+    return register
+
+
+def reader_for(optimizer: object) -> tuple[type, Reader]:
+    """The nearest base class that has a rule, and its reader."""
+    for kind in type(optimizer).__mro__:
+        if kind in _READERS:
+            return kind, _READERS[kind]
+    raise AssertionError(
+        f"Unsupported optimizer type {type(optimizer).__name__}. Use SGD, Adam, AdamW or RMSprop "
+        "of torch.optim or poptorch.optim, poptorch.optim.LAMB, or give yours a rule with "
+        "poptorch.register_update_rule."
+    )
+
+
+def _numbers(group: Group, *always: str, unless_zero: tuple[str, ...] = ()) -> dict[str, float]:
+    """A term whose factor is zero is left out of the graph."""
+    return {key: float(group[key]) for key in always + unless_zero if key in always or group[key]}
+
+
+def _stored(optimizer: object, attribute: str, initial: float = 0.0) -> Moment:
+    chosen = vars(optimizer).get(attribute)
+    return Moment(initial, chosen if chosen == torch.float16 else None)
+
+
+def _adam_terms(optimizer: object, group: Group) -> tuple[dict[str, float], dict[str, Moment]]:
+    beta1, beta2 = group["betas"]
+    numbers = _numbers(group, "lr", "eps") | {"beta1": float(beta1), "beta2": float(beta2)}
+    second = _stored(optimizer, "second_order_momentum_accum_type")
+    first = _stored(optimizer, "first_order_momentum_accum_type")
+    state = {"step": STEP, "exp_avg": first, "exp_avg_sq": second}
+    return numbers, state | ({"max_exp_avg_sq": second} if group.get("amsgrad") else {})
+
+
+def read_sgd(optimizer: object, group: Group, *, dampens_from_start: bool) -> Recipe:
+    numbers = _numbers(group, "lr", unless_zero=("weight_decay", "momentum", "dampening"))
+    state = {}
+    if "momentum" in numbers:
+        state["momentum_buffer"] = _stored(optimizer, "velocity_accum_type")
+    if "dampening" in numbers and not dampens_from_start:
+        if state:
+            state["step"] = STEP
+        else:
+            del numbers["dampening"]
+    flags = {"maximize": group.get("maximize", False), "nesterov": group["nesterov"]}
+    return Recipe(updates.sgd, numbers, state, flags)
+
+
+@register_update_rule(torch.optim.SGD)
+def _read_torch_sgd(optimizer: object, group: Group) -> Recipe:
+    return read_sgd(optimizer, group, dampens_from_start=False)
+
+
+@register_update_rule(torch.optim.Adam)
+@register_update_rule(torch.optim.AdamW)
+def read_adam(optimizer: object, group: Group) -> Recipe:
+    numbers, state = _adam_terms(optimizer, group)
+    flags = {
+        "maximize": group.get("maximize", False),
+        "decoupled": group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)),
+        "bias_correction": vars(optimizer).get("bias_correction", True),
+    }
+    return Recipe(
+        updates.adam, numbers | _numbers(group, unless_zero=("weight_decay",)), state, flags
+    )
+
+
+@register_update_rule(torch.optim.RMSprop)
+def read_rmsprop(optimizer: object, group: Group) -> Recipe:
+    tf_variant = vars(optimizer).get("use_tf_variant", False)
+    numbers = _numbers(group, "lr", "alpha", "eps", unless_zero=("weight_decay", "momentum"))
+    second = _stored(optimizer, "second_order_momentum_accum_type", float(tf_variant))
+    first = _stored(optimizer, "first_order_momentum_accum_type")
+    state = {"step": STEP, "square_avg": second}
+    state |= {"grad_avg": first} if group["centered"] else {}
+    state |= {"momentum_buffer": first} if "momentum" in numbers else {}
+    flags = {"maximize": group.get("maximize", False), "tf_variant": tf_variant}
+    return Recipe(updates.rmsprop, numbers, state, flags)
+
+
+def read_lamb(optimizer: object, group: Group) -> Recipe:
+    numbers, state = _adam_terms(optimizer, group)
+    numbers |= _numbers(group, "weight_decay", "max_weight_norm")
+    return Recipe(
+        updates.lamb, numbers, state, {"bias_correction": vars(optimizer)["bias_correction"]}
+    )
+
+
+def state_for(
+    optimizer: torch.optim.Optimizer, weight: torch.Tensor, update: Update
+) -> dict[str, Any]:
+    """The weight's entry in `optimizer.state`, with each tensor that `update` needs."""
+    state: dict[str, Any] = optimizer.state[weight]
+    # torch's SGD has no counter: that a velocity exists says that the first step is past.
+    started = state.get("momentum_buffer") is not None
+    with torch.inference_mode(False):
+        for key, moment in update.state:
+            dtype, shape = moment.dtype_for(weight.dtype), () if moment.scalar else weight.shape
+            value = state.get(key)
+            if value is None:
+                initial = float(started) if key == "step" else moment.initial
+                value = torch.full(shape, initial, device=None if moment.scalar else weight.device)
+            state[key] = torch.as_tensor(value).to(dtype)
+            if state[key].shape != shape:
+                raise RuntimeError(
+                    f"The optimizer's {key} has shape {list(state[key].shape)}, but {list(shape)} "
+                    "is needed. Load the state of an optimizer for this model, or make a new one."
+                )
+    return state

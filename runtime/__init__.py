@@ -1,0 +1,1 @@
+"""Runs an `Executable`: devices, sessions, bound state and the schedule loop."""
