@@ -1,0 +1,1 @@
+"""PyTorch's own operator samples, run through the public API and compared with eager."""

@@ -1,0 +1,70 @@
+"""Turns the sweep's outcomes into docs/operators.md."""
+
+import textwrap
+from collections import defaultdict
+
+import torch
+
+from tests.sweep import scope
+from tests.sweep.compare import Status
+
+_HEAD = """\
+# Operators
+
+Any torch function compiles if the ATen operators under it do. One that cannot raises
+`poptorch.UnsupportedOpError`, which names the operator, the reason and your line.
+
+`python -m tests.sweep` writes this page. It runs {samples} of each entry in
+PyTorch {version}'s OpInfo database through `inferenceModel` and compares with eager PyTorch:
+float32 forward and backward, the other dtypes forward. Random operators are compared in
+distribution, and uninitialised tensors by shape. `name@variant` is a variant of an entry.
+"""
+
+
+def page(outcomes, limit):
+    """`outcomes` maps (entry, dtype) to an outcome."""
+    samples = f"up to {limit} samples" if limit else "every sample"
+    version = torch.__version__.partition("+")[0]
+    inside = {key: o for key, o in sorted(outcomes.items()) if not scope.left_out(key[0])}
+    failing = {key: o for key, o in inside.items() if o.status > Status.PASS}
+    passing = {name for (name, _), o in inside.items() if o.status == Status.PASS}
+    reasons = defaultdict(set)
+    for name, _ in outcomes:
+        reasons[scope.left_out(name)].add(name)
+    del reasons[None]
+    sections = [_HEAD.format(samples=samples, version=version), totals(inside), "\n## Gaps\n"]
+    sections += [_gaps(failing), "\n## Left out\n"]
+    sections += [f"{_listed(f'- **{why}:** ', names)}" for why, names in sorted(reasons.items())]
+    sections += [_listed("- **some arguments, for those reasons:** ", scope.PARTLY_LEFT_OUT)]
+    sections += ["\n## Passing\n", _listed("", passing - {name for name, _ in failing})]
+    return "\n".join(sections) + "\n"
+
+
+def totals(outcomes):
+    rows = ["| dtype | Entries in scope | Pass | Refused | Crash | Wrong |", "|---" * 6 + "|"]
+    for dtype in sorted({dtype for _, dtype in outcomes}):
+        seen = [
+            outcome.status
+            for (name, kind), outcome in outcomes.items()
+            if kind == dtype and outcome.status != Status.SKIPPED and not scope.left_out(name)
+        ]
+        counts = " | ".join(str(seen.count(status)) for status in list(Status)[1:])
+        rows.append(f"| {dtype} | {len(seen)} | {counts} |")
+    return "\n".join(rows)
+
+
+def _gaps(failing):
+    grouped = defaultdict(list)
+    for (name, dtype), (status, detail) in failing.items():
+        said = detail.partition(" [sample")[0] if status == Status.REFUSED else status.name.lower()
+        grouped[name, said].append(dtype)
+    rows = [
+        f"| `{name}` | {', '.join(kinds)} | {said} |" for (name, said), kinds in grouped.items()
+    ]
+    return "\n".join(["| Entry | dtypes | Outcome |", "|---|---|---|", *rows]) if rows else "None."
+
+
+def _listed(lead, names):
+    text = lead + ", ".join(f"`{name}`" for name in sorted(names))
+    indent = "  " if lead else ""
+    return textwrap.fill(text, 100, subsequent_indent=indent, break_on_hyphens=False)

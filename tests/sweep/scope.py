@@ -1,0 +1,33 @@
+"""The OpInfo entries that are left out on purpose. They must be refused, never wrong."""
+
+import re
+
+# Patterns for the whole of an entry's name, `name` or `name@variant`.
+_LEFT_OUT = {
+    "complex tensors": r"view_as_(real|complex)|complex|polar|imag|c(double|float|half)|.*@complex",
+    "sparse tensors": r"sparse\..*|to_sparse",
+    "FFT": r"fft\.i?[rh]?fft[2n]?|i?stft",
+    "matrix factorisations": r"cholesky.*|geqrf|lu.*|ormqr|qr|svd.*|pca_lowrank|pinverse|logdet"
+    r"|triangular_solve|matrix_exp|norm@nuc|linalg\.(det|cholesky|cond|eig|householder|ldl|lstsq"
+    r"|qr|slogdet|lu|inv|solve|matrix_rank|pinv|svd|tensorinv|tensorsolve).*",
+    "exotic special functions": r"igammac?|special\.(airy_ai|.*bessel.*|.*polynomial.*)",
+    "shapes or Python values that depend on the data": r"item|equal|allclose|masked_select"
+    r"|nonzero|argwhere|unique.*|bincount|combinations",
+}
+# Entries of which only some samples are left out, and what the refusal of those must say.
+PARTLY_LEFT_OUT = {
+    "linalg.norm": "factorisation",
+    "linalg.norm@subgradients_at_zero": "factorisation",
+    "linalg.matrix_norm": "factorisation",
+    "linalg.matrix_power": "factorisation",
+    "norm": "factorisation",
+    "__getitem__": "depends on the data",
+    "repeat_interleave": "depends on the data",
+}
+# What these return is whatever the memory held.
+UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
+
+
+def left_out(name):
+    """The reason why an entry is out of scope, or None."""
+    return next((why for why, names in _LEFT_OUT.items() if re.fullmatch(names, name)), None)
