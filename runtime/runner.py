@@ -32,7 +32,7 @@ class Runner:
         self, executable: Executable, programs: Mapping[str, Tuned], device: Device
     ) -> None:
         self._executable, self._programs, self._device = executable, programs, device
-        self._sessions = {name: device.session(program) for name, program in programs.items()}
+        self._sessions = {name: device.session(p) for name, p in programs.items() if p.outputs}
         with torch.inference_mode(False):
             self._memory = {
                 name: torch.zeros(
