@@ -12,6 +12,7 @@ from poptorch_like.compiler.capture import internals, schemas
 from poptorch_like.compiler.capture.recorder import map_tensors
 from poptorch_like.compiler.capture.trace import Trace, trace_function
 from poptorch_like.ops.ir import Origin, TensorType, Value
+from poptorch_like.ops.left_out import why_missing
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
 
@@ -73,6 +74,8 @@ class Lowerer:
         kinds = [kind] if isinstance(kind, TensorType) else kind
         g.origin, g.results, g.draw = origin, tuple(kinds), draw
         try:
+            if any(isinstance(arg, torch.Generator) for arg in args):
+                raise Unsupported("it is given a generator, but Options.randomSeed seeds each draw")
             results = (
                 RULES[op](g, *args) if op in RULES else self._decompose(op, args, origin, draw)
             )
@@ -106,7 +109,7 @@ class Lowerer:
         key = (op, repr(template))
         call = (op, (key, *map(TensorType.of, inputs.values())))
         if decomposition is None or call in self._open:
-            raise Unsupported("there is no lowering or decomposition for it")
+            raise Unsupported(why_missing(op) or "there is no lowering or decomposition for it")
 
         def run(tensors: dict[str, torch.Tensor]) -> Any:
             filled = map_tensors(lambda at: tensors[str(at.index)], template, _Argument)
@@ -118,6 +121,8 @@ class Lowerer:
 
         try:
             trace = self._traced(key, run, inputs)
+        except UnsupportedOpError as error:
+            raise Unsupported(f"it needs {error.ops[0].name}, and {error.ops[0].reason}") from error
         except Error as error:
             raise Unsupported("its decomposition needs the values of its inputs") from error
         self._open.append(call)

@@ -1,6 +1,6 @@
 """The tables that say how each ATen operator compiles. They are the list of what we support."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -52,6 +52,11 @@ class Lowering(Builder):
         flag = self.reshape(self.any(failed, range(failed.rank)), ())
         self.checks.setdefault(flag, Check(message, fix, self.origin.source, is_index))
 
+    def next_draw(self) -> int:
+        """A number for one more stream of the call's random numbers."""
+        self.draw += 1
+        return self.draw - 1
+
     def at(self, origin: Origin) -> "Lowering":
         self.origin = origin
         return self
@@ -79,8 +84,11 @@ def stands_in_for(*functions: Any) -> Callable[[F], F]:
     return _registers(STAND_INS, functions)
 
 
-def _registers(table: dict[Any, Callable[..., Any]], keys: Iterable[Any]) -> Callable[[F], F]:
+def _registers(table: dict[Any, Callable[..., Any]], keys: Sequence[Any]) -> Callable[[F], F]:
     def register(function: F) -> F:
+        if table is DECOMPOSITIONS:  # A rule would come first, and hide it.
+            for key in keys:
+                RULES.pop(key, None)
         table.update(dict.fromkeys(keys, function))
         return function
 

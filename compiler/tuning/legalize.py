@@ -2,16 +2,18 @@
 
 import functools
 import json
-import math
 from collections.abc import Callable, Sequence
 from importlib import resources
 
 import torch
 
+from poptorch_like.compiler.tuning.doubles import DOUBLE_FORMS
+from poptorch_like.compiler.tuning.mending import mended
 from poptorch_like.ops.composites import COMPOSITES
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.graph import PREDICATES
 from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.options.log import warn
 
 # What to compute in where a dtype has no kernel, best first.
 _STAND_INS = {
@@ -21,7 +23,7 @@ _STAND_INS = {
         (torch.int32, torch.int64, torch.float32),
     ),
     torch.int32: (torch.int64, torch.float64, torch.float32),
-    torch.uint32: (torch.int64,),
+    **dict.fromkeys((torch.uint16, torch.uint32), (torch.int64,)),
     torch.int64: (torch.float64, torch.float32),
     torch.float64: (torch.float32,),
 }
@@ -74,21 +76,18 @@ def legalize(
     """Afterwards the provider can run every node but those to `skip`, and gets torch's results."""
 
     def mend(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        return None if skip(node) else _mended(g, node, inputs)
+        if skip(node):
+            return None
+        if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
+            has_kernel = torch.float64 in kernel_types(provider).get(node.op, ())
+            return None if has_kernel else DOUBLE_FORMS[node.op](g, node, inputs)
+        return mended(g, node, inputs, provider)
 
     def retype(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         return None if skip(node) else _retyped(g, node, inputs, provider)
 
-    return Builder().rebuild(Builder().rebuild(expand_composites(graph, skip), mend), retype)
-
-
-def _mended(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-    """Another form for a node whose kernel is wrong on some values."""
-    if node.op in ("ReduceMax", "ReduceMin") and node.output.dtype.is_floating_point:
-        # The kernels drop a NaN unless it comes first.
-        has_nan = g.any(g.apply("IsNaN", inputs[0]), node.attrs["axes"])
-        return g.where(has_nan, math.nan, g.copy(node, inputs)[0])
-    return None
+    graph = Builder().rebuild(expand_composites(graph, skip), mend)
+    return Builder().rebuild(expand_composites(graph, skip), retype)
 
 
 def _retyped(g: Builder, node: Node, inputs: list[Value], provider: str) -> Sequence[Value] | None:
@@ -102,6 +101,8 @@ def _retyped(g: Builder, node: Node, inputs: list[Value], provider: str) -> Sequ
     wider = next((other for other in _STAND_INS.get(dtype, ()) if other in supported), None)
     if wider is None or (dtype in supported and not avoided):
         return None
+    if wider.itemsize < dtype.itemsize:
+        warn(f"The {provider} provider has no {dtype} {node.op}, so it is computed in {wider}.")
     operands = [
         g.cast(x, wider) if i in typed and x.dtype == dtype else x for i, x in enumerate(inputs)
     ]

@@ -1,4 +1,4 @@
-"""Activation functions and the exponentials that ONNX lacks."""
+"""Activation functions."""
 
 import math
 
@@ -19,6 +19,11 @@ def threshold_backward(g: Lowering, grad: Value, x: Value, threshold: Value) -> 
     return g.where(x <= threshold, 0, grad)
 
 
+@pointwise(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(g: Lowering, grad: Value, x: Value, width: Value) -> Value:
+    return g.where(g.apply("Abs", x) <= width, 0, grad)
+
+
 @pointwise(aten.sigmoid.default)
 def sigmoid(g: Lowering, x: Value) -> Value:
     # ONNX Runtime's Sigmoid is a polynomial that returns 0 below -18.
@@ -33,20 +38,6 @@ def sigmoid_backward(g: Lowering, grad: Value, y: Value) -> Value:
 @pointwise(aten.tanh_backward.default)
 def tanh_backward(g: Lowering, grad: Value, y: Value) -> Value:
     return grad * (1 - y * y)
-
-
-@pointwise(aten.log1p.default)
-def log1p(g: Lowering, x: Value) -> Value:
-    # The second factor undoes the rounding of 1 + x.
-    y = 1 + x
-    return g.where(y.eq(1) | x.eq(math.inf), x, g.apply("Log", y) * (x / (y - 1)))
-
-
-@pointwise(aten.expm1.default)
-def expm1(g: Lowering, x: Value) -> Value:
-    y = g.apply("Exp", x)
-    near_zero = g.where(y.eq(1), x, (y - 1) * (x / g.apply("Log", y)))
-    return g.where(g.apply("Abs", x) < 0.5, near_zero, y - 1)
 
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

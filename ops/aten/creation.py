@@ -1,5 +1,6 @@
 """New tensors, copies and casts."""
 
+import functools
 from typing import Any
 
 import torch
@@ -47,6 +48,31 @@ def arange_from(g: Lowering, start: float, _end: float, step: Any, *_: Any) -> V
     step = step if isinstance(step, int | float) else 1
     exact = torch.float64 if g.out.dtype.is_floating_point else torch.int64
     return g.iota(g.out.shape[0], exact) * step + start
+
+
+def _table(op: Any, g: Lowering, *arguments: Any) -> Value:
+    """A factory that takes only numbers gives a constant."""
+    *numbers, _dtype, _layout, _device, _pinned = arguments
+    return g.constant(op(*numbers, dtype=g.out.dtype, device="cpu"))
+
+
+for _op in (
+    *(aten.linspace.default, aten.logspace.default, aten.range.step),
+    *(aten.hann_window.default, aten.hann_window.periodic),
+    *(aten.bartlett_window.default, aten.bartlett_window.periodic),
+    *(aten.blackman_window.default, aten.blackman_window.periodic),
+    *(aten.kaiser_window.default, aten.kaiser_window.periodic, aten.kaiser_window.beta),
+    *(aten.hamming_window.default, aten.hamming_window.periodic),
+    *(aten.hamming_window.periodic_alpha, aten.hamming_window.periodic_alpha_beta),
+    *(aten.tril_indices.default, aten.triu_indices.default),
+):
+    lowers(_op)(functools.partial(_table, _op))
+
+
+@lowers(aten.eye.default, aten.eye.m)
+def eye(g: Lowering, *_: Any) -> Value:
+    rows, columns = g.out.shape
+    return g.iota(rows, trailing=1).eq(g.iota(columns))
 
 
 @lowers(aten._assert_async.default, aten._assert_async.msg)

@@ -33,8 +33,8 @@ def common_type(a: Operand, b: Operand) -> torch.dtype:
     return torch.result_type(a_like, b_like)
 
 
-def _direct(op: str, g: Lowering, *operands: Value) -> Value:
-    return g.apply(op, *operands)
+def _direct(op: str, g: Lowering, x: Value) -> Value:
+    return g.apply(op, x)
 
 
 for _name in (
@@ -147,11 +147,28 @@ def rsqrt(g: Lowering, x: Value) -> Value:
 def power(g: Lowering, x: Value, exponent: Value) -> Value:
     number = exponent.number
     if number in (0, 1, 2, 3, 4):
-        return functools.reduce(Value.__mul__, [x] * int(number), g.full(x.shape, 1, x.dtype))
+        return functools.reduce(
+            functools.partial(mul, g), [x] * int(number), g.full(g.out.shape, 1, x.dtype)
+        )
     if x.dtype.is_floating_point and number in (0.5, -0.5, -1, -2):
         positive = g.apply("Sqrt", x) if abs(number) < 1 else x if number == -1 else x * x
         return positive if number > 0 else 1 / positive
-    return g.apply("Pow", x, exponent)
+    return g.apply("Pow", x, exponent) if x.dtype.is_floating_point else _whole_power(x, exponent)
+
+
+def _whole_power(x: Value, exponent: Value) -> Value:
+    """By squaring, since ONNX Runtime's Pow takes integers through float64."""
+    g, known = x.g, exponent.number
+    if x.dtype == torch.bool:
+        return x | ~exponent
+    total, square = g.full(x.shape, 1, x.dtype), x
+    for bit in range(int(known or torch.iinfo(x.dtype).max).bit_length()):
+        if known is None:
+            total = g.where((exponent & 2**bit).eq(0), total, total * square)
+        elif int(known) & 2**bit:
+            total = total * square
+        square = square * square
+    return g.where((exponent < 0) & ~g.apply("Abs", x).eq(1), 0, total)
 
 
 @pointwise(aten.sign.default, aten.sgn.default)
@@ -168,6 +185,14 @@ def maximum(g: Lowering, a: Value, b: Value) -> Value:
 @pointwise(aten.minimum.default, aten.clamp_max.default, aten.clamp_max.Tensor)
 def minimum(g: Lowering, a: Value, b: Value) -> Value:
     return a & b if a.dtype == torch.bool else g.apply("Min", a, b)
+
+
+def _ignoring_nan(pick: Callable[..., Value], g: Lowering, a: Value, b: Value) -> Value:
+    return g.where(_classify("IsNaN", g, a), b, g.where(_classify("IsNaN", g, b), a, pick(g, a, b)))
+
+
+pointwise(aten.fmax.default)(functools.partial(_ignoring_nan, maximum))
+pointwise(aten.fmin.default)(functools.partial(_ignoring_nan, minimum))
 
 
 @pointwise(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)

@@ -12,13 +12,14 @@ from poptorch_like.ops.registry import Lowering, aten, axes_of, compute_type, lo
 Dims = int | list[int] | None
 
 
-def _accumulable(g: Lowering, x: Value) -> Value:
+def accumulable(g: Lowering, x: Value) -> Value:
+    """`x` in the result's dtype, then in the one that torch accumulates that in."""
     dtype = torch.int32 if g.out.dtype == torch.bool else compute_type(g.out.dtype)
     return g.cast(g.cast(x, g.out.dtype), dtype)
 
 
 def _along(op: str, g: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
-    return g.reduce(op, _accumulable(g, x), axes_of(x, dims))
+    return g.reduce(op, accumulable(g, x), axes_of(x, dims))
 
 
 def _whole(op: str, g: Lowering, x: Value, *_: Any) -> Value:
@@ -42,13 +43,13 @@ def average(g: Builder, x: Value, axes: list[int]) -> Value:
 @lowers(aten.mean.dim, aten.mean.default)
 def mean(g: Lowering, x: Value, dims: Dims | torch.dtype, *_: Any) -> Value:
     return average(
-        g, _accumulable(g, x), axes_of(x, None if isinstance(dims, torch.dtype) else dims)
+        g, accumulable(g, x), axes_of(x, None if isinstance(dims, torch.dtype) else dims)
     )
 
 
 @lowers(aten.var_mean.correction, aten.var.correction)
 def var_mean(g: Lowering, x: Value, dims: Dims, correction: float | None, _: bool) -> list[Value]:
-    x, axes = _accumulable(g, x), axes_of(x, dims)
+    x, axes = accumulable(g, x), axes_of(x, dims)
     centre = average(g, x, axes)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     variance = g.sum((x - centre) * (x - centre), axes) / max(freedom, 0)
@@ -80,9 +81,3 @@ def _extremum(op: str, g: Lowering, x: Value, dim: int | None, _keep: bool) -> l
 
 lowers(aten.max.dim, aten.argmax.default)(functools.partial(_extremum, "ReduceMax"))
 lowers(aten.min.dim, aten.argmin.default)(functools.partial(_extremum, "ReduceMin"))
-
-
-@lowers(aten.cumsum.default)
-def cumsum(g: Lowering, x: Value, dim: int, _dtype: torch.dtype | None) -> Value:
-    x = _accumulable(g, x)
-    return g.op("CumSum", [x, g.scalar(dim % x.rank, torch.int64)], x.shape) if x.rank else x

@@ -1,0 +1,18 @@
+"""Why an operator has neither a rule nor a decomposition."""
+
+import re
+from typing import Any
+
+_REASONS = {
+    "FFTs are left out": r"_?fft_.*|i?stft",
+    "matrix factorisations, and what rests on them, are left out": r"_?linalg_.*|cholesky.*"
+    r"|_cholesky_solve_helper|geqrf|ormqr|lu_unpack|triangular_solve|svd",
+    "exotic special functions are left out": r"special_.*|igammac?|.*bessel.*",
+    "sparse tensors are left out": r".*sparse.*",
+}
+
+
+def why_missing(op: Any) -> str | None:
+    """The reason, for an operator that is left out on purpose."""
+    name = op.overloadpacket.__name__ if op.namespace in ("aten", "prims") else ""
+    return next((why for why, names in _REASONS.items() if re.fullmatch(names, name)), None)
