@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+from torch.nn import functional
+
 from poptorch_like.ops.ir import Shape, Value
-from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
-from poptorch_like.ops.windows import per_axis
+from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
+from poptorch_like.ops.windows import Windows, per_axis
 
 
 @dataclass(frozen=True)
@@ -101,3 +104,29 @@ def convolution_backward(
     if transposed:
         return [layer.narrow(grad, x.shape), layer.weight_gradient(grad, x), of_bias]
     return [layer.widen(grad, x.shape), layer.weight_gradient(x, grad), of_bias]
+
+
+@decomposes(aten.conv_tbc.default)
+def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
+    y = functional.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    return y.permute(2, 0, 1)
+
+
+def _patches(sizes: Shape, *geometry: list[int]) -> Windows:
+    kernel, dilations, padding, strides = (per_axis(v, 2) for v in geometry)
+    axes = zip(sizes, kernel, dilations, padding, strides, strict=True)
+    counts = tuple((size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, d, p, s in axes)
+    return Windows(sizes, counts, kernel, strides, padding, dilations)
+
+
+@lowers(aten.im2col.default)
+def im2col(g: Lowering, x: Value, *geometry: list[int]) -> Value:
+    windows = _patches(x.shape[-2:], *geometry)
+    return g.transpose(windows.unfold(g, g.reshape(x, (-1, *windows.sizes, 1))), (0, 3, 4, 1, 2, 5))
+
+
+@lowers(aten.col2im.default)
+def col2im(g: Lowering, x: Value, _sizes: list[int], *geometry: list[int]) -> Value:
+    windows = _patches(g.out.shape[-2:], *geometry)
+    taps = g.reshape(g.cast(x, compute_type(x.dtype)), (-1, *windows.kernel, *windows.counts, 1))
+    return windows.fold(g, g.transpose(taps, (0, 3, 4, 1, 2, 5)))

@@ -7,7 +7,7 @@ import torch
 
 from poptorch_like.ops.ir import Operand, Value
 from poptorch_like.ops.ir.graph import broadcast, inverse
-from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, lowers
+from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, decomposes, lowers
 
 
 def in_range(
@@ -16,8 +16,9 @@ def in_range(
     """`index`, safe to use on an axis of `size`. One outside it fails the step."""
     index = g.cast(index, torch.int64)
     lowest = -size if wrap else 0
+    distinct = node.inputs[0] if (node := index.made_by("Expand")) else index
     g.check(
-        (index < lowest) | (index >= size),
+        (distinct < lowest) | (distinct >= size),
         f"{what} is out of range: it must lie between {lowest} and {size - 1}.",
         "Check the batch's values against the size of the layer that receives them.",
         is_index=True,
@@ -54,6 +55,17 @@ def embedding_backward(
     return index_add(g, g.full(g.out.shape, 0, grad.dtype), ids, grad)
 
 
+@decomposes(aten.embedding_renorm_.default)
+def embedding_renorm(
+    table: torch.Tensor, ids: torch.Tensor, limit: float, norm_type: float
+) -> torch.Tensor:
+    rows = table[ids]
+    norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True)
+    return table.index_put_(
+        (ids,), torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+    )
+
+
 @lowers(aten.index_select.default)
 def index_select(g: Lowering, x: Value, dim: int, index: Value) -> Value:
     x = g.reshape(x, x.shape or (1,))
@@ -67,24 +79,9 @@ def gather(g: Lowering, x: Value, dim: int, index: Value, _sparse_grad: bool) ->
     return g.op("GatherElements", [x, index], index.shape, axis=dim % x.rank)
 
 
-@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter(
-    g: Lowering, x: Value, dim: int, index: Value, source: Operand, reduce: str = "none"
-) -> Value:
-    if index.numel == 0:
-        return x
-    x, index = (g.reshape(v, v.shape or (1,)) for v in (x, index))
-    source = g.cast(source, x.dtype)
-    for axis in range(source.rank):
-        source = g.slice(source, axis, 0, index.shape[axis])
-    operands = [x, in_range(g, index, x.shape[dim]), g.expand(source, index.shape)]
-    reduction = "mul" if reduce == "multiply" else reduce
-    return g.op("ScatterElements", operands, x.shape, axis=dim % x.rank, reduction=reduction)
-
-
-@lowers(aten.scatter_add.default)
-def scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return scatter(g, x, dim, index, source, "add")
+@lowers(aten.take.default)
+def take(g: Lowering, x: Value, index: Value) -> Value:
+    return g.gather(g.reshape(x, [x.numel]), in_range(g, index, x.numel, wrap=True), 0)
 
 
 class _Indexed:
@@ -116,6 +113,32 @@ def index(g: Lowering, x: Value, indices: list[Value | None]) -> Value:
     return g.transpose(g.gather(at.table, at.rows, 0), at.placement)
 
 
+def running_count(g: Lowering, x: Value) -> Value:
+    """The cumulative sum of the flattened `x`, in int64."""
+    flat = g.reshape(g.cast(x, torch.int64), [x.numel])
+    return g.op("CumSum", [flat, g.scalar(0, torch.int64)], flat.shape)
+
+
+def _placed(g: Lowering, values: Value, mask: Value, rest: int) -> Value:
+    """`values` with the axes of `mask` in place of the one, before the last `rest`, that it fills."""
+    axis = values.rank - rest - 1
+    if axis < 0:
+        return values
+    count, shape = values.shape[axis], values.shape
+    if count == 1:
+        return g.reshape(values, shape[:axis] + (1,) * mask.rank + shape[axis + 1 :])
+    g.check(
+        ~g.sum(g.cast(mask, torch.int64), range(mask.rank)).eq(count),
+        f"A mask does not select as many places as the {count} values assigned to them.",
+        "Use torch.where with values of the mask's shape.",
+    )
+    if count == 0:
+        return g.scalar(0, values.dtype)
+    return g.gather(
+        values, g.reshape(g.clamp(running_count(g, mask) - 1, 0, count - 1), mask.shape), axis
+    )
+
+
 @lowers(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
 def index_put(
     g: Lowering, x: Value, indices: list[Value | None], values: Value, accumulate: bool, *_: Any
@@ -123,10 +146,12 @@ def index_put(
     values = g.cast(values, x.dtype)
     *skipped, mask = indices
     is_mask = mask is not None and mask.dtype == torch.bool and all(i is None for i in skipped)
-    if mask is not None and is_mask and values.numel == 1:
-        mask = g.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(skipped)))
-        values = g.reshape(values, ())
-        return g.where(mask, x + values if accumulate else values, x)
+    if mask is not None and is_mask:
+        rest = x.rank - mask.rank - len(skipped)
+        values = _placed(g, values, mask, rest)
+        if accumulate:
+            values = x | values if x.dtype == torch.bool else x + values
+        return g.where(g.reshape(mask, mask.shape + (1,) * rest), values, x)
     at = _Indexed(g, x, indices)
     if at.rows.numel == 0:
         return x

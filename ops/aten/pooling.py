@@ -33,16 +33,25 @@ def _places(g: Lowering, windows: Windows) -> Value:
     return windows.unfold(g, g.reshape(counted, (1, *windows.sizes, 1)), _NOWHERE)
 
 
+def ranked(g: Lowering, taps: Value, best: Value, places: Value) -> Value:
+    """A number for each tap. The least in a window belongs to the tap that torch reports."""
+    ranks = g.where(taps.eq(best), places, _NOWHERE)
+    if not taps.dtype.is_floating_point:
+        return ranks
+    # That is the first maximum but the last NaN, so NaNs rank below zero.
+    return g.where(g.apply("IsNaN", taps), -1 - places, ranks)
+
+
+def place_of(g: Lowering, rank: Value) -> Value:
+    return g.where(rank < 0, -1 - rank, rank)
+
+
 def _max_pool(rank: int, g: Lowering, x: Value, *geometry: Any) -> list[Value]:
     windows = _windows(rank, x.shape, g.out.shape, *geometry[:4])
     taps = windows.unfold(g, _maps(g, x, rank), neutral("Max", x.dtype))
     best, places = windows.reduce(g, "ReduceMax", taps), _places(g, windows)
-    ranks = g.where(taps.eq(windows.spread(g, best)), places, _NOWHERE)
-    if x.dtype.is_floating_point:
-        # torch reports the first maximum but the last NaN, so NaNs rank below zero.
-        ranks = g.where(g.apply("IsNaN", taps), -1 - places, ranks)
-    first = windows.reduce(g, "ReduceMin", ranks)
-    return [channels_first(g, best), channels_first(g, g.where(first < 0, -1 - first, first))]
+    first = windows.reduce(g, "ReduceMin", ranked(g, taps, windows.spread(g, best), places))
+    return [channels_first(g, best), channels_first(g, place_of(g, first))]
 
 
 def _max_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any) -> Value:

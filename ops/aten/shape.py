@@ -1,29 +1,32 @@
 """Views, slices and joins. Values have no strides here, so every view is a function."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from poptorch_like.ops.ir import Operand, Value
-from poptorch_like.ops.registry import Lowering, aten, axes_of, lowers
+from poptorch_like.ops.ir import Value
+from poptorch_like.ops.registry import Lowering, aten, axes_of, compute_type, lowers
 
 
 @lowers(
     *(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default),
     *(aten.squeeze, aten.unsqueeze.default),
     *(aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default),
+    *(aten.view_copy.default, aten._reshape_copy.default, aten._reshape_alias_copy.default),
+    aten.detach_copy.default,
 )
 def reshape(g: Lowering, x: Value, *_: Any) -> Value:
     return g.reshape(x, g.out.shape)
 
 
-@lowers(aten.expand.default)
+@lowers(aten.expand.default, aten.expand_copy.default)
 def expand(g: Lowering, x: Value, *_: Any) -> Value:
     return g.expand(x, g.out.shape)
 
 
-@lowers(aten.permute.default)
+@lowers(aten.permute.default, aten.permute_copy.default)
 def permute(g: Lowering, x: Value, dims: list[int]) -> Value:
     return g.transpose(x, axes_of(x, dims))
 
@@ -41,13 +44,13 @@ def flip(g: Lowering, x: Value, dims: list[int]) -> Value:
     return g.flip(x, axes_of(x, dims) if dims else [])
 
 
-@lowers(aten.slice.Tensor)
+@lowers(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_(g: Lowering, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
     kept = range(x.shape[dim])[start:end:step]
     return g.slice(x, dim % x.rank, kept.start, len(kept), step)
 
 
-@lowers(aten.select.int)
+@lowers(aten.select.int, aten.select_copy.int)
 def select(g: Lowering, x: Value, dim: int, index: int) -> Value:
     return g.slice(x, dim % x.rank, index % x.shape[dim], 1)
 
@@ -59,13 +62,14 @@ def _split(g: Lowering, x: Value, dim: int, sizes: list[int]) -> list[Value]:
 
 @lowers(
     *(aten.split.Tensor, aten.split_with_sizes.default),
+    *(aten.split_copy.Tensor, aten.split_with_sizes_copy.default),
     *(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default),
 )
 def split(g: Lowering, x: Value, _sizes: Any, dim: int) -> list[Value]:
     return _split(g, x, dim, [part.shape[dim] for part in g.results if part])
 
 
-@lowers(aten.unbind.int)
+@lowers(aten.unbind.int, aten.unbind_copy.int)
 def unbind(g: Lowering, x: Value, dim: int) -> list[Value]:
     return _split(g, x, dim, [1] * x.shape[dim])
 
@@ -90,10 +94,28 @@ def repeat(g: Lowering, x: Value, repeats: list[int]) -> Value:
     return g.expand(spread, [n for pair in zip(repeats, shape, strict=True) for n in pair])
 
 
-@lowers(aten.constant_pad_nd.default)
-def constant_pad(g: Lowering, x: Value, amounts: list[int], fill: Operand) -> Value:
-    pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    return g.pad(x, [(0, 0)] * (x.rank - len(pads)) + pads, fill)
+@lowers(aten.roll.default)
+def roll(g: Lowering, x: Value, shifts: list[int], dims: list[int]) -> Value:
+    if not dims or x.rank == 0:
+        x, dims = g.reshape(x, [x.numel]), [0]
+    for shift, axis in zip(shifts, axes_of(x, dims), strict=True):
+        cut = -shift % x.shape[axis]
+        x = g.concat(_split(g, x, axis, [cut, x.shape[axis] - cut])[::-1], axis)
+    return x
+
+
+def _above_diagonal(g: Lowering, x: Value) -> Value:
+    return g.iota(x.shape[-1], torch.int32) - g.iota(x.shape[-2], torch.int32, trailing=1)
+
+
+@lowers(aten.tril.default)
+def tril(g: Lowering, x: Value, diagonal: int) -> Value:
+    return g.where(_above_diagonal(g, x) <= max(-x.numel, min(diagonal, x.numel)), x, 0)
+
+
+@lowers(aten.triu.default)
+def triu(g: Lowering, x: Value, diagonal: int) -> Value:
+    return g.where(_above_diagonal(g, x) >= max(-x.numel, min(diagonal, x.numel)), x, 0)
 
 
 def _spread(g: Lowering, x: Value, axis: int, places: range, size: int) -> Value:
@@ -157,3 +179,35 @@ def as_strided_scatter(
         return placed
     written = g.fold(g.full(shape, 1, torch.int32), x.shape, strides, offset or 0)
     return g.where(written > 0, placed, x)
+
+
+def _layout(view: Callable[..., torch.Tensor], shape: Sequence[int], *args: int) -> Any:
+    """The shape, strides and offset of a view of a contiguous tensor."""
+    viewed = view(torch.empty(shape, device="meta"), *args)
+    return list(viewed.shape), list(viewed.stride()), viewed.storage_offset()
+
+
+@lowers(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(g: Lowering, x: Value, *which: int) -> Value:
+    return g.strided(x, *_layout(torch.diagonal, x.shape, *which))
+
+
+@lowers(aten.diagonal_backward.default)
+def diagonal_backward(g: Lowering, grad: Value, sizes: list[int], *which: int) -> Value:
+    return g.fold(grad, sizes, *_layout(torch.diagonal, sizes, *which)[1:])
+
+
+@lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(g: Lowering, x: Value, source: Value, *which: int) -> Value:
+    return as_strided_scatter(g, x, source, *_layout(torch.diagonal, x.shape, *which))
+
+
+@lowers(aten.unfold.default, aten.unfold_copy.default)
+def unfold(g: Lowering, x: Value, *windows: int) -> Value:
+    return g.strided(x, *_layout(torch.Tensor.unfold, x.shape, *windows))
+
+
+@lowers(aten.unfold_backward.default)
+def unfold_backward(g: Lowering, grad: Value, sizes: list[int], *windows: int) -> Value:
+    grad = g.cast(grad, compute_type(grad.dtype))
+    return g.fold(grad, sizes, *_layout(torch.Tensor.unfold, sizes, *windows)[1:])

@@ -1,0 +1,77 @@
+"""Padding with a constant, a mirror image or the edge. Negative amounts crop."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
+from poptorch_like.ops.taps import Taps
+
+Source = Callable[[Tensor, int], Tensor]
+
+
+def _pairs(x: Value, amounts: list[int]) -> list[tuple[int, int]]:
+    """`(before, after)` for every axis. torch lists them from the last axis backward."""
+    pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    return [(0, 0)] * (x.rank - len(pads)) + pads
+
+
+@lowers(aten.constant_pad_nd.default)
+def constant_pad(g: Lowering, x: Value, amounts: list[int], fill: Operand) -> Value:
+    return g.pad(x, _pairs(x, amounts), fill)
+
+
+def _mirrored(places: Tensor, last: int) -> Tensor:
+    return last - (last - places.abs()).abs()
+
+
+def _nearest_edge(places: Tensor, last: int) -> Tensor:
+    return places.clamp(0, last)
+
+
+def _taps(source: Source, size: int, before: int, after: int) -> Taps:
+    places = source(torch.arange(-before, size + after), size - 1)[:, None]
+    return Taps(size, places, torch.ones(places.shape))
+
+
+def _pad(source: Source, g: Lowering, x: Value, amounts: list[int]) -> Value:
+    for axis, (before, after) in reversed(list(enumerate(_pairs(x, amounts)))):
+        if min(before, after) < 0:
+            x = _taps(source, x.shape[axis], before, after).apply(g, x, axis)
+        elif before or after:
+            places = _taps(source, x.shape[axis], before, after).places[:, 0]
+            ends = places[:before], places[len(places) - after :]
+            head, tail = (g.gather(x, g.constant(end), axis) for end in ends)
+            x = g.concat([head, x, tail], axis)
+    return x
+
+
+def _pad_backward(source: Source, g: Lowering, grad: Value, x: Value, amounts: list[int]) -> Value:
+    grad = g.cast(grad, compute_type(grad.dtype))
+    for axis, (before, after) in enumerate(_pairs(x, amounts)):
+        size = x.shape[axis]
+        if not before and not after:
+            continue
+        taps = _taps(source, size, before, after).adjoint()
+        # Only the entries near the ends were read twice.
+        head, tail = (1, 1) if source is _nearest_edge else (before + 1, after + 1)
+        if min(before, after) < 0 or head + tail >= size:
+            grad = taps.apply(g, grad, axis)
+            continue
+        first, last = (
+            Taps(taps.size, taps.places[end], taps.weights[end]).apply(g, grad, axis)
+            for end in (slice(head), slice(-tail, None))
+        )
+        grad = g.concat([first, g.slice(grad, axis, before + head, size - head - tail), last], axis)
+    return grad
+
+
+for _kind, _source in (("reflection", _mirrored), ("replication", _nearest_edge)):
+    for _name in (f"{_kind}_pad{rank}d" for rank in (1, 2, 3)):
+        lowers(getattr(aten, _name).default)(functools.partial(_pad, _source))
+        lowers(getattr(aten, f"{_name}_backward").default)(
+            functools.partial(_pad_backward, _source)
+        )
