@@ -2,6 +2,7 @@
 
 import torch
 
+from poptorch_like.compiler.tuning.layout import LayoutBuilder
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 
@@ -52,3 +53,29 @@ def fold_transposes(graph: Graph) -> Graph:
         return g.reshape(product, out.shape)
 
     return Builder().rebuild(graph, rewrite)
+
+
+def join_summed_products(graph: Graph) -> Graph:
+    """Afterwards a sum of thin products, such as an RNN's weight gradient, is one product."""
+    users = graph.users()
+    outputs = set(graph.outputs.values())
+    terms: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        if node.op == "MatMul" and node.inputs[0].shape[-1] < min(node.output.shape[-2:]):
+            terms[node.output] = [node]
+        elif node.op == "Add" and all(
+            x in terms and x.shape == node.output.shape and len(users[x]) == 1 and x not in outputs
+            for x in node.inputs
+        ):
+            terms[node.output] = terms.pop(node.inputs[0]) + terms.pop(node.inputs[1])
+    operands: dict[Node, list[Value]] = {}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        operands[node] = inputs
+        if len(terms.get(node.output, ())) < 3:
+            return None
+        lefts, rights = zip(*(operands[term] for term in terms[node.output]), strict=True)
+        rank = node.output.rank
+        return g.matmul(g.concat(lefts, rank - 1), g.concat(rights, rank - 2))
+
+    return LayoutBuilder().rebuild(graph, rewrite)

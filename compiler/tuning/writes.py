@@ -4,6 +4,7 @@ Sessions run their nodes in the order given here, with every optimization off. A
 elementwise, nothing reads its result, and it runs after every other reader of the old content.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -38,10 +39,11 @@ def writers_last(
     return [steps[i] for *_, i in sorted(keyed)]
 
 
-def own_outputs(graph: Graph) -> Graph:
+def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
     """Afterwards each output has a node of its own, and state is written in place safely.
 
     An output may lose its shape: ports are bound by address, so a last Reshape is only a copy.
+    With `copy_state`, every write in place is a bare copy, which fusion then removes.
     """
     g = Builder()
     inputs = {name: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
@@ -49,6 +51,7 @@ def own_outputs(graph: Graph) -> Graph:
     shared, users = overwritten(graph), graph.users()
     at_risk = set(shared.values())
     outputs: dict[str, Value] = {}
+    listed = Counter(graph.outputs.values())
     taken: set[Value] = set()
     for port, value in graph.outputs.items():
         node = value.node
@@ -58,8 +61,10 @@ def own_outputs(graph: Graph) -> Graph:
             reshaped = any(
                 memory_of(x) is shared[port] and x.numel != value.numel for x in node.inputs
             )
-            reusable &= node.op in POINTWISE and not (users[value] or others or reshaped)
-            reusable &= sum(other is value for other in graph.outputs.values()) == 1
+            reusable &= node.op in POINTWISE and not (
+                copy_state or users[value] or others or reshaped
+            )
+            reusable &= listed[value] == 1
         if not reusable:
             g.origin = node.origin if node else g.origin
             if value in at_risk and port in shared:

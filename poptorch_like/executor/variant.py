@@ -11,7 +11,7 @@ from poptorch_like.compiler.capture.model import Subject, capture
 from poptorch_like.compiler.capture.nest import Nest
 from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.step import build_executable
-from poptorch_like.compiler.tuning import tune
+from poptorch_like.compiler.tune import tune
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.options.settings import Settings
@@ -82,7 +82,7 @@ def compile_variant(
     with hooks.around_trace():
         captured = capture(subject, settings)
     executable = build_executable(captured, survey.plan, settings)
-    programs = tune(executable.programs, devices[0].provider)
+    programs = tune(executable.programs, devices[0].provider, devices[0].threads)
     return Variant(
         shape, executable, programs, captured.result, devices, time.perf_counter() - start
     )

@@ -1,0 +1,44 @@
+"""Generates kernels for the work that ONNX Runtime would do one memory pass at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from poptorch_like.compiler.kernels.c.library import DOMAIN, build_library, scratch_shape
+from poptorch_like.compiler.kernels.plan import Kernel, plan
+from poptorch_like.compiler.tuning.writes import memory_of
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+
+
+def fuse(programs: Mapping[str, Graph], threads: int) -> tuple[dict[str, Graph], Path | None]:
+    """The programs with `Kernel` nodes for all that is fusible, and the library that they call."""
+    plans = {name: plan(graph, threads) for name, graph in programs.items()}
+    kernels: list[Kernel] = []
+    graphs = {name: _assemble(programs[name], steps, kernels) for name, steps in plans.items()}
+    return graphs, build_library(kernels, threads) if kernels else None
+
+
+def _assemble(graph: Graph, steps: list[Kernel | Node], kernels: list[Kernel]) -> Graph:
+    g = Builder()
+    new = {value: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
+
+    def find(value: Value) -> Value:
+        home = memory_of(value)
+        if home not in new:
+            assert home.node is not None and home.node.op == "Constant"
+            new[home] = g.copy(home.node, [])[0]
+        return g.reshape(new[home], value.shape)
+
+    for step in steps:
+        g.origin = step.origin
+        inputs = [find(value) for value in step.inputs]
+        kinds = [TensorType.of(value) for value in step.outputs]
+        if isinstance(step, Kernel):
+            kinds.append(TensorType(torch.uint8, scratch_shape(step)))
+            results = g.emit(f"{DOMAIN}::Kernel", inputs, kinds, number=len(kernels))
+            kernels.append(step)
+        else:
+            results = g.emit(step.op, inputs, kinds, **step.attrs)
+        new.update(zip(step.outputs, results, strict=False))
+    return g.finish({port: new[value] for port, value in graph.outputs.items()})

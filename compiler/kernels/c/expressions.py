@@ -1,0 +1,135 @@
+"""Instructions as C expressions. No name from the user's model reaches them, only numbers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from poptorch_like.ops.registry import HALF_TYPES
+
+_HALF_NAMES = {torch.float16: "half", torch.bfloat16: "bfloat"}
+_INFIX = {
+    **{"Add": "+", "Sub": "-", "Mul": "*", "Div": "/"},
+    **{"Equal": "==", "Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="},
+    **{"And": "&", "Or": "|", "Xor": "^", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"},
+}
+_VECTORISED = {"Exp", "Log", "Tanh", "Erf"}
+_LIBRARY_NAMES = {"Abs": "fabs", "Round": "rint", "Mod": "fmod"}
+
+
+def value_type(dtype: torch.dtype) -> str:
+    """The type of a variable. Halves are floats that have been rounded."""
+    if dtype.is_floating_point:
+        return "double" if dtype == torch.float64 else "float"
+    return "int32_t" if dtype == torch.bool else f"{str(dtype).removeprefix('torch.')}_t"
+
+
+def memory_type(dtype: torch.dtype) -> str:
+    return (
+        "uint16_t"
+        if dtype in HALF_TYPES
+        else "uint8_t"
+        if dtype == torch.bool
+        else value_type(dtype)
+    )
+
+
+def loaded(dtype: torch.dtype, element: str) -> str:
+    return f"from_{_HALF_NAMES[dtype]}({element})" if dtype in HALF_TYPES else element
+
+
+def stored(dtype: torch.dtype, value: str) -> str:
+    return f"to_{_HALF_NAMES[dtype]}({value})" if dtype in HALF_TYPES else value
+
+
+def literal(number: bool | int | float, dtype: torch.dtype) -> str:
+    if not dtype.is_floating_point:
+        return f"({value_type(dtype)}){int(number) % 2**64}ull"
+    if math.isfinite(number):
+        return f"({float(number).hex()}{'' if dtype == torch.float64 else 'f'})"
+    return '__builtin_nanf("")' if math.isnan(number) else f"({'-' * (number < 0)}__builtin_inff())"
+
+
+def expression(
+    op: str, result: torch.dtype, dtype: torch.dtype, x: Sequence[str], attrs: Mapping[str, Any]
+) -> str:
+    """`op` of the operands `x`, the last of which is of `dtype`."""
+    if op == "Cast":
+        text = _cast(x[0], dtype, result)
+    elif op == "Where":
+        return _select(dtype, *x)
+    elif dtype.is_floating_point:
+        text = _of_floats(op, dtype, x)
+    else:
+        text = _of_integers(op, dtype, x, attrs)
+    return loaded(result, stored(result, text))
+
+
+def _select(dtype: torch.dtype, condition: str, then: str, otherwise: str) -> str:
+    if dtype.is_floating_point:
+        return f"pick_{value_type(dtype)}({condition}, {then}, {otherwise})"
+    return f"({condition}) ? {then} : {otherwise}"
+
+
+def _cast(x: str, source: torch.dtype, result: torch.dtype) -> str:
+    if result == torch.bool:
+        return f"{x} != 0"
+    narrow = not result.is_floating_point and result != torch.int32
+    return f"({value_type(result)}){'(int64_t)' * (narrow and source.is_floating_point)}{x}"
+
+
+def _of_floats(op: str, dtype: torch.dtype, x: Sequence[str]) -> str:
+    a, b = x[0], x[-1]
+    match op:
+        case "Neg":
+            return f"-{a}"
+        case "Max" | "Min":
+            beats = ">" if op == "Max" else "<"
+            return _select(dtype, f"({b} {beats} {a}) | ({b} != {b})", b, a)
+        case "Sign":
+            return _select(dtype, f"{a} != {a}", a, f"({a} > 0) - ({a} < 0)")
+        case "IsNaN":
+            return f"{a} != {a}"
+        case "IsInf":
+            return f"({a} == __builtin_inff()) | ({a} == -__builtin_inff())"
+    if op in _INFIX:
+        return f"{a} {_INFIX[op]} {b}"
+    if op in _VECTORISED and dtype != torch.float64:
+        return f"fast_{op.lower()}({a})"
+    suffix = "" if dtype == torch.float64 else "f"
+    return f"__builtin_{_LIBRARY_NAMES.get(op, op.lower())}{suffix}({', '.join(x)})"
+
+
+def _of_integers(op: str, dtype: torch.dtype, x: Sequence[str], attrs: Mapping[str, Any]) -> str:
+    a, b, kind = x[0], x[-1], value_type(dtype)
+    # Signed overflow is undefined in C, and wraps in torch.
+    wrapping = f"({'uint64_t' if dtype.itemsize == 8 else 'uint32_t'}){a}"
+    negated = f"({kind})(0 - {wrapping})"
+    minus_one = f"{b} == -1" if dtype != torch.bool and dtype.is_signed else "0"
+    match op:
+        case "Add" | "Sub" | "Mul":
+            return f"({kind})({wrapping} {_INFIX[op]} {b})"
+        case "Neg":
+            return negated
+        case "Abs":
+            return f"{a} < 0 ? {negated} : {a}"
+        case "Sign":
+            return f"({a} > 0) - ({a} < 0)"
+        case "Div":
+            return f"{b} == 0 ? 0 : {minus_one} ? {negated} : {a} / {b}"
+        case "Mod":
+            rest = f"{a} % {b}" if attrs.get("fmod") else f"floor_mod({a}, {b})"
+            return f"{b} == 0 || {minus_one} ? 0 : {rest}"
+        case "Pow":
+            return f"({kind})integer_power({a}, {b})"
+        case "Max" | "Min":
+            return f"{b} {'>' if op == 'Max' else '<'} {a} ? {b} : {a}"
+        case "Not":
+            return f"{a} ^ 1"
+        case "BitwiseNot":
+            return f"({kind})~{a}"
+        case "BitShift":
+            shift = ">>" if attrs["direction"] == "RIGHT" else "<<"
+            return f"{b} >= {8 * dtype.itemsize} ? 0 : ({kind})({a} {shift} {b})"
+    return f"{a} {_INFIX[op]} {b}"

@@ -1,0 +1,33 @@
+/* What generated stages, the driver and the matrix product share. */
+#include <stdint.h>
+
+#include "elementary.h"
+
+/* A stage's argument: bytes from the start of an input or output, or of scratch if -1. */
+typedef struct { int buffer; int64_t start, per_task; } Pointer;
+
+typedef struct {
+    void (*run)(char *const *pointers, int task, long length);
+    int pointers;
+    long length;
+} Stage;
+
+typedef struct {
+    int inputs, outputs, stage_count, tasks, workers;
+    int64_t scratch_bytes;   /* for each worker */
+    const Stage *stages;
+    const Pointer *pointers; /* of all stages, in order */
+    const int64_t *shapes;   /* of each output and then of the scratch: rank, then sizes */
+} Kernel;
+
+extern const Kernel *const kernels[];
+
+/* The `count` offsets of a strided view. Its dimensions are listed innermost first. */
+#define MAX_WALK 12
+typedef struct { long count; int rank; struct { long size, step; } dims[MAX_WALK]; } Walk;
+
+/* Element (i, k) of the left matrix lies at rows[i] + depth[k], so it may be any view, such as
+   the patches of a convolution. The right one comes in panels of whole vectors. */
+typedef struct { Walk rows, depth; long columns, depth_step, panel_step; } Product;
+
+void multiply(const Product *shape, const float *left, const float *right, float *result);

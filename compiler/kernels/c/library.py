@@ -1,0 +1,57 @@
+"""Collects kernels into the sources of one custom-op library."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from poptorch_like.compiler.kernels.c import toolchain
+from poptorch_like.compiler.kernels.c.stages import stage_function
+from poptorch_like.compiler.kernels.plan import Kernel
+
+DOMAIN = "poptorch_like.kernels"
+_SIGNATURE = "void stage{}(char *const *p, int t, long n)"
+
+
+def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
+    """Kernel i becomes the op `Kernel` with the attribute `number=i`. Its last output is scratch."""
+    functions: dict[str, int] = {}
+    tables = [_tables(i, kernel, functions) for i, kernel in enumerate(kernels)]
+    declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
+    listed = ", ".join(f"&kernel{i}" for i in range(len(kernels)))
+    index = [*declarations, *tables, f"const Kernel *const kernels[] = {{{listed}}};"]
+    bodies = [f"{_SIGNATURE.format(i)} {{\n{source}\n}}" for source, i in functions.items()]
+    # Each file costs a compiler start, so only a large library is worth splitting.
+    count = max(min(threads, len(bodies) // 8), 1)
+    parts = [bodies[i::count] for i in range(count)]
+    parts[-1] += index
+    sources = ['#include "kernels.h"\n' + "\n".join(part) + "\n" for part in parts]
+    multiplies = any("multiply(" in source for source in functions)
+    return toolchain.build(sources, ["driver.c", *["multiply.c"] * multiplies])
+
+
+def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
+    buffers = {value: i for i, value in enumerate(kernel.inputs + kernel.outputs)}
+    stages, pointers = [], []
+    for stage in kernel.stages:
+        function = stage_function(kernel, stage)
+        name = f"stage{functions.setdefault(function.source, len(functions))}"
+        stages.append(f"{{{name}, {len(function.pointers)}, {function.length}}}")
+        for buffer, start, per_task in function.pointers:
+            size = buffer.dtype.itemsize
+            if buffer in kernel.scratch:
+                pointers.append(f"{{-1, {kernel.scratch[buffer] + start * size}, 0}}")
+            else:
+                pointers.append(f"{{{buffers[buffer]}, {start * size}, {per_task * size}}}")
+    shapes = [*(value.shape for value in kernel.outputs), scratch_shape(kernel)]
+    dims = ", ".join(str(size) for shape in shapes for size in (len(shape), *shape))
+    counts = (len(kernel.inputs), len(kernel.outputs), len(stages), kernel.tasks, kernel.workers)
+    return (
+        f"static const Stage stages{number}[] = {{{', '.join(stages)}}};\n"
+        f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
+        f"static const int64_t shapes{number}[] = {{{dims}}};\n"
+        f"static const Kernel kernel{number} = {{{', '.join(map(str, counts))}, "
+        f"{kernel.scratch_bytes}, stages{number}, pointers{number}, shapes{number}}};"
+    )
+
+
+def scratch_shape(kernel: Kernel) -> tuple[int]:
+    return (max(kernel.workers * kernel.scratch_bytes, 1),)

@@ -1,0 +1,102 @@
+"""Turns a graph into steps, and gives each kernel its tasks, stages and scratch memory."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from poptorch_like.compiler.kernels.coverage import fusible, stored_values
+from poptorch_like.compiler.kernels.grouping import Step, Unit, group, stages_of
+from poptorch_like.compiler.kernels.statements import Statement, statements_for
+from poptorch_like.compiler.tuning import writes
+from poptorch_like.ops.ir import Graph, Node, Origin, Value
+
+_LINE = 64
+
+
+@dataclass(frozen=True)
+class Kernel:
+    inputs: list[Value]
+    outputs: list[Value]
+    stages: list[list[Statement]]
+    tasks: int
+    workers: int
+    scratch: dict[Value, int]
+    """The byte offset of one task's share of each value that only later stages read."""
+    scratch_bytes: int
+    stored: Container[Value]
+    origin: Origin
+
+
+def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
+    """Kernels, and the nodes that are left to ONNX Runtime, in running order."""
+    stored = stored_values(graph)
+    units = [
+        _unit(node, stored)
+        for node in graph.nodes
+        if node.op != "Constant" and node.output in stored
+    ]
+    by_value = {unit.node.output: unit for unit in units}
+    in_place = {
+        by_value[graph.outputs[port]]: old for port, old in writes.overwritten(graph).items()
+    }
+    for unit, old in in_place.items():
+        unit.overwrites = old
+    steps = group(writes.writers_last(units, lambda unit: unit.reads, in_place), threads)
+    shared = set(graph.outputs.values())
+    for step in steps:
+        own = {value for unit in step.units for value in unit.node.outputs}
+        shared.update(value for unit in step.units for value in unit.reads if value not in own)
+    return [_kernel(s, shared, stored, threads) if s.is_kernel else s.units[0].node for s in steps]
+
+
+def _unit(node: Node, stored: set[Value]) -> Unit:
+    if not fusible(node):
+        return Unit(node, [], [writes.memory_of(value) for value in node.inputs])
+    statements = list(statements_for(node))
+    for statement in statements:
+        statement.analyse(stored)
+    return Unit(node, statements, [access.buffer for s in statements for access in s.loads])
+
+
+def _kernel(step: Step, shared: set[Value], stored: set[Value], threads: int) -> Kernel:
+    made = dict.fromkeys(unit.node.output for unit in step.units)
+    inputs = dict.fromkeys(
+        value for unit in step.units for value in unit.reads if value not in made
+    )
+    stages, tasks = stages_of(step), step.load.best(threads)[1]
+    scratch, size = _scratch(stages, shared, tasks)
+    heaviest = max(step.units, key=lambda unit: sum(s.cycles for s in unit.statements))
+    return Kernel(
+        inputs=list(inputs),
+        outputs=[value for value in made if value in shared],
+        stages=stages,
+        tasks=tasks,
+        workers=min(tasks, threads) if step.load.is_parallel(tasks, threads) else 1,
+        scratch=scratch,
+        scratch_bytes=size,
+        stored=stored,
+        origin=heaviest.node.origin,
+    )
+
+
+def _scratch(
+    stages: list[list[Statement]], shared: set[Value], tasks: int
+) -> tuple[dict[Value, int], int]:
+    """First fit. A value that only its own stage reads needs no memory at all."""
+    last = {a.buffer: i for i, stage in enumerate(stages) for s in stage for a in s.loads}
+    offsets: dict[Value, int] = {}
+    live: list[tuple[int, int, Value]] = []
+    total = 0
+    for i, stage in enumerate(stages):
+        live = [block for block in live if last[block[2]] >= i]
+        for value in (statement.target for statement in stage):
+            if value in shared or value in offsets or last.get(value, i) == i:
+                continue
+            # The extra line keeps equal blocks from falling on the same cache sets.
+            size, start = -(-value.nbytes // tasks // _LINE) * _LINE + _LINE, 0
+            for begin, end, _ in sorted(live, key=lambda block: block[0]):
+                if begin - start >= size:
+                    break
+                start = end
+            live.append((start, start + size, value))
+            offsets[value], total = start, max(total, start + size)
+    return offsets, total

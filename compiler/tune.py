@@ -1,0 +1,103 @@
+"""The order of the tuning passes, with generated kernels and without."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from poptorch_like.compiler import kernels
+from poptorch_like.compiler.executable import Tuned
+from poptorch_like.compiler.kernels.c import toolchain
+from poptorch_like.compiler.kernels.coverage import fusible
+from poptorch_like.compiler.serialize import to_onnx
+from poptorch_like.compiler.tuning import (
+    convolutions,
+    legalize,
+    panels,
+    products,
+    reductions,
+    writes,
+)
+from poptorch_like.ops.ir import Builder, Graph, TensorType, Value
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
+
+_WORTH_FUSING = 200_000
+"""Elements touched in a step, a node counting as 1000, below which no compiler is started."""
+
+
+def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str, Tuned]:
+    """Make the programs ready to run. `provider` is `"cpu"` or `"cuda"`."""
+    if provider == "cpu" and _wants_kernels(programs):
+        try:
+            lanes = toolchain.find().lanes
+            ready = {name: fusible_form(graph, lanes) for name, graph in programs.items()}
+            fused, library = kernels.fuse(ready, threads)
+            return {name: _tuned(name, graph, library) for name, graph in fused.items()}
+        except toolchain.CompilerError as error:
+            _warn_once(str(error))
+    return {name: _tuned(name, standard_form(g, provider), None) for name, g in programs.items()}
+
+
+def standard_form(graph: Graph, provider: str) -> Graph:
+    """The graph in standard ONNX ops that the provider has, safe to run on state in place."""
+    graph = products.join_summed_products(products.transposed_as_plain(graph))
+    graph = products.fold_transposes(legalize.expand_composites(graph))
+    return writes.own_outputs(legalize.legalize(graph, provider))
+
+
+def fusible_form(graph: Graph, lanes: int) -> Graph:
+    """The graph in the forms from which the best kernels come."""
+    graph = products.transposed_as_plain(graph)
+    graph = Builder().rebuild(graph, convolutions.as_products)
+    graph = Builder().rebuild(graph, reductions.open_softmax)
+    graph = products.join_summed_products(legalize.expand_composites(graph, fusible))
+    graph = Builder().rebuild(graph, reductions.reshape_reduction)
+    graph = products.fold_transposes(panels.choose_products(graph, lanes))
+    return writes.own_outputs(legalize.legalize(graph, "cpu", fusible), copy_state=True)
+
+
+def _wants_kernels(programs: Mapping[str, Graph]) -> bool:
+    choice = os.environ.get("POPTORCH_FUSION") or "auto"
+    if choice not in ("auto", "always", "never"):
+        raise Error(f"POPTORCH_FUSION is {choice!r}.", fix="Set it to auto, always or never.")
+    nodes = (node for graph in programs.values() for node in graph.nodes if node.inputs)
+    work = sum(1000 + node.output.numel for node in nodes)
+    return choice == "always" or (choice == "auto" and work >= _WORTH_FUSING)
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warn(
+        f"Running without fused kernels, which is slower, because the C compiler {problem}\n"
+        "Install gcc or clang, or name one in CC. POPTORCH_FUSION=never silences this."
+    )
+
+
+def _tuned(name: str, graph: Graph, library: Path | None) -> Tuned:
+    ops = (node.op.rpartition("::")[2] for node in graph.nodes if node.op != "Constant")
+    return Tuned(
+        model=to_onnx(graph, name).SerializeToString(),
+        inputs={port: TensorType.of(value) for port, value in graph.inputs.items()},
+        outputs={port: TensorType.of(value) for port, value in graph.outputs.items()},
+        op_counts=dict(Counter(ops).most_common()),
+        activation_bytes=_peak_bytes(graph),
+        library=library,
+    )
+
+
+def _peak_bytes(graph: Graph) -> int:
+    """The most memory that the graph's own tensors hold at once."""
+    live: set[Value] = set()
+    ports = {*graph.inputs.values(), *graph.outputs.values()}
+    held = peak = 0
+    for node in reversed(graph.nodes):
+        if node.op != "Reshape":
+            needed = {*map(writes.memory_of, node.inputs), *node.outputs} - live - ports
+            live |= needed
+            held += sum(value.nbytes for value in needed)
+            peak = max(peak, held)
+            held -= sum(value.nbytes for value in node.outputs if value in live)
+            live.difference_update(node.outputs)
+    return peak

@@ -1,0 +1,67 @@
+"""Forms of reductions that fuse, vectorise and share out among threads."""
+
+import functools
+import itertools
+import math
+
+from poptorch_like.ops.ir import Builder, Node, Value
+from poptorch_like.ops.ir.graph import REDUCTIONS
+from poptorch_like.ops.registry import compute_type
+
+_UNROLLED = 9
+_LARGE = 8192
+_PARTS, _PART_SIZE = 32, 1 << 16
+
+
+def open_softmax(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    """A rewrite of softmax into its reductions, so that its neighbours fuse with them."""
+    if node.op not in ("Softmax", "LogSoftmax"):
+        return None
+    x, axes = (
+        g.cast(inputs[0], compute_type(inputs[0].dtype)),
+        [node.attrs["axis"] % node.output.rank],
+    )
+    shifted = x - g.reduce("ReduceMax", x, axes)
+    powers = g.apply("Exp", shifted)
+    total = g.sum(powers, axes)
+    result = powers * (1 / total) if node.op == "Softmax" else shifted - g.apply("Log", total)
+    return g.cast(result, node.output.dtype)
+
+
+def reshape_reduction(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    """A rewrite: a few terms are written out, and a sum down the rows is taken in parts."""
+    if node.op not in REDUCTIONS or node.output.dtype.itemsize < 4:
+        return None
+    x, axes = inputs[0], node.attrs["axes"]
+    if x.numel <= _UNROLLED * node.output.numel:
+        return _written_out(g, node.op, x, axes)
+    leading = len(list(itertools.takewhile(lambda size: size == 1, node.output.shape)))
+    rows, rest = math.prod(x.shape[:leading]), x.shape[leading:]
+    parts = _parts(x.shape[:leading], min(max(_PARTS, x.numel // _PART_SIZE), rows // 8))
+    if x.numel < _LARGE or parts == 1:
+        return None
+    inner = [1, *(axis - leading + 2 for axis in axes if axis >= leading)]
+    partial = g.reduce(node.op, g.reshape(x, (parts, rows // parts, *rest)), inner)
+    total = (
+        _written_out(g, node.op, partial, (0,))
+        if parts <= _UNROLLED
+        else g.reduce(node.op, partial, [0])
+    )
+    return g.reshape(total, node.output.shape)
+
+
+def _written_out(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
+    terms = [x]
+    for axis in axes:
+        terms = [g.slice(term, axis, i, 1) for term in terms for i in range(x.shape[axis])]
+    return functools.reduce(functools.partial(g.apply, REDUCTIONS[op]), terms)
+
+
+def _parts(sizes: tuple[int, ...], most: int) -> int:
+    """The most parts, up to `most`, whose borders respect those of the axes."""
+    parts = 1
+    for size in sizes:
+        if parts * size > most:
+            return parts * max((n for n in range(1, most // parts + 1) if size % n == 0), default=1)
+        parts *= size
+    return parts
