@@ -57,27 +57,43 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             * options.Training.gradient_accumulation
             * options.replication_factor
         )
-        self._combined = None if batch_size is None or batch_sampler else batch_size * pieces
+        self._combined = None
         if batch_sampler is not None:
             if batch_size != 1 or shuffle:
                 raise Error("batch_sampler is mutually exclusive with batch_size and shuffle.")
             kwargs["batch_sampler"] = _CombinedBatches(batch_sampler, pieces, drop_last)
         else:
+            if batch_size is not None:
+                self._combined = batch_size * pieces
             dropping = drop_last and batch_size is not None
             kwargs.update(batch_size=self._combined, shuffle=shuffle, drop_last=dropping)
         persistent = num_workers > 0 if persistent_workers is None else persistent_workers
         super().__init__(dataset, num_workers=num_workers, persistent_workers=persistent, **kwargs)
         options._mark_used()
-        if (
-            self._combined
-            and not drop_last
-            and isinstance(dataset, Sized)
-            and len(dataset) % self._combined
-        ):
+        self._warn_of_surprises()
+
+    def _warn_of_surprises(self) -> None:
+        streams = isinstance(self.dataset, torch.utils.data.IterableDataset)
+        if streams and self.num_workers > 1 and self.worker_init_fn is None:
+            logger.warning(
+                "Each worker reads all of an IterableDataset, so num_workers > 1 can yield "
+                "duplicates: split it by get_worker_info(), in __iter__ or a worker_init_fn."
+            )
+        source = self.dataset if streams else self.sampler
+        if self._combined is None or not isinstance(source, Sized):
+            return
+        if self.drop_last and len(source) < self._combined:
+            logger.warning(
+                "The dataset has %d elements, fewer than the %d processed per step, and "
+                "drop_last=True: there will be no batches.",
+                len(source),
+                self._combined,
+            )
+        elif not self.drop_last and len(source) % self._combined:
             logger.warning(
                 "The number of elements in the dataset (%d) is not divisible by the number of "
                 "elements processed per step (%d) and drop_last=False: the last batch is short.",
-                len(dataset),
+                len(source),
                 self._combined,
             )
 

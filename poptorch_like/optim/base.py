@@ -10,6 +10,7 @@ import torch
 from poptorch_like.ops.updates import clip_factor
 from poptorch_like.optim.recipes import reader_for, state_for
 from poptorch_like.options.group import require
+from poptorch_like.options.log import logger
 
 _IPU_PREFIXES = {
     "step": "Step___",
@@ -62,7 +63,8 @@ class Optimizer(torch.optim.Optimizer):
         self.variable_attrs = VariableAttributes(given, arguments)
         self._names: dict[int, str] | None = None
         """Each compiled parameter's name, by its position among all the groups' parameters."""
-        self._pending: dict[str, torch.Tensor] = {}
+        self._pending: dict[str, dict[str, torch.Tensor]] = {}
+        """A loaded `ipu_state` and `ipu_param`, until the names that they go by are known."""
         own = {*self._WIDE, *self._GROUP_EXTRAS}
         super().__init__(params, **{k: v for k, v in given.items() if k not in own})
         for name, default in self._GROUP_EXTRAS.items():
@@ -78,6 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         """Update the parameters from their `.grad`, in an ordinary eager loop."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._pending = {}  # This step outdates it.
         _, read = reader_for(self)
         grads = {p: p.grad for p in self._parameters() if p.grad is not None}
         with torch.no_grad():
@@ -101,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         """A copy of torch's dict, with PopTorch's `ipu_state` and `ipu_param` once compiled."""
         result = copy.deepcopy(super().state_dict())
         if self._names is None:
-            return result | {"ipu_state": dict(self._pending) or None, "ipu_param": None}
+            return result | {"ipu_state": None, "ipu_param": None} | copy.deepcopy(self._pending)
         ipu_state = {
             self._prefix(key) + name: value
             for index, name in self._names.items()
@@ -110,42 +113,73 @@ class Optimizer(torch.optim.Optimizer):
         return result | {"ipu_state": ipu_state, "ipu_param": self._ipu_parameters(self._names)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take this class's dict or a plain torch one. Missing entries keep their value."""
-        if not {"state", "param_groups"} <= set(state_dict):
-            raise RuntimeError(
-                "This is not an optimizer's state: it lacks 'state' or 'param_groups'. "
-                "Pass what state_dict() returned."
-            )
+        """Take this class's dict or a plain torch one. Missing entries keep their value.
+
+        Hyperparameters come from `param_groups`; of `ipu_param`, only the loss scale counts.
+        """
+        states = self._checked_states(state_dict)
         before, groups = self.state, self.param_groups
         # torch would cast the moments to their parameter's dtype, and share them with the dict.
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         for loaded, old in zip(self.param_groups, groups, strict=True):
             loaded.update({key: value for key, value in old.items() if key not in loaded})
         self.state.update(before)
-        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
-        for index, weight in zip(indices, self._parameters(), strict=True):
-            if index in state_dict["state"]:
-                self.state[weight] = self.state[weight] | copy.deepcopy(state_dict["state"][index])
-        self._pending = copy.deepcopy(state_dict.get("ipu_state") or {})
-        scale = (state_dict.get("ipu_param") or {}).get("lossScaling_FLOAT")
+        for weight, state in states.items():
+            self.state[weight] = self.state[weight] | copy.deepcopy(state)
+        own = [key for key in ("ipu_state", "ipu_param") if state_dict.get(key) is not None]
+        self._pending = {key: copy.deepcopy(state_dict[key]) for key in own}
+        scale = self._pending.get("ipu_param", {}).get("lossScaling_FLOAT")
         self.loss_scaling = self.loss_scaling if scale is None else float(scale)
         if self._names is not None:
             self._name_parameters(self._names)
 
+    def _checked_states(self, state_dict: Mapping[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
+        """Each parameter's entry in `state_dict`, which is refused if it is another model's."""
+        if "param_groups" not in state_dict or not {"state", "ipu_state"} & set(state_dict):
+            raise RuntimeError(
+                "This is not an optimizer's state: it lacks 'state' or 'param_groups'. "
+                "Pass what state_dict() returned."
+            )
+        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
+        saved = state_dict.get("state", {})
+        # torch compares the counts itself.
+        pairs = zip(indices, self._parameters(), strict=False)
+        states = {weight: saved[index] for index, weight in pairs if index in saved}
+        for weight, state in states.items():
+            for key, value in state.items():
+                if key != "step" and torch.is_tensor(value) and value.shape != weight.shape:
+                    raise RuntimeError(
+                        f"The saved {key} has shape {list(value.shape)}, but its parameter has "
+                        f"{list(weight.shape)}. Load the state of an optimizer for this model."
+                    )
+        return states
+
     def _name_parameters(self, names: Mapping[int, str]) -> None:
-        """Learn the parameters' names, by which `ipu_state` knows them."""
-        self._names = dict(names)
+        """Learn the parameters' names, and with them take in what was loaded by name."""
+        self._names, pending, self._pending = dict(names), self._pending, {}
+        if not pending:
+            return
         _, read = reader_for(self)
+        saved = pending.get("ipu_state", {})
         members = [(p, group) for group in self.param_groups for p in group["params"]]
-        for index, name in names.items() if self._pending else ():
+        for index, name in names.items():
             weight, group = members[index]
             for key, moment in read(self, group).state.items():
-                for spelling in (name, f"model.{name}"):
-                    value = self._pending.get(self._prefix(key) + spelling)
-                    if value is not None:
-                        self.state[weight][key] = value.reshape(()) if moment.scalar else value
-                        break
-        self._pending = {}
+                prefix = self._prefix(key)
+                value = saved.get(prefix + name, saved.get(f"{prefix}model.{name}"))
+                if value is not None:
+                    self.state[weight][key] = value.reshape(()) if moment.scalar else value
+        loaded = pending.get("ipu_param", {})
+        overruled = [
+            key
+            for key, number in self._ipu_parameters(names).items()
+            if not math.isclose(loaded.get(key, number), number, rel_tol=1e-6)
+        ]
+        if overruled:
+            logger.warning(
+                "The loaded ipu_param differs from param_groups, as in %s. param_groups counts.",
+                overruled[0],
+            )
 
     def _parameters(self) -> list[torch.Tensor]:
         return [weight for group in self.param_groups for weight in group["params"]]

@@ -7,6 +7,7 @@ import torch
 
 from poptorch_like.ops import updates
 from poptorch_like.ops.updates import STEP, Moment, Update
+from poptorch_like.options.group import require
 
 Group = Mapping[str, Any]
 
@@ -32,7 +33,10 @@ _READERS: dict[type, Reader] = {}
 
 
 def register_update_rule(optimizer_type: type) -> Callable[[Reader], Reader]:
-    """Decorate `read(optimizer, group) -> Recipe` to let `trainingModel` take this optimizer."""
+    """Decorate `read(optimizer, group) -> Recipe` to let `trainingModel` take this optimizer.
+
+    The recipe may depend only on the group's entries and the optimizer's public attributes.
+    """
 
     def register(reader: Reader) -> Reader:
         _READERS[optimizer_type] = reader
@@ -106,7 +110,9 @@ def read_adam(optimizer: object, group: Group) -> Recipe:
 
 
 @register_update_rule(torch.optim.RMSprop)
-def read_rmsprop(optimizer: object, group: Group) -> Recipe:
+def read_rmsprop(optimizer: torch.optim.Optimizer, group: Group) -> Recipe:
+    agree = bool(group["centered"]) == bool(optimizer.param_groups[0]["centered"])
+    require(agree, "All of RMSprop's parameter groups must have the same value for 'centered'.")
     tf_variant = vars(optimizer).get("use_tf_variant", False)
     numbers = _numbers(group, "lr", "alpha", "eps", unless_zero=("weight_decay", "momentum"))
     second = _stored(optimizer, "second_order_momentum_accum_type", float(tf_variant))
