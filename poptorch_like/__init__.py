@@ -1,11 +1,12 @@
 """PopTorch's API without an IPU: whole training steps, compiled for ONNX Runtime."""
 
-from poptorch_like import enums, optim, testing
+from poptorch_like import enums, optim, poptorch_core, testing
 from poptorch_like._version import __version__
 from poptorch_like.compiler.capture.nest import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import DataLoader
 from poptorch_like.executor import PoplarExecutor, inferenceModel, trainingModel
 from poptorch_like.executor.hooks import registerPostCompileHook, registerPreCompileHook
+from poptorch_like.executor.wrapped import module_repr
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch_like.ops.context import isRunningOnIpu
 from poptorch_like.ops.marks import identity_loss
@@ -73,7 +74,9 @@ __all__ = [
     "ipuHardwareIsAvailable",
     "ipuHardwareVersion",
     "isRunningOnIpu",
+    "module_repr",
     "optim",
+    "poptorch_core",
     "registerCustomArgParser",
     "registerPostCompileHook",
     "registerPreCompileHook",

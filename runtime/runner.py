@@ -44,7 +44,8 @@ class Runner:
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._inputs = [_joined(self._memory[name]) for name in executable.inputs]
         self._results = [self._collector(result) for result in executable.results]
-        self._numbers: dict[str, float] = {}
+        self._fault = self._memory[FAULT]
+        self._numbers: Mapping[str, float] = {}
         self._runs: list[Callable[[], None]] = []
         self._residents: dict[str, store.Resident] = {}
         self._shadowed: list[store.Resident] = []
@@ -69,6 +70,7 @@ class Runner:
                 runs[key] = self._bound(task, values)
         self._runs = [runs[key] for key in keys if key in runs]
         self._values = values  # Bindings do not keep their memory alive.
+        self.upload()
 
     def upload(self) -> None:
         """Copy the host's state to the device, whether or not it is known to have changed."""
@@ -76,11 +78,15 @@ class Runner:
             item.upload()
 
     def set_numbers(self, numbers: Mapping[str, float]) -> None:
-        """Set the hyperparameter slots, by name."""
+        """Set the hyperparameter slots, by name. `numbers` must not change afterwards."""
+        if numbers is self._numbers:
+            return
+        # Forgotten first, so that an interrupt cannot leave a slot other than it is believed.
+        before, self._numbers = self._numbers, {}
         for name, number in numbers.items():
-            if self._numbers.get(name) != number and name in self._memory:
+            if before.get(name) != number and name in self._memory:
                 self._memory[name].fill_(number)
-                self._numbers[name] = number
+        self._numbers = numbers
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """One call. Whatever stops it, the state stands at its last whole update."""
@@ -106,10 +112,10 @@ class Runner:
         return [collect() for collect in self._results]
 
     def _take_fault(self) -> Error | None:
-        number = int(self._memory[FAULT])
+        number = int(self._fault.item())
         if not number:
             return None
-        self._memory[FAULT].zero_()
+        self._fault.zero_()
         check = self._executable.checks[number - 1]
         kind = IndexOutOfRangeError if check.is_index else Error
         return kind(

@@ -34,15 +34,20 @@ class Binder:
         except (TypeError, ValueError):  # A builtin.
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = self._signature.parameters.values()
-        plain = all(parameter.kind in _BY_POSITION for parameter in parameters)
-        self._plain_names = tuple(self._signature.parameters) if plain else None
         self._tensor_defaults = {p.name: p.default for p in parameters if _has_tensors(p.default)}
+        # The names for each count of positional arguments that needs no further look.
+        self._names_by_count: dict[int, tuple[str, ...]] = {}
+        names = tuple(p.name for p in parameters if p.kind in _BY_POSITION)
+        needed = {p.name for p in parameters if _is_mandatory(p)} | self._tensor_defaults.keys()
+        for count in range(len(names) + 1):
+            if needed.issubset(names[:count]):
+                self._names_by_count[count] = names[:count]
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[CallShape, list[Tensor]]:
-        names = self._plain_names
-        if kwargs or names is None or len(args) != len(names):
+        names = self._names_by_count.get(len(args))
+        if kwargs or names is None:
             given = self._tensor_defaults | self._bound(args, kwargs)
             names = tuple(name for name in self._signature.parameters if name in given)
             args = [given[name] for name in names]
@@ -68,10 +73,14 @@ class Binder:
                 f"{problem}: the model's forward takes {self._signature}"
             ) from None
         for name, parameter in self._signature.parameters.items():
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if name not in given and parameter.default is parameter.empty and not variadic:
+            if name not in given and _is_mandatory(parameter):
                 raise Error(f"Mandatory parameter {name} missing: forward takes {self._signature}.")
         return given
+
+
+def _is_mandatory(parameter: inspect.Parameter) -> bool:
+    variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not variadic
 
 
 def _has_tensors(value: Any) -> bool:

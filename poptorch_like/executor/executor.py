@@ -11,13 +11,13 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.executor import arguments
+from poptorch_like.executor import arguments, marks
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.executor.summary import Report, summarize
 from poptorch_like.executor.variant import Variant, compile_variant
-from poptorch_like.executor.wrapped import WrappedModel
+from poptorch_like.executor.wrapped import WrappedModel, module_repr
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType, OutputMode
 from poptorch_like.options.errors import Error
@@ -54,6 +54,7 @@ class PoplarExecutor:
         self._user_options = options
         self._options: Options | None = None
         self._settings = Settings(training)
+        self._offline = False
         self._binder = arguments.Binder(self._model.root.forward)
         link = None
         if training:
@@ -68,6 +69,7 @@ class PoplarExecutor:
         self._nanoseconds = 0
         self._lock = threading.RLock()
         options._mark_used()
+        self._mark_model()
 
     # Running
 
@@ -77,11 +79,11 @@ class PoplarExecutor:
             shape, tensors = self._binder.bind(args, kwargs)
             survey = self._prepare()
             require(
-                self.options.connection_type != ConnectionType.Never,
+                not self._offline,
                 "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
                 "or compileAndExport(), or another connectionType.",
             )
-            if self._is_short_tail(shape):
+            if not self._training and self._is_short_tail(shape):
                 return self._run_short_tail(shape, tensors, survey)
             variant = self._variant(shape, survey, self._settings)
             start = time.perf_counter_ns()
@@ -107,6 +109,7 @@ class PoplarExecutor:
         if self._latest is None:
             self._options = options = self._user_options._resolved(self._training)
             self._settings = options._settings(self._training)
+            self._offline = options.connection_type == ConnectionType.Never
             if options.exists("random_seed") and options.random_seed != self._seed:
                 self._seed = options.random_seed
                 self._set_random_state([options.random_seed, 0])
@@ -114,15 +117,19 @@ class PoplarExecutor:
             self._model.follow_frozen_submodules()
             self._state.forget()
             self._check_named_buffers(options)
+            self._mark_model()
         return self._state.survey()
 
     def _variant(self, shape: CallShape, survey: Survey, settings: Settings) -> Variant:
         key = (shape, survey.layout, settings.pieces)
         variant = self._variants.get(key)
         if variant is None:
-            if self._latest and settings is self._settings:
-                self._note_new_shape(self._latest.shape, shape)
+            changes = self._changes(shape) if settings is self._settings else ""
+            if changes and self.options.strict:
+                raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
             variant = compile_variant(self._state, survey, self._binder, shape, settings)
+            if changes:
+                self._note_recompile(changes)
         if variant is not self._latest:
             self._variants.pop(key, None)
             self._variants[key] = variant
@@ -132,12 +139,14 @@ class PoplarExecutor:
             self._latest = variant
         return variant
 
-    def _note_new_shape(self, old: CallShape, new: CallShape) -> None:
-        changes = "; ".join(itertools.islice(arguments.differences(old, new), 3))
-        if changes and self.options.strict:
-            raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
-        self._shapes_seen += bool(changes)
-        if changes and self._shapes_seen == _SHAPES_BEFORE_WARNING - 1:
+    def _changes(self, shape: CallShape) -> str:
+        """How these arguments differ from those of the latest executable."""
+        found = arguments.differences(self._latest.shape, shape) if self._latest else ()
+        return "; ".join(itertools.islice(found, 3))
+
+    def _note_recompile(self, changes: str) -> None:
+        self._shapes_seen += 1
+        if self._shapes_seen == _SHAPES_BEFORE_WARNING - 1:
             warn(
                 f"The model keeps recompiling because its arguments change: {changes}. Pad that "
                 "dimension to a few sizes, for example F.pad(x, (0, -x.shape[-1] % 64)) or a "
@@ -147,7 +156,7 @@ class PoplarExecutor:
     def _is_short_tail(self, shape: CallShape) -> bool:
         """Whether this is the end of an epoch of inference, with rows that do not divide."""
         settings, latest = self._settings, self._latest
-        if self._training or latest is None or arguments.divides(shape, settings.pieces):
+        if latest is None or arguments.divides(shape, settings.pieces):
             return False
         if settings.output_mode != OutputMode.All or shape.nests != latest.shape.nests:
             return False
@@ -180,7 +189,11 @@ class PoplarExecutor:
         return getattr(self._model.public, name)
 
     def __repr__(self) -> str:
-        return repr(self._model.public)
+        return module_repr(self._model.public)
+
+    def _mark_model(self) -> None:
+        if self._training:
+            marks.mark(self._model.root, self)
 
     @property
     def model(self) -> nn.Module:
@@ -213,10 +226,10 @@ class PoplarExecutor:
 
     # Weights
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load the model's weights. The next call uses them."""
         with self._lock:
-            return self._model.public.load_state_dict(state_dict, strict)
+            return self._model.public.load_state_dict(state_dict, *args, **kwargs)
 
     def copyWeightsToHost(self) -> None:
         """The host is always current, so there is nothing to copy."""
@@ -279,13 +292,9 @@ class PoplarExecutor:
             variant = self._compiled()
             if self.isAttachedToDevice():
                 raise Error("Device is already attached.")
-            require(
-                self.options.connection_type != ConnectionType.Never,
-                "Trying to attach to an offline device (ConnectionType.Never).",
-            )
-            self._variant(variant.shape, self._state.survey(), self._settings).attach(
-                self._state, self._state.survey()
-            )
+            require(not self._offline, "Cannot attach an offline device (ConnectionType.Never).")
+            survey = self._state.survey()
+            self._variant(variant.shape, survey, self._settings).attach(self._state, survey)
 
     def detachFromDevice(self) -> None:
         """Free the sessions and their memory. Weights, moments and the random state stay."""
@@ -302,6 +311,7 @@ class PoplarExecutor:
             self._variants.clear()
             self._latest = self._options = None
             self._shapes_seen = self._nanoseconds = 0
+            marks.unmark(self._model.root, self)
 
     def _compiled(self) -> Variant:
         if self._latest is None:

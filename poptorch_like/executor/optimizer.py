@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Container, Mapping
+from types import NoneType
 from typing import Any
 
 import torch
@@ -11,9 +12,28 @@ from torch import Tensor
 from poptorch_like import optim
 from poptorch_like.compiler import names
 from poptorch_like.compiler.update import OptimizerPlan
+from poptorch_like.executor.watch import ItemWatch
 from poptorch_like.optim.recipes import reader_for, state_for
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger
+
+_IMMUTABLE = (int, float, str, torch.dtype, NoneType)
+_NOT_SETTINGS = {
+    *("state", "param_groups", "defaults", "variable_attrs", "step"),
+    *("params", "param_names"),
+}
+_ALWAYS_READ = {"loss_scaling", "max_grad_norm"}
+
+
+def _settings(holder: Mapping[str, Any]) -> dict[str, Any]:
+    """Those entries of a group, or attributes of an optimizer, that may steer the update."""
+    return {k: v for k, v in holder.items() if k not in _NOT_SETTINGS and k[:1] != "_"}
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return isinstance(value, _IMMUTABLE)
 
 
 class LinkedOptimizer:
@@ -34,20 +54,29 @@ class LinkedOptimizer:
             if type(optimizer) is not type(old):
                 self._seen |= self._attributes()
         for owner, name in sorted(self._attributes() - self._seen):
-            logger.log(
-                self._level,
-                "Ignoring unexpected %s attribute in %s: %s",
-                owner,
-                type(optimizer).__name__,
-                [name],
-            )
+            self._report_ignored(owner, name)
             self._seen.add((owner, name))
 
     def parameters(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
-    def read(self) -> tuple[list[Any], dict[str, float]]:
+    def read(self) -> tuple[list[Any], Mapping[str, float]]:
         """The present structure, to compare with an earlier one, and the hyperparameter slots."""
+        if self._watch is not None and self._watch.holds():
+            return self._reading
+        before, self._watch = self._reading, None
+        self._reading = self._read_groups()
+        # What has just changed, as under a scheduler, will change again: a watch would not pay.
+        if self._reading == before:
+            groups = self.optimizer.param_groups
+            holders = [vars(self.optimizer), *groups]
+            # A learning rate that is a tensor, say, can change without being assigned.
+            if all(_is_immutable(tuple(_settings(holder).values())) for holder in holders):
+                parts = (part for group in groups for part in (group, group["params"]))
+                self._watch = ItemWatch([vars(self.optimizer), groups, *parts])
+        return self._reading
+
+    def _read_groups(self) -> tuple[list[Any], Mapping[str, float]]:
         optimizer = self.optimizer
         scale = float(vars(optimizer).get("loss_scaling", 1.0))
         limit = float(vars(optimizer).get("max_grad_norm", math.inf))
@@ -56,12 +85,7 @@ class LinkedOptimizer:
                 f"max_grad_norm is {limit} and loss_scaling is {scale}, but both must be positive "
                 "numbers, and the scale finite."
             )
-        structure: list[Any] = [
-            id(optimizer.state),
-            len(optimizer.state),
-            limit < math.inf,
-            scale != 1,
-        ]
+        structure: list[Any] = [id(optimizer.state), limit < math.inf, scale != 1]
         numbers = {names.LOSS_SCALE: scale, names.MAX_GRAD_NORM: limit}
         for index, group in enumerate(optimizer.param_groups):
             recipe = self._read(optimizer, group)
@@ -100,14 +124,18 @@ class LinkedOptimizer:
                     found |= {slot: state[key] for slot, key in wanted.items()}
         return found
 
-    def registries(self) -> list[dict[Any, Any]]:
-        return [self.optimizer.state, *self.optimizer.state.values()]
-
     def _link(self, optimizer: torch.optim.Optimizer) -> None:
-        base, self._read = reader_for(optimizer)
-        self.optimizer = optimizer
+        base, read = reader_for(optimizer)
+        for group in optimizer.param_groups:
+            read(optimizer, group)  # Refuses a bad optimizer while the old one is still in place.
+        self.optimizer, self._read = optimizer, read
+        self._watch: ItemWatch | None = None
+        self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
         # Schedulers warn if they step before `step` was called, which it never is here.
         vars(optimizer)["_opt_called"] = True
+        for index, group in enumerate(optimizer.param_groups):
+            for name in sorted(group.keys() & getattr(optimizer, "_WIDE", {}).keys()):
+                self._report_ignored(f"group {index}", name)
         if type(optimizer) is not base:
             logger.warning(
                 "%s is compiled as its base class %s: the compiled step does not run Python "
@@ -121,8 +149,13 @@ class LinkedOptimizer:
         return {(recipe.rule, recipe.flags.get("decoupled")) for recipe in recipes}
 
     def _attributes(self) -> set[tuple[str, str]]:
-        found = {("optimizer", k) for k in vars(self.optimizer) if k[0] != "_" and k != "step"}
-        for index, group in enumerate(self.optimizer.param_groups):
-            own = set(group) - {"params", "param_names", *self.optimizer.defaults}
+        optimizer = self.optimizer
+        found = {("optimizer", key) for key in _settings(vars(optimizer)).keys() - _ALWAYS_READ}
+        for index, group in enumerate(optimizer.param_groups):
+            own = _settings(group).keys() - optimizer.defaults.keys()
             found |= {(f"group {index}", key) for key in own}
         return found
+
+    def _report_ignored(self, owner: str, name: str) -> None:
+        kind = type(self.optimizer).__name__
+        logger.log(self._level, "Ignoring unexpected %s attribute in %s: %s", owner, kind, [name])

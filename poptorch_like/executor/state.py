@@ -1,7 +1,7 @@
 """The tensors that an executor's programs are bound to, kept in step with the user's objects."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,10 @@ from poptorch_like.compiler.capture.trace import TRACING
 from poptorch_like.compiler.executable import Executable, Role
 from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.executor.optimizer import LinkedOptimizer
-from poptorch_like.executor.watch import Watch
+from poptorch_like.executor.watch import ItemWatch, MemoryWatch
 from poptorch_like.executor.wrapped import WrappedModel
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.runtime.store import version_of
+from poptorch_like.runtime.store import Replica
 
 
 class Survey(NamedTuple):
@@ -30,18 +30,17 @@ class Survey(NamedTuple):
 class LiveState:
     def __init__(self, model: WrappedModel, optimizer: LinkedOptimizer | None) -> None:
         self.model, self.optimizer = model, optimizer
-        self.numbers: dict[str, float] = {}
+        self.numbers: Mapping[str, float] = {}
         """The hyperparameter slots, as of the last `survey`."""
         # Reading torch's generator, unlike drawing from it, leaves the user's run as it is.
         digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes()).digest()
         with torch.inference_mode(False):
             self.random = torch.tensor([int.from_bytes(digest[:7]), 0])
-        self._replicas: dict[str, Tensor] = {}
-        self._sources: list[tuple[Tensor, int, Tensor]] = []
+        self._replicas: dict[str, Replica] = {}
         self._layouts: dict[Hashable, int] = {}
         self._survey: Survey | None = None
         self._structure: list[Any] = []
-        self._watch = Watch([], [])
+        self._items, self._memory = ItemWatch([]), MemoryWatch([], [])
 
     def forget(self) -> None:
         """Make the next `survey` look at everything again."""
@@ -51,16 +50,16 @@ class LiveState:
         """The same object as last time, for as long as every binding still holds."""
         structure, self.numbers = self.optimizer.read() if self.optimizer else ([], {})
         changed = self.model.follow_handed_out_mode() or structure != self._structure
-        if self._survey is None or changed or not self._watch.holds():
+        if self._survey is None or changed or not (self._items.holds() and self._memory.holds()):
+            self.forget()  # If this one fails, the old one must not serve the next call.
             # While another thread traces this model, its weights are stand-ins.
             with TRACING:
                 weights = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
                 plan = self.optimizer.plan(weights) if self.optimizer else OptimizerPlan()
                 kinds = tuple((k, TensorType.of(w), w.requires_grad) for k, w in weights.items())
                 key = (kinds, plan, *self.model.modes().items())
-                self._survey = Survey(
-                    weights, plan, self._layouts.setdefault(key, len(self._layouts))
-                )
+                layout = self._layouts.setdefault(key, len(self._layouts))
+                self._survey = Survey(weights, plan, layout)
                 self._start_watching(self._survey)
         return self._survey
 
@@ -74,34 +73,27 @@ class LiveState:
                 self._start_watching(survey)
         for name, slot in executable.slots.items():
             if slot.role == Role.PRIVATE and slot.copy_of:
-                found[name] = self._replica_of(name, found[slot.copy_of])
+                source = found[slot.copy_of]
+                if name not in self._replicas or not self._replicas[name].follows(source):
+                    self._replicas[name] = Replica(source)
+                found[name] = self._replicas[name].tensor
         return {name: tensor for name, tensor in found.items() if name in executable.slots}
 
     def broadcast(self, *, always: bool = False) -> None:
         """Give each replica the buffers that the host has written since the last run."""
-        for source, version, replica in self._sources:
-            if always or version_of(source) != version:
-                replica.copy_(source.detach())
+        for replica in self._replicas.values():
+            replica.refresh(always=always)
 
     def note_run(self) -> None:
-        self._sources = [(source, version_of(source), r) for source, _, r in self._sources]
-
-    def _replica_of(self, name: str, source: Tensor) -> Tensor:
-        known = self._replicas.get(name)
-        if (
-            known is None
-            or not any(s is source and r is known for s, _, r in self._sources)
-            or known.dtype != source.dtype
-        ):
-            with torch.inference_mode(False):
-                self._replicas[name] = source.detach().clone()
-            self._sources = [entry for entry in self._sources if entry[2] is not known]
-            self._sources.append((source, version_of(source), self._replicas[name]))
-        return self._replicas[name]
+        for replica in self._replicas.values():
+            replica.note_run()
 
     def _start_watching(self, survey: Survey) -> None:
-        dicts, tensors = self.model.registries(), list(survey.weights.values())
+        registries, moments = self.model.registries(), []
         if self.optimizer:
-            dicts += self.optimizer.registries()
+            state = self.optimizer.optimizer.state
+            registries += [state, *state.values()]
+            moments = [x for own in state.values() for x in own.values() if isinstance(x, Tensor)]
             self._structure = self.optimizer.read()[0]
-        self._watch = Watch(filter(None, dicts), tensors)
+        self._items = ItemWatch(registries)
+        self._memory = MemoryWatch(survey.weights.values(), moments)

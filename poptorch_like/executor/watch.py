@@ -1,28 +1,53 @@
-"""Notices cheaply, on every call, that the tensors an executor is bound to have been replaced."""
+"""Notices cheaply, on every call, that what an executor is bound to has been replaced.
 
-from collections.abc import Iterable
+The checks are spelled with `map` and `chain`, which loop in C.
+"""
+
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
 
+_requires_grad = attrgetter("requires_grad")
 
-class Watch:
-    """Holds while the dicts have the same items, and the tensors the same memory and flags."""
 
-    def __init__(self, dicts: Iterable[dict[Any, Any]], tensors: Iterable[Tensor]) -> None:
-        # The items are kept so that their ids stay theirs, and likewise the tensors' memory.
-        self._dicts = list(dicts)
-        self._items = [list(holder.values()) for holder in self._dicts]
-        self._ids = self._current_ids()
-        self._tensors = list(tensors)
+class ItemWatch:
+    """Holds while each dict or list has the very objects that it had at first."""
+
+    def __init__(self, containers: Iterable[Collection[Any]]) -> None:
+        views = [item.values() if isinstance(item, dict) else item for item in containers]
+        self._filled = [view for view in views if view]
+        self._empty = [view for view in views if not view]
+        self._items = [*chain.from_iterable(self._filled)]
+
+    def holds(self) -> bool:
+        items = [*chain.from_iterable(self._filled)]
+        same = len(items) == len(self._items) and all(map(is_, items, self._items))
+        return same and not any(self._empty)
+
+
+class MemoryWatch:
+    """Holds while the tensors keep their memory, and the weights also their layout and flag.
+
+    Assigning to `.data`, as `model.half()` does, moves a tensor without replacing it.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], moments: Iterable[Tensor]) -> None:
+        self._weights = list(weights)
+        self._tensors = [*self._weights, *moments]
+        # Kept, so that new memory cannot come to lie at an old address.
         self._memory = [tensor.detach() for tensor in self._tensors]
         self._facts = self._current_facts()
 
     def holds(self) -> bool:
-        return self._ids == self._current_ids() and self._facts == self._current_facts()
+        return self._facts == self._current_facts()
 
-    def _current_ids(self) -> list[int]:
-        return [id(item) for holder in self._dicts for item in holder.values()]
-
-    def _current_facts(self) -> list[tuple[Any, ...]]:
-        return [(t.data_ptr(), t.requires_grad, t.stride(), t.numel()) for t in self._tensors]
+    def _current_facts(self) -> list[Any]:
+        return [
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.stride, self._weights),
+            *map(Tensor.numel, self._weights),
+            *map(_requires_grad, self._weights),
+        ]

@@ -1,25 +1,20 @@
 """An executor's view of the user's model: its weights, and the modes that it was wrapped in."""
 
-import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from poptorch_like.compiler.capture.borrow import weight_places
+from poptorch_like.executor.function import Function
 from poptorch_like.options.errors import Error
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
-class _Function(nn.Module):
-    """Lets a plain callable be wrapped. The module of a bound method keeps live weights."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
-        owner = getattr(function, "__self__", None)
-        self.owner = owner if isinstance(owner, nn.Module) else None
+def module_repr(module: nn.Module) -> str:
+    """The model's layers, as an executor's `repr` shows them."""
+    return repr(module)
 
 
 class WrappedModel:
@@ -27,11 +22,11 @@ class WrappedModel:
         if not isinstance(model, nn.Module) and (training or not callable(model)):
             wrapper = "trainingModel needs" if training else "inferenceModel needs a callable or"
             raise Error(f"{wrapper} a torch.nn.Module, got {type(model).__name__}.")
-        self.root = model if isinstance(model, nn.Module) else _Function(model)
+        self.root = model if isinstance(model, nn.Module) else Function(model)
         self._training = training
         # Holds the root's plain attributes as they are now, and shares the rest.
         self._snapshot = object.__new__(type(self.root))
-        vars(self._snapshot).update(copy.copy(vars(self.root)))
+        vars(self._snapshot).update(vars(self.root))
         self._modes = {module: module.training for module in self.root.modules()}
         self._mode_handed_out: bool | None = None
 
@@ -41,7 +36,7 @@ class WrappedModel:
         return self.root if self._training else self._snapshot
 
     def hand_out(self) -> nn.Module:
-        """`public`. If its mode is changed before the next call, that is meant for this executor."""
+        """`public`. A change of its mode before the next call is meant for this executor."""
         if self._mode_handed_out is None:
             self._mode_handed_out = self.public.training
         return self.public
@@ -98,7 +93,7 @@ class WrappedModel:
             found.setdefault(id(tensor), (f"<outside>.{i}", tensor))
         return dict(found.values())
 
-    def registries(self) -> list[dict[str, Any]]:
+    def registries(self) -> list[dict[Any, Any]]:
         return [vars(module)[name] for module in self.root.modules() for name in _REGISTRIES]
 
     def _adopt_modes(self) -> None:
