@@ -1,0 +1,33 @@
+import logging
+import pickle
+
+import pytest
+
+import poptorch_like as poptorch
+from poptorch_like.options.errors import MissingOp, SourceLine
+
+
+def test_log_levels():
+    logger = logging.getLogger("poptorch::python")
+    before = logger.level
+    try:
+        for level, threshold in (("DEBUG", logging.DEBUG), (4, logging.ERROR)):
+            poptorch.setLogLevel(level)
+            assert logger.level == threshold
+        with pytest.raises(ValueError, match="Invalid log level"):
+            poptorch.setLogLevel(5)
+    finally:
+        logger.setLevel(before)
+
+
+def test_errors_keep_their_fields_through_pickling():
+    line = SourceLine("model.py", 3, "forward")
+    for error in (
+        poptorch.RecoverableError("What.", line, "Try this."),
+        poptorch.UnsupportedOpError([MissingOp("aten.nonzero", "no reason", line)]),
+    ):
+        twin = pickle.loads(pickle.dumps(error))
+        assert isinstance(twin, poptorch.Error)
+        assert str(twin) == twin.message == error.message
+        assert twin.location == "model.py:3, in forward"
+    assert poptorch.RecoverableError().recovery_action == "IPU_RESET"

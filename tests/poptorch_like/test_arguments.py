@@ -1,0 +1,179 @@
+import collections
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from tests.models import Custom, batch, linear, normed
+from tests.oracle import assert_infers_as_eager, assert_trains_as_eager
+
+Point = collections.namedtuple("Point", "x y")
+ONE, TWO = torch.ones(2), torch.full((2,), 2.0)
+
+
+def test_containers_keep_their_types_in_and_out():
+    def function(pair, table, point):
+        assert (type(pair[1]), type(table), type(point)) == (list, collections.OrderedDict, Point)
+        total = pair[0] + pair[1][0] * table["b"]
+        return {"z": (total,), "a": [Point(total, point.y), None, "text", 3]}
+
+    table = collections.OrderedDict(a=ONE, b=TWO)
+    result = poptorch.inferenceModel(function)((ONE, [TWO]), table, Point(ONE, TWO))
+    assert list(result) == ["z", "a"]
+    assert (type(result["z"]), type(result["a"][0])) == (tuple, Point)
+    assert result["a"][1:] == [None, "text", 3]
+    assert_close((result["z"], result["a"][0]), ((5 * ONE,), (5 * ONE, TWO)))
+
+
+def test_keywords_and_keys_match_by_name(traces):
+    scorer = poptorch.inferenceModel(lambda x, d: x - d["a"] / d["b"])
+    assert_close(scorer(ONE, {"a": ONE, "b": TWO}), ONE / 2)
+    assert_close(scorer(d={"b": ONE, "a": TWO}, x=ONE), -ONE)
+    assert len(traces) == 1
+
+
+def test_a_tensor_default_is_an_input_and_other_values_are_constants(traces):
+    scorer = poptorch.inferenceModel(lambda x, y=TWO, gain=1, *, shift=0: x * y * gain + shift)
+    assert_close(scorer(ONE), TWO)
+    assert_close(scorer(ONE, ONE), ONE)
+    assert len(traces) == 1
+    assert_close(scorer(ONE, gain=3), 3 * TWO)
+    with pytest.warns(UserWarning, match="keeps recompiling"):
+        assert_close(scorer(ONE, ONE, 4, shift=1), 5 * ONE)
+
+
+def test_variadic_arguments():
+    scorer = poptorch.inferenceModel(lambda x, *rest, **named: x + sum(rest) * named.get("k", 1))
+    assert_close(scorer(ONE, ONE, TWO, k=TWO), 7 * ONE)
+    assert_close(scorer(ONE), ONE)
+
+
+def test_a_custom_parser_serves_subclasses_in_and_out():
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+    class Crate(Box):
+        pass
+
+    class Parser(poptorch.ICustomArgParser):
+        def yieldTensors(self, struct):
+            yield struct.content
+
+        def reconstruct(self, original_structure, tensor_iterator):
+            return Box(next(tensor_iterator))
+
+    with pytest.raises(poptorch.Error, match="ICustomArgParser"):
+        poptorch.registerCustomArgParser(Box, object())
+    poptorch.registerCustomArgParser(Box, Parser())
+    try:
+        result = poptorch.inferenceModel(lambda box: Crate(-box.content))(Crate(ONE))
+    finally:
+        poptorch.registerCustomArgParser(Box, None)
+    assert type(result) is Box
+    assert_close(result.content, -ONE)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "error", "text"),
+    [
+        ((ONE, ONE, ONE), {}, AssertionError, "Too many arguments"),
+        ((ONE, ONE), {"z": ONE}, AssertionError, "unexpected keyword argument 'z'"),
+        ((ONE, ONE), {"x": ONE}, AssertionError, "multiple values"),
+        ((ONE,), {}, poptorch.Error, "Mandatory parameter y"),
+        ((ONE, torch.ones(2, dtype=torch.complex64)), {}, poptorch.Error, "y is complex"),
+    ],
+)
+def test_wrong_arguments(args, kwargs, error, text):
+    with pytest.raises(error, match=text):
+        poptorch.inferenceModel(lambda x, y: x + y)(*args, **kwargs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_strided_empty_and_differentiable_inputs_pass_in_silence():
+    inputs = torch.randn(3, 2, requires_grad=True).t(), torch.ones(0, 3)
+    result = poptorch.inferenceModel(lambda x, empty: (torch.cat([x, empty]), empty + 1))(*inputs)
+    assert_close(result, inputs)
+    assert not result[0].requires_grad
+
+
+def test_a_write_to_an_input_reaches_the_caller_slice_by_slice():
+    x = torch.arange(4.0)
+    options = poptorch.Options().deviceIterations(2).outputMode(poptorch.OutputMode.Final)
+    assert poptorch.inferenceModel(lambda x: x.add_(x.sum()).max(), options)(x) == 8
+    assert x.tolist() == [1, 2, 7, 8]
+
+
+def test_a_write_to_inputs_that_share_memory_is_refused():
+    x = torch.ones(4)
+    scorer = poptorch.inferenceModel(lambda a, b: a.add_(1) + b)
+    with pytest.raises(poptorch.Error, match="a, which shares memory with b"):
+        scorer(x[:2], x[1:3])
+    assert scorer(x[:2], x[2:]).tolist() == [3, 3]
+
+
+def test_a_new_shape_recompiles_once_and_keeps_the_state(traces):
+    data = [batch(rows) for rows in (6, 4, 6, 4)]
+    assert_trains_as_eager(normed(), data, torch.optim.Adam)
+    assert len(traces) == 2
+
+
+def test_strict_mode_names_what_changed():
+    scorer = poptorch.inferenceModel(lambda x, d, n: x * n, poptorch.Options().strictMode())
+    scorer(ONE, {"a": (ONE,)}, 2)
+    changes = {
+        "Shape mismatch for x": (torch.ones(3), {"a": (ONE,)}, 2),
+        "for x: expected torch.float32 but got torch.int32": (ONE.int(), {"a": (ONE,)}, 2),
+        r"Type mismatch for d\['a'\]": (ONE, {"a": [ONE]}, 2),
+        "expected 1 elements but got 2": (ONE, {"a": (ONE, ONE)}, 2),
+        "Missing arguments.*Unexpected arguments": (ONE, {"b": (ONE,)}, 2),
+        "for n: expected 2 but got 3": (ONE, {"a": (ONE,)}, 3),
+    }
+    for text, args in changes.items():
+        with pytest.raises(poptorch.Error, match=text):
+            scorer(*args)
+    assert_close(scorer(ONE, {"a": (ONE,)}, 2), TWO)
+
+
+def test_dtypes_are_eagers():
+    integers = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+    inputs = [torch.arange(3).to(dtype) for dtype in (*integers, torch.bool, torch.float32)]
+    inputs += [torch.tensor([2**40 + 1]), torch.tensor([1 + 2**-40], dtype=torch.float64)]
+    assert_infers_as_eager(
+        lambda *xs: ([x + x for x in xs], xs[6].argmax()), *inputs, rtol=0, atol=0
+    )
+
+
+def test_int32_serves_for_indices_and_labels():
+    table, ids = nn.Embedding(5, 5), torch.tensor([4, 0, 2])
+
+    def loss(ids):
+        return nn.functional.cross_entropy(table(ids), ids)
+
+    assert_close(poptorch.inferenceModel(loss)(ids.int()), loss(ids))
+
+
+def test_anything_may_be_returned_and_is_a_fresh_tensor():
+    model = Custom(lambda self, x: (x, x, self.fc.bias, torch.ones(2)))
+    expected = copy.deepcopy(model)(TWO)
+    scorer = poptorch.inferenceModel(model)
+    kept = scorer(TWO)
+    for tensor in scorer(ONE):
+        tensor.zero_()
+    assert_close((kept, scorer(TWO)), (expected, expected))
+    assert_close(poptorch.inferenceModel(lambda: torch.arange(3))(), torch.arange(3))
+    assert poptorch.inferenceModel(lambda x: None)(ONE) is None
+
+
+def test_backward_on_an_output_is_refused_and_outputs_save_as_plain_tensors():
+    _, loss = poptorch.trainingModel(linear())(*batch())
+    with pytest.raises(poptorch.Error, match="cannot be called explicitly"):
+        loss.backward()
+    file = io.BytesIO()
+    torch.save(loss, file)
+    file.seek(0)
+    assert torch.load(file, weights_only=True) == copy.deepcopy(loss) == loss

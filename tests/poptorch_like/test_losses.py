@@ -1,0 +1,121 @@
+"""Which loss is trained on, and which parameters and buffers move."""
+
+import copy
+import types
+
+import pytest
+import torch
+from torch.nn.functional import l1_loss, mse_loss
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like import identity_loss
+from tests.models import Custom, batch, batches, normed
+from tests.oracle import assert_trains_as_eager, eager_step, sgd
+
+
+def assert_trains_on(returned, loss):
+    """A model that returns `returned(scores, target)` moves as eager does on `loss`."""
+    model, (x, target) = Custom(lambda self, x, t: returned(self.fc(x), t)), batch()
+    reference = copy.deepcopy(model)
+    result = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))(x, target)
+    expected = reference(x, target)
+    loss(reference.fc(x), target).backward()
+    sgd(reference.parameters()).step()
+    assert_close(model.state_dict(), reference.state_dict())
+    assert_close(*(vars(r) if type(r) is types.SimpleNamespace else r for r in (result, expected)))
+
+
+def both(y, t):
+    return mse_loss(y, t) + 2 * l1_loss(y, t)
+
+
+MARKS = {
+    "not-returned": (lambda y, t: (mse_loss(y, t), y)[1], mse_loss),
+    "not-last": (lambda y, t: (torch.nn.L1Loss()(y, t), y.sum()), l1_loss),
+    "combined": (lambda y, t: identity_loss(both(y, t), "none"), both),
+    "mean": (lambda y, t: identity_loss((y - t) ** 2, "mean"), mse_loss),
+    "unreduced": (
+        lambda y, t: mse_loss(y, t, reduction="none"),
+        lambda y, t: mse_loss(y, t, reduction="sum"),
+    ),
+    "named-key": (lambda y, t: {"loss": both(y, t), "scores": y}, both),
+    "named-attribute": (lambda y, t: types.SimpleNamespace(loss=both(y, t)), both),
+    "detached": (
+        lambda y, t: mse_loss(y * y.detach(), t),
+        lambda y, t: mse_loss(y * y.detach(), t),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("returned", "loss"), MARKS.values(), ids=list(MARKS))
+def test_the_marked_loss_is_trained_on(returned, loss):
+    assert_trains_on(returned, loss)
+
+
+def test_arithmetic_after_the_mark_changes_only_the_result_and_warns():
+    with pytest.warns(UserWarning, match="bare loss"):
+        assert_trains_on(lambda y, t: mse_loss(y, t) * 0.1, mse_loss)
+
+
+def test_independent_losses_are_refused_in_training_only():
+    model, data = Custom(lambda self, x, t: both(self.fc(x), t)), batch()
+    with pytest.raises(poptorch.Error, match=r"(?s)Multiple independent losses.*identity_loss"):
+        poptorch.trainingModel(model)(*data)
+    assert_close(poptorch.inferenceModel(model)(*data), model(*data))
+
+
+def test_a_group_added_later_trains_and_the_others_keep_their_state():
+    model = normed()
+    reference = copy.deepcopy(model)
+    ours, theirs = (torch.optim.AdamW(m.net[3].parameters()) for m in (model, reference))
+    trainer = poptorch.trainingModel(model, optimizer=ours)
+    for step, data in enumerate(batches(4)):
+        if step == 2:
+            ours.add_param_group({"params": model.net[0].weight, "lr": 0.1})
+            theirs.add_param_group({"params": reference.net[0].weight, "lr": 0.1})
+        assert_close(trainer(*data), eager_step(reference, theirs, *data))
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_rebound_buffer_is_an_update():
+    def body(self, x, t):
+        self.total = self.total + x.mean()
+        return mse_loss(self.fc(x) + self.total, t)
+
+    assert_trains_as_eager(Custom(body), batches(3))
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        (lambda self, x: setattr(self, "total", x), "total is reassigned"),
+        (lambda self, x: delattr(self, "total"), "total is removed"),
+        (lambda self, x: delattr(self.fc, "bias"), "fc.bias is removed"),
+    ],
+)
+def test_other_rebinding_is_refused_and_undone(body, text):
+    model = Custom(body)
+    before = model.state_dict()
+    with pytest.raises(poptorch.Error, match=rf"(?s){text}.*copy_"):
+        poptorch.inferenceModel(model)(torch.ones(2))
+    assert_close(model.state_dict(), before)
+
+
+def test_a_plain_tensor_attribute_is_a_constant():
+    model = Custom(lambda self, x: x + self.plain.add_(1))
+    model.plain = torch.zeros(1)
+    scorer = poptorch.inferenceModel(model)
+    assert scorer(torch.zeros(1)) == scorer(torch.zeros(1)) == 1
+    assert model.plain == 0
+
+
+def test_hooks_and_a_custom_backward_are_compiled_in():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: -2 * grad)
+
+    model = Custom(lambda self, x, t: mse_loss(Reverse.apply(self.fc(x)), t))
+    model.fc.register_forward_hook(lambda _module, _inputs, output: output.tanh())
+    assert_trains_as_eager(model, batches(2))

@@ -1,0 +1,57 @@
+import copy
+
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from tests.models import batch, normed
+from tests.oracle import eager_step, sgd
+
+FAILURES = [
+    (KeyboardInterrupt(), KeyboardInterrupt),
+    (RuntimeError("Failed to allocate memory"), poptorch.RecoverableError),
+]
+
+
+@pytest.mark.parametrize("shadows", "01")
+@pytest.mark.parametrize(("failure", "raised"), FAILURES, ids=["interrupt", "memory"])
+def test_a_call_that_is_stopped_leaves_the_last_whole_update(monkeypatch, shadows, failure, raised):
+    def run(session, *args):
+        runs.append(session)
+        if len(runs) == 4:  # The second iteration's update.
+            raise failure
+        real(session, *args)
+
+    runs, real = [], onnxruntime.InferenceSession.run_with_iobinding
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", run)
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", shadows)
+    model, (x, target) = normed(), batch(8)
+    reference = copy.deepcopy(model)
+    optimizer = sgd(reference.parameters())
+    options = poptorch.Options().deviceIterations(2)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    with pytest.raises(raised):
+        trainer(x, target)
+    eager_step(reference, optimizer, x[:4], target[:4])
+    assert_close(model.state_dict(), reference.state_dict())
+    trainer(x, target)
+    for piece in zip(x.chunk(2), target.chunk(2), strict=True):
+        eager_step(reference, optimizer, *piece)
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_devices_come_from_the_options_before_the_environment(monkeypatch):
+    def run(options):
+        return poptorch.inferenceModel(torch.neg, options)(torch.ones(1))
+
+    monkeypatch.setenv("POPTORCH_DEVICES", "tpu")
+    with pytest.raises(poptorch.Error, match="Unknown device 'tpu'"):
+        run(poptorch.Options())
+    assert run(poptorch.Options().useDevices(["cpu"])) == -1
+    assert run(poptorch.Options().useIpuModel(True)) == -1
+    monkeypatch.setenv("POPTORCH_IPU_MODEL", "1")
+    assert run(poptorch.Options()) == -1
+    with pytest.raises(poptorch.Error, match="Cannot use cuda:99"):
+        run(poptorch.Options().useDevices(["cuda:99"]))

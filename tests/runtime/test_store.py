@@ -1,0 +1,39 @@
+import weakref
+
+import torch
+
+from poptorch_like.runtime import store
+
+CPU = torch.device("cpu")
+
+
+def test_a_contiguous_tensor_is_its_own_resident_until_it_moves(monkeypatch):
+    monkeypatch.delenv("POPTORCH_FORCE_SHADOWS", raising=False)
+    host = torch.ones(3)
+    first = store.resident(host, CPU)
+    assert first.tensor.data_ptr() == host.data_ptr()
+    assert store.resident(host, CPU) is first
+    host.data = torch.zeros(3)
+    assert store.resident(host, CPU).tensor.data_ptr() == host.data_ptr()
+
+
+def test_a_shadow_is_uploaded_only_after_a_write_of_the_hosts():
+    host = torch.ones(2, 3).t()
+    resident = store.resident(host, CPU)
+    resident.upload_if_changed()
+    resident.tensor.mul_(2)
+    resident.upload_if_changed()
+    resident.download()
+    assert resident.tensor.is_contiguous()
+    assert (host == 2).all()
+    host.add_(1)
+    resident.upload_if_changed()
+    assert (resident.tensor == 3).all()
+
+
+def test_the_store_keeps_nothing_alive():
+    host = torch.ones(2, 3).t()
+    resident = store.resident(host, CPU)
+    alive = weakref.ref(host), weakref.ref(resident)
+    del host, resident
+    assert [reference() for reference in alive] == [None, None]
