@@ -104,7 +104,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     @property
     def options(self) -> Options:
-        return self._options  # type: ignore[no-any-return]
+        return self._options
 
     def terminate(self) -> None:
         """Stop loading ahead. In `Sync` mode there is nothing to stop."""

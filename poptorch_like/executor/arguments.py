@@ -60,7 +60,7 @@ class Binder:
         values = {
             n: nest.build(remaining) for n, nest in zip(shape.names, shape.nests, strict=True)
         }
-        return inspect.BoundArguments(self._signature, values)  # type: ignore[arg-type]
+        return inspect.BoundArguments(self._signature, values)
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:

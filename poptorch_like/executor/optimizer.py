@@ -39,6 +39,9 @@ def _is_immutable(value: Any) -> bool:
 class LinkedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
         self._level = logging.DEBUG if relaxed else logging.WARNING
+        self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
+        self._watch: ItemWatch | None = None
+        """While it holds, so does the reading."""
         self._link(optimizer)
         self._seen = self._attributes()
 
@@ -115,7 +118,7 @@ class LinkedOptimizer:
             name_of = {id(weight): name for name, weight in weights.items()}
             listed = enumerate(self.parameters())
             self.optimizer._name_parameters({i: name_of[id(weight)] for i, weight in listed})
-        found = {}
+        found: dict[str, Tensor] = {}
         for update, members in plan.groups:
             for name in members:
                 wanted = {names.moment(name, key): key for key, _ in update.state}
@@ -129,8 +132,7 @@ class LinkedOptimizer:
         for group in optimizer.param_groups:
             read(optimizer, group)  # Refuses a bad optimizer while the old one is still in place.
         self.optimizer, self._read = optimizer, read
-        self._watch: ItemWatch | None = None
-        self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
+        self._watch = None
         # Schedulers warn if they step before `step` was called, which it never is here.
         vars(optimizer)["_opt_called"] = True
         for index, group in enumerate(optimizer.param_groups):
