@@ -1,0 +1,73 @@
+"""Times poptorch_like against its peers on the CPU, and writes JSON, Markdown and a chart."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from benchmarks import fresh, report, speed
+from benchmarks.section import Job, Result, Section
+from benchmarks.workloads import WORKLOADS
+
+# In running order. A new section is a new entry; the first needs the caches still empty.
+SECTIONS = {
+    "first-step": fresh.FIRST_STEP,
+    "training": speed.TRAINING,
+    "inference": speed.INFERENCE,
+    "memory": fresh.MEMORY,
+}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=9, help="timed rounds (default: 9)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/benchmark"), help="folder (default: %(default)s)"
+    )
+    args = parser.parse_args()
+    if args.rounds < 2:
+        parser.error("a spread needs at least 2 rounds")
+    return args
+
+
+def _measured(key: str, section: Section, job: Job) -> Result:
+    """One failure does not cost the rest of a long run."""
+    start = time.perf_counter()
+    try:
+        result = section.measure(job)
+        outcome = section.row(result)
+    except Exception as error:
+        traceback.print_exc()
+        result = outcome = {"error": repr(error)}
+    print(f"{job.name}, {key} ({time.perf_counter() - start:.0f} s): {outcome}", file=sys.stderr)
+    return result
+
+
+def main() -> int:
+    args = _arguments()
+    args.out.mkdir(parents=True, exist_ok=True)
+    results: dict[str, dict[str, Result]] = {key: {} for key in SECTIONS if key in args.sections}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in dict.fromkeys(args.workloads):
+            job = Job(name, args.rounds, Path(scratch, name))
+            job.scratch.mkdir()
+            os.environ.update(job.caches)
+            for key, by_workload in results.items():
+                by_workload[name] = _measured(key, SECTIONS[key], job)
+                data = {"machine": report.machine(), "results": results}
+                (args.out / "benchmark.json").write_text(json.dumps(data, indent=1) + "\n")
+    tables = report.markdown(results, SECTIONS)
+    (args.out / "benchmark.md").write_text(tables)
+    report.chart(results, args.out / "benchmark.png")
+    print(tables)
+    return any("error" in result for each in results.values() for result in each.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

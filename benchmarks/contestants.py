@@ -1,0 +1,86 @@
+"""The ways to run a step. Each returns the call that is timed: a batch in, a result out."""
+
+from collections.abc import Callable
+
+import onnxruntime as ort
+import torch
+from torch import Tensor, nn
+
+import poptorch_like as poptorch
+
+Step = Callable[[], Tensor]
+Batch = tuple[Tensor, ...]
+OURS, EAGER, COMPILE, EXPORT = "poptorch_like", "eager", "torch.compile", "torch.onnx.export"
+
+
+def adam(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+
+
+def session(model: bytes) -> ort.InferenceSession:
+    """ONNX Runtime as it comes, on as many threads as torch."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _on_cpu() -> poptorch.Options:
+    """The peers' tensors are there."""
+    return poptorch.Options().useDevices(["cpu"])
+
+
+def _compiled(model: nn.Module) -> Callable[..., Tensor]:
+    # The workloads share a forward, whose earlier compilations would count towards a limit.
+    torch.compiler.reset()
+    return torch.compile(model, dynamic=False)
+
+
+def _train_ours(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Step:
+    trainer = poptorch.trainingModel(model, _on_cpu(), optimizer)
+    return lambda: trainer(*batch)
+
+
+def _train_eager(
+    model: Callable[..., Tensor], optimizer: torch.optim.Optimizer, batch: Batch
+) -> Step:
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = model(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def _infer_ours(net: nn.Module, x: Tensor) -> Step:
+    scorer = poptorch.inferenceModel(net, _on_cpu())
+    return lambda: scorer(x)
+
+
+def _infer_eager(net: Callable[..., Tensor], x: Tensor) -> Step:
+    def step() -> Tensor:
+        with torch.inference_mode():
+            return net(x)
+
+    return step
+
+
+def _infer_exported(net: nn.Module, x: Tensor) -> Step:
+    program = torch.onnx.export(net, (x,), input_names=["x"], verbose=False)
+    assert program is not None
+    runner, feed = session(program.model_proto.SerializeToString()), {"x": x.numpy()}
+    return lambda: torch.from_numpy(runner.run(None, feed)[0])
+
+
+TRAINERS: dict[str, Callable[[nn.Module, torch.optim.Optimizer, Batch], Step]] = {
+    OURS: _train_ours,
+    EAGER: _train_eager,
+    COMPILE: lambda model, optimizer, batch: _train_eager(_compiled(model), optimizer, batch),
+}
+SCORERS: dict[str, Callable[[nn.Module, Tensor], Step]] = {
+    OURS: _infer_ours,
+    EAGER: _infer_eager,
+    COMPILE: lambda net, x: _infer_eager(_compiled(net), x),
+    EXPORT: _infer_exported,
+}

@@ -1,0 +1,63 @@
+"""The sections that need a fresh process for each figure: the first step, and peak memory."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.contestants import COMPILE, EAGER, OURS
+from benchmarks.section import Job, Result, Section
+
+_SCALES = (1, 10)
+
+
+def _probe(job: Job, contestant: str, scale: int = 1, steps: int = 1) -> Result:
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.probe", job.name, contestant, str(scale), str(steps)],
+        env=os.environ | job.caches | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise RuntimeError(f"{contestant} failed on {job.name}:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _first_step(job: Job) -> Result:
+    """Leaves the caches warm, which spares the later sections a compilation each."""
+    assert not any(job.scratch.iterdir()), "This section must be a workload's first"
+    runs = {"cold": OURS, "warm": OURS, "torch_compile_cold": COMPILE}
+    return {key: _probe(job, contestant)["seconds"] for key, contestant in runs.items()}
+
+
+def _first_step_row(result: Result) -> dict[str, str]:
+    return {
+        f"{OURS}, cold": f"{result['cold']:.2f}",
+        f"{OURS}, warm": f"{result['warm']:.2f}",
+        f"{COMPILE}, cold": f"{result['torch_compile_cold']:.1f}",
+        "Sooner, cold": f"**{result['torch_compile_cold'] / result['cold']:.1f}x**",
+    }
+
+
+def _memory(job: Job) -> Result:
+    # Nothing is timed, so two may run at once. The second step is the first with moments.
+    with ThreadPoolExecutor(2) as pool:
+        probes = {
+            f"{contestant}, {scale}x batch": pool.submit(_probe, job, contestant, scale, steps=2)
+            for scale in _SCALES
+            for contestant in (OURS, EAGER)
+        }
+    return {key: probe.result()["bytes"] for key, probe in probes.items()}
+
+
+def _memory_row(result: Result) -> dict[str, str]:
+    return {key: "unknown" if n is None else f"{n / 2**20:.0f}" for key, n in result.items()}
+
+
+FIRST_STEP = Section("Seconds to the first training step", _first_step, _first_step_row)
+MEMORY = Section("Peak memory of training above the imports, MiB", _memory, _memory_row)

@@ -1,0 +1,81 @@
+"""The sections that time a step in the steady state, against the fastest peer."""
+
+import functools
+import statistics
+from collections.abc import Callable, Mapping
+
+from torch.testing import assert_close
+
+from benchmarks import limit
+from benchmarks.contestants import EAGER, OURS, SCORERS, TRAINERS, Step, adam
+from benchmarks.section import Job, Result, Section
+from benchmarks.timing import race
+
+_CHECKED_STEPS = 3
+
+
+def _training(job: Job) -> Result:
+    def trainer(name: str, **arguments: float) -> Step:
+        model = job.workload.model(**arguments)
+        return TRAINERS[name](model, adam(model), job.workload.batch())
+
+    ours, eager = trainer(OURS, dropout=0), trainer(EAGER, dropout=0)
+    for _ in range(_CHECKED_STEPS):
+        # Adam turns the rounding of a gradient near zero into a whole step.
+        assert_close(ours(), eager(), rtol=2e-3, atol=0)
+    return _compare({name: functools.partial(trainer, name) for name in TRAINERS}, eager, job)
+
+
+def _inference(job: Job) -> Result:
+    x = job.workload.batch()[0]
+    net = job.workload.model().net.eval()
+
+    def scorer(name: str) -> Step:
+        step = SCORERS[name](job.workload.model().net.eval(), x)
+        assert_close(step(), net(x), rtol=1e-3, atol=1e-4)
+        return step
+
+    makers = {name: functools.partial(scorer, name) for name in SCORERS}
+    return _compare(makers, lambda: net(x), job)
+
+
+def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) -> Result:
+    """A peer that cannot run the workload is reported, and the others go on."""
+    steps, failures = {}, {}
+    for name, make in makers.items():
+        try:
+            step = make()
+            step()
+            steps[name] = step
+        except Exception as error:
+            if name in (OURS, EAGER):
+                raise
+            failures[name] = repr(error)
+    times = race(steps, job.rounds)
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    peer = min(medians.keys() - {OURS}, key=medians.__getitem__)
+    ratios = [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=True)]
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    flops, rate = limit.flops(eager), limit.matmul_rate()
+    return {
+        "seconds": {name: medians.get(name) for name in makers},
+        "failures": failures,
+        "fastest_peer": peer,
+        "speedup": middle,
+        "speedup_quartiles": [low, high],
+        "flops": flops,
+        "matmul_flops_per_second": rate,
+        "limit_seconds": flops / rate,
+        "rounds": times,
+    }
+
+
+def _row(result: Result) -> dict[str, str]:
+    times = result["seconds"] | {"Matmul limit": result["limit_seconds"]}
+    low, high = result["speedup_quartiles"]
+    cells = {name: "failed" if t is None else f"{1000 * t:.3g}" for name, t in times.items()}
+    return cells | {"Speed-up (quartiles)": f"**{result['speedup']:.2f}x** ({low:.2f}-{high:.2f})"}
+
+
+TRAINING = Section("Training, ms per step; speed-up over the fastest peer", _training, _row)
+INFERENCE = Section("Inference, ms per call; speed-up over the fastest peer", _inference, _row)
