@@ -3,15 +3,29 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
 
+from poptorch_like.options.errors import SourceLine
+
 
 class TraceContext(Protocol):
-    """What a model can tell the compiler while it is traced."""
+    """What a model can tell the compiler, and ask it, while it is traced."""
 
     def mark_loss(self, tensor: torch.Tensor, *, explicit: bool) -> None: ...
+
+    def source(self) -> SourceLine | None:
+        """The user's line that is running."""
+
+    def is_in_backward(self) -> bool: ...
+
+    def looking_at(self, tensor: torch.Tensor) -> AbstractContextManager[torch.Tensor | None]:
+        """Pause the trace, with the tensor's real value. None if it changes from run to run."""
+
+    def note_new_memory(self, tensor: torch.Tensor) -> None:
+        """The tensor was pointed at other memory, behind the dispatcher's back."""
 
 
 _local = threading.local()
@@ -20,6 +34,13 @@ _local = threading.local()
 def current() -> TraceContext | None:
     """The trace that this thread is running, if any."""
     return getattr(_local, "context", None)
+
+
+def running() -> TraceContext:
+    """The trace that this thread is running, for code that only a trace calls."""
+    trace = current()
+    assert trace is not None
+    return trace
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from poptorch_like import enums, optim, poptorch_core, testing
 from poptorch_like._version import __version__
+from poptorch_like.compiler.capture.extension import register_decomposition, register_lowering
 from poptorch_like.compiler.capture.nest import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import DataLoader
 from poptorch_like.executor import PoplarExecutor, inferenceModel, trainingModel
@@ -10,8 +11,6 @@ from poptorch_like.executor.wrapped import module_repr
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch_like.ops.context import isRunningOnIpu
 from poptorch_like.ops.marks import identity_loss
-from poptorch_like.ops.registry import decomposes as register_decomposition
-from poptorch_like.ops.registry import lowers as register_lowering
 from poptorch_like.optim.recipes import register_update_rule
 from poptorch_like.options import Options
 from poptorch_like.options.enums import (

@@ -3,62 +3,42 @@
 The model itself is traced, not a copy: its hooks and closures refer to the original.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from poptorch_like.compiler.capture import internals
-from poptorch_like.compiler.capture.recorder import map_tensors
 from poptorch_like.ops.stand_ins.batch_norm import CumulativeMomentum
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+def own_places(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """For each parameter and buffer of `module` itself: the dict that holds it, and its key."""
+    for holder in (vars(module)["_parameters"], vars(module)["_buffers"]):
+        for key in holder:
+            yield holder, key
 
 
 def weight_places(root: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
     """For each parameter and buffer: its full name, the dict that holds it, and its key there."""
     for path, module in root.named_modules():
-        for holder in (vars(module)["_parameters"], vars(module)["_buffers"]):
-            for key in holder:
-                yield f"{path}.{key}" if path else key, holder, key
+        for holder, key in own_places(module):
+            yield f"{path}.{key}" if path else key, holder, key
 
 
-def _holds_traced(container: Any) -> bool:
-    found: list[Tensor] = []
-    items = container.values() if isinstance(container, dict) else container
-    map_tensors(found.append, list(items), internals.FakeTensor)
-    return bool(found)
+def borrow(module: nn.Module, attributes: Mapping[str, Any], undo: ExitStack) -> None:
+    """Give `module` these `attributes`. `undo` puts back all of them, and its weights."""
+    for holder in (vars(module), *(vars(module)[name] for name in REGISTRIES)):
+        undo.callback(_restore, holder, dict(holder.items()))
+    vars(module).update(attributes)
+    if isinstance(module, internals.BatchNorm) and module.momentum is None:
+        module.momentum = CumulativeMomentum.of(module)
 
 
-def _refill(container: Any, content: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(content)
-
-
-@contextlib.contextmanager
-def borrowed(
-    root: nn.Module,
-    twin: Callable[[Tensor], Tensor],
-    attributes: Mapping[nn.Module, Mapping[str, Any]],
-) -> Iterator[None]:
-    """Inside, each weight is its `twin`, and modules have the given `attributes`."""
-    always: list[tuple[Any, Any]] = []
-    if_traced: list[tuple[Any, Any]] = []
-    try:
-        for module in root.modules():
-            always.append((vars(module), dict(vars(module))))
-            vars(module).update(attributes.get(module, {}))
-            for name, item in vars(module).items():
-                if isinstance(item, list | dict):
-                    content = list(item) if isinstance(item, list) else dict(item)
-                    (always if name in _REGISTRIES else if_traced).append((item, content))
-            if isinstance(module, internals.BatchNorm) and module.momentum is None:
-                module.momentum = CumulativeMomentum.of(module)
-        for _, holder, key in weight_places(root):
-            if holder[key] is not None:
-                holder[key] = twin(holder[key])
-        yield
-    finally:
-        for container, content in always + [pair for pair in if_traced if _holds_traced(pair[0])]:
-            _refill(container, content)
+def _restore(holder: dict[str, Any], content: dict[str, Any]) -> None:
+    if list(holder) != list(content):
+        holder.clear()
+    holder.update(content)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.utils import _python_dispatch
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
 NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-NoShapeRule = fake_tensor.UnsupportedOperatorException
+ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
@@ -37,6 +39,19 @@ def real_tensors() -> Iterator[None]:
     """Leave the trace for a moment, to compute on real data."""
     with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+def lacks_shape_rule(error: RuntimeError) -> bool:
+    unknown = isinstance(error, fake_tensor.UnsupportedOperatorException)
+    return unknown or "no fake impl" in str(error)
+
+
+def is_guessing_causality() -> bool:
+    """Whether `nn.Transformer` asks if its mask is causal. That is a hint: no is always right."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not torch.nn.modules.transformer._detect_is_causal_mask.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def no_function_modes() -> Any:
@@ -104,5 +119,16 @@ def pass_for_parameter(fake: torch.Tensor) -> None:
     vars(fake)["_is_param"] = True
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._backward_hooks or {}).values())
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """The overloads that an entry of `torch.ops` or a `custom_op` stands for; else none."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    op = getattr(op, "_opoverload", op)
+    return [op] if isinstance(op, torch._ops.OpOverload) else []

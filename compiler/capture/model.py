@@ -11,15 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import internals, nest
-from poptorch_like.compiler.capture.borrow import borrowed, weight_places
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.origins import Origins
 from poptorch_like.compiler.capture.recorder import Recorder
 from poptorch_like.compiler.capture.trace import Trace, clean_slate
+from poptorch_like.compiler.capture.weights import Outside, Weights
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.options.errors import Error
+from poptorch_like.options.errors import Error, MissingOp
 from poptorch_like.options.settings import Settings
 
 
@@ -47,34 +47,51 @@ class Capture:
     inputs: Sequence[TensorType]
     weights: Mapping[str, TensorType]
     result: nest.Nest
+    outside: Outside
+    missing: Sequence[MissingOp]
+    """If there are any, the trace serves only to find the others."""
 
 
 def capture(subject: Subject, settings: Settings) -> Capture:
-    """Run the model once without data. The model and torch's globals are left as they were."""
+    """Run the model once without data. The model and the globals are left as they were."""
     paths = {id(module): path for path, module in subject.root.named_modules()}
     recorder = Recorder(Origins(paths, settings.source_excludes))
-    calls = Calls(recorder)
-    with clean_slate():
+    with clean_slate(), contextlib.ExitStack() as undo:
         inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
-        weights = {name: _weight(recorder, name, real) for name, real in subject.weights.items()}
-        with borrowed(subject.root, recorder.twin, subject.attributes), _recording(calls):
-            before = [(*place, place[1][place[2]]) for place in weight_places(subject.root)]
-            result = subject.call(inputs)
-            results: list[Tensor] = []
-            structure = nest.flatten(result, results)
-            outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
-            rebound = _rebound_buffers(before, weights)
-            if settings.training:
-                loss = find_loss(recorder, calls.marks, result, results)
-                outputs |= _gradients(recorder, loss, subject, weights)
-            for name, fake in weights.items():
-                if name in rebound or recorder.was_written(fake):
-                    outputs[names.working(name)] = recorder.node(rebound.get(name, fake))
-            for i, fake in enumerate(inputs):
-                if recorder.was_written(fake):
-                    outputs[names.written_input(i)] = recorder.node(fake)
-    kinds = {name: TensorType.of(real) for name, real in subject.weights.items()}
-    return Capture(Trace.of(recorder.graph, outputs), subject.inputs, kinds, structure)
+        weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
+        calls = Calls(recorder, weights)
+        try:
+            with _recording(calls):
+                structure, outputs = _run(subject, inputs, calls, settings.training)
+        except Exception:
+            # The shapes that a missing op left behind were a guess, and may be the cause.
+            if recorder.missing:
+                raise recorder.refusal() from None
+            raise
+    kinds = {name: TensorType.of(real) for name, real in weights.real.items()}
+    trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
+    return Capture(trace, subject.inputs, kinds, structure, weights.outside, missing)
+
+
+def _run(
+    subject: Subject, inputs: list[Tensor], calls: Calls, training: bool
+) -> tuple[nest.Nest, dict[str, fx.Node]]:
+    recorder, weights = calls.recorder, calls.weights
+    # These keep the caller's view of the inputs, whatever `t_()` or `resize_()` forward calls.
+    given = [fake.detach() for fake in inputs]
+    result = subject.call(inputs)
+    results: list[Tensor] = []
+    structure = nest.flatten(result, results)
+    results = [weights.twin(tensor) for tensor in results]
+    outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
+    if training:
+        loss = find_loss(recorder, calls.marks, result, results)
+        outputs |= _gradients(recorder, loss, subject.trained, weights)
+    outputs |= {names.working(name): node for name, node in weights.changed().items()}
+    for i, fake in enumerate(given):
+        if recorder.memory.version(fake):
+            outputs[names.written_input(i)] = recorder.node(fake)
+    return structure, outputs
 
 
 @contextlib.contextmanager
@@ -84,6 +101,7 @@ def _recording(calls: Calls) -> Iterator[None]:
         torch.enable_grad(),
         # The CPU's fused attention decomposes to wrong gradients.
         sdpa_kernel(SDPBackend.MATH),
+        _without_fast_path(),
         internals.unchecked_distributions(),
         context.entered(calls),
         calls.recorder.fakes,
@@ -93,39 +111,19 @@ def _recording(calls: Calls) -> Iterator[None]:
         yield
 
 
-def _weight(recorder: Recorder, name: str, real: Tensor) -> Tensor:
-    fake = recorder.placeholder(names.weight(name), TensorType.of(real), real)
-    fake.requires_grad_(real.requires_grad)
-    vars(fake).update(vars(real) | vars(fake))
-    if isinstance(real, nn.Parameter):
-        internals.pass_for_parameter(fake)
-    for hook in internals.gradient_hooks(real) if real.requires_grad else ():
-        fake.register_hook(hook)
-    return fake
-
-
-def _rebound_buffers(
-    before: Sequence[tuple[str, dict[str, Any], str, Tensor | None]], weights: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """The new value of each buffer that forward replaced with a tensor of the same type."""
-    canonical = {id(fake): name for name, fake in weights.items()}
-    rebound = {}
-    for name, holder, key, old in before:
-        new = holder.get(key)
-        if new is old:
-            continue
-        kind = "Parameter" if isinstance(old, nn.Parameter) else "Buffer"
-        fix = "Register it with its final shape and dtype, and update it with copy_()."
-        if new is None:
-            raise Error(f"{kind} {name} is removed from the model in forward.", fix=fix)
-        if old is None or kind == "Parameter" or TensorType.of(new) != TensorType.of(old):
-            raise Error(f"{kind} {name} is reassigned in forward.", fix=fix)
-        rebound[canonical[id(old)]] = new
-    return rebound
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """In eval mode, `nn.TransformerEncoder` would read its padding mask to drop the padding."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _gradients(
-    recorder: Recorder, loss: LossMark, subject: Subject, weights: Mapping[str, Tensor]
+    recorder: Recorder, loss: LossMark, trained: Sequence[str], weights: Weights
 ) -> dict[str, fx.Node]:
     """A weight that the loss does not reach has no gradient, which is not a gradient of zero."""
     if loss.edge is None:
@@ -140,5 +138,5 @@ def _gradients(
         kind.dtype
     )
     internals.run_backward(loss.edge, seed)
-    grads = {name: weights[name].grad for name in subject.trained}
+    grads = {name: weights.gradient(name) for name in trained}
     return {names.gradient(k): recorder.node(grad) for k, grad in grads.items() if grad is not None}

@@ -1,52 +1,26 @@
 """Records the ATen calls under autograd, forward and backward, as one functional torch.fx graph.
 
 `make_fx` would need two passes for that, since functionalization cannot wrap a custom autograd
-function. Here a write becomes a new version of its storage as it is recorded, and a view made
-before the write is read again from that version, by its strides.
+function. Here a write is recorded as the op that returns the new value, and `Memory` keeps track
+of who sees it.
 """
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from poptorch_like.compiler.capture import internals, schemas
+from poptorch_like.compiler.capture.memory import Memory
 from poptorch_like.compiler.capture.origins import Origins
 from poptorch_like.ops.ir import Origin, TensorType
-from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
 
 # Writes its running statistics although its schema does not say so.
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
-
-
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-
-    def covers(self, size: int) -> bool:
-        dims = sorted(((s, n) for n, s in zip(self.shape, self.strides, strict=True) if n != 1))
-        dense = contiguous_strides([size] + [n for _, n in reversed(dims)])
-        return dense[0] == size and [s for s, _ in reversed(dims)] == list(dense[1:])
-
-
-@dataclass
-class _Storage:
-    """The latest content of a storage: `node`, laid out as `layout` says."""
-
-    node: fx.Node
-    layout: _Layout
-    size: int
-    version: int = 0
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
@@ -87,9 +61,11 @@ class Recorder(internals.DispatchMode):
         self.fakes = internals.fake_mode()
         self._origins = origins
         self._origin = Origin()
-        # Each entry holds its tensor, so that no id is used twice.
-        self._nodes: dict[int, tuple[Tensor, fx.Node, int]] = {}
-        self._storages: dict[int, _Storage] = {}
+        self.memory = Memory(self._add, lambda: self.origin().source)
+        self.missing: dict[str, MissingOp] = {}
+        """Ops that cannot be traced. The trace goes on to find more, but is of no use."""
+        self._values: dict[fx.Node, Any] = {}
+        # Each entry holds its real tensor, so that no id is used twice.
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
@@ -126,32 +102,29 @@ class Recorder(internals.DispatchMode):
             self._twins[id(tensor)] = (tensor, fake)
         return self._twins[id(tensor)][1]
 
+    def knows(self, real: Tensor) -> bool:
+        return id(real) in self._twins
+
     def node(self, tensor: Tensor) -> fx.Node:
         """The node of the tensor's present value."""
         with internals.no_function_modes():
-            return self._read(self.twin(tensor))
-
-    def was_written(self, tensor: Tensor) -> bool:
-        with internals.no_function_modes():
-            return self._storages[internals.storage_id(tensor)].version > 0
+            return self.memory.read(self.twin(tensor))
 
     def origin(self) -> Origin:
         return self._origins.here() if self._origins else Origin()
 
     def constant_value(self, node: fx.Node) -> Any:
         """Compute a node that only constants lead to."""
-        needed = ancestors([node])
-        values: dict[fx.Node, Any] = {}
+        values = self._values
         with internals.real_tensors():
-            for step in (n for n in self.graph.nodes if n in needed):
+            for step in sorted(ancestors([node]) - values.keys()):
                 args = map_tensors(values.__getitem__, step.args, fx.Node)
                 if step.op == "get_attr":
                     result = step.meta["value"]
                 elif step.target is operator.getitem:
                     result = args[0][args[1]]
                 else:
-                    call = schemas.as_call(step.target, schemas.by_name(step.target, args, {}))
-                    result = step.target(*call[0], **call[1])
+                    result = _run(step.target, schemas.by_name(step.target, args, {}))
                 values[step] = map_tensors(_compact, result)
         return values[node]
 
@@ -167,8 +140,11 @@ class Recorder(internals.DispatchMode):
                 return args[0]
             if op.namespace in ("prim", "profiler"):
                 return op(*args, **kwargs)
+            if op in internals.ALL_TRUE:
+                return self._keep_as_check(args[0])
             writes = schemas.written(op) or op in _UNDECLARED_WRITERS
-            if writes and op in DECOMPOSITIONS:
+            # An operator of the user's then needs no rule for its shapes.
+            if op in DECOMPOSITIONS and (writes or op.namespace not in ("aten", "prims")):
                 with self:
                     return DECOMPOSITIONS[op](*args, **kwargs)
             if op not in RULES and op not in DECOMPOSITIONS and internals.is_composite(op):
@@ -177,7 +153,9 @@ class Recorder(internals.DispatchMode):
             self._origin = self.origin()
             named = schemas.by_name(op, args, kwargs)
             if torch.Tag.inplace_view in op.tags:
-                return self._reshape_in_place(op, named)
+                result = _run(op, named)
+                self.memory.forget(args[0])
+                return result
             return self._write_through(op, named) if writes else self._call(op, named)
 
     def _call(self, op: Any, named: dict[str, Any]) -> Any:
@@ -186,129 +164,99 @@ class Recorder(internals.DispatchMode):
             result = op(*args, **kwargs)
         except internals.NeedsValues:
             return self._call_on_values(op, named)
-        except internals.NoShapeRule:
-            raise self._unsupported(
-                op, "torch has no rule for its shapes (register_fake)"
-            ) from None
+        except RuntimeError as error:
+            if not internals.lacks_shape_rule(error):
+                raise
+            return self._skip(op, named, "torch has no rule for its shapes (register_fake)")
         if op is aten.as_strided.default:
-            inputs = [self._flat(self._storage(args[0])), *map(list, _Layout.of(result)[:2])]
-            inputs.append(result.storage_offset())
+            inputs = self.memory.as_strided_inputs(result)
         else:
-            inputs = map_tensors(self._read, list(schemas.by_name(op, args, kwargs).values()))
+            inputs = self._inputs(schemas.by_name(op, args, kwargs))
         if isinstance(result, Tensor):
             self._track(result, self._add(op, inputs, TensorType.of(result)))
         elif isinstance(result, list | tuple) or result is None:
-            kinds = [TensorType.of(r) if isinstance(r, Tensor) else None for r in result or ()]
-            node = self._add(op, inputs, kinds)
-            for i, kind in enumerate(kinds):
-                if kind is not None:
-                    self._track(result[i], self._add(operator.getitem, [node, i], kind))
+            for tensor, node in self._add_several(op, inputs, result or ()):
+                self._track(tensor, node)
         return result
+
+    def _inputs(self, named: Mapping[str, Any]) -> list[Any]:
+        return [map_tensors(self.memory.read, value) for value in named.values()]
 
     def _call_on_values(self, op: Any, named: dict[str, Any]) -> Any:
         """An op whose shape or Python result depends on values works only on constants."""
-        node = self._add(op, map_tensors(self._read, list(named.values())), [])
+        node = self._add(op, self._inputs(named), None)
         if not node.meta["varies"]:
-            result = self.constant_value(node)
-            self.graph.erase_node(node)
-            return map_tensors(self.twin, result)
+            return map_tensors(self.twin, self.constant_value(node))
         if torch.Tag.data_dependent_output not in op.tags:
-            raise self._unsupported(op, "its output shape depends on the data") from None
+            return self._skip(op, named, "its output shape depends on the data")
+        if internals.is_guessing_causality():
+            return False
         raise Error(
-            "Python reads a tensor's value here, in a branch or through .item(), so the compiled "
-            "graph would be right for one input only.",
+            "Python reads a tensor's value here, in a branch, as a size or through .item() or "
+            ".tolist(), so the compiled graph would be right for one input only.",
             self._origin.source,
             "Try torch.where or poptorch.cond for a branch, and keep numbers as tensors.",
         ) from None
 
+    def _keep_as_check(self, condition: Tensor) -> Tensor:
+        """torch asks this only to raise an error, so the answer is yes, checked on every run."""
+        with self:
+            aten._assert_async.msg(condition.all(), "A check of a tensor's values failed")
+            return aten.ones.default([], dtype=torch.bool)  # type: ignore[no-any-return]
+
+    def _skip(self, op: Any, named: dict[str, Any], reason: str) -> Any:
+        """Note `op` as missing, and go on with results of some likely shape."""
+        self._note_missing(op, reason)
+        try:
+            with internals.real_tensors():
+                examples = map_tensors(lambda x: torch.ones(x.shape, dtype=x.dtype), named)
+                result = _run(op, examples)
+        except Exception:
+            raise self.refusal() from None
+        return map_tensors(lambda x: self.placeholder("missing", TensorType.of(x)), result)
+
     def _write_through(self, op: Any, named: dict[str, Any]) -> Any:
-        twin = schemas.functional_twin(op)
-        if twin is None:
-            raise self._unsupported(op, "it writes to its arguments and has no decomposition")
-        results = self._call(twin, schemas.for_twin(op, named))
-        results = list(results) if isinstance(results, tuple | list) else [results]
-        # The writer itself checks the dtypes, resizes an `out`, and returns what callers expect.
-        args, kwargs = schemas.as_call(op, named)
-        returned = op(*args, **kwargs)
         targets: list[Tensor] = []
         map_tensors(targets.append, [named[name] for name in schemas.written(op)])
-        own, written = (
-            results[: len(results) - len(targets)],
-            results[len(results) - len(targets) :],
-        )
-        for target, value in zip(targets, written, strict=True):
-            self._write(target, self._read(value))
+        twin = schemas.functional_twin(op)
+        if twin is None:
+            return self._write_by_rule(op, named, targets)
+        results = _listed(self._call(twin, schemas.for_twin(op, named)))
+        # The writer itself checks the dtypes, resizes an `out`, and returns what callers expect.
+        returned = _run(op, named)
+        own = results[: len(results) - len(targets)]
+        for target, value in zip(targets, results[len(own) :], strict=True):
+            self.memory.write(target, self.memory.read(value))
         return returned if not own else own[0] if len(own) == 1 else tuple(own)
 
-    def _reshape_in_place(self, op: Any, named: dict[str, Any]) -> Any:
-        """`t_`, `unsqueeze_` and their like: from now on the tensor is read by its new strides."""
-        args, kwargs = schemas.as_call(op, named)
-        result = op(*args, **kwargs)
-        self._nodes[id(args[0])] = (args[0], self._nodes[id(args[0])][1], -1)
-        return result
-
-    def _read(self, tensor: Tensor) -> fx.Node:
-        storage = self._storage(tensor)
-        _, node, version = self._nodes.get(id(tensor), (tensor, storage.node, -1))
-        if version != storage.version:
-            layout, kind = _Layout.of(tensor), TensorType.of(tensor)
-            node = storage.node
-            if layout != storage.layout:
-                node = self._add(aten.as_strided.default, [self._flat(storage), *layout], kind)
-            self._nodes[id(tensor)] = (tensor, node, storage.version)
-        return node
-
-    def _write(self, tensor: Tensor, value: fx.Node) -> None:
-        storage, layout, kind = self._storage(tensor), _Layout.of(tensor), TensorType.of(tensor)
-        if 0 in kind.shape:
-            return
-        if value.meta["type"] != kind:
-            value = self._add(aten.copy.default, [value, value, False], kind)
-        if layout.covers(storage.size):
-            storage.node, storage.layout = value, layout
-        else:
-            self._set_flat(storage, self._flat(storage), value, layout)
-        storage.version += 1
-        self._nodes[id(tensor)] = (tensor, value, storage.version)
-
-    def _flat(self, storage: _Storage) -> fx.Node:
-        """The storage's elements in the order of memory."""
-        if storage.layout != ((storage.size,), (1,), 0):
-            kind = TensorType(storage.node.meta["type"].dtype, (storage.size,))
-            blank = self._add(
-                aten.zeros.default, [[storage.size], kind.dtype, None, None, None], kind
-            )
-            self._set_flat(storage, blank, storage.node, storage.layout)
-        return storage.node
-
-    def _set_flat(self, storage: _Storage, base: fx.Node, part: fx.Node, layout: _Layout) -> None:
-        inputs = [base, part, *layout]
-        storage.node = self._add(aten.as_strided_scatter.default, inputs, base.meta["type"])
-        storage.layout = _Layout((storage.size,), (1,), 0)
-
-    def _storage(self, tensor: Tensor) -> _Storage:
-        storage = self._storages.get(internals.storage_id(tensor))
-        if storage is None:
-            raise Error(
-                "A tensor was made in a way that tracing cannot follow.",
-                self._origin.source,
-                "Make it with ordinary torch functions, or before wrapping the model.",
-            )
-        size = tensor.untyped_storage().nbytes() // storage.node.meta["type"].dtype.itemsize
-        if size > storage.size:  # It was resized.
-            storage.size = size
-        return storage
+    def _write_by_rule(self, op: Any, named: dict[str, Any], targets: list[Tensor]) -> Any:
+        """The rule of an op that writes returns its new tensors, then the values that it writes."""
+        if op not in RULES:
+            self._note_missing(op, "it writes to its arguments and has no decomposition")
+        inputs = self._inputs(named)
+        returned = _run(op, named)
+        own = [result for result in _listed(returned) if not any(result is t for t in targets)]
+        for tensor, node in self._add_several(op, inputs, own + targets):
+            is_target = any(tensor is target for target in targets)
+            (self.memory.write if is_target else self._track)(tensor, node)
+        return returned
 
     def _track(self, tensor: Tensor, node: fx.Node) -> None:
         if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_quantized:
-            raise self._unsupported(
-                node.target, "complex, sparse and quantized tensors are left out"
-            )
-        key = internals.storage_id(tensor)
-        if key not in self._storages:
-            size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._storages[key] = _Storage(node, _Layout.of(tensor), size)
-        self._nodes[id(tensor)] = (tensor, node, self._storages[key].version)
+            self._note_missing(node.target, "complex, sparse and quantized tensors are left out")
+            raise self.refusal()
+        self.memory.track(tensor, node)
+
+    def _add_several(
+        self, op: Any, inputs: Sequence[Any], results: Sequence[Any]
+    ) -> list[tuple[Tensor, fx.Node]]:
+        kinds = [TensorType.of(r) if isinstance(r, Tensor) else None for r in results]
+        node = self._add(op, inputs, kinds)
+        return [
+            (results[i], self._add(operator.getitem, [node, i], kind))
+            for i, kind in enumerate(kinds)
+            if kind is not None
+        ]
 
     def _add(self, op: Any, inputs: Sequence[Any], kind: Any) -> fx.Node:
         node = self.graph.create_node("call_function", op, tuple(inputs), name="call")
@@ -320,9 +268,21 @@ class Recorder(internals.DispatchMode):
                 node.meta.update(draw=int(torch.randint(2**32, ())), varies=True)
         return node
 
-    def _unsupported(self, op: Any, reason: str) -> UnsupportedOpError:
+    def _note_missing(self, op: Any, reason: str) -> None:
         name = str(getattr(op, "overloadpacket", op))
-        return UnsupportedOpError([MissingOp(name, reason, self._origin.source)])
+        self.missing.setdefault(name, MissingOp(name, reason, self._origin.source))
+
+    def refusal(self) -> UnsupportedOpError:
+        return UnsupportedOpError(list(self.missing.values()))
+
+
+def _run(op: Any, named: Mapping[str, Any]) -> Any:
+    args, kwargs = schemas.as_call(op, named)
+    return op(*args, **kwargs)
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results] * (results is not None)
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -54,5 +54,7 @@ def trace_function(
         fakes = {name: recorder.placeholder(name, kind) for name, kind in inputs.items()}
         with recorder.fakes, recorder:
             result = function(fakes)
+        if recorder.missing:
+            raise recorder.refusal()
         result = tuple(result) if isinstance(result, tuple) else result
         return Trace.of(recorder.graph, map_tensors(recorder.node, result))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from poptorch_like.ops.registry import stands_in_for
+from poptorch_like.ops.stand_ins.packing import known_lengths
 
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
@@ -32,32 +33,52 @@ _CELLS: dict[Any, Cell] = {
 }
 
 
+_SINGLE_STEPS: dict[Any, Cell] = {
+    torch.lstm_cell: _lstm,
+    torch.gru_cell: _gru,
+    torch.rnn_tanh_cell: _CELLS[torch.rnn_tanh],
+    torch.rnn_relu_cell: _CELLS[torch.rnn_relu],
+}
+
+
 def _sweep(
-    cell: Cell, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], reverse: bool
+    cell: Cell,
+    x: Tensor,
+    sizes: list[int] | None,
+    state: list[Tensor],
+    weights: Sequence[Tensor],
+    reverse: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One layer in one direction."""
+    """One layer in one direction. A packed `x` has `sizes` rows at each step."""
     w_input, w_hidden, *rest = weights
     projection = rest.pop() if len(rest) % 2 else None
     b_input, b_hidden = rest or (None, None)
     if rest and cell is not _gru:
         # Only the GRU keeps the two biases apart; together they are added once for all steps.
         b_input, b_hidden = rest[0] + rest[1], None
-    steps = functional.linear(x, w_input, b_input).unbind()
-    transposed, outputs = w_hidden.t(), []
+    projected = functional.linear(x, w_input, b_input)
+    steps = projected.split(sizes) if sizes else projected.unbind()
+    transposed, outputs, batch = w_hidden.t(), [], len(state[0])
     for from_input in reversed(steps) if reverse else steps:
-        from_hidden = state[0].mm(transposed)
-        state = cell(from_input, from_hidden if b_hidden is None else from_hidden + b_hidden, state)
+        rows = len(from_input)
+        live = state if rows == batch else [part[:rows] for part in state]
+        from_hidden = live[0].mm(transposed)
+        live = cell(from_input, from_hidden if b_hidden is None else from_hidden + b_hidden, live)
         if projection is not None:
-            state[0] = functional.linear(state[0], projection)
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if reverse else outputs), state
+            live[0] = functional.linear(live[0], projection)
+        outputs.append(live[0])
+        if rows < batch:
+            live = [torch.cat([new, old[rows:]]) for new, old in zip(live, state, strict=True)]
+        state = live
+    return (torch.cat if sizes else torch.stack)(outputs[::-1] if reverse else outputs), state
 
 
 @stands_in_for(*_CELLS)
-def recurrent(function: Callable[..., Any], *args: Any) -> Any:
-    if not isinstance(args[3], bool):
-        return function(*args)  # A packed sequence.
-    x, initial, weights, _has_biases, layers, dropout, training, bidirectional, batch_first = args
+def recurrent(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    sizes = None
+    if not isinstance(args[2], bool):
+        sizes, args = known_lengths(args[0]), (*args[1:], False)
+    initial, weights, _has_biases, layers, dropout, training, bidirectional, batch_first = args
     initial = [initial] if isinstance(initial, Tensor) else initial
     directions = 2 if bidirectional else 1
     each = len(weights) // (layers * directions)
@@ -69,8 +90,25 @@ def recurrent(function: Callable[..., Any], *args: Any) -> Any:
         for direction in range(directions):
             i = layer * directions + direction
             own, start = weights[i * each : (i + 1) * each], [part[i] for part in initial]
-            half, final = _sweep(_CELLS[function], x, start, own, reverse=direction == 1)
+            half, final = _sweep(_CELLS[function], x, sizes, start, own, reverse=direction == 1)
             halves.append(half)
             finals.append(final)
-        x = torch.cat(halves, 2)
+        x = torch.cat(halves, -1)
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+
+
+@stands_in_for(*_SINGLE_STEPS)
+def single_step(
+    function: Callable[..., Any],
+    x: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Any:
+    """torch's own cells write their gates in place, which would cost a scatter each."""
+    state = [hx] if isinstance(hx, Tensor) else list(hx)
+    gates = functional.linear(x, w_ih, b_ih), functional.linear(state[0], w_hh, b_hh)
+    state = _SINGLE_STEPS[function](*gates, state)
+    return state[0] if isinstance(hx, Tensor) else tuple(state)

@@ -4,26 +4,56 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from poptorch_like.ops import context
 from poptorch_like.ops.registry import stands_in_for
 from poptorch_like.options.errors import Error
 
 
-@stands_in_for(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
-def set_data(_function: Callable[..., Any], tensor: torch.Tensor, value: torch.Tensor) -> None:
-    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
-        raise Error(
-            "Assigning to .data changes a tensor's shape or dtype inside forward.",
-            fix="Make a new tensor instead, or change it before wrapping the model.",
-        )
-    tensor.data.copy_(value.detach())
+@stands_in_for(Tensor.data.__set__)  # type: ignore[attr-defined]
+def set_data(function: Callable[..., Any], tensor: Tensor, value: Tensor) -> None:
+    function(tensor, value)
+    context.running().note_new_memory(tensor)
 
 
-@stands_in_for(torch.Tensor.backward, torch.autograd.backward)
+@stands_in_for(Tensor.ipu)
+def ipu(_function: Callable[..., Any], tensor: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
+    return tensor
+
+
+@stands_in_for(Tensor.numpy, Tensor.__array__)
+def to_numpy(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    trace = context.running()
+    with trace.looking_at(tensor) as value:
+        if value is not None:
+            array = function(value, *args, **kwargs)
+            # A write to it would not reach the traced tensor.
+            array.flags.writeable = function is Tensor.__array__
+            return array
+    raise Error(
+        "numpy reads a tensor's value here, so the compiled graph would be right for one input only.",
+        trace.source(),
+        "Compute with torch instead, or return the tensor and convert it outside the model.",
+    )
+
+
+@stands_in_for(Tensor.__repr__, Tensor.__format__)
+def to_text(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Printing is harmless, so it says what is known rather than fail."""
+    with context.running().looking_at(tensor) as value:
+        if value is not None:
+            return function(value, *args, **kwargs)
+    return f"tensor(<traced>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+
+
+@stands_in_for(Tensor.backward, torch.autograd.backward)
 def backward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if torch._C._current_autograd_node() is not None:
+    trace = context.running()
+    if trace.is_in_backward():
         return function(*args, **kwargs)  # A reentrant checkpoint, inside our own backward pass.
     raise Error(
         "backward() cannot be called explicitly inside forward.",
-        fix="Remove the call: trainingModel differentiates the loss. torch.autograd.grad works.",
+        trace.source(),
+        "Remove the call: trainingModel differentiates the loss. torch.autograd.grad works.",
     )

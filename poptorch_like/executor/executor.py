@@ -123,7 +123,7 @@ class PoplarExecutor:
     def _variant(self, shape: CallShape, survey: Survey, settings: Settings) -> Variant:
         key = (shape, survey.layout, settings.pieces)
         variant = self._variants.get(key)
-        if variant is None:
+        if variant is None or variant.is_stale():
             changes = self._changes(shape) if settings is self._settings else ""
             if changes and self.options.strict:
                 raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")

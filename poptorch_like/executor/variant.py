@@ -7,13 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from poptorch_like.compiler.capture.model import Subject, capture
+from poptorch_like.compiler.capture.model import Capture, Subject, capture
 from poptorch_like.compiler.capture.nest import Nest
+from poptorch_like.compiler.capture.weights import Outside
 from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.step import build_executable
 from poptorch_like.compiler.tune import tune
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.state import LiveState, Survey
+from poptorch_like.executor.watch import Watch
+from poptorch_like.options.errors import UnsupportedOpError
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices import Device, choose_devices
 from poptorch_like.runtime.runner import Runner
@@ -28,8 +31,18 @@ class Variant:
     devices: Sequence[Device]
     seconds: float
     """How long it took to compile."""
+    outside: Outside
+    watch: Watch
+    """Over the weights of `outside`, which no survey covers."""
     runner: Runner | None = None
     bound_to: Survey | None = field(default=None, repr=False)
+
+    def is_stale(self) -> bool:
+        """Whether what forward reaches outside the model has been replaced or switched mode."""
+        modes = self.outside.modes
+        return bool(modes or self.outside.weights) and not (
+            self.watch.holds() and all(module.training == mode for module, mode in modes)
+        )
 
     def attach(self, state: LiveState, survey: Survey) -> Runner:
         """The runner, started if need be, and bound to the state of `survey`."""
@@ -39,7 +52,8 @@ class Variant:
                 None,
             )
         if self.bound_to is not survey:
-            self.runner.bind(state.tensors(survey, self.executable))
+            whole = survey._replace(weights=survey.weights | self.outside.weights)
+            self.runner.bind(state.tensors(whole, self.executable))
             self.bound_to = survey
         return self.runner
 
@@ -81,8 +95,20 @@ def compile_variant(
     subject = Subject(root, call, inputs, survey.weights, trained, state.model.attributes())
     with hooks.around_trace():
         captured = capture(subject, settings)
-    executable = build_executable(captured, survey.plan, settings)
+    executable = _build(captured, survey, settings)
     programs = tune(executable.programs, devices[0].provider, devices[0].threads)
-    return Variant(
-        shape, executable, programs, captured.result, devices, time.perf_counter() - start
-    )
+    seconds, outside = time.perf_counter() - start, captured.outside
+    watch = Watch(outside.registries(), outside.weights.values())
+    return Variant(shape, executable, programs, captured.result, devices, seconds, outside, watch)
+
+
+def _build(captured: Capture, survey: Survey, settings: Settings) -> Executable:
+    """The executable, or one error with the ops that tracing and lowering each found missing."""
+    missing = {op.name: op for op in captured.missing}
+    try:
+        executable = build_executable(captured, survey.plan, settings)
+    except UnsupportedOpError as error:
+        missing = {op.name: op for op in error.ops} | missing
+    if missing:
+        raise UnsupportedOpError(list(missing.values()))
+    return executable

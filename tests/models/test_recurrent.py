@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+
+import poptorch_like as poptorch
+from tests.oracle import assert_trains_as_eager
+
+LAYERS = {
+    "rnn": lambda: nn.RNN(3, 4, num_layers=2, bidirectional=True),
+    "relu-without-bias": lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False, batch_first=True),
+    "gru": lambda: nn.GRU(3, 4, num_layers=2, bidirectional=True, batch_first=True),
+    "lstm": lambda: nn.LSTM(3, 4, num_layers=2),
+    "projected": lambda: nn.LSTM(3, 4, num_layers=2, proj_size=2, bidirectional=True),
+    "projected-without-bias": lambda: nn.LSTM(3, 4, proj_size=2, bias=False),
+}
+
+
+class Using(nn.Module):
+    """Every tensor that `use(layer, x)` gives counts in the loss."""
+
+    def __init__(self, layer, use):
+        super().__init__()
+        self.layer, self.use = layer, use
+
+    def forward(self, x):
+        y, state = self.use(self.layer, x)
+        parts = (y, *state) if isinstance(state, tuple) else (y, state)
+        return parts, poptorch.identity_loss(sum(part.sin().mean() for part in parts), "none")
+
+
+def batches(*shape):
+    return [(torch.randn(shape),) for _ in range(2)]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layers(layer):
+    assert_trains_as_eager(Using(LAYERS[layer](), lambda layer, x: layer(x)), batches(3, 2, 3))
+
+
+def test_an_unbatched_sequence_goes_on_from_a_state():
+    assert_trains_as_eager(Using(nn.LSTM(3, 4), lambda f, x: f(x, f(x)[1])), batches(2, 3))
+
+
+@pytest.mark.parametrize("cell", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+@pytest.mark.parametrize("bias", [True, False])
+def test_cells(cell, bias):
+    model = Using(cell(3, 4, bias), lambda cell, x: (x, cell(x[1], cell(x[0]))))
+    assert_trains_as_eager(model, batches(2, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("layer", "lengths"), [("gru", [2, 3, 1]), ("projected", [3, 3, 1]), ("lstm", [1, 2, 2])]
+)
+def test_packed_sequences(layer, lengths):
+    def use(layer, x):
+        ordered = lengths == sorted(lengths, reverse=True)
+        y, state = layer(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=ordered))
+        y, found = rnn.pad_packed_sequence(y, True, padding_value=0.5, total_length=4)
+        return y * found[:, None, None], state
+
+    assert_trains_as_eager(Using(LAYERS[layer](), use), batches(3, 4, 3))
+
+
+def test_lengths_from_the_data_are_refused():
+    runner = poptorch.inferenceModel(lambda x, lengths: rnn.pack_padded_sequence(x, lengths).data)
+    with pytest.raises(poptorch.Error, match="lengths of a packed sequence"):
+        runner(torch.ones(3, 2, 1), torch.tensor([3, 1]))
+
+
+def test_dropout_acts_between_layers_in_training_only():
+    layer, x = nn.GRU(3, 16, num_layers=2, dropout=0.5), torch.randn(2, 2, 3)
+    runner = poptorch.inferenceModel(layer)
+    first, second = runner(x)[1], runner(x)[1]
+    assert torch.equal(first[0], second[0]) and not torch.equal(first[1], second[1])
+    torch.testing.assert_close(runner.eval()(x), layer.eval()(x))
