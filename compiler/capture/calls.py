@@ -29,7 +29,7 @@ class Calls(TorchFunctionMode):
         self._views = MovingViews(recorder, weights.twin)
 
     def mark_loss(self, tensor: Tensor, *, explicit: bool) -> None:
-        if not self.is_in_backward():
+        if not self.is_in_backward() and not internals.is_wrapper(tensor):
             self.marks.append(LossMark.of(self.recorder, tensor, explicit))
 
     def source(self) -> SourceLine | None:

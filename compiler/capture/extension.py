@@ -24,7 +24,9 @@ def register_decomposition(*ops: Any) -> Callable[[F], F]:
     return _replacing(DECOMPOSITIONS, RULES, ops)
 
 
-def _replacing(table: dict[Any, Any], rival: dict[Any, Any], ops: Iterable[Any]) -> Callable[[F], F]:
+def _replacing(
+    table: dict[Any, Any], rival: dict[Any, Any], ops: Iterable[Any]
+) -> Callable[[F], F]:
     overloads = [overload for op in ops for overload in _overloads(op)]
 
     def register(function: F) -> F:

@@ -49,7 +49,9 @@ def lacks_shape_rule(error: RuntimeError) -> bool:
 def is_guessing_causality() -> bool:
     """Whether `nn.Transformer` asks if its mask is causal. That is a hint: no is always right."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not torch.nn.modules.transformer._detect_is_causal_mask.__code__:
+    while (
+        frame and frame.f_code is not torch.nn.modules.transformer._detect_is_causal_mask.__code__
+    ):
         frame = frame.f_back
     return frame is not None
 
@@ -132,3 +134,8 @@ def overloads_of(op: Any) -> list[Any]:
         return [getattr(op, name) for name in op.overloads()]
     op = getattr(op, "_opoverload", op)
     return [op] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `vmap` or `torch.func.grad` made `tensor`. It is unwrapped before it is recorded."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

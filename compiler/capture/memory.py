@@ -127,7 +127,9 @@ class Memory:
 
     def _set_flat(self, storage: _Storage, base: fx.Node, part: fx.Node, layout: Layout) -> None:
         scatter, kind = aten.as_strided_scatter.default, base.meta["type"]
-        storage.node = base if 0 in layout.shape else self._add(scatter, [base, part, *layout], kind)
+        storage.node = (
+            base if 0 in layout.shape else self._add(scatter, [base, part, *layout], kind)
+        )
         storage.layout = Layout((storage.size,), (1,), 0)
 
     def _zeros(self, kind: TensorType) -> fx.Node:

@@ -68,9 +68,8 @@ def capture(subject: Subject, settings: Settings) -> Capture:
             if recorder.missing:
                 raise recorder.refusal() from None
             raise
-    kinds = {name: TensorType.of(real) for name, real in weights.real.items()}
     trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
-    return Capture(trace, subject.inputs, kinds, structure, weights.outside, missing)
+    return Capture(trace, subject.inputs, weights.kinds, structure, weights.outside, missing)
 
 
 def _run(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from poptorch_like.compiler.capture import internals
 from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.errors import Error
@@ -74,7 +75,9 @@ class MovingViews:
             axis += widths[i]
         return function(x, key if x is base else tuple(parts), *value)
 
-    def _narrow(self, function: Callable[..., Any], input: Tensor, dim: int, start: Any, length: Any) -> Any:
+    def _narrow(
+        self, function: Callable[..., Any], input: Tensor, dim: int, start: Any, length: Any
+    ) -> Any:
         if not self._varies(start):
             return function(input, dim, start, length)
         start = torch.where(start < -input.shape[dim], input.shape[dim], start)
@@ -99,6 +102,8 @@ class MovingViews:
 
     def _varies(self, index: Any) -> bool:
         if not isinstance(index, Tensor) or index.is_floating_point() or index.numel() != 1:
+            return False
+        if internals.is_wrapper(index):
             return False
         return bool(self._recorder.node(self._twin(index)).meta["varies"])
 

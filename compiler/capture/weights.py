@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -42,11 +41,12 @@ class Weights:
         known: Mapping[str, Tensor],
         attributes: Mapping[nn.Module, Mapping[str, Any]],
     ) -> None:
-        self.real: dict[str, Tensor] = {}
+        self.kinds: dict[str, TensorType] = {}
         self.outside = Outside({}, [])
         self._recorder, self._undo = recorder, undo
         self._thread = threading.get_ident()
         self._surroundings = undo.enter_context(Surroundings())
+        self._real: dict[str, Tensor] = {}
         self._fakes: dict[str, Tensor] = {}
         self._first: dict[str, fx.Node] = {}
         self._names: dict[int, str] = {}
@@ -67,6 +67,8 @@ class Weights:
         """The traced tensor for `tensor`. A real one that is no weight is a constant."""
         if isinstance(tensor, internals.FakeTensor) or self._recorder.knows(tensor):
             return self._recorder.twin(tensor)
+        if internals.is_wrapper(tensor):
+            return tensor
         with internals.no_function_modes():
             if id(tensor) not in self._plain and (owner := self._owner_of(tensor)) is not None:
                 self._reach(owner)
@@ -92,14 +94,15 @@ class Weights:
             )
         latest = self._fakes | self._rebound_buffers()
         for name, fake in latest.items():
-            if TensorType.of(fake) != TensorType.of(self.real[name]):
+            if TensorType.of(fake) != self.kinds[name]:
                 raise Error(f"{name} changes its shape or dtype in forward.", fix=_KEEP_TYPE)
         nodes = {name: self._recorder.node(fake) for name, fake in latest.items()}
         return {name: node for name, node in nodes.items() if node is not self._first[name]}
 
     def _add(self, name: str, real: Tensor) -> None:
-        fake = self._recorder.placeholder(names.weight(name), TensorType.of(real), real)
-        self.real[name], self._fakes[name], self._names[id(fake)] = real, fake, name
+        self.kinds[name] = TensorType.of(real)
+        fake = self._recorder.placeholder(names.weight(name), self.kinds[name], real)
+        self._real[name], self._fakes[name], self._names[id(fake)] = real, fake, name
         self._first[name] = self._recorder.node(fake)
         vars(fake).update(vars(real) | vars(fake))
         if isinstance(real, nn.Parameter):
@@ -179,7 +182,7 @@ class Weights:
         shape, strides, offset = Layout.of(real)
         span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         for name in self._by_storage.get(internals.storage_id(real), []) if real.numel() else []:
-            weight = self.real[name]
+            weight = self._real[name]
             start = offset - int(weight.storage_offset())
             fits = weight.dtype == real.dtype and 0 <= start <= start + span < weight.numel()
             if fits and weight.is_contiguous():

@@ -80,6 +80,7 @@ USES = {
     "checkpoint-reentrant": lambda net, x: checkpoint(net[1:], net[0](x), use_reentrant=True),
     "checkpoint-sequential": lambda net, x: checkpoint_sequential(net, 2, x, use_reentrant=False),
     "vmap": lambda net, x: torch.vmap(net)(x),
+    "jacobian": lambda net, x: torch.vmap(torch.func.jacrev(net))(x).sum(1),
     "distributions": likelihoods,
 }
 

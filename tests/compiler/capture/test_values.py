@@ -23,7 +23,6 @@ READS = {
     "allclose": lambda x: x * torch.allclose(x, x.abs()),
     "contains": lambda x: x * (1 in x),
     "size": lambda x: torch.zeros(x[0].long()),
-    "tensor-of-tensors": lambda x: torch.tensor([x[0], x[1]]),
     "open-slice": lambda x: x[x[0].long() :],
     "unrelated-bounds": lambda x: x[x[0].long() : x[1].long() + 1],
     "draw": lambda x: x if torch.rand([]) < 0.5 else -x,
@@ -46,6 +45,13 @@ def test_constants_can_be_read():
         return y[table[0] :] if made.any() else y
 
     assert_infers_as_eager(model, torch.randn(3, 3))
+
+
+def test_a_tensor_is_made_from_a_list_of_tensors():
+    def model(x):
+        return torch.tensor([[x[0], 2], [x.sum(), x.argmax()]]), x.new_tensor([x.argmin()])
+
+    assert_infers_as_eager(model, torch.randn(3))
 
 
 def test_printing_says_what_is_known(capsys):

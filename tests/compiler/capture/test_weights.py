@@ -87,7 +87,9 @@ def test_modules_in_a_plain_list_train_only_if_the_optimizer_has_them(optimized)
 
     model = Loss(Hidden())
     reference = copy.deepcopy(model)
-    ours, theirs = (sgd((everything(m) if optimized else m).parameters()) for m in (model, reference))
+    ours, theirs = (
+        sgd((everything(m) if optimized else m).parameters()) for m in (model, reference)
+    )
     trainer = poptorch.trainingModel(model, optimizer=ours)
     for batch in batches():
         assert_close(trainer(*batch), eager_step(reference, theirs, *batch))

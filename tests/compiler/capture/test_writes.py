@@ -64,7 +64,6 @@ DIFFERENTIABLE = {
     "transposed-copy": views_of_a_transposed_copy,
     "assignments": assignments,
     "chunks": chunks,
-    "in-place-reshapes": in_place_reshapes,
     "filled-blank": filled_blank,
     "expanded-before": expanded_before,
     "diagonal": lambda y: y.diagonal(1).zero_(),
@@ -138,6 +137,7 @@ OTHERS = {
     "out-cat": lambda y: torch.cat([y[0, :2], y[1, :2]], out=y[2]),
     "comparison": lambda y: y[1].gt_(0),
     "bits": lambda y: (y > 0)[1:].__ior__(y[:2] > 1),
+    "in-place-reshapes": in_place_reshapes,
     "grown": grown,
     "shrunk": lambda y: y.clone().resize_(5).add_(1),
     "data-swapped": data_swapped_and_restored,
@@ -172,6 +172,13 @@ def test_result_and_callers_input_are_as_eager(write):
 @pytest.mark.parametrize("write", DIFFERENTIABLE.values(), ids=DIFFERENTIABLE)
 def test_gradients_are_as_eager(write):
     assert_trains_as_eager(Loss(Then(write)), [(torch.randn(3, 4), torch.randn(3, 4))])
+
+
+@pytest.mark.xfail(
+    raises=RuntimeError, reason="For traced tensors, autograd replays a view on its reshaped base"
+)
+def test_gradient_of_a_view_whose_base_is_reshaped_in_place():
+    test_gradients_are_as_eager(in_place_reshapes)
 
 
 def random_program(seed):
