@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES
-from poptorch_like.optim.recipes import Moment, Recipe
+from poptorch_like.optim import Moment, Recipe
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
 
 aten = torch.ops.aten

@@ -17,14 +17,15 @@ def run(function, *inputs):
 def gradients(function, *inputs):
     """The gradients of the result's sum, as one training step shows them."""
 
-    class Model(nn.ParameterList):
+    class Model(nn.Module):
         def forward(self):
-            y = function(*self)
+            y = function(*self.inputs)
             return y, poptorch.identity_loss(y, "sum")
 
-    model = Model(x.clone() for x in inputs)
+    model = Model()
+    model.inputs = nn.ParameterList(x.clone() for x in inputs)
     result, _ = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 1))()
-    return result, [x - weight.detach() for x, weight in zip(inputs, model, strict=True)]
+    return result, [x - weight.detach() for x, weight in zip(inputs, model.inputs, strict=True)]
 
 
 def test_integer_division_rounds_as_torch():

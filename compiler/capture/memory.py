@@ -106,7 +106,7 @@ class Memory:
         if layout.may_overlap():
             raise Error(
                 "This writes to a view in which several elements share one place in memory, as "
-                "after expand() or unfold(), so the result would depend on the order of the writes.",
+                "after expand() or unfold(), so the order of the writes would matter.",
                 self._source(),
                 "clone() the view first, or write to the tensor that it was taken from.",
             )

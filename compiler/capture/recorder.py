@@ -52,6 +52,7 @@ class Recorder(internals.DispatchMode):
     - `type`: a `TensorType`, or a list of them (and None) for several results;
     - `origin`: the user's line and module;
     - `varies`: False if only constants lead to it;
+    - `kept`, if it feeds a missing op: it is lowered all the same, in case it is missing too;
     - `draw`, for a random op: a number that no other draw has.
     """
 
@@ -146,7 +147,8 @@ class Recorder(internals.DispatchMode):
             # An operator of the user's then needs no rule for its shapes.
             if op in DECOMPOSITIONS and (writes or op.namespace not in ("aten", "prims")):
                 with self:
-                    return DECOMPOSITIONS[op](*args, **kwargs)
+                    result = DECOMPOSITIONS[op](*args, **kwargs)
+                return result if internals.schema(op).returns else None
             if op not in RULES and op not in DECOMPOSITIONS and internals.is_composite(op):
                 with self:
                     return op.decompose(*args, **kwargs)
@@ -207,6 +209,7 @@ class Recorder(internals.DispatchMode):
     def _skip(self, op: Any, named: dict[str, Any], reason: str) -> Any:
         """Note `op` as missing, and go on with results of some likely shape."""
         self._note_missing(op, reason)
+        map_tensors(lambda x: self.memory.read(x).meta.update(kept=True), named)
         try:
             with internals.real_tensors():
                 examples = map_tensors(lambda x: torch.ones(x.shape, dtype=x.dtype), named)

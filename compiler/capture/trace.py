@@ -26,7 +26,7 @@ class Trace:
 
     @classmethod
     def of(cls, graph: fx.Graph, outputs: Any) -> "Trace":
-        roots = [node for node in graph.nodes if node.meta["type"] == []]
+        roots = [node for node in graph.nodes if node.meta["type"] == [] or "kept" in node.meta]
         map_tensors(roots.append, outputs, fx.Node)
         live = ancestors(roots)
         return cls([node for node in graph.nodes if node in live], outputs)

@@ -32,7 +32,7 @@ def to_numpy(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs:
             array.flags.writeable = function is Tensor.__array__
             return array
     raise Error(
-        "numpy reads a tensor's value here, so the compiled graph would be right for one input only.",
+        "numpy reads a tensor's value here, so the graph would be right for one input only.",
         trace.source(),
         "Compute with torch instead, or return the tensor and convert it outside the model.",
     )

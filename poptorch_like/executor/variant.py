@@ -15,7 +15,7 @@ from poptorch_like.compiler.step import build_executable
 from poptorch_like.compiler.tune import tune
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.state import LiveState, Survey
-from poptorch_like.executor.watch import Watch
+from poptorch_like.executor.watch import ItemWatch, MemoryWatch
 from poptorch_like.options.errors import UnsupportedOpError
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices import Device, choose_devices
@@ -32,16 +32,16 @@ class Variant:
     seconds: float
     """How long it took to compile."""
     outside: Outside
-    watch: Watch
+    watches: list[ItemWatch | MemoryWatch]
     """Over the weights of `outside`, which no survey covers."""
     runner: Runner | None = None
     bound_to: Survey | None = field(default=None, repr=False)
 
     def is_stale(self) -> bool:
         """Whether what forward reaches outside the model has been replaced or switched mode."""
-        modes = self.outside.modes
-        return bool(modes or self.outside.weights) and not (
-            self.watch.holds() and all(module.training == mode for module, mode in modes)
+        return bool(self.watches) and not (
+            all(watch.holds() for watch in self.watches)
+            and all(module.training == mode for module, mode in self.outside.modes)
         )
 
     def attach(self, state: LiveState, survey: Survey) -> Runner:
@@ -98,8 +98,10 @@ def compile_variant(
     executable = _build(captured, survey, settings)
     programs = tune(executable.programs, devices[0].provider, devices[0].threads)
     seconds, outside = time.perf_counter() - start, captured.outside
-    watch = Watch(outside.registries(), outside.weights.values())
-    return Variant(shape, executable, programs, captured.result, devices, seconds, outside, watch)
+    watches: list[ItemWatch | MemoryWatch] = []
+    if outside.modes or outside.weights:
+        watches += ItemWatch(outside.registries()), MemoryWatch(outside.weights.values(), [])
+    return Variant(shape, executable, programs, captured.result, devices, seconds, outside, watches)
 
 
 def _build(captured: Capture, survey: Survey, settings: Settings) -> Executable:

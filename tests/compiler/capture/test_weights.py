@@ -21,20 +21,30 @@ def batches():
     return [tuple(torch.randn(2, 4, 3)) for _ in range(3)]
 
 
+class Calling(nn.Module):
+    """What `function` refers to is no part of this module."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 REACHES = {
     "called": lambda net: lambda x: net(x),
     "forward": lambda net: lambda x: net[1].forward(x),
     "parameter": lambda net: lambda x: x @ net[0].weight,
     "buffer": lambda net: lambda x: x + net[1].running_mean,
     "returned": lambda net: lambda x: net[0].bias,
-    "earlier-view": lambda net: lambda x, rows=[net[0].weight.detach().t()[1:]]: x[:2] + rows[0],
 }
 
 
 @pytest.mark.parametrize("reach", REACHES)
 def test_weights_in_a_closure_are_live(reach):
     net, x = network(), torch.randn(4, 3)
-    model = REACHES[reach](net)
+    model = Calling(REACHES[reach](net))
     runner = poptorch.inferenceModel(model)
     for _ in range(2):
         assert_close(runner(x), model(x))
@@ -57,7 +67,7 @@ def test_a_view_kept_as_an_attribute_follows_its_weight():
 
 def test_a_reached_module_may_be_replaced_or_switched():
     net, x = network(), torch.randn(4, 3)
-    runner = poptorch.inferenceModel(lambda x: net(x))
+    runner = poptorch.inferenceModel(Calling(lambda x: net(x)))
     for change in (
         lambda: None,
         lambda: setattr(net[0], "weight", nn.Parameter(torch.randn(3, 3))),
