@@ -30,6 +30,8 @@ def cdist(a: Tensor, b: Tensor, p: float, _mode: int | None) -> Tensor:
 
 @decomposes(aten._cdist_backward.default)
 def cdist_backward(grad: Tensor, a: Tensor, b: Tensor, p: float, distance: Tensor) -> Tensor:
+    if grad.numel() == 0:
+        return torch.zeros_like(a)
     return (grad.unsqueeze(-1) * _slope(a.unsqueeze(-2) - b.unsqueeze(-3), distance, p)).sum(-2)
 
 

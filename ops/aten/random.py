@@ -112,13 +112,6 @@ def standard_gamma(g: Lowering, shape: Value, *_: Any) -> Value:
     return g.apply("Max", d * accepted * scale, torch.finfo(shape.dtype).tiny)
 
 
-@lowers(aten._sample_dirichlet.default)
-def dirichlet(g: Lowering, concentration: Value, *_: Any) -> Value:
-    # In float32 the draws for a small concentration would all underflow to the same number.
-    drawn, info = standard_gamma(g, g.cast(concentration, torch.float64)), torch.finfo(g.out.dtype)
-    return g.clamp(drawn / g.sum(drawn, [drawn.rank - 1]), info.tiny, 1 - info.eps / 2)
-
-
 # Discrete
 
 

@@ -23,6 +23,8 @@ PARTLY_LEFT_OUT = {
     "norm": "factorisation",
     "__getitem__": "depends on the data",
     "repeat_interleave": "depends on the data",
+    "tensor_split": "reads a tensor's value",
+    "nn.functional.one_hot": "reads a tensor's value",
 }
 # What these return is whatever the memory held.
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
