@@ -63,7 +63,7 @@ def chart(results: Results, path: Path) -> None:
             for side in (0, 1)
         ]
         bars = axes.barh(list(timed), speedups, xerr=spreads, height=0.6)
-        labels = [f"{r['speedup']:.2f}x {r['fastest_peer']}" for r in timed.values()]
+        labels = [f"{r['speedup']:.2f}x vs {r['fastest_peer']}" for r in timed.values()]
         axes.bar_label(bars, labels, padding=4, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.invert_yaxis()
