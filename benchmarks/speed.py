@@ -11,7 +11,8 @@ from benchmarks.contestants import EAGER, OURS, SCORERS, TRAINERS, Step, adam
 from benchmarks.section import Job, Result, Section
 from benchmarks.timing import race
 
-_CHECKED_STEPS = 3
+_CHECKED_STEPS = 2
+"""Enough to see an update. After more, Adam has amplified the rounding of gradients near zero."""
 
 
 def _training(job: Job) -> Result:
@@ -21,8 +22,7 @@ def _training(job: Job) -> Result:
 
     ours, eager = trainer(OURS, dropout=0), trainer(EAGER, dropout=0)
     for _ in range(_CHECKED_STEPS):
-        # Adam turns the rounding of a gradient near zero into a whole step.
-        assert_close(ours(), eager(), rtol=2e-3, atol=0)
+        assert_close(ours(), eager(), rtol=1e-3, atol=0)
     return _compare({name: functools.partial(trainer, name) for name in TRAINERS}, eager, job)
 
 
