@@ -15,7 +15,7 @@ from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.executor.watch import ItemWatch
 from poptorch_like.optim.recipes import reader_for, state_for
 from poptorch_like.options.errors import Error
-from poptorch_like.options.log import logger
+from poptorch_like.options.log import logger, warn
 
 _IMMUTABLE = (int, float, str, torch.dtype, NoneType)
 _NOT_SETTINGS = {
@@ -118,6 +118,12 @@ class LinkedOptimizer:
             name_of = {id(weight): name for name, weight in weights.items()}
             listed = enumerate(self.parameters())
             self.optimizer._name_parameters({i: name_of[id(weight)] for i, weight in listed})
+        trained = (name for _, members in plan.groups for name in members)
+        if not any(names.gradient(name) in slots for name in trained):
+            warn(
+                "The loss reaches none of the optimizer's parameters, so training changes nothing. "
+                "Make the optimizer from this model's parameters(), not from a copy's."
+            )
         found: dict[str, Tensor] = {}
         for update, members in plan.groups:
             for name in members:
@@ -138,6 +144,8 @@ class LinkedOptimizer:
         for index, group in enumerate(optimizer.param_groups):
             for name in sorted(group.keys() & getattr(optimizer, "_WIDE", {}).keys()):
                 self._report_ignored(f"group {index}", name)
+        if any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")):
+            logger.warning("The optimizer's step hooks will not run: its step() is never called.")
         if type(optimizer) is not base:
             logger.warning(
                 "%s is compiled as its base class %s: the compiled step does not run Python "

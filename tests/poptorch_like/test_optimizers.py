@@ -100,7 +100,9 @@ def test_what_is_ignored_is_logged_once(caplog):
         pass
 
     model = linear()
-    poptorch.trainingModel(model, optimizer=Mine(model.parameters()))
+    mine = Mine(model.parameters())
+    mine.register_step_post_hook(print)
+    poptorch.trainingModel(model, optimizer=mine)
     optimizer = optim.SGD(
         [{"params": model.parameters(), "loss_scaling": 2}], 0.1, velocity_scaling=2
     )
@@ -110,6 +112,7 @@ def test_what_is_ignored_is_logged_once(caplog):
     trainer.setOptimizer(optimizer)
     for text in (
         "does not run Python optimizer code directly",
+        "step hooks will not run",
         "velocity_scaling value ignored",
         "unexpected group 0 attribute in SGD: ['loss_scaling']",
         "unexpected group 0 attribute in SGD: ['size']",
@@ -119,6 +122,12 @@ def test_what_is_ignored_is_logged_once(caplog):
     caplog.clear()
     poptorch.trainingModel(model, poptorch.Options().relaxOptimizerAttributesChecks(), optimizer)
     assert not caplog.text
+
+
+def test_another_models_optimizer_is_pointed_out():
+    trainer = poptorch.trainingModel(linear(), optimizer=torch.optim.Adam(linear().parameters()))
+    with pytest.warns(UserWarning, match="none of the optimizer's parameters"):
+        trainer(*batch())
 
 
 def test_bad_settings_are_refused():
