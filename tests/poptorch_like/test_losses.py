@@ -107,7 +107,8 @@ def test_a_plain_tensor_attribute_is_a_constant():
     model = Custom(lambda self, x: x + self.plain.add_(1))
     model.plain = torch.zeros(1)
     scorer = poptorch.inferenceModel(model)
-    assert scorer(torch.zeros(1)) == scorer(torch.zeros(1)) == 1
+    with pytest.warns(UserWarning, match="register_buffer"):
+        assert scorer(torch.zeros(1)) == scorer(torch.zeros(1)) == 1
     assert model.plain == 0
 
 
