@@ -81,7 +81,7 @@ class Lowerer:
             )
         except Unsupported as refusal:
             # The user knows the outermost operator, not those that it decomposes to.
-            outer = self._open[0][0] if self._open else op
+            outer: Any = self._open[0][0] if self._open else op
             name = str(outer.overloadpacket)
             reason = str(refusal) if outer is op else f"it needs {op}, and {refusal}"
             self._missing.setdefault(name, MissingOp(name, reason, origin.source))

@@ -36,7 +36,7 @@ def to_onnx(graph: Graph, name: str = "step") -> onnx.ModelProto:
 def constant_of(node: Node) -> torch.Tensor:
     """The value of a Constant node."""
     if "value" in node.attrs:
-        return node.attrs["value"]  # type: ignore[no-any-return]
+        return node.attrs["value"]
     out = node.output
     return torch.tensor(node.attrs.get("number", 0), dtype=out.dtype).expand(out.shape)
 

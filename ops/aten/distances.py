@@ -25,7 +25,7 @@ def cdist(a: Tensor, b: Tensor, p: float, _mode: int | None) -> Tensor:
     difference = a.unsqueeze(-2) - b.unsqueeze(-3)
     if difference.shape[-1] == 0:
         return difference.sum(-1)
-    return torch.linalg.vector_norm(difference, p, dim=-1)  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(difference, p, dim=-1)
 
 
 @decomposes(aten._cdist_backward.default)

@@ -31,7 +31,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 @functools.cache
 def _coefficients(curve: Curve, dtype: torch.dtype) -> list[float]:
-    series = np.polynomial.chebyshev.chebinterpolate(lambda t: curve(torch.tensor(t)).numpy(), 40)
+    points = np.polynomial.chebyshev.chebpts1(41)
+    series = np.polynomial.chebyshev.chebfit(points, curve(torch.tensor(points)).numpy(), 40)
     needed = np.polynomial.chebyshev.chebtrim(series, max(torch.finfo(dtype).eps / 8, 1e-14))
     return list(map(float, np.polynomial.chebyshev.cheb2poly(needed)))
 

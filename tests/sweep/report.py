@@ -18,6 +18,13 @@ Any torch function compiles if the ATen operators under it do. One that cannot r
 PyTorch {version}'s OpInfo database through `inferenceModel` and compares with eager PyTorch:
 float32 forward and backward, the other dtypes forward. Random operators are compared in
 distribution, and uninitialised tensors by shape. `name@variant` is a variant of an entry.
+
+Where results differ from eager on purpose:
+
+- Random operators follow torch's distributions but draw other numbers. `Options.randomSeed` seeds
+  them, and a `generator=` argument is refused.
+- `empty` and its relatives give zeros.
+- `signbit` and `copysign` take every NaN for positive, and `where` may turn -0.0 into 0.0.
 """
 
 
