@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from poptorch_like.compiler.capture.borrow import weight_places
-from poptorch_like.executor.function import Function
 from poptorch_like.options.errors import Error
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -17,12 +16,22 @@ def module_repr(module: nn.Module) -> str:
     return repr(module)
 
 
+class _Function(nn.Module):
+    """Lets a plain callable be wrapped. A bound method keeps its module's mode at wrap time."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+        owner = getattr(function, "__self__", None)
+        self.owner = owner if isinstance(owner, nn.Module) else None
+
+
 class WrappedModel:
     def __init__(self, model: nn.Module | Callable[..., Any], training: bool) -> None:
         if not isinstance(model, nn.Module) and (training or not callable(model)):
             wrapper = "trainingModel needs" if training else "inferenceModel needs a callable or"
             raise Error(f"{wrapper} a torch.nn.Module, got {type(model).__name__}.")
-        self.root = model if isinstance(model, nn.Module) else Function(model)
+        self.root = model if isinstance(model, nn.Module) else _Function(model)
         self._training = training
         # Holds the root's plain attributes as they are now, and shares the rest.
         self._snapshot = object.__new__(type(self.root))
