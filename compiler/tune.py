@@ -13,10 +13,12 @@ from poptorch_like.compiler.kernels.coverage import fusible
 from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.tuning import (
     convolutions,
+    layout,
     legalize,
     panels,
     products,
     reductions,
+    sums,
     writes,
 )
 from poptorch_like.ops.ir import Builder, Graph, TensorType, Value
@@ -42,17 +44,17 @@ def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str
 
 def standard_form(graph: Graph, provider: str) -> Graph:
     """The graph in standard ONNX ops that the provider has, safe to run on state in place."""
-    graph = products.join_summed_products(products.transposed_as_plain(graph))
+    graph = products.turn_products(sums.join_sums(products.transposed_as_plain(graph)))
     graph = products.fold_transposes(legalize.expand_composites(graph))
     return writes.own_outputs(legalize.legalize(graph, provider))
 
 
 def fusible_form(graph: Graph, lanes: int) -> Graph:
     """The graph in the forms from which the best kernels come."""
-    graph = products.transposed_as_plain(graph)
+    graph = products.turn_products(sums.join_sums(products.transposed_as_plain(graph)))
     graph = Builder().rebuild(graph, convolutions.as_products)
     graph = Builder().rebuild(graph, reductions.open_softmax)
-    graph = products.join_summed_products(legalize.expand_composites(graph, fusible))
+    graph = layout.keep_layouts(legalize.expand_composites(graph, fusible))
     graph = Builder().rebuild(graph, reductions.reshape_reduction)
     graph = products.fold_transposes(panels.choose_products(graph, lanes))
     return writes.own_outputs(legalize.legalize(graph, "cpu", fusible), copy_state=True)

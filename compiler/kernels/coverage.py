@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import torch
 
 from poptorch_like.compiler.kernels.index import VIEWS
+from poptorch_like.compiler.tuning.layout import turned
 from poptorch_like.compiler.tuning.writes import memory_of
 from poptorch_like.ops.ir import Graph, Node, Value
 from poptorch_like.ops.ir.graph import POINTWISE, REDUCTIONS
@@ -70,10 +71,13 @@ def stored_values(graph: Graph) -> set[Value]:
         if node.op == "Identity" and "port" in node.attrs:
             # A write in place is a bare copy, so that it reads no state that others overwrite.
             stored.update(x for x in map(memory_of, node.inputs) if source_of(x).number is None)
+        if turned(out) and (inner := memory_of(node.inputs[0]).node) and inner.op in POINTWISE:
+            # Under such a view every operand would be read against the order of its memory.
+            stored.update([] if _is_cheap(inner, generated) else inner.outputs)
         repeats = sum(demands[out].values()) / out.numel
         if node.op not in INLINABLE or depth[out] > _MAX_DEPTH:
             stored.add(out)
-        elif repeats > 1 and node.op not in VIEWS and node.op != "Range":
+        elif repeats > 1 and not _is_free(node):
             cheap = out in generated or (_is_cheap(node, generated) and redone[out] < _MAX_REDONE)
             if not cheap or repeats > _MAX_REPEATS:
                 stored.add(out)
@@ -89,6 +93,12 @@ def stored_values(graph: Graph) -> set[Value]:
             redone[x] = max(redone[x], redone[out] + (repeats > 1 and node.op not in VIEWS))
         del demands[out]
     return stored
+
+
+def _is_free(node: Node) -> bool:
+    """Views and positions cost nothing beyond the address arithmetic that a load needs too."""
+    source = node.inputs[0].node if node.op == "Cast" else node
+    return node.op in VIEWS or (source is not None and source.op == "Range")
 
 
 def _generated(graph: Graph) -> set[Value]:

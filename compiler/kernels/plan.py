@@ -40,7 +40,9 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     }
     for unit, old in in_place.items():
         unit.overwrites = old
-    steps = group(writes.writers_last(units, lambda unit: unit.reads, in_place), threads)
+    steps = group(
+        writes.place_writers(units, lambda u: u.reads, lambda u: u.node.outputs, in_place), threads
+    )
     shared = set(graph.outputs.values())
     for step in steps:
         own = {value for unit in step.units for value in unit.node.outputs}

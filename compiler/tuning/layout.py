@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops.ir import Builder, Operand, Shape, Value
+from poptorch_like.compiler.tuning.products import sole_users
+from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, Value
 from poptorch_like.ops.ir.graph import broadcast, contiguous_strides, inverse
 
 
-def _turned(x: Value) -> Shape | None:
+def turned(x: Value) -> Shape | None:
     """The permutation of a transposed view whose innermost axis is not that of its memory."""
     node = x.made_by("Transpose")
     if node is None:
@@ -23,12 +24,42 @@ def _turned(x: Value) -> Shape | None:
     return perm if real[-1] != max(real) else None
 
 
-class LayoutBuilder(Builder):
+def keep_layouts(graph: Graph) -> Graph:
+    """Afterwards transposes come as late as they can, but a join is written in the order read."""
+    sole = sole_users(graph)
+    joins: dict[Node, list[Value]] = {}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        joins[node] = inputs
+        if node.op != "Transpose" or node.inputs[0] not in sole:
+            return None
+        source = node.inputs[0]
+        inner = reshape.inputs[0] if (reshape := source.made_by("Reshape")) else source
+        join = inner.made_by("Concat")
+        axis = _same_axis(inner.shape, join.attrs["axis"], source.shape) if join else None
+        if join is None or axis is None or inner not in sole:
+            return None
+        perm = node.attrs["perm"]
+        shape = (*source.shape[:axis], -1, *source.shape[axis + 1 :])
+        parts = [g.transpose(g.reshape(part, shape), perm) for part in joins[join]]
+        return Builder.concat(g, parts, perm.index(axis))
+
+    return _LayoutBuilder().rebuild(graph, rewrite)
+
+
+def _same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
+    """Where a reshape leaves `axis`, if it keeps it whole."""
+    wanted = (shape[axis], contiguous_strides(shape)[axis])
+    dims = list(zip(reshaped, contiguous_strides(reshaped), strict=True))
+    return dims.index(wanted) if wanted in dims else None
+
+
+class _LayoutBuilder(Builder):
     def _pointwise(
         self, op: str, values: list[Value], dtype: torch.dtype, attrs: dict[str, Any]
     ) -> Value:
         shape = broadcast(*(x.shape for x in values))
-        perms = [_turned(x) for x in values if x.shape == shape]
+        perms = [turned(x) for x in values if x.shape == shape]
         perm = max(filter(None, perms), key=perms.count, default=None)
         if perm is None or perms.count(None) > perms.count(perm):
             return super()._pointwise(op, values, dtype, attrs)
@@ -39,25 +70,25 @@ class LayoutBuilder(Builder):
         return self.transpose(self.reshape(x, (1,) * (len(perm) - x.rank) + x.shape), inverse(perm))
 
     def reduce(self, op: str, x: Value, axes: Iterable[int]) -> Value:
-        if perm := _turned(x):
+        if perm := turned(x):
             reduced = super().reduce(op, self._unturn(x, perm), [perm[axis] for axis in axes])
             return self.transpose(reduced, perm)
         return super().reduce(op, x, axes)
 
     def slice(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
-        if perm := _turned(x):
+        if perm := turned(x):
             part = super().slice(self._unturn(x, perm), perm[axis], start, count, step)
             return self.transpose(part, perm)
         return super().slice(x, axis, start, count, step)
 
     def pad(self, x: Value, pads: Sequence[tuple[int, int]], fill: Operand = 0) -> Value:
-        if perm := _turned(x):
+        if perm := turned(x):
             moved = [pads[axis] for axis in inverse(perm)]
             return self.transpose(super().pad(self._unturn(x, perm), moved, fill), perm)
         return super().pad(x, pads, fill)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
-        perms = [_turned(part) for part in parts]
+        perms = [turned(part) for part in parts]
         if perm := max(perms, key=perms.count):
             joined = super().concat([self._unturn(part, perm) for part in parts], perm[axis])
             return self.transpose(joined, perm)

@@ -11,14 +11,16 @@ import torch
 from poptorch_like.compiler.kernels.coverage import source_of
 from poptorch_like.compiler.kernels.index import VIEWS, Index, Loop, source_position
 from poptorch_like.compiler.kernels.statements import with_cuts
+from poptorch_like.compiler.tuning.layout import turned
+from poptorch_like.compiler.tuning.products import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.registry import HALF_TYPES
 
-import os
-
-_SMALL = int(os.environ.get("SMALL", 1 << 22))
+_SMALL = 1 << 22
 """Multiplications up to which a plain product is ours."""
+_FEW_ROWS = 128
+"""With no more rows than this, ONNX Runtime spends a large share on packing a transposed weight."""
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
 _MAX_LOOPS = 12
@@ -67,38 +69,38 @@ def _panels(g: Builder, right: Value, lanes: int) -> Value:
     return _copied(g, panels)
 
 
+def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
+    """Roughly what it costs to lay `right` out, and to multiply the lanes that pad it."""
+    steps = _strides(right)
+    copying = right.numel * (0.25 if steps and steps[0][1] == 1 else 0.6)
+    return copying + right.numel / right.shape[-1] * (-right.shape[-1] % lanes) * rows / 14
+
+
 def choose_products(graph: Graph, lanes: int) -> Graph:
     """Afterwards each float product that a kernel should compute is a PanelProduct."""
+    users = graph.users()
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
         if node.op != "MatMul" or out.dtype not in (torch.float32, *HALF_TYPES):
             return None
-        left, right = inputs
-        is_batched = math.prod(out.shape[:-2]) > 1
-        if not (is_batched or _is_windowed(left) or out.numel * left.shape[-1] <= _SMALL):
+        left, right = (g.cast(x, torch.float32) for x in inputs)
+        *batch, rows, columns = out.shape
+        # The left-hand side is read where it lies, so a large weight is better off there.
+        straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
+        turning = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel
+        turn = turning < straight and not _is_windowed(left)
+        is_small = out.numel * left.shape[-1] <= _SMALL
+        spares_packing = turn and rows <= _FEW_ROWS and turned(right) is not None
+        is_vector = rows < 4 and right.numel > _SMALL // 64
+        gains = (is_small or spares_packing) and not is_vector
+        if not (gains or math.prod(batch) > 1 or _is_windowed(left)):
             return None
-        left, right = g.cast(left, torch.float32), g.cast(right, torch.float32)
-        # Laying out the right-hand side costs a pass over it, so the smaller side goes there.
-        swap = [*range(out.rank - 2), out.rank - 1, out.rank - 2]
-        turned = (
-            not _is_windowed(left)
-            and _cost(g, g.transpose(left, swap), lanes, out.shape[-1]) + out.numel
-            < _cost(g, right, lanes, out.shape[-2]) / (1 + len(users[node.inputs[1]]) // 4) ** 2
-        )
-        if turned:
-            left, right = g.transpose(right, swap), g.transpose(left, swap)
+        if turn:
+            left, right = swap_last(g, right), swap_last(g, left)
         left = left if _strides(left) is not None else _copied(g, left)
         shape = (*left.shape[:-1], right.shape[-1])
         product = g.op("PanelProduct", [left, _panels(g, right, lanes)], shape)
-        return g.cast(g.transpose(product, swap) if turned else product, out.dtype)
+        return g.cast(swap_last(g, product) if turn else product, out.dtype)
 
-    users = graph.users()
     return Builder().rebuild(graph, rewrite)
-
-
-def _cost(g: Builder, right: Value, lanes: int, rows: int) -> float:
-    """Rough cycles to lay `right` out, and to multiply the lanes that pad it."""
-    steps = _strides(right)
-    layout = right.numel * (0.25 if steps and steps[0][1] == 1 else 1)
-    return layout + right.numel / right.shape[-1] * (-right.shape[-1] % lanes) * rows / 14

@@ -2,7 +2,6 @@
 
 import torch
 
-from poptorch_like.compiler.tuning.layout import LayoutBuilder
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 
@@ -55,27 +54,41 @@ def fold_transposes(graph: Graph) -> Graph:
     return Builder().rebuild(graph, rewrite)
 
 
-def join_summed_products(graph: Graph) -> Graph:
-    """Afterwards a sum of thin products, such as an RNN's weight gradient, is one product."""
-    users = graph.users()
+def swap_last(g: Builder, x: Value) -> Value:
+    return g.move_axis(x, x.rank - 1, x.rank - 2)
+
+
+def _swaps_last(node: Node) -> bool:
+    rank = node.output.rank
+    return node.op == "Transpose" and node.attrs["perm"][-1] == rank - 2
+
+
+def sole_users(graph: Graph) -> dict[Value, Node]:
+    """The one reader of each value that has just one, and is no output."""
     outputs = set(graph.outputs.values())
-    terms: dict[Value, list[Node]] = {}
-    for node in graph.nodes:
-        if node.op == "MatMul" and node.inputs[0].shape[-1] < min(node.output.shape[-2:]):
-            terms[node.output] = [node]
-        elif node.op == "Add" and all(
-            x in terms and x.shape == node.output.shape and len(users[x]) == 1 and x not in outputs
-            for x in node.inputs
-        ):
-            terms[node.output] = terms.pop(node.inputs[0]) + terms.pop(node.inputs[1])
-    operands: dict[Node, list[Value]] = {}
+    return {
+        v: nodes[0] for v, nodes in graph.users().items() if len(nodes) == 1 and v not in outputs
+    }
+
+
+def turn_products(graph: Graph) -> Graph:
+    """Afterwards a product that is only read transposed is computed that way round."""
+    sole = sole_users(graph)
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        operands[node] = inputs
-        if len(terms.get(node.output, ())) < 3:
+        if node.op != "MatMul":
             return None
-        lefts, rights = zip(*(operands[term] for term in terms[node.output]), strict=True)
-        rank = node.output.rank
-        return g.matmul(g.concat(lefts, rank - 1), g.concat(rights, rank - 2))
+        user = sole.get(node.output)
+        while (
+            user
+            and user.op in ("Reshape", "Mul")
+            and user.output.shape[-2:] == node.output.shape[-2:]
+        ):
+            if any(x.numel > 1 for x in user.inputs[1:]):
+                break
+            user = sole.get(user.output)
+        if user is None or not _swaps_last(user):
+            return None
+        return swap_last(g, g.matmul(swap_last(g, inputs[1]), swap_last(g, inputs[0])))
 
-    return LayoutBuilder().rebuild(graph, rewrite)
+    return Builder().rebuild(graph, rewrite)

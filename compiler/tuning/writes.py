@@ -27,16 +27,27 @@ def memory_of(value: Value) -> Value:
     return value
 
 
-def writers_last(
-    steps: Sequence[T], reads: Callable[[T], Iterable[Value]], writes: dict[T, Value]
+def place_writers(
+    steps: Sequence[T],
+    reads: Callable[[T], Iterable[Value]],
+    makes: Callable[[T], Iterable[Value]],
+    writes: dict[T, Value],
 ) -> list[T]:
-    """Move each step that `writes` an input to just after the last step that `reads` it."""
-    last_read = {value: i for i, step in enumerate(steps) for value in reads(step)}
-    keyed = [
-        (max(i, last_read.get(writes[step], i)), 1, i) if step in writes else (i, 0, i)
-        for i, step in enumerate(steps)
-    ]
-    return [steps[i] for *_, i in sorted(keyed)]
+    """Move each step that `writes` an input to just after the last other step that reads it,
+    or else the last that makes its operands."""
+    others = [(i, step) for i, step in enumerate(steps) if step not in writes]
+    last_read = {value: i for i, step in others for value in reads(step)}
+    made = {value: i for i, step in others for value in makes(step)}
+
+    def rank(i: int) -> tuple[int, bool]:
+        step = steps[i]
+        if step not in writes:
+            return i, False
+        return max(
+            last_read.get(writes[step], -1), *(made.get(x, -1) for x in reads(step)), -1
+        ), True
+
+    return [steps[i] for i in sorted(range(len(steps)), key=rank)]
 
 
 def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
@@ -73,10 +84,11 @@ def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
         taken.add(value)
         outputs[port] = value
     graph = g.finish(outputs)
-    writes = {outputs[port].node: value for port, value in shared.items()}
+    writes = {node: old for port, old in shared.items() if (node := outputs[port].node)}
 
-    def reads(node: Node | None) -> Iterable[Value]:
-        return map(memory_of, node.inputs) if node else ()
+    def reads(node: Node) -> Iterable[Value]:
+        return (*node.inputs, *map(memory_of, node.inputs))
 
-    ordered = [node for node in writers_last(graph.nodes, reads, writes) if node]
-    return Graph(graph.inputs, ordered, outputs)
+    return Graph(
+        graph.inputs, place_writers(graph.nodes, reads, lambda n: n.outputs, writes), outputs
+    )

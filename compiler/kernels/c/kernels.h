@@ -31,3 +31,7 @@ typedef struct { long count; int rank; struct { long size, step; } dims[MAX_WALK
 typedef struct { Walk rows, depth; long columns, depth_step, panel_step; } Product;
 
 void multiply(const Product *shape, const float *left, const float *right, float *result);
+
+/* result[i * result_step + j] = source[j * source_step + i], for elements of four bytes. */
+void transpose(void *result, long result_step, const void *source, long source_step, long rows,
+               long columns);

@@ -8,6 +8,7 @@ from poptorch_like.compiler.kernels.c.stages import stage_function
 from poptorch_like.compiler.kernels.plan import Kernel
 
 DOMAIN = "poptorch_like.kernels"
+_ROUTINES = ("multiply", "transpose")
 _SIGNATURE = "void stage{}(char *const *p, int t, long n)"
 
 
@@ -24,8 +25,8 @@ def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
     parts = [bodies[i::count] for i in range(count)]
     parts[-1] += index
     sources = ['#include "kernels.h"\n' + "\n".join(part) + "\n" for part in parts]
-    multiplies = any("multiply(" in source for source in functions)
-    return toolchain.build(sources, ["driver.c", *["multiply.c"] * multiplies])
+    called = [f"{name}.c" for name in _ROUTINES if any(f"{name}(" in text for text in functions)]
+    return toolchain.build(sources, ["driver.c", *called])
 
 
 def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:

@@ -22,20 +22,24 @@ typedef struct {
     int adds;
 } Block;
 
+static long smaller(long a, long b) { return a < b ? a : b; }
+
 static void list_offsets(const Walk *walk, long first, long count, long *offsets) {
-    long digits[MAX_WALK], offset = 0;
+    long digits[MAX_WALK] = {0}, offset = 0;
     for (int d = 0; d < walk->rank; d++) {
         digits[d] = first % walk->dims[d].size;
         first /= walk->dims[d].size;
         offset += digits[d] * walk->dims[d].step;
     }
-    for (long i = 0; i < count; i++) {
-        offsets[i] = offset;
-        for (int d = 0; d < walk->rank; d++) {
+    while (count > 0) {
+        const long step = walk->dims[0].step, run = smaller(count, walk->dims[0].size - digits[0]);
+        for (long i = 0; i < run; i++) offsets[i] = offset + i * step;
+        offsets += run, count -= run;
+        offset -= digits[0] * step, digits[0] = 0;
+        for (int d = 1; d < walk->rank; d++) {
             offset += walk->dims[d].step;
             if (++digits[d] < walk->dims[d].size) break;
-            offset -= digits[d] * walk->dims[d].step;
-            digits[d] = 0;
+            offset -= digits[d] * walk->dims[d].step, digits[d] = 0;
         }
     }
 }
@@ -74,11 +78,16 @@ INLINE void tile(const int height, const Block *block, const float *left, const 
             result[j] = ((const float *)sums[r])[j] + (block->adds ? result[j] : 0);
 }
 
+/* Fewer than four rows cannot keep the multipliers busy, so eight go as 4 + 4. */
+static int next_height(long count) {
+    if (count >= TILE && count != 8 && count != 9) return TILE;
+    return count >= 4 ? 4 : count >= 2 ? 2 : 1;
+}
+
 static void panel(const Block *block, const float *left, const long *rows, long count,
                   const float *right, float *result, long lanes) {
     while (count > 0) {
-        /* Fewer than four rows cannot keep the multipliers busy, so 8 go as 4 + 4. */
-        const int height = count == 8 || count == 9 || count == 14 ? 4 : count >= 6 ? 6 : count >= 4 ? 4 : count >= 2 ? 2 : 1;
+        const int height = next_height(count);
         if (height == 6) tile(6, block, left, rows, right, result, lanes);
         else if (height == 4) tile(4, block, left, rows, right, result, lanes);
         else if (height == 2) tile(2, block, left, rows, right, result, lanes);
@@ -91,8 +100,6 @@ static long even_block(long total, long most) {
     const long blocks = (total + most - 1) / most;
     return (total + blocks - 1) / blocks;
 }
-
-static long smaller(long a, long b) { return a < b ? a : b; }
 
 void multiply(const Product *shape, const float *left, const float *right, float *result) {
     long rows[ROW_BLOCK], depth[DEPTH_BLOCK];

@@ -1,28 +1,22 @@
-"""A stage as the body of a C function `(char *const *p, int t, long n)`.
-
-`p` holds its pointers, `t` is the task, and `n` is the length of a lone loop. Offsets and such
-lengths are data, not code, so that equal stages of different layers compile once.
-"""
+"""A stage as a C loop nest."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from poptorch_like.compiler.kernels.body import Body, Instruction
 from poptorch_like.compiler.kernels.c import expressions as c
+from poptorch_like.compiler.kernels.c.addressing import Addressing, Function
+from poptorch_like.compiler.kernels.c.calls import product_call, transposing_call
 from poptorch_like.compiler.kernels.index import (
     Atom,
     Digit,
     Index,
     Loaded,
     Loop,
-    flat_position,
-    loops_of,
 )
 from poptorch_like.compiler.kernels.plan import Kernel
 from poptorch_like.compiler.kernels.statements import Product, Statement, with_cuts
-from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.builder import neutral
 
 _IN_REGISTERS = 128
@@ -32,111 +26,13 @@ _LONG_SUM = 1 << 15
 _CLAUSES = {"Add": "+", "Mul": "*", "Max": "max", "Min": "min"}
 
 
-class Pointer(NamedTuple):
-    """Task t gets the address of element `start + t * per_task` of `buffer`."""
-
-    buffer: Value
-    start: int
-    per_task: int
-
-
-class Function(NamedTuple):
-    source: str
-    pointers: list[Pointer]
-    length: int = 0
-
-
 def stage_function(kernel: Kernel, stage: list[Statement]) -> Function:
     if isinstance(stage[0], Product):
-        return _ProductCall(kernel, stage).function(stage[0])
+        return product_call(Addressing(kernel, stage), stage[0])
     return _LoopNest(kernel, stage).function(stage)
 
 
-class _Addressing:
-    """Splits a nest into the loops that number the tasks and those that one task runs."""
-
-    def __init__(self, kernel: Kernel, stage: list[Statement]) -> None:
-        self.kernel = kernel
-        self.share = stage[0].size // kernel.tasks
-        self.cuts = {self.share} | {cut for statement in stage for cut in statement.cuts}
-        self.pointers: list[Pointer] = []
-        self.head: list[str] = []
-        self._bases: dict[tuple[Value, int], int] = {}
-
-    def settle(self, loops: list[Loop]) -> None:
-        self.across = [loop for loop in loops if loop.weight >= self.share]
-        self.loops = [loop for loop in loops if loop.weight < self.share]
-
-    def locate(self, buffer: Value, index: Index, *, from_start: bool = False) -> tuple[str, Index]:
-        """A pointer into `buffer`, and what is left of `index` to add to it."""
-        steps = dict(index.terms)
-        per_task = steps.get(self.across[-1], 0) if self.across else 0
-        if all(steps.get(loop, 0) * self.share == per_task * loop.weight for loop in self.across):
-            steps = {atom: step for atom, step in steps.items() if atom not in self.across}
-        else:
-            per_task = 0
-        if (buffer, per_task) not in self._bases:
-            number = self._bases[buffer, per_task] = len(self.pointers)
-            self.pointers.append(Pointer(buffer, 0 if from_start else index.offset, per_task))
-            kind = c.memory_type(buffer.dtype)
-            self.head.append(f"{kind} *p{number} = ({kind} *)p[{number}];")
-        number = self._bases[buffer, per_task]
-        return f"p{number}", Index(
-            index.offset - self.pointers[number].start, frozenset(steps.items())
-        )
-
-    def text(self, index: Index, suffix: str = "L") -> str:
-        terms = sorted(f"{self.name(atom)} * {step}{suffix}" for atom, step in index.terms)
-        return " + ".join(terms + [str(index.offset)] * (index.offset != 0 or not terms))
-
-    def name(self, atom: Atom) -> str:
-        if isinstance(atom, Digit):
-            return f"(({self.text(atom.of)}) / {atom.divisor} % {atom.size})"
-        if isinstance(atom, Loaded):
-            return f"v{atom.instruction}"
-        if atom in self.across:
-            return f"(t / {atom.weight // self.share} % {atom.size})"
-        return f"i{self.loops.index(atom)}"
-
-
-class _ProductCall(_Addressing):
-    def function(self, product: Product) -> Function:
-        self.settle(loops_of(self.cuts))
-        position = flat_position(self.across + self.loops)
-        left, right, result = product.operands(Body(self.kernel.stored), position)
-        located = [self.locate(*left), self.locate(*right), self.locate(product.target, result)]
-        a, b, out = (dict(index.terms) for _, index in located)
-        _, rows, panels, depth = product.dims
-
-        def between(low: int, high: int) -> list[Loop]:
-            return [loop for loop in self.loops if low <= loop.weight < high]
-
-        def walk(loops: list[Loop]) -> str:
-            dims = ", ".join(f"{{{loop.size}, {a.get(loop, 0)}}}" for loop in loops[::-1])
-            count = math.prod(loop.size for loop in loops)
-            return f"{{{count}, {len(loops)}, {{{dims or '{1, 0}'}}}}}"
-
-        inner, across = between(1, depth), between(depth, depth * panels)
-        steps = [b.get(loops[-1], 0) if loops else 0 for loops in (inner, across)]
-        down = between(depth * panels, depth * panels * rows)
-        shape = f"{walk(down)}, {walk(inner)}, {product.target.shape[-1]}, {steps[0]}, {steps[1]}"
-        lines = [*self.head, f"static const Product shape = {{{shape}}};"]
-        batch = between(depth * panels * rows, product.size)
-        lines += [
-            f"for (int {self.name(x)} = 0; {self.name(x)} < {x.size}; {self.name(x)}++)"
-            for x in batch
-        ]
-        inside = {*inner, *across, *down}
-        starts = (
-            f"{pointer} + {self.text(Index(at.offset, frozenset(t for t in at.terms if t[0] not in inside)))}"
-            for pointer, at in located
-        )
-        return Function(
-            "\n".join([*lines, f"multiply(&shape, {', '.join(starts)});"]), self.pointers
-        )
-
-
-class _LoopNest(_Addressing):
+class _LoopNest(Addressing):
     """Each line goes in the outermost loop that it can. Level 0 is outside all of them."""
 
     def function(self, stage: list[Statement]) -> Function:
@@ -146,6 +42,10 @@ class _LoopNest(_Addressing):
 
         _, loops, (body, stores) = with_cuts(self.cuts, attempt)
         self.settle(loops)
+        if len(body.instructions) == len(stage) == 1 and stage[0].combine is None:
+            call = transposing_call(self, body, self.locate(stage[0].target, stores[0][1]))
+            if call is not None:
+                return call
         self._before: list[list[str]] = [[] for _ in range(len(self.loops) + 1)]
         self._after: list[list[str]] = [[] for _ in self._before]
         self._clauses: list[str] = []
