@@ -21,7 +21,7 @@ _CACHE_BYTES, _BYTES_PER_CYCLE = 48 * 1024, 8
 _MAX_TASKS = 4096
 _WINDOW = 8
 """How many of the latest steps a statement may join. Further back it would hold memory longer."""
-_MAX_STAGE = 8
+_MAX_STAGE = 48
 
 
 @dataclass(eq=False)

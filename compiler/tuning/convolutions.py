@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from poptorch_like.compiler.tuning import winograd
 from poptorch_like.ops.composites import conv_weight_gradient, conv_windows
 from poptorch_like.ops.ir import Builder, Node, Value
 from poptorch_like.ops.windows import channels_first, channels_last
@@ -45,6 +46,8 @@ def _filters(g: Builder, weight: Value, groups: int) -> Value:
 
 def _forward(g: Builder, node: Node, x: Value, weight: Value) -> Value:
     out, groups, taps = node.output, node.attrs["group"], math.prod(weight.shape[2:])
+    if winograd.suits(node, weight.shape, out.shape):
+        return winograd.convolve(g, node, x, weight)
     windows = conv_windows(node, x.shape, out.shape, weight.shape)
     patches = windows.unfold(g, channels_last(g, x))
     if _is_depthwise(node, weight):
@@ -72,6 +75,8 @@ def _transposed(g: Builder, node: Node, x: Value, weight: Value) -> Value:
 
 def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Value:
     out = node.output
+    if winograd.suits(node, out.shape, narrow.shape):
+        return winograd.weight_gradient(g, node, wide, narrow)
     if _is_depthwise(node, out):
         windows = conv_windows(node, wide.shape, narrow.shape, out.shape)
         grad = windows.spread(g, channels_last(g, narrow))

@@ -4,6 +4,7 @@ A convolution's result is a transposed view of a channels-last map. This builder
 transposes past the nodes that follow, until they cancel against the next convolution's.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -40,6 +41,9 @@ def keep_layouts(graph: Graph) -> Graph:
         if join is None or axis is None or inner not in sole:
             return None
         perm = node.attrs["perm"]
+        # A join on the outermost axis cannot be shared out among tasks.
+        if math.prod(source.shape[:axis]) > 1 or perm[-1] != source.rank - 1:
+            return None
         shape = (*source.shape[:axis], -1, *source.shape[axis + 1 :])
         parts = [g.transpose(g.reshape(part, shape), perm) for part in joins[join]]
         return Builder.concat(g, parts, perm.index(axis))

@@ -56,6 +56,9 @@ def _is_windowed(x: Value) -> bool:
 
 def _panels(g: Builder, right: Value, lanes: int) -> Value:
     """`[*batch, depth, columns]` as `[*batch, panels, depth, lanes]`, a view if that is as fast."""
+    if (node := right.made_by("Expand")) and node.inputs[0].shape[-2:] == right.shape[-2:]:
+        shared = _panels(g, node.inputs[0], lanes)
+        return g.expand(shared, right.shape[:-2] + shared.shape[-3:])
     *batch, depth, columns = right.shape
     padded = g.pad(right, [(0, 0)] * (right.rank - 1) + [(0, -columns % lanes)])
     split = g.reshape(padded, (*batch, depth, -1, lanes))
@@ -72,7 +75,8 @@ def _panels(g: Builder, right: Value, lanes: int) -> Value:
 def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     """Roughly what it costs to lay `right` out, and to multiply the lanes that pad it."""
     steps = _strides(right)
-    copying = right.numel * (0.25 if steps and steps[0][1] == 1 else 0.6)
+    distinct = min(right.numel, source_of(right).numel)
+    copying = distinct * (0.25 if steps and steps[0][1] == 1 else 0.6)
     return copying + right.numel / right.shape[-1] * (-right.shape[-1] % lanes) * rows / 14
 
 

@@ -37,7 +37,7 @@ def reshape_reduction(g: Builder, node: Node, inputs: list[Value]) -> Value | No
         return _written_out(g, node.op, x, axes)
     leading = len(list(itertools.takewhile(lambda size: size == 1, node.output.shape)))
     rows, rest = math.prod(x.shape[:leading]), x.shape[leading:]
-    parts = _parts(x.shape[:leading], min(max(_PARTS, x.numel // _PART_SIZE), rows // 8))
+    parts = even_parts(x.shape[:leading], min(max(_PARTS, x.numel // _PART_SIZE), rows // 8))
     if x.numel < _LARGE or parts == 1:
         return None
     inner = [1, *(axis - leading + 2 for axis in axes if axis >= leading)]
@@ -57,7 +57,7 @@ def _written_out(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
     return functools.reduce(functools.partial(g.apply, REDUCTIONS[op]), terms)
 
 
-def _parts(sizes: tuple[int, ...], most: int) -> int:
+def even_parts(sizes: tuple[int, ...], most: int) -> int:
     """The most parts, up to `most`, whose borders respect those of the axes."""
     parts = 1
     for size in sizes:
