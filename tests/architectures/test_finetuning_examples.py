@@ -1,0 +1,41 @@
+"""The fine-tuning examples, on tiny models that are made here."""
+
+import re
+import runpy
+import string
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LETTERS = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS]
+CASES = {
+    "finetune_text.py": (
+        hf.DistilBertForMaskedLM,
+        {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2},
+        "up\taa a\ndown\tzz zzz z\n" * 4,
+    ),
+    "finetune_gpt2.py": (hf.GPT2LMHeadModel, {"n_embd": 16, "n_layer": 1, "n_head": 2}, "ab " * 70),
+}
+
+
+@pytest.mark.parametrize("example", CASES)
+def test_learns_the_users_text_and_saves_the_weights(example, tmp_path, monkeypatch, capsys):
+    kind, sizes, text = CASES[example]
+    start, data, output = tmp_path / "start", tmp_path / "data.txt", tmp_path / "output"
+    kind(kind.config_class(vocab_size=len(WORDS), **sizes)).save_pretrained(start)
+    hf.DistilBertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}).save_pretrained(start)
+    data.write_text(text)
+    arguments = [data, "--model", start, "--output", output, "--lr", 0.02, "--epochs", 12]
+    monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+    runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
+    assert losses[-1] < losses[0] / 2
+    before, after = (
+        hf.AutoModel.from_pretrained(f).get_input_embeddings() for f in (start, output)
+    )
+    assert not torch.equal(before.weight, after.weight)
