@@ -34,6 +34,13 @@ def fake_like(mode: Any, dtype: torch.dtype, shape: Any, strides: Any = None) ->
         return FakeTensor(mode, meta, torch.device("cpu"))
 
 
+def fake_view(base: Any, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty(0, dtype=dtype, device="meta")
+        meta.set_(base.untyped_storage(), offset, shape, strides)
+        return FakeTensor(base.fake_mode, meta, base.fake_device)
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Leave the trace for a moment, to compute on real data."""

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from poptorch_like.compiler.capture import internals, schemas
 from poptorch_like.compiler.capture.memory import Memory
 from poptorch_like.compiler.capture.origins import Origins
+from poptorch_like.compiler.capture.shapes import Shapes
 from poptorch_like.ops.ir import Origin, TensorType
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
@@ -60,6 +61,7 @@ class Recorder(internals.DispatchMode):
         super().__init__()
         self.graph = fx.Graph()
         self.fakes = internals.fake_mode()
+        self._shapes = Shapes(self.fakes)
         self._origins = origins
         self._origin = Origin()
         self.memory = Memory(self._add, lambda: self.origin().source)
@@ -125,7 +127,7 @@ class Recorder(internals.DispatchMode):
                 elif step.target is operator.getitem:
                     result = args[0][args[1]]
                 else:
-                    result = _run(step.target, schemas.by_name(step.target, args, {}))
+                    result = schemas.call(step.target, schemas.by_name(step.target, args, {}))
                 values[step] = map_tensors(_compact, result)
         return values[node]
 
@@ -155,15 +157,14 @@ class Recorder(internals.DispatchMode):
             self._origin = self.origin()
             named = schemas.by_name(op, args, kwargs)
             if torch.Tag.inplace_view in op.tags:
-                result = _run(op, named)
+                result = schemas.call(op, named)
                 self.memory.forget(args[0])
                 return result
             return self._write_through(op, named) if writes else self._call(op, named)
 
     def _call(self, op: Any, named: dict[str, Any]) -> Any:
-        args, kwargs = schemas.as_call(op, named)
         try:
-            result = op(*args, **kwargs)
+            result = self._shapes.run(op, named)
         except internals.NeedsValues:
             return self._call_on_values(op, named)
         except RuntimeError as error:
@@ -173,7 +174,7 @@ class Recorder(internals.DispatchMode):
         if op is aten.as_strided.default:
             inputs = self.memory.as_strided_inputs(result)
         else:
-            inputs = self._inputs(schemas.by_name(op, args, kwargs))
+            inputs = self._inputs(schemas.by_name(op, *schemas.as_call(op, named)))
         if isinstance(result, Tensor):
             self._track(result, self._add(op, inputs, TensorType.of(result)))
         elif isinstance(result, list | tuple) or result is None:
@@ -213,7 +214,7 @@ class Recorder(internals.DispatchMode):
         try:
             with internals.real_tensors():
                 examples = map_tensors(lambda x: torch.ones(x.shape, dtype=x.dtype), named)
-                result = _run(op, examples)
+                result = schemas.call(op, examples)
         except Exception:
             raise self.refusal() from None
         return map_tensors(lambda x: self.placeholder("missing", TensorType.of(x)), result)
@@ -226,7 +227,7 @@ class Recorder(internals.DispatchMode):
             return self._write_by_rule(op, named, targets)
         results = _listed(self._call(twin, schemas.for_twin(op, named)))
         # The writer itself checks the dtypes, resizes an `out`, and returns what callers expect.
-        returned = _run(op, named)
+        returned = schemas.call(op, named)
         own = results[: len(results) - len(targets)]
         for target, value in zip(targets, results[len(own) :], strict=True):
             self.memory.write(target, self.memory.read(value))
@@ -237,7 +238,7 @@ class Recorder(internals.DispatchMode):
         if op not in RULES:
             self._note_missing(op, "it writes to its arguments and has no decomposition")
         inputs = self._inputs(named)
-        returned = _run(op, named)
+        returned = schemas.call(op, named)
         own = [result for result in _listed(returned) if not any(result is t for t in targets)]
         for tensor, node in self._add_several(op, inputs, own + targets):
             is_target = any(tensor is target for target in targets)
@@ -277,11 +278,6 @@ class Recorder(internals.DispatchMode):
 
     def refusal(self) -> UnsupportedOpError:
         return UnsupportedOpError(list(self.missing.values()))
-
-
-def _run(op: Any, named: Mapping[str, Any]) -> Any:
-    args, kwargs = schemas.as_call(op, named)
-    return op(*args, **kwargs)
 
 
 def _listed(results: Any) -> list[Any]:

@@ -28,6 +28,11 @@ def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any
     return args, {name: named[name] for name, _, only in _parameters(op) if only and name in named}
 
 
+def call(op: Any, named: Mapping[str, Any]) -> Any:
+    args, kwargs = as_call(op, named)
+    return op(*args, **kwargs)
+
+
 @functools.cache
 def written(op: Any) -> tuple[str, ...]:
     """The names of the arguments that `op` writes."""
