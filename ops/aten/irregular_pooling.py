@@ -82,7 +82,7 @@ def _max_unpool(rank: int, g: Lowering, x: Value, places: Value, *_: Any) -> Val
 for _rank in (2, 3):
     for _name, _rule in (
         (f"adaptive_max_pool{_rank}d_backward", _max_pool_backward),
-        (f"fractional_max_pool{_rank}d_backward", _max_pool_backward),
         (f"max_unpool{_rank}d", _max_unpool),
     ):
         lowers(getattr(aten, _name).default)(functools.partial(_rule, _rank))
+lowers(aten.fractional_max_pool2d_backward.default)(functools.partial(_max_pool_backward, 2))

@@ -20,26 +20,14 @@ def _widening(position: int, keyword: str, *functions: Any) -> None:
         return function(*args, **{k: widen(v) if k == keyword else v for k, v in kwargs.items()})
 
 
-_widening(
-    1,
-    "target",
-    *(functional.cross_entropy, functional.nll_loss),
-    *(functional.multi_margin_loss, functional.multilabel_margin_loss),
-)
+_widening(1, "target", functional.cross_entropy, functional.nll_loss)
 _widening(1, "indices", torch.take_along_dim, torch.Tensor.take_along_dim)
 _widening(
     2,
     "index",
     *(
         getattr(owner, name + suffix)
-        for name in (
-            "gather",
-            "scatter",
-            "scatter_add",
-            "scatter_reduce",
-            "index_fill",
-            "index_copy",
-        )
+        for name in ("gather", "scatter", "scatter_add", "scatter_reduce", "index_copy")
         for owner, suffix in ((torch, ""), (torch.Tensor, ""), (torch.Tensor, "_"))
         if hasattr(owner, name + suffix)
     ),
