@@ -43,7 +43,9 @@ class _Convolution:
 
     def widen(self, narrow: Value, shape: Shape) -> Value:
         reach = zip(shape[2:], narrow.shape[2:], self._steps, self._spans, strict=True)
-        spare = [divmod(size - (count - 1) * step - span, step) for size, count, step, span in reach]
+        spare = [
+            divmod(size - (count - 1) * step - span, step) for size, count, step, span in reach
+        ]
         # ONNX Runtime wants an output padding below the stride; more windows of zeros give the rest.
         narrow = self.g.pad(narrow, [(0, 0), (0, 0), *((0, windows) for windows, _ in spare)])
         extra = tuple(rest for _, rest in spare)

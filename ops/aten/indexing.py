@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.graph import broadcast, inverse
 from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, decomposes, lowers
 

@@ -12,6 +12,8 @@ from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, lowers
 from poptorch_like.ops.taps import Taps, apply_to_last_axes
 
+_SMALL_IMAGE = 128  # In height plus width.
+
 
 class _Axis:
     """`size` entries that become `count`. Positions are rounded as torch rounds them."""
@@ -38,9 +40,14 @@ class _Axis:
 
 
 def _nearest(axis: _Axis) -> Taps:
+    return axis.taps((axis.results * axis.step).float())
+
+
+def _nearest_snapped(axis: _Axis) -> Taps:
+    """torch's gradients, and its small images, drop the factor if the size stays or doubles."""
     if axis.count in (axis.size, 2 * axis.size):
         return axis.taps(axis.results // (axis.count // axis.size))
-    return axis.taps((axis.results * axis.step).float())
+    return _nearest(axis)
 
 
 def _nearest_exact(axis: _Axis) -> Taps:
@@ -102,6 +109,8 @@ def _maps(
 def _resize(method: Method, g: Lowering, x: Value, counts: list[int], *options: Any) -> Value:
     if not x.dtype.is_floating_point and method not in (_nearest, _nearest_exact):
         raise Unsupported("torch interpolates integers in fixed point; convert the image to float")
+    if method is _nearest and len(counts) == 2 and sum(counts) <= _SMALL_IMAGE:
+        method = _nearest_snapped
     maps = _maps(method, x, x.shape, counts, options)
     return apply_to_last_axes(g, g.cast(x, compute_type(x.dtype)), maps)
 
@@ -109,6 +118,7 @@ def _resize(method: Method, g: Lowering, x: Value, counts: list[int], *options: 
 def _resize_backward(
     method: Method, g: Lowering, grad: Value, counts: list[int], sizes: list[int], *options: Any
 ) -> Value:
+    method = _nearest_snapped if method is _nearest else method
     maps = [taps.adjoint() for taps in _maps(method, grad, sizes, counts, options)]
     return apply_to_last_axes(g, g.cast(grad, compute_type(grad.dtype)), maps)
 

@@ -78,7 +78,11 @@ def _masked_write(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
 
 @stands_in_for(torch.index_put, torch.index_put_, Tensor.index_put, Tensor.index_put_)
 def index_put(
-    function: Callable[..., Any], input: Tensor, indices: Any, values: Tensor, accumulate: bool = False
+    function: Callable[..., Any],
+    input: Tensor,
+    indices: Any,
+    values: Tensor,
+    accumulate: bool = False,
 ) -> Any:
     if not _is_masked_write(indices, values):
         return function(input, indices, values, accumulate)

@@ -35,11 +35,15 @@ class Probe(torch.nn.Module):
         )
 
     def forward(self, *inputs):
-        shifted = (x + self.shifts[str(i)] if str(i) in self.shifts else x for i, x in enumerate(inputs))
+        shifted = (
+            x + self.shifts[str(i)] if str(i) in self.shifts else x for i, x in enumerate(inputs)
+        )
         filled = [next(shifted) if torch.is_tensor(x) else x for x in self.leaves]
         args, kwargs = pytree.tree_unflatten(filled, self.spec)
         results = [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if x is not None]
-        terms = (x.flatten() @ torch.arange(x.numel()).cos() for x in results if x.is_floating_point())
+        terms = (
+            x.flatten() @ torch.arange(x.numel()).cos() for x in results if x.is_floating_point()
+        )
         return *results, poptorch.identity_loss(sum(terms), "none")
 
 
@@ -49,7 +53,8 @@ def _sgd(model):
 
 def _build(info, sample, training):
     made = sample.constructor_input
-    probe = Probe(info.module_cls(*made.args, **made.kwargs), sample.forward_input).train(training)
+    module = info.module_cls(*made.args, **made.kwargs).float()
+    probe = Probe(module, sample.forward_input).train(training)
     if isinstance(probe.module, torch.nn.modules.lazy.LazyModuleMixin):
         probe(*probe.inputs)
     return probe
@@ -80,7 +85,9 @@ def _judge(model, training):
                 assert ours[key].shape == wanted.shape, f"{key} has shape {ours[key].shape}"
                 continue
             largest = wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
-            close = {"rtol": 1e-4, "atol": 2e-5 * max(largest, 1)} if wanted.is_floating_point() else {}
+            close = (
+                {"rtol": 1e-4, "atol": 2e-5 * max(largest, 1)} if wanted.is_floating_point() else {}
+            )
             assert_close(ours[key], wanted, equal_nan=True, msg=f"{key}: {{}}".format, **close)
     except AssertionError as error:
         return Outcome(Status.WRONG, " ".join(str(error).split()))
