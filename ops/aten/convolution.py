@@ -46,7 +46,7 @@ class _Convolution:
         spare = [
             divmod(size - (count - 1) * step - span, step) for size, count, step, span in reach
         ]
-        # ONNX Runtime wants an output padding below the stride; more windows of zeros give the rest.
+        # ONNX Runtime wants an output padding below the stride. Zero windows give the rest.
         narrow = self.g.pad(narrow, [(0, 0), (0, 0), *((0, windows) for windows, _ in spare)])
         extra = tuple(rest for _, rest in spare)
         return self._node("ConvTranspose", [narrow, self.weight], shape, output_padding=extra)

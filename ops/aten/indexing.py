@@ -120,7 +120,7 @@ def running_count(g: Lowering, x: Value) -> Value:
 
 
 def _placed(g: Lowering, values: Value, mask: Value, rest: int) -> Value:
-    """`values` with the axes of `mask` in place of the one, before the last `rest`, that it fills."""
+    """`values`, with their axis before the last `rest` spread over the true places of `mask`."""
     axis = values.rank - rest - 1
     if axis < 0:
         return values

@@ -96,9 +96,9 @@ def ctc_loss(
         or reduction not in _REDUCTIONS
     ):
         raise Error(
-            f"ctc_loss got log_probs of shape {list(log_probs.shape)}, {len(frames)} input lengths, "
+            f"ctc_loss got log_probs {list(log_probs.shape)}, {len(frames)} input lengths, "
             f"{len(counts)} target lengths, blank={blank} and reduction={reduction!r}.",
-            fix="Pass log_probs as [time, batch, classes], one length of each kind for each sample, "
+            fix="Pass log_probs as [time, batch, classes], two lengths for each sample, "
             "a blank that is a class, and the reduction none, mean or sum.",
         )
     if targets.ndim == 1 and log_probs.ndim == 2:

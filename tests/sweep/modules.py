@@ -27,8 +27,9 @@ class Probe(torch.nn.Module):
     def __init__(self, module, call):
         super().__init__()
         self.module = module
-        self.leaves, self.spec = pytree.tree_flatten((call.args, call.kwargs))
-        tensors = [x for x in self.leaves if torch.is_tensor(x)]
+        leaves, self.spec = pytree.tree_flatten((call.args, call.kwargs))
+        tensors = [x for x in leaves if torch.is_tensor(x)]
+        self.leaves = [... if torch.is_tensor(x) else x for x in leaves]
         self.inputs = [x.detach() for x in tensors]
         self.shifts = torch.nn.ParameterDict(
             {str(i): torch.zeros_like(x) for i, x in enumerate(tensors) if x.requires_grad}
@@ -38,7 +39,7 @@ class Probe(torch.nn.Module):
         shifted = (
             x + self.shifts[str(i)] if str(i) in self.shifts else x for i, x in enumerate(inputs)
         )
-        filled = [next(shifted) if torch.is_tensor(x) else x for x in self.leaves]
+        filled = [next(shifted) if x is ... else x for x in self.leaves]
         args, kwargs = pytree.tree_unflatten(filled, self.spec)
         results = [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if x is not None]
         terms = (
