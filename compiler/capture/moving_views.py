@@ -5,6 +5,7 @@ gathered again when its base does.
 """
 
 import collections
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, fx
 
 from poptorch_like.compiler.capture import internals
 from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
-from poptorch_like.ops.registry import aten
+from poptorch_like.ops.registry import STAND_INS, aten
 from poptorch_like.options.errors import Error
 
 _SIGNS = {aten.add: 1, aten.sub: -1}
@@ -73,7 +74,8 @@ class MovingViews:
             elif widths[i] and self._varies(part) and part.dim() == 0:
                 x, parts[i] = self._window(x, axis, part.reshape(1)), 0
             axis += widths[i]
-        return function(x, key if x is base else tuple(parts), *value)
+        call = STAND_INS.get(function, operator.call)
+        return call(function, x, key if x is base else tuple(parts), *value)
 
     def _narrow(
         self, function: Callable[..., Any], input: Tensor, dim: int, start: Any, length: Any
