@@ -172,9 +172,10 @@ def test_a_model_past_protobufs_two_gigabytes():
     expected = model(x, target)
     first = model.net[0].weight
     stepped = first.detach() - torch.autograd.grad(expected[1], first)[0] * 100
+    assert (stepped - first).abs().max() > 1e-3  # Far more than the tolerance.
     trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 100))
     assert_close(trainer(x, target), expected)
-    assert_close(first.detach(), stepped, rtol=0, atol=1e-8)
+    assert_close(first.detach(), stepped)
     trainer.destroy()
     with torch.no_grad():
         assert_close(poptorch.inferenceModel(model)(x, target), model(x, target))

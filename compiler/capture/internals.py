@@ -72,7 +72,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def schema(op: Any) -> torch.FunctionSchema:
-    return op._schema  # type: ignore[no-any-return]
+    return op._schema
 
 
 @functools.cache

@@ -98,7 +98,7 @@ class MovingViews:
         return self._window(x, axis, start + torch.arange(0, length, step))
 
     def _window(self, x: Tensor, axis: int, places: Tensor) -> Tensor:
-        key = (*[slice(None)] * axis, places.to(torch.int64, copy=True))
+        key: tuple[Any, ...] = (*[slice(None)] * axis, places.to(torch.int64, copy=True))
         self._windows.append(_Window(x, key, x[key], self._recorder.memory.version(x)))
         return self._windows[-1].copy
 

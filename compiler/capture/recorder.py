@@ -205,7 +205,7 @@ class Recorder(internals.DispatchMode):
         """torch asks this only to raise an error, so the answer is yes, checked on every run."""
         with self:
             aten._assert_async.msg(condition.all(), "A check of a tensor's values failed")
-            return aten.ones.default([], dtype=torch.bool)  # type: ignore[no-any-return]
+            return aten.ones.default([], dtype=torch.bool)
 
     def _skip(self, op: Any, named: dict[str, Any], reason: str) -> Any:
         """Note `op` as missing, and go on with results of some likely shape."""

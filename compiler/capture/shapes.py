@@ -54,7 +54,7 @@ def _depends_only_on_layouts(op: Any) -> bool:
     return op.namespace == "aten" and op is not aten.as_strided.default and not schemas.written(op)
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.storage_offset()
     if isinstance(value, list | tuple):

@@ -87,7 +87,7 @@ def _referents(item: Any) -> Iterable[Any]:
     if type(item) is functools.partial:
         return item.func, *item.args, *item.keywords.values()
     if issubclass(type(item), tuple):
-        return item[:_MOST_ITEMS]  # type: ignore[no-any-return]
+        return item[:_MOST_ITEMS]
     return [vars(item)] if type(item).__dictoffset__ else []
 
 

@@ -17,7 +17,7 @@ def set_data(function: Callable[..., Any], tensor: Tensor, value: Tensor) -> Non
     context.running().note_new_memory(tensor)
 
 
-@stands_in_for(Tensor.ipu)
+@stands_in_for(Tensor.ipu)  # type: ignore[attr-defined]
 def ipu(_function: Callable[..., Any], tensor: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return tensor
 

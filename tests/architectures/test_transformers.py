@@ -101,6 +101,7 @@ MODELS = {
     "roberta": (hf.RobertaForSequenceClassification, ENCODER | {"pad_token_id": 0}, text_to_class),
     "bart": (hf.BartForConditionalGeneration, SEQ2SEQ, text_to_text),
     "mistral": (hf.MistralForCausalLM, DECODER | {"sliding_window": 3}, text_to_itself),
+    "mixtral": (hf.MixtralForCausalLM, DECODER | {"num_local_experts": 3}, text_to_itself),
     "swin": (
         hf.SwinForImageClassification,
         {"image_size": 16, "patch_size": 2, "embed_dim": 8, "window_size": 2}
