@@ -8,14 +8,16 @@ import torch
 
 from poptorch_like.options.enums import ConnectionType, OutputMode
 from poptorch_like.options.errors import Error
-from poptorch_like.options.group import OptionGroup, checked, positive, require
+from poptorch_like.options.group import checked, positive, require
+from poptorch_like.options.parallel import ParallelOptions
+from poptorch_like.options.precision import PrecisionOptions
 from poptorch_like.options.settings import Settings
 from poptorch_like.options.training import TrainingOptions
 
 _OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
 
 
-class Options(OptionGroup):
+class Options(ParallelOptions):
     """Settings for `trainingModel`, `inferenceModel` and `DataLoader`. Setters chain."""
 
     def __init__(self) -> None:
@@ -32,6 +34,8 @@ class Options(OptionGroup):
             source_location_excludes=[],
         )
         self.Training = TrainingOptions()
+        self.Precision = PrecisionOptions()
+        self.enableExecutableCaching(os.environ.get("POPTORCH_CACHE_DIR") or None)
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(_OLD_NAMES.get(name, name))
@@ -78,6 +82,11 @@ class Options(OptionGroup):
         require(listed, "useDevices needs at least one device, such as ['cpu']")
         names = [str(checked("useDevices", name, str, torch.device)) for name in listed]
         return self._store(devices=names)
+
+    def enableExecutableCaching(self, path: str | os.PathLike[str] | None) -> Self:
+        """Keep compiled executables in this folder. None turns the cache off."""
+        checked("enableExecutableCaching", path, str, os.PathLike, type(None))
+        return self._store(cache_dir=None if path is None else os.fspath(path))
 
     def useIpuModel(self, use_model: bool) -> Self:
         """True runs on the CPU, whatever the environment says."""
@@ -157,6 +166,9 @@ class Options(OptionGroup):
             mean_strategy=group.meanAccumulationAndReplicationReductionStrategy,
             devices=self._device_names(),
             source_excludes=tuple(self.source_location_excludes),
+            precision=self.Precision._settings(group),
+            parallel=self._parallel_settings(),
+            cache_dir=self.cache_dir,
         )
 
     def _device_names(self) -> tuple[str, ...] | None:

@@ -1,8 +1,10 @@
 """The immutable snapshot of `Options` that the compiler and the runtime see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from poptorch_like.options.enums import MeanReductionStrategy, OutputMode, ReductionType
+from poptorch_like.options.parallel import ParallelSettings
+from poptorch_like.options.precision import PrecisionSettings
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Settings:
     devices: tuple[str, ...] | None = None
     """None leaves the choice to the runtime."""
     source_excludes: tuple[str, ...] = ()
+    precision: PrecisionSettings = field(default_factory=PrecisionSettings)
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    cache_dir: str | None = None
 
     @property
     def micro_batches(self) -> int:

@@ -1,5 +1,8 @@
 """PopTorch's API without an IPU: whole training steps, compiled for ONNX Runtime."""
 
+import importlib.util
+from typing import Any
+
 from poptorch_like import enums, optim, poptorch_core, testing
 from poptorch_like._version import __version__
 from poptorch_like.compiler.capture.extension import register_decomposition, register_lowering
@@ -86,3 +89,22 @@ __all__ = [
     "testing",
     "trainingModel",
 ]
+
+_SUBMODULES = ("apex", "autocasting", "compat", "functional", "profiling", "torch_core")
+_FACES = ("precision", "parallel", "executables", "operations")
+
+
+def __getattr__(name: str) -> Any:
+    """The companion APIs load on first use."""
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for face in _FACES:
+        if (
+            not name.startswith("_")
+            and name not in _FACES
+            and importlib.util.find_spec(f"{__name__}.{face}")
+        ):
+            module = importlib.import_module(f"{__name__}.{face}")
+            if name in module.__all__:
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,13 +13,12 @@ from poptorch_like.compiler.executable import (
     POSITION,
     Executable,
     Place,
-    Result,
     Role,
     Task,
     Tuned,
 )
 from poptorch_like.options.errors import Error, IndexOutOfRangeError, RecoverableError
-from poptorch_like.runtime import store
+from poptorch_like.runtime import store, transfer
 from poptorch_like.runtime.devices import Device
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
@@ -29,8 +28,9 @@ class Runner:
     """Owns the sessions, and the memory of every slot that is not state."""
 
     def __init__(
-        self, executable: Executable, programs: Mapping[str, Tuned], device: Device
+        self, executable: Executable, programs: Mapping[str, Tuned], devices: Sequence[Device]
     ) -> None:
+        device = devices[0]
         self._executable, self._programs, self._device = executable, programs, device
         self._sessions = {name: device.session(p) for name, p in programs.items() if p.outputs}
         with torch.inference_mode(False):
@@ -42,8 +42,8 @@ class Runner:
                 if slot.role in _OWN
             }
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
-        self._inputs = [_joined(self._memory[name]) for name in executable.inputs]
-        self._results = [self._collector(result) for result in executable.results]
+        self._inputs = [transfer.feeder(self._memory[name]) for name in executable.inputs]
+        self._results = [transfer.collector(self._memory[r.slot], r) for r in executable.results]
         self._fault = self._memory[FAULT]
         self._numbers: Mapping[str, float] = {}
         self._runs: list[Callable[[], None]] = []
@@ -92,8 +92,8 @@ class Runner:
         """One call. Whatever stops it, the state stands at its last whole update."""
         for item in self._shadowed:
             item.upload_if_changed()
-        for staged, given in zip(self._inputs, inputs, strict=True):
-            staged.copy_(given.detach() if given.requires_grad else given)
+        for feed, given in zip(self._inputs, inputs, strict=True):
+            feed(given.detach() if given.requires_grad else given)
         self._device.synchronize()
         try:
             for run in self._runs:
@@ -108,7 +108,7 @@ class Runner:
         if fault:
             raise fault
         for index, slot in self._executable.written_inputs.items():
-            inputs[index].detach().copy_(_joined(self._memory[slot]))
+            inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
         return [collect() for collect in self._results]
 
     def _take_fault(self) -> Error | None:
@@ -141,19 +141,6 @@ class Runner:
                     values[place, kind.shape] = ort.OrtValue.from_dlpack(tensor.view(kind.shape))
                 bind(port, values[place, kind.shape])
         return functools.partial(session.run_with_iobinding, binding)
-
-    def _collector(self, result: Result) -> Callable[[], Tensor]:
-        rows = self._memory[result.slot]
-        if result.summed:
-            grouped = rows.unflatten(0, (-1, result.pieces))
-            return lambda: _joined(grouped.sum(0, dtype=rows.dtype)).cpu()
-        kept = _joined(rows[: result.pieces])
-        return kept.clone if kept.is_cpu else kept.cpu
-
-
-def _joined(rows: Tensor) -> Tensor:
-    """Rows concatenated on their first dimension. Several scalars make a vector."""
-    return rows[0] if len(rows) == 1 else rows.flatten(0, min(rows.ndim - 1, 1))
 
 
 def _translated(error: RuntimeError) -> Error:

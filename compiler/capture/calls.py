@@ -17,12 +17,13 @@ from poptorch_like.compiler.capture.weights import Weights
 from poptorch_like.ops.marks import LOSS_FUNCTIONS
 from poptorch_like.ops.registry import STAND_INS
 from poptorch_like.options.errors import SourceLine
+from poptorch_like.options.settings import Settings
 
 
 class Calls(TorchFunctionMode):
     """Swaps in stand-ins and records loss marks. It is the `TraceContext` of a model's trace."""
 
-    def __init__(self, recorder: Recorder, weights: Weights) -> None:
+    def __init__(self, recorder: Recorder, weights: Weights, settings: Settings) -> None:
         super().__init__()
         self.recorder, self.weights = recorder, weights
         self.marks: list[LossMark] = []

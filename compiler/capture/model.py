@@ -55,11 +55,11 @@ class Capture:
 def capture(subject: Subject, settings: Settings) -> Capture:
     """Run the model once without data. The model and the globals are left as they were."""
     paths = {id(module): path for path, module in subject.root.named_modules()}
-    recorder = Recorder(Origins(paths, settings.source_excludes))
+    recorder = Recorder(Origins(paths, settings))
     with clean_slate(), contextlib.ExitStack() as undo:
         inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
         weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
-        calls = Calls(recorder, weights)
+        calls = Calls(recorder, weights, settings)
         try:
             with _recording(calls):
                 structure, outputs = _run(subject, inputs, calls, settings.training)

@@ -11,6 +11,7 @@ from poptorch_like.compiler.capture import internals
 from poptorch_like.ops.ir import Origin
 from poptorch_like.options.errors import SourceLine
 from poptorch_like.options.log import OWN_FOLDERS
+from poptorch_like.options.settings import Settings
 
 _LIBRARIES = (
     *OWN_FOLDERS,
@@ -22,9 +23,9 @@ _LIBRARIES = (
 class Origins:
     """A backward operation has the origin of the forward one that it differentiates."""
 
-    def __init__(self, paths: Mapping[int, str], excludes: tuple[str, ...]) -> None:
+    def __init__(self, paths: Mapping[int, str], settings: Settings) -> None:
         self._paths = paths
-        self._excludes = excludes
+        self._excludes = settings.source_excludes
         self._forward: dict[int, Origin] = {}
 
     def here(self) -> Origin:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from poptorch_like.executor import precision_report, stage_report
 from poptorch_like.executor.variant import Variant
 from poptorch_like.options.settings import Settings
 
@@ -46,4 +47,5 @@ def summarize(variant: Variant, settings: Settings, count: int) -> Report:
             f"kernels; activations {size(program.activation_bytes)}",
             "  " + ", ".join(f"{op} {number}" for op, number in counts.items()),
         ]
+    lines += precision_report.lines(variant) + stage_report.lines(variant)
     return Report("\n".join(lines))

@@ -11,6 +11,7 @@ from poptorch_like.compiler.capture.model import Capture, Subject, capture
 from poptorch_like.compiler.capture.nest import Nest
 from poptorch_like.compiler.capture.weights import Outside
 from poptorch_like.compiler.executable import Executable, Tuned
+from poptorch_like.compiler.placement import place
 from poptorch_like.compiler.step import build_executable
 from poptorch_like.compiler.tune import tune
 from poptorch_like.executor import arguments, hooks
@@ -48,7 +49,7 @@ class Variant:
         """The runner, started if need be, and bound to the state of `survey`."""
         if self.runner is None:
             self.runner, self.bound_to = (
-                Runner(self.executable, self.programs, self.devices[0]),
+                Runner(self.executable, self.programs, self.devices),
                 None,
             )
         if self.bound_to is not survey:
@@ -95,7 +96,7 @@ def compile_variant(
     subject = Subject(root, call, inputs, survey.weights, trained, state.model.attributes())
     with hooks.around_trace():
         captured = capture(subject, settings)
-    executable = _build(captured, survey, settings)
+    executable = place(_build(captured, survey, settings), settings, len(devices))
     programs = tune(executable.programs, devices[0].provider, devices[0].threads)
     seconds, outside = time.perf_counter() - start, captured.outside
     watches: list[ItemWatch | MemoryWatch] = []
