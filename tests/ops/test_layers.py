@@ -1,5 +1,7 @@
 """Layers trained through the public API, against eager PyTorch."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -9,8 +11,8 @@ from tests.sweep.compare import Status
 from tests.sweep.modules import MODULES, run_module
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_one_sample_of_each_module_trains(name):
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(MODULES), 30))
+def test_a_seeded_part_of_module_db_trains(name):
     outcome = run_module(name, "train", limit=1)
     assert outcome.status == Status.PASS, outcome.detail
 

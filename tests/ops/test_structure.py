@@ -126,6 +126,25 @@ def test_matches_eager(case):
     assert outcome.status == Status.PASS, outcome.detail
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        partial(torch.topk, k=40),
+        partial(torch.kthvalue, k=40, keepdim=True),
+        partial(torch.mode, keepdim=True),
+        torch.sort,
+    ],
+    ids=["topk", "kthvalue", "mode", "sort"],
+)
+def test_tied_indices_are_distinct_and_hold_the_values(pick):
+    """torch leaves open which of several equal entries it names."""
+    x = torch.randint(4, (3, 100))
+    values, places = poptorch.inferenceModel(Call(pick, [x], {}, backward=False))(x)
+    assert values.equal(pick(x).values)
+    assert values.equal(x.gather(1, places))
+    assert places.sort().values.diff().all()
+
+
 X = torch.ones(3)
 BAD_DATA = {
     "take": (X.take, tensor([2]), tensor([-4]), "out of range"),
