@@ -1,10 +1,14 @@
 """The base of `Options` and its groups: named values that can be read, written and frozen."""
 
+import builtins
 import copy
-from collections.abc import Iterator
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar, cast
 
 from poptorch_like.options.log import warn
+
+Setter = TypeVar("Setter", bound=Callable[..., Any])
 
 
 def require(condition: object, message: str) -> None:
@@ -27,13 +31,27 @@ def positive(name: str, value: int) -> int:
     return value
 
 
+def hint(setter: Setter) -> Setter:
+    """Mark a setter that changes no result. Its use is recorded, for `summary()` to report."""
+
+    @functools.wraps(setter)
+    def recording(group: "OptionGroup", *args: Any, **kwargs: Any) -> Any:
+        result = setter(group, *args, **kwargs)
+        group._hints.add(setter.__name__)
+        return result
+
+    vars(recording)["is_hint"] = True
+    return cast(Setter, recording)
+
+
 class OptionGroup:
     """Values that are attributes too. A value keeps the type of its default."""
 
     _values: dict[str, Any]
+    _hints: "builtins.set[str]"
 
     def __init__(self, **defaults: Any) -> None:
-        vars(self).update(_values=defaults, _frozen=False, _used=False)
+        vars(self).update(_values=defaults, _hints=set(), _frozen=False, _used=False)
 
     def __getattr__(self, name: str) -> Any:
         values = vars(self).get("_values", {})
@@ -98,6 +116,12 @@ class OptionGroup:
         yield self
         for group in self._groups().values():
             yield from group._tree()
+
+    def _hint_names(self) -> list[str]:
+        """The hints that were set, here and in the groups."""
+        groups = self._groups().items()
+        inner = [f"{name}.{each}" for name, group in groups for each in group._hint_names()]
+        return sorted(self._hints) + inner
 
     def _mark_used(self) -> None:
         for group in self._tree():

@@ -1,14 +1,17 @@
 """`Options`: what a user asks of an executor, in PopTorch's chainable spelling."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 
-from poptorch_like.options.enums import ConnectionType, OutputMode
+from poptorch_like.options.debugging import DebuggingOptions
+from poptorch_like.options.enums import ConnectionType, OutputMode, SyncPattern
 from poptorch_like.options.errors import Error
-from poptorch_like.options.group import checked, positive, require
+from poptorch_like.options.group import checked, hint, positive, require
+from poptorch_like.options.hints import JitOptions, PopartOptions, TensorLocationOptions
 from poptorch_like.options.parallel import ParallelOptions
 from poptorch_like.options.precision import PrecisionOptions
 from poptorch_like.options.settings import Settings
@@ -17,7 +20,7 @@ from poptorch_like.options.training import TrainingOptions
 _OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
 
 
-class Options(ParallelOptions):
+class Options(DebuggingOptions, ParallelOptions):
     """Settings for `trainingModel`, `inferenceModel` and `DataLoader`. Setters chain."""
 
     def __init__(self) -> None:
@@ -28,11 +31,15 @@ class Options(ParallelOptions):
             output_return_period=1,
             connection_type=ConnectionType.Always,
             broadcast_buffers=True,
-            log_cycle_count=False,
             strict=False,
             relax_optimizer_checks=False,
-            source_location_excludes=[],
+            auto_round_num_ipus=False,
+            available_memory_proportion={},
+            sync_pattern=SyncPattern.Full,
         )
+        self.Jit = JitOptions()
+        self.TensorLocations = TensorLocationOptions()
+        self._Popart = PopartOptions()
         self.Training = TrainingOptions()
         self.Precision = PrecisionOptions()
         self.enableExecutableCaching(os.environ.get("POPTORCH_CACHE_DIR") or None)
@@ -97,6 +104,16 @@ class Options(ParallelOptions):
         checked("connectionType", connection_type, ConnectionType)
         return self._store(connection_type=connection_type)
 
+    def useOfflineIpuTarget(self, ipu_version: int = 2) -> Self:
+        """Compile and export, but never run. Every `ipu_version` gives the same programs."""
+        checked("useOfflineIpuTarget", ipu_version, int)
+        return self._store(connection_type=ConnectionType.Never, ipu_version=ipu_version)
+
+    def useIpuId(self, ipu_id: int) -> Self:
+        """Run on the GPU of this number, if there is one. `useDevices` outranks it."""
+        require(checked("useIpuId", ipu_id, int) >= 0, f"useIpuId counts from 0, got {ipu_id}")
+        return self._store(ipu_id=ipu_id)
+
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> Self:
         """Either way each replica keeps its own buffers, and the host sees replica 0's."""
         return self._store(broadcast_buffers=checked("broadcastBuffers", broadcast_buffers, bool))
@@ -105,10 +122,6 @@ class Options(ParallelOptions):
         """Name the buffers that `copyNamedBuffersToDevice` uploads."""
         checked("updatableNamedBuffers", buffers, list, tuple)
         return self._store(updatable_named_buffers=list(buffers))
-
-    def logCycleCount(self, log_cycle_count: bool) -> Self:
-        """Time each run, for `cycleCount`."""
-        return self._store(log_cycle_count=checked("logCycleCount", log_cycle_count, bool))
 
     def strictMode(self, strict: bool = True) -> Self:
         """Raise where PopTorch would: changed arguments are an error, not a recompile."""
@@ -119,15 +132,30 @@ class Options(ParallelOptions):
         checked("relaxOptimizerAttributesChecks", relax, bool)
         return self._store(relax_optimizer_checks=relax)
 
-    def sourceLocationExcludes(self, excludes: list[str]) -> Self:
-        """Skip files whose path holds one of these when an error names the user's line."""
-        checked("sourceLocationExcludes", excludes, list, tuple)
-        parts = [checked("sourceLocationExcludes", part, str) for part in excludes]
-        return self._store(source_location_excludes=parts)
+    @hint
+    def autoRoundNumIPUs(self, auto_round_num_ipus: bool = True) -> Self:
+        """Reserve a power of two of IPUs."""
+        checked("autoRoundNumIPUs", auto_round_num_ipus, bool)
+        return self._store(auto_round_num_ipus=auto_round_num_ipus)
 
-    def appendToLocationExcludes(self, *excludes: str) -> Self:
-        """Add to `sourceLocationExcludes`."""
-        return self.sourceLocationExcludes([*self.source_location_excludes, *excludes])
+    @hint
+    def setAvailableMemoryProportion(self, available_memory_proportion: dict[str, float]) -> Self:
+        """Limit the scratch memory of each IPU, as in `{"IPU0": 0.3}`."""
+        name, shares = "setAvailableMemoryProportion", {}
+        for key, share in checked(name, available_memory_proportion, dict).items():
+            require(re.fullmatch(r"IPU\d+", str(key)), f"{name} needs keys like IPU0, got {key!r}")
+            shares[int(key.removeprefix("IPU"))] = checked(name, share, float, int)
+        return self._store(available_memory_proportion=shares)
+
+    @hint
+    def syncPattern(self, sync_pattern: SyncPattern) -> Self:
+        """How IPUs synchronise."""
+        return self._store(sync_pattern=checked("syncPattern", sync_pattern, SyncPattern))
+
+    @hint
+    def enableStableNorm(self, enabled: bool) -> Self:
+        """Norms are always computed in the stable way."""
+        return self._store(stable_norm=checked("enableStableNorm", enabled, bool))
 
     def _resolved(self, training: bool) -> Self:
         """A frozen copy whose output mode is the wrapper's default, if none was chosen."""
@@ -149,11 +177,13 @@ class Options(ParallelOptions):
         self._check_wrapper(training)
         iterations = positive("deviceIterations", self.device_iterations)
         period = self.output_return_period if self.output_mode == OutputMode.EveryN else 1
-        if iterations % positive("The EveryN return period", period):
-            raise Error(
-                f"The EveryN period {period} does not divide deviceIterations({iterations}).",
-                fix="Choose a period that divides it.",
-            )
+        anchors = self._anchors(self.output_mode, period)
+        for each in (period, *(anchor.output_period for anchor in anchors)):
+            if iterations % positive("The EveryN return period", each):
+                raise Error(
+                    f"The EveryN period {each} does not divide deviceIterations({iterations}).",
+                    fix="Choose a period that divides it.",
+                )
         group = self.Training
         return Settings(
             training=training,
@@ -168,8 +198,18 @@ class Options(ParallelOptions):
             source_excludes=tuple(self.source_location_excludes),
             precision=self.Precision._settings(group),
             parallel=self._parallel_settings(),
+            anchors=anchors,
+            synthetic_data=self.synthetic_data,
+            module_namescope=self.module_namescope,
             cache_dir=self.cache_dir,
+            profile_dir=self._profile_dir(),
+            model_name=self._values.get("model_name", "training" if training else "inference"),
+            hints=tuple(self._hint_names()),
         )
+
+    def _hint_names(self) -> list[str]:
+        is_idle = self.exists("ipu_id") and self._device_names() != (f"cuda:{self.ipu_id}",)
+        return ["useIpuId"] * is_idle + super()._hint_names()
 
     def _device_names(self) -> tuple[str, ...] | None:
         if self.exists("devices"):
@@ -177,5 +217,7 @@ class Options(ParallelOptions):
         switches = ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")
         if self._values.get("use_model", any(os.environ.get(name) == "1" for name in switches)):
             return ("cpu",)
+        if self.exists("ipu_id") and self.ipu_id < torch.cuda.device_count():
+            return (f"cuda:{self.ipu_id}",)
         listed = os.environ.get("POPTORCH_DEVICES", "").replace(",", " ").split()
         return tuple(listed) or None

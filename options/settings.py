@@ -1,15 +1,25 @@
 """The immutable snapshot of `Options` that the compiler and the runtime see."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from poptorch_like.options.enums import MeanReductionStrategy, OutputMode, ReductionType
 from poptorch_like.options.parallel import ParallelSettings
 from poptorch_like.options.precision import PrecisionSettings
 
 
+class Anchor(NamedTuple):
+    """A tensor that the user wants to read after each call."""
+
+    short_name: str
+    long_name: str
+    output_mode: OutputMode
+    output_period: int
+
+
 @dataclass(frozen=True)
 class Settings:
-    """Validated options, with every default resolved."""
+    """Validated options, with every default resolved. Equal settings give equal programs."""
 
     training: bool
     device_iterations: int = 1
@@ -21,10 +31,18 @@ class Settings:
     mean_strategy: MeanReductionStrategy = MeanReductionStrategy.Post
     devices: tuple[str, ...] | None = None
     """None leaves the choice to the runtime."""
-    source_excludes: tuple[str, ...] = ()
+    source_excludes: tuple[str, ...] = field(default=(), compare=False)
     precision: PrecisionSettings = field(default_factory=PrecisionSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
-    cache_dir: str | None = None
+    anchors: tuple[Anchor, ...] = ()
+    synthetic_data: bool = False
+    module_namescope: bool = True
+    cache_dir: str | None = field(default=None, compare=False)
+    profile_dir: str | None = field(default=None, compare=False)
+    """None turns profiling off."""
+    model_name: str = field(default="inference", compare=False)
+    hints: tuple[str, ...] = field(default=(), compare=False)
+    """The hints that were set, as in "TensorLocations.numIOTiles"."""
 
     @property
     def micro_batches(self) -> int:

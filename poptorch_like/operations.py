@@ -1,0 +1,5 @@
+"""The `poptorch.*` operations and helpers that the package exports on first use."""
+
+from poptorch_like.options.hints import TensorLocationSettings
+
+__all__ = ["TensorLocationSettings"]
