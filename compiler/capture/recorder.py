@@ -217,7 +217,8 @@ class Recorder(internals.DispatchMode):
                 result = schemas.call(op, examples)
         except Exception:
             raise self.refusal() from None
-        return map_tensors(lambda x: self.placeholder("missing", TensorType.of(x)), result)
+        kinds = map_tensors(TensorType.of, result)
+        return map_tensors(lambda k: self.placeholder(f"missing {k}", k), kinds, TensorType)
 
     def _write_through(self, op: Any, named: dict[str, Any]) -> Any:
         targets: list[Tensor] = []

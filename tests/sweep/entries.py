@@ -1,5 +1,6 @@
 """Runs the samples of one OpInfo entry in one mode."""
 
+import functools
 import random
 import warnings
 from unittest import mock
@@ -43,7 +44,10 @@ def run_entry(name, dtype, limit=None):
 
 
 def _run_sample(name, sample, backward):
-    call = (ENTRIES[name].op, (sample.input, *sample.args), sample.kwargs)
+    function = ENTRIES[name].op
+    if name in scope.UNSPECIFIED_TIES and not sample.input.is_floating_point():
+        function = functools.partial(_what_indices_point_at, function)
+    call = (function, (sample.input, *sample.args), sample.kwargs)
     values = not scope.UNINITIALISED.fullmatch(name)
     outcome = compare(*call, backward=backward, values=values)
     if backward and outcome.status == Status.SKIPPED:
@@ -52,6 +56,11 @@ def _run_sample(name, sample, backward):
     if outcome.status == Status.REFUSED and reason and reason in outcome.detail:
         return Outcome(Status.SKIPPED, outcome.detail)
     return outcome
+
+
+def _what_indices_point_at(function, x, k, dim=-1, *args, **kwargs):
+    values, indices = function(x, k, dim, *args, **kwargs)
+    return values, x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
 
 
 def _describe(sample):

@@ -26,6 +26,8 @@ PARTLY_LEFT_OUT = {
     "tensor_split": "reads a tensor's value",
     "nn.functional.one_hot": "reads a tensor's value",
 }
+# Which of several equal entries these point at is unspecified, and integer samples have many.
+UNSPECIFIED_TIES = ("kthvalue", "topk")
 # What these return is whatever the memory held.
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
 
