@@ -14,7 +14,7 @@ _HEAD = """\
 Any torch function compiles if the ATen operators under it do. One that cannot raises
 `poptorch.UnsupportedOpError`, which names the operator, the reason and your line.
 
-`python -m tests.sweep` writes this page. It runs {samples} of each entry in
+`python -m tests.sweep{flag}` wrote this page. It runs {samples} of each entry in
 PyTorch {version}'s OpInfo database through `inferenceModel` and compares with eager PyTorch:
 float32 forward and backward, the other dtypes forward. Random operators are compared in
 distribution, and uninitialised tensors by shape. `name@variant` is a variant of an entry.
@@ -31,6 +31,7 @@ Where results differ from eager on purpose:
 def page(outcomes, limit):
     """`outcomes` maps (entry, dtype) to an outcome."""
     samples = f"up to {limit} samples" if limit else "every sample"
+    flag = f" --samples {limit}" if limit else ""
     version = torch.__version__.partition("+")[0]
     inside = {key: o for key, o in sorted(outcomes.items()) if not scope.left_out(key[0])}
     failing = {key: o for key, o in inside.items() if o.status > Status.PASS}
@@ -39,7 +40,8 @@ def page(outcomes, limit):
     for name, _ in outcomes:
         reasons[scope.left_out(name)].add(name)
     del reasons[None]
-    sections = [_HEAD.format(samples=samples, version=version), totals(inside), "\n## Gaps\n"]
+    head = _HEAD.format(flag=flag, samples=samples, version=version)
+    sections = [head, totals(inside), "\n## Gaps\n"]
     sections += [_gaps(failing), "\n## Left out\n"]
     sections += [f"{_listed(f'- **{why}:** ', names)}" for why, names in sorted(reasons.items())]
     sections += [_listed("- **some arguments, for those reasons:** ", scope.PARTLY_LEFT_OUT)]
