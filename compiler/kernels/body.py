@@ -27,7 +27,7 @@ class Instruction(NamedTuple):
     operands: tuple[int, ...] = ()
     attrs: Mapping[str, Any] = {}
     buffer: Value | None = None
-    index: Index | None = None
+    position: Index | None = None
 
 
 class Body:
@@ -45,7 +45,7 @@ class Body:
             if value.number is not None:
                 found = self._add(Instruction("Number", value.dtype, (), {"number": value.number}))
             elif value in self._stored:
-                found = self._add(Instruction("Load", value.dtype, buffer=value, index=key[1]))
+                found = self._add(Instruction("Load", value.dtype, buffer=value, position=key[1]))
             else:
                 found = self.compute(*key)
             self._known[key] = found
@@ -60,7 +60,7 @@ class Body:
         elif node.op in GATHERS:
             result = self.at(node.inputs[0], self._gathered(node, index))
         elif node.op == "Range":
-            result = self._add(Instruction("Position", value.dtype, index=index))
+            result = self._add(Instruction("Position", value.dtype, position=index))
         else:
             operands = tuple(self.at(x, _operand_position(x, value, index)) for x in node.inputs)
             result = self._add(Instruction(node.op, value.dtype, operands, node.attrs))
@@ -74,7 +74,7 @@ class Body:
         """The stored value behind a chain of views, and the position in it."""
         while value not in self._stored:
             assert value.node is not None
-            value, index = value.node.inputs[0], source_position(value.node, index)
+            index, value = source_position(value.node, index), value.node.inputs[0]
         return value, index
 
     def choice(self, indices: Value, position: Index, size: int) -> Index:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from poptorch_like.ops.ir import Node, Shape
@@ -42,7 +42,7 @@ class Loaded(NamedTuple):
 Atom = Loop | Digit | Loaded
 
 
-class Cut(Exception):  # noqa: N818
+class Cut(Exception):
     """The nest needs a loop of this weight; cut it there and start again."""
 
     def __init__(self, weight: int) -> None:
@@ -73,6 +73,9 @@ class Index(NamedTuple):
             low += min(step, 0) * (atom.size - 1)
             high += max(step, 0) * (atom.size - 1)
         return low, high
+
+    def without(self, loops: Container[Atom]) -> Index:
+        return Index(self.offset, frozenset(term for term in self.terms if term[0] not in loops))
 
     def split(self, size: int) -> tuple[Index, Index]:
         """The quotient and the remainder by `size`."""

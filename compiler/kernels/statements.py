@@ -86,9 +86,9 @@ class Statement:
 
         self.cuts, loops, (body, index) = with_cuts({1, self.size}, attempt)
         loads = [
-            (i.buffer, i.index)
+            (i.buffer, i.position)
             for i in body.instructions
-            if i.buffer is not None and i.index is not None
+            if i.buffer is not None and i.position is not None
         ]
         self._note(loops, index, loads)
         weights = (

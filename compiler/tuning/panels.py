@@ -32,7 +32,7 @@ def _strides(x: Value) -> list[tuple[Loop, int]] | None:
     def locate(index: Index) -> Index:
         value = x
         while value.node is not None and value.node.op in VIEWS:
-            value, index = value.node.inputs[0], source_position(value.node, index)
+            index, value = source_position(value.node, index), value.node.inputs[0]
         return index
 
     _, loops, index = with_cuts({x.numel, *contiguous_strides(x.shape)}, locate)

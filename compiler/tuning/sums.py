@@ -10,9 +10,11 @@ def join_sums(graph: Graph) -> Graph:
     sole = sole_users(graph)
     terms: dict[Value, list[Node]] = {}
     for node in graph.nodes:
-        parts = [x for x in node.inputs if x in sole and x.shape == node.output.shape and x.node]
+        parts = [
+            x.node for x in node.inputs if x.node and x in sole and x.shape == node.output.shape
+        ]
         if node.op == "Add" and len(parts) == 2:
-            terms[node.output] = [t for x in parts for t in terms.pop(x, None) or [x.node] if t]
+            terms[node.output] = [t for part in parts for t in terms.pop(part.output, [part])]
     operands: dict[Node, list[Value]] = {}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:

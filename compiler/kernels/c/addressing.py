@@ -74,13 +74,10 @@ class Addressing:
             return f"(t / {atom.weight // self.share} % {atom.size})"
         return f"i{self.loops.index(atom)}"
 
-    def call(self, inside: Container[Loop], line: str, *located: tuple[str, Index]) -> Function:
+    def call(self, inside: Container[Atom], line: str, *located: tuple[str, Index]) -> Function:
         """A function that leaves the loops `inside` to the call in `line`, which has a `{}` for
         the start of each of `located`."""
-        starts = (
-            f"{pointer} + {self.text(Index(at.offset, frozenset(t for t in at.terms if t[0] not in inside)))}"
-            for pointer, at in located
-        )
+        starts = (f"{pointer} + {self.text(at.without(inside))}" for pointer, at in located)
         outer = ((self.name(loop), loop.size) for loop in self.loops if loop not in inside)
         loops = [f"for (long {i} = 0; {i} < {size}; {i}++)" for i, size in outer]
         return Function("\n".join([*self.head, *loops, line.format(*starts)]), self.pointers)

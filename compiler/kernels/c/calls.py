@@ -34,9 +34,9 @@ def product_call(nest: Addressing, product: Product) -> Function:
 def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> Function | None:
     """For a stage that only copies, if its source is contiguous along an outer loop."""
     load = body.instructions[0]
-    if load.buffer is None or load.index is None or load.dtype.itemsize != 4 or not nest.loops:
+    if load.buffer is None or load.position is None or load.dtype.itemsize != 4 or not nest.loops:
         return None
-    source = nest.locate(load.buffer, load.index)
+    source = nest.locate(load.buffer, load.position)
     reads, writes, inner = dict(source[1].terms), dict(store[1].terms), nest.loops[-1]
     along = next((loop for loop in nest.loops[:-1] if reads.get(loop) == 1), None)
     is_affine = all(isinstance(atom, Loop) for atom in (*reads, *writes))

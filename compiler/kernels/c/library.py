@@ -13,7 +13,7 @@ _SIGNATURE = "void stage{}(char *const *p, int t, long n)"
 
 
 def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
-    """Kernel i becomes the op `Kernel` with the attribute `number=i`. Its last output is scratch."""
+    """Kernel i becomes the op `Kernel` with `number=i`. Its last output is scratch."""
     functions: dict[str, int] = {}
     tables = [_tables(i, kernel, functions) for i, kernel in enumerate(kernels)]
     declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]

@@ -93,7 +93,12 @@ def cache_folder() -> Path:
 @functools.cache
 def _temporary_folder() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="poptorch_like-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # Not in a forked child.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 
