@@ -5,6 +5,7 @@ import math
 import torch
 
 from poptorch_like.compiler.tuning import winograd
+from poptorch_like.compiler.tuning.attention import afresh
 from poptorch_like.ops.composites import conv_weight_gradient, conv_windows
 from poptorch_like.ops.ir import Builder, Node, Value
 from poptorch_like.ops.windows import channels_first, channels_last
@@ -75,7 +76,11 @@ def _transposed(g: Builder, node: Node, x: Value, weight: Value) -> Value:
 
 def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Value:
     out = node.output
-    if winograd.suits(node, out.shape, narrow.shape):
+    is_tiled = winograd.suits(node, out.shape, narrow.shape)
+    if is_tiled or any(node.attrs["pads"]):
+        # Padding the input again costs less than keeping the forward pass's copy.
+        wide = channels_first(g, afresh(g, channels_last(g, wide)))
+    if is_tiled:
         return winograd.weight_gradient(g, node, wide, narrow)
     if _is_depthwise(node, out):
         windows = conv_windows(node, wide.shape, narrow.shape, out.shape)

@@ -48,7 +48,7 @@ def _copied(g: Builder, x: Value) -> Value:
 
 def _is_windowed(x: Value) -> bool:
     while x.node is not None and x.node.op in VIEWS:
-        if x.node.op == "Strided":
+        if x.node.op == "Strided" and x.shape != x.node.inputs[0].shape:
             return True
         x = x.node.inputs[0]
     return False

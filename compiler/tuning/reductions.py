@@ -4,12 +4,15 @@ import functools
 import itertools
 import math
 
+import torch
+
 from poptorch_like.ops.ir import Builder, Node, Value
 from poptorch_like.ops.ir.graph import REDUCTIONS
 from poptorch_like.ops.registry import compute_type
 
 _UNROLLED = 9
 _LARGE = 8192
+_LONGEST = 2048
 _PARTS, _PART_SIZE = 32, 1 << 16
 
 
@@ -39,15 +42,24 @@ def reshape_reduction(g: Builder, node: Node, inputs: list[Value]) -> Value | No
     rows, rest = math.prod(x.shape[:leading]), x.shape[leading:]
     parts = even_parts(x.shape[:leading], min(max(_PARTS, x.numel // _PART_SIZE), rows // 8))
     if x.numel < _LARGE or parts == 1:
-        return None
-    inner = [1, *(axis - leading + 2 for axis in axes if axis >= leading)]
-    partial = g.reduce(node.op, g.reshape(x, (parts, rows // parts, *rest)), inner)
-    total = (
-        _written_out(g, node.op, partial, (0,))
-        if parts <= _UNROLLED
-        else g.reduce(node.op, partial, [0])
-    )
-    return g.reshape(total, node.output.shape)
+        return _without_drift(g, node.op, x, axes)
+    inner = (1, *(axis - leading + 2 for axis in axes if axis >= leading))
+    partial = _without_drift(g, node.op, g.reshape(x, (parts, rows // parts, *rest)), inner)
+    combine = _written_out if parts <= _UNROLLED else _without_drift
+    return g.reshape(combine(g, node.op, partial, (0,)), node.output.shape)
+
+
+def _without_drift(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
+    """A long float32 sum runs in double. Along rows it is spread over a vector's lanes."""
+    terms = math.prod(x.shape[axis] for axis in axes)
+    is_along_rows = x.rank - 1 in axes and x.shape[-1] >= 8
+    if (
+        op == "ReduceSum"
+        and x.dtype == torch.float32
+        and terms > _LONGEST * (1 + 7 * is_along_rows)
+    ):
+        return g.cast(g.sum(g.cast(x, torch.float64), axes), x.dtype)
+    return g.reduce(op, x, axes)
 
 
 def _written_out(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:

@@ -86,14 +86,12 @@ def convolve(g: Builder, node: Node, x: Value, weight: Value) -> Value:
 def weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Value:
     out = node.output
     patches = _tiles(g, wide, 4, node.attrs["pads"], narrow.shape)
-    # A view that differs from the forward pass's, or its four-fold transform would be kept.
-    patches = g.unsqueeze(patches, 0)
-    tiles = _transformed(g, patches, 4, _of_input)
+    tiles = _transformed(g, patches, 3, _of_input)
     grads = _transformed(g, _tiles(g, narrow, 2, (0, 0), narrow.shape), 3, _of_output_gradient)
     batch, down, across = grads.shape[:3]
     room = (wide.numel + narrow.numel) // out.numel
     parts = even_parts((batch, down), min(batch * down * across // (2 * _TILES_PER_TASK), room))
-    left = _matrices(g, g.reshape(tiles, (batch, down, across, 16, -1)), parts)
+    left = _matrices(g, tiles, parts)
     summed = g.sum(g.matmul(swap_last(g, left), _matrices(g, grads, parts)), [0])
     taps = _transformed(g, summed, 1, _to_weight_gradient)
     return g.transpose(g.reshape(taps, (3, 3, *summed.shape[2:])), (3, 2, 0, 1))

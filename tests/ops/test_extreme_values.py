@@ -178,13 +178,7 @@ def test_a_long_running_sum_does_not_drift():
     check(lambda x: x.cumsum(0), torch.full((1_000_000,), 0.1))
 
 
-@pytest.mark.parametrize(
-    "fusion",
-    [
-        "never",
-        pytest.param("always", marks=pytest.mark.xfail(reason="A fused column sum has one total")),
-    ],
-)
+@pytest.mark.parametrize("fusion", ["never", "always"])
 def test_a_long_sum_does_not_drift(fusion, monkeypatch):
     monkeypatch.setenv("POPTORCH_FUSION", fusion)
     check(lambda x: (x.sum(), x.sum(0), x.view(2, -1).sum(1)), torch.full((1_000_003, 2), 0.1))

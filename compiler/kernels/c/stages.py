@@ -21,8 +21,6 @@ from poptorch_like.ops.ir.builder import neutral
 
 _IN_REGISTERS = 128
 """Sums this few are kept in a local array while they grow."""
-_LONG_SUM = 1 << 15
-"""Longer float sums accumulate in double."""
 _CLAUSES = {"Add": "+", "Mul": "*", "Max": "max", "Min": "min"}
 
 
@@ -154,14 +152,12 @@ class _LoopNest(Addressing):
     def _accumulate(self, op: str, dtype: torch.dtype, value: str, level: int) -> str:
         """Combine `value` over the loops inside `level`, in a register; return the result."""
         name, inner = f"a{len(self._clauses)}", self._before[-1]
-        is_long = math.prod(loop.size for loop in self.loops[level:]) > _LONG_SUM
-        wide = torch.float64 if dtype == torch.float32 and op == "Add" and is_long else dtype
         self._before[level].append(
-            f"{c.value_type(wide)} {name} = {c.literal(neutral(op, wide), wide)};"
+            f"{c.value_type(dtype)} {name} = {c.literal(neutral(op, dtype), dtype)};"
         )
         self._clauses.append(f"reduction({_CLAUSES[op]}:{name})")
         if op in ("Add", "Mul") or not dtype.is_floating_point:
-            inner.append(f"{name} = {c.expression(op, wide, wide, [name, value], {})};")
+            inner.append(f"{name} = {c.expression(op, dtype, dtype, [name, value], {})};")
             return name
         # A vector maximum drops NaN, so a flag remembers it.
         self._before[level].append(f"int {name}_nan = 0;")

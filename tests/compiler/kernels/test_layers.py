@@ -62,6 +62,10 @@ CASES = {
         lambda: nn.TransformerEncoderLayer(48, 3, 64, 0.0, "gelu", batch_first=True),
         (6, 37, 48),
     ),
+    "encoder-long": (
+        lambda: nn.TransformerEncoderLayer(16, 4, 32, 0.0, batch_first=True),
+        (3, 70, 16),
+    ),
     "lstm": (lambda: Recurrent(nn.LSTM), (6, 5, 10)),
     "gru": (lambda: Recurrent(nn.GRU), (3, 4, 10)),
 }
@@ -138,3 +142,35 @@ def test_state_is_never_read_after_it_is_overwritten(fusion, accumulation, monke
     for piece in x.chunk(accumulation):
         reference(piece)
     torch.testing.assert_close(dict(model.net.named_buffers()), dict(reference.named_buffers()))
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 48)
+
+    def forward(self, x):
+        q, k, v = self.project(x).chunk(3, -1)
+        return nn.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True)
+
+
+@pytest.mark.parametrize("length", [24, 96])
+def test_attention_backward_sees_the_forward_dropout(length, monkeypatch):
+    def weights():
+        torch.manual_seed(0)
+        model, x = Loss(Attention()), torch.randn(2, 3, length, 16)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        poptorch.trainingModel(model, poptorch.Options().randomSeed(0), optimizer)(x, x)
+        return model.state_dict()
+
+    fused = weights()
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    torch.testing.assert_close(fused, weights())
+
+
+def test_long_attention_keeps_no_score_matrix():
+    x = torch.randn(4, 4, 256, 16)
+    trainer = poptorch.trainingModel(Loss(nn.Sequential(*(Attention() for _ in range(6)))))
+    trainer.compile(x, x)
+    scores = 4 * 4 * 256 * 256 * 4
+    assert trainer._latest.programs["gradient"].activation_bytes < 4 * scores
