@@ -153,8 +153,11 @@ def _best_host(
     alone = own.best(threads)[0]
     loads = [access for statement in unit.statements for access in statement.loads]
     for at, step in enumerate(recent):
-        if not step.is_kernel or not needs.isdisjoint(_dependents(recent[at:])[1:]):
+        waiting = _dependents(recent[at:])[1:]
+        if not step.is_kernel or not needs.isdisjoint(waiting):
             continue
+        if waiting and unit.node.origin.backward and not step.units[0].node.origin.backward:
+            continue  # What backward computes again must not be computed, and kept, in forward.
         shares = [access.shares for access in loads if makers.get(access.buffer) is step]
         if unit.overwrites is not None:
             shares.append(step.read_shares.get(unit.overwrites, 0))
