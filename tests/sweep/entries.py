@@ -45,8 +45,9 @@ def run_entry(name, dtype, limit=None):
 
 def _run_sample(name, sample, backward):
     function = ENTRIES[name].op
-    if name in scope.UNSPECIFIED_TIES and not sample.input.is_floating_point():
-        function = functools.partial(_what_indices_point_at, function)
+    has_ties = name in scope.UNSPECIFIED_TIES and not sample.input.is_floating_point()
+    if has_ties and not sample.kwargs.get("stable"):
+        function = functools.partial(_what_indices_point_at, function, scope.UNSPECIFIED_TIES[name])
     call = (function, (sample.input, *sample.args), sample.kwargs)
     values = not scope.UNINITIALISED.fullmatch(name)
     outcome = compare(*call, backward=backward, values=values)
@@ -58,9 +59,11 @@ def _run_sample(name, sample, backward):
     return outcome
 
 
-def _what_indices_point_at(function, x, k, dim=-1, *args, **kwargs):
-    values, indices = function(x, k, dim, *args, **kwargs)
-    return values, x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
+def _what_indices_point_at(function, dim_at, x, *args, **kwargs):
+    dim = args[dim_at] if len(args) > dim_at else kwargs.get("dim", -1)
+    result = function(x, *args, **kwargs)
+    *values, indices = [result] if torch.is_tensor(result) else result
+    return *values, x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
 
 
 def _describe(sample):

@@ -27,7 +27,8 @@ PARTLY_LEFT_OUT = {
     "nn.functional.one_hot": "reads a tensor's value",
 }
 # Which of several equal entries these point at is unspecified, and integer samples have many.
-UNSPECIFIED_TIES = ("kthvalue", "topk")
+# With each, the position of `dim` among the arguments after the input.
+UNSPECIFIED_TIES = {"kthvalue": 1, "topk": 1, "mode": 0, "sort": 0, "argsort": 0}
 # What these return is whatever the memory held.
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
 
