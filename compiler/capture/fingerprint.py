@@ -1,0 +1,100 @@
+"""Tells one trace from another for the cache, before the backward pass where that is sound."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
+
+from poptorch_like.compiler.capture import internals
+from poptorch_like.compiler.capture.recorder import Recorder
+from poptorch_like.compiler.describe import Describer
+from poptorch_like.options.errors import SourceLine
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    sources: list[SourceLine]
+    """The user's lines in order of first use. Traces of one digest have equally many."""
+
+
+class NumberingRecorder(Recorder):
+    """Notes how far autograd has got at each call: only that shows a `no_grad` block."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._start = internals.forward_number()
+
+    def _add(self, *args: Any, **kwargs: Any) -> fx.Node:
+        node = super()._add(*args, **kwargs)
+        node.meta["autograd"] = internals.forward_number() - self._start
+        return node
+
+
+def hooks_made() -> int:
+    """Moves on whenever a hook is put on any tensor, autograd node or module."""
+    return RemovableHandle.next_id
+
+
+def has_hooks(weights: Iterable[Tensor]) -> bool:
+    with internals.real_tensors():
+        return any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
+
+
+def backward_outline(recorder: Recorder, loss: GradientEdge) -> list[Any] | None:
+    """The autograd graph, if torch's own formulas are all that its backward pass would run."""
+    nodes: list[Any] = [loss.node]
+    numbers: dict[Any, int | None] = {None: None, loss.node: 0}
+    outline: list[Any] = [loss.output_nr]
+    for node in nodes:
+        if _may_run_python(node):
+            return None
+        for source, _ in node.next_functions:
+            if source not in numbers:
+                numbers[source] = len(nodes)
+                nodes.append(source)
+        leaf = getattr(node, "variable", None)
+        edges = tuple((numbers[source], at) for source, at in node.next_functions)
+        outline.append((node.name(), edges, None if leaf is None else recorder.node(leaf)))
+    return outline
+
+
+def _may_run_python(node: Any) -> bool:
+    # CopySlices hides the node that it wraps.
+    hidden = any(word in node.name() for word in ("CopySlices", "Cpp"))
+    if hidden or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return True
+    for name in _saved_names(type(node)):
+        saved = getattr(node, name)
+        if any(item and item.unpack_hook for item in (saved if type(saved) is tuple else [saved])):
+            return True
+    return False
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def fingerprint(graph: fx.Graph, *facts: Any) -> Fingerprint:
+    """Of the graph with its constants, and of `facts`, which may hold its nodes."""
+    labels = {id(node): f"%{i}" for i, node in enumerate(graph.nodes)}
+    sources: dict[SourceLine, int] = {}
+
+    def lines() -> Iterator[Any]:
+        for node in graph.nodes:
+            meta = dict(node.meta)
+            if (origin := meta.get("origin")) and origin.source:
+                number = sources.setdefault(origin.source, len(sources))
+                meta["origin"] = origin._replace(source=number)
+            yield str(node.target), node.args, *meta.items()
+        yield facts
+
+    total = hashlib.sha256()
+    for line in lines():
+        total.update(Describer(labels)(line).encode())
+    return Fingerprint(total.hexdigest(), list(sources))
