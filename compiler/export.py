@@ -66,8 +66,12 @@ class _Step:
             inputs = {port: self._read(places[port]) for port in program.inputs}
             for port, value in self.g.inline(program, inputs, _fold_comparison).items():
                 self._memory[places[port.removeprefix(NEXT)]] = value
-        written = [Result(slot, self._slots[slot].rows) for slot in executable.written_inputs.values()]
-        self.outputs = {r.slot: self._collect(r, iterations) for r in (*executable.results, *written)}
+        written = [
+            Result(slot, self._slots[slot].rows) for slot in executable.written_inputs.values()
+        ]
+        self.outputs = {
+            r.slot: self._collect(r, iterations) for r in (*executable.results, *written)
+        }
         for place, value in self._memory.items():
             if self._is_state(place.slot):
                 self.outputs[NEXT + place.slot] = value

@@ -1,10 +1,11 @@
 """The cache key: a digest for each thing that changes an executable, under the name of the thing."""
 
+import dataclasses
 import functools
 import hashlib
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,22 @@ from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES
 from poptorch_like.options.settings import Settings
 
-_RUN_TIME = ("devices", "source_excludes", "cache_dir")
 _PACKAGE = Path(__file__).parent.parent
 
 
 def program_settings(settings: Settings) -> dict[str, Any]:
-    """The settings that shape the programs."""
-    return {k: getattr(settings, k) for k in defaults_of(Settings) if k not in _RUN_TIME}
+    """The settings that shape the programs and are not at their default."""
+    return dict(_chosen(dataclasses.replace(settings, devices=None), ""))
+
+
+def _chosen(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """A field that is left out of comparisons or of the repr acts only at run time."""
+    for field in (field for field in dataclasses.fields(group) if field.compare and field.repr):
+        value, default = getattr(group, field.name), defaults_of(type(group))[field.name]
+        if dataclasses.is_dataclass(value) and type(value) is type(default):
+            yield from _chosen(value, f"{prefix}{field.name}.")
+        elif value != default:
+            yield prefix + field.name, value
 
 
 def cache_key(

@@ -30,7 +30,7 @@ def to_onnx(graph: Graph, name: str = "step") -> onnx.ModelProto:
 
     An op named `domain::Op` belongs to that domain.
     """
-    return _Writer(graph, name).model
+    return Writer(graph, name).model
 
 
 def constant_of(node: Node) -> torch.Tensor:
@@ -41,40 +41,49 @@ def constant_of(node: Node) -> torch.Tensor:
     return torch.tensor(node.attrs.get("number", 0), dtype=out.dtype).expand(out.shape)
 
 
-class _Writer:
+def tensor_proto(name: str, tensor: torch.Tensor) -> TensorProto:
+    data = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
+    return TensorProto(
+        name=name,
+        data_type=ELEMENT_TYPES[tensor.dtype],
+        dims=tensor.shape,
+        raw_data=b"" if data is None else data.numpy().tobytes(),
+    )
+
+
+class Writer:
+    """Builds `model`, one node after the other."""
+
     def __init__(self, graph: Graph, name: str) -> None:
         self.model = onnx.ModelProto(ir_version=10, producer_name="poptorch_like")
         self._proto = self.model.graph
         self._proto.name = name
-        self._names = {value: f"v{i}" for i, value in enumerate(graph.values())}
+        self.names = {value: f"v{i}" for i, value in enumerate(graph.values())}
         self._literals: dict[object, str] = {}
-        self._domains = {"": OPSET}
+        self.domains = {"": OPSET}
         for ports, listed in (
             (graph.inputs, self._proto.input),
             (graph.outputs, self._proto.output),
         ):
             for port, value in ports.items():
-                self._names[value] = port
-                listed.append(self._info(value))
+                self.names[value] = port
+                listed.append(self.info(value))
         for node in graph.nodes:
-            if node.op == "Constant":
-                self._initialize(self._names[node.output], constant_of(node))
-            else:
-                self._write(node)
-        self.model.opset_import.extend(helper.make_opsetid(*item) for item in self._domains.items())
+            self.add(node)
+        self.model.opset_import.extend(helper.make_opsetid(*item) for item in self.domains.items())
 
-    def _info(self, value: Value) -> onnx.ValueInfoProto:
+    def info(self, value: Value) -> onnx.ValueInfoProto:
         kind = ELEMENT_TYPES[value.dtype]
-        return helper.make_tensor_value_info(self._names[value], kind, value.shape)
+        return helper.make_tensor_value_info(self.names[value], kind, value.shape)
+
+    def add(self, node: Node) -> None:
+        if node.op == "Constant":
+            self._initialize(self.names[node.output], constant_of(node))
+        else:
+            self._write(node)
 
     def _initialize(self, name: str, tensor: torch.Tensor) -> None:
-        data = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
-        self._proto.initializer.add(
-            name=name,
-            data_type=ELEMENT_TYPES[tensor.dtype],
-            dims=tensor.shape,
-            raw_data=b"" if data is None else data.numpy().tobytes(),
-        )
+        self._proto.initializer.append(tensor_proto(name, tensor))
 
     def _literal(self, numbers: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> str:
         if (numbers, dtype) not in self._literals:
@@ -84,7 +93,7 @@ class _Writer:
 
     def _write(self, node: Node) -> None:
         domain, _, op = node.op.rpartition("::")
-        inputs = [self._names[value] for value in node.inputs]
+        inputs = [self.names[value] for value in node.inputs]
         attrs, out = dict(node.attrs), node.output
         if op in ("Reshape", "Expand"):
             inputs.append(self._literal(out.shape))
@@ -110,10 +119,10 @@ class _Writer:
             domain=domain,
             name=f"{scope}{'/' if scope else ''}{op}_{len(self._proto.node)}",
             input=inputs,
-            output=[self._names[value] for value in node.outputs],
+            output=[self.names[value] for value in node.outputs],
             doc_string=str(node.origin.source or ""),
         )
         proto.attribute.extend(helper.make_attribute(*item) for item in attrs.items())
         if domain:
-            self._domains.setdefault(domain, 1)
-            self._proto.value_info.extend(map(self._info, node.outputs))
+            self.domains.setdefault(domain, 1)
+            self._proto.value_info.extend(map(self.info, node.outputs))

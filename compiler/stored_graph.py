@@ -44,6 +44,7 @@ class _StoringWriter(Writer):
     def __init__(self, graph: Graph, name: str, number_of: Callable[[Origin], int]) -> None:
         self._number_of = number_of
         self._overloads: dict[object, str] = {}
+        self._ports = set(graph.outputs)
         super().__init__(with_own_outputs(graph), name)
 
     def add(self, node: Node) -> None:
@@ -63,7 +64,7 @@ class _StoringWriter(Writer):
             nodes[-1].ClearField("doc_string")
         nodes[-1].metadata_props.add(key="origin", value=str(self._number_of(node.origin)))
         if node.op != "Constant":
-            inner = (value for value in node.outputs if self.names[value] not in self.ports)
+            inner = (value for value in node.outputs if self.names[value] not in self._ports)
             self.model.graph.value_info.extend(map(self.info, inner))
 
     def _function(self, node: Node) -> str:
@@ -72,7 +73,9 @@ class _StoringWriter(Writer):
         if key not in self._overloads:
             overload = self._overloads[key] = str(len(self._overloads))
             g = Builder()
-            inputs = {f"x{i}": g.input(f"x{i}", x.dtype, x.shape) for i, x in enumerate(node.inputs)}
+            inputs = {
+                f"x{i}": g.input(f"x{i}", x.dtype, x.shape) for i, x in enumerate(node.inputs)
+            }
             kinds = map(TensorType.of, node.outputs)
             results = g.emit(node.op, list(inputs.values()), kinds, **node.attrs)
             outputs = {f"y{i}": value for i, value in enumerate(results)}
@@ -148,8 +151,12 @@ class _Reader:
         elif op == "Slice":
             (start,), _, (axis,), (step,) = literals
             attrs = {"axis": axis, "start": start, "count": kinds[0].shape[axis], "step": step}
-            _require_inside(op, attrs["count"], [start, start + (attrs["count"] - 1) * step],
-                            inputs[0].shape[axis])
+            _require_inside(
+                op,
+                attrs["count"],
+                [start, start + (attrs["count"] - 1) * step],
+                inputs[0].shape[axis],
+            )
         elif op == "Pad":
             rank = inputs[0].rank
             attrs["pads"] = tuple(zip(literals[0][:rank], literals[0][rank:], strict=True))

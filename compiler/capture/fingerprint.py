@@ -40,13 +40,17 @@ def hooks_made() -> int:
     return RemovableHandle.next_id
 
 
-def has_hooks(weights: Iterable[Tensor]) -> bool:
+def _has_hooks(weights: Iterable[Tensor]) -> bool:
     with internals.real_tensors():
         return any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
 
 
-def backward_outline(recorder: Recorder, loss: GradientEdge) -> list[Any] | None:
+def backward_outline(
+    recorder: Recorder, loss: GradientEdge, weights: Iterable[Tensor]
+) -> list[Any] | None:
     """The autograd graph, if torch's own formulas are all that its backward pass would run."""
+    if _has_hooks(weights):
+        return None
     nodes: list[Any] = [loss.node]
     numbers: dict[Any, int | None] = {None: None, loss.node: 0}
     outline: list[Any] = [loss.output_nr]
@@ -80,7 +84,7 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def fingerprint(graph: fx.Graph, *facts: Any) -> Fingerprint:
+def fingerprint(graph: fx.Graph, facts: Any) -> Fingerprint:
     """Of the graph with its constants, and of `facts`, which may hold its nodes."""
     labels = {id(node): f"%{i}" for i, node in enumerate(graph.nodes)}
     sources: dict[SourceLine, int] = {}

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import internals, nest
+from poptorch_like.compiler.capture import fingerprint, internals, nest
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.origins import Origins
@@ -52,17 +52,24 @@ class Capture:
     """If there are any, the trace serves only to find the others."""
 
 
-def capture(subject: Subject, settings: Settings) -> Capture:
-    """Run the model once without data. The model and the globals are left as they were."""
+Lookup = Callable[[Callable[[], fingerprint.Fingerprint], Mapping[str, TensorType]], bool]
+"""Given a way to the fingerprint and the weights' types: is the executable already known?"""
+
+
+def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) -> Capture:
+    """Run the model once without data. The model and the globals are left as they were.
+
+    If `lookup` knows the executable, the trace may lack its backward pass.
+    """
     paths = {id(module): path for path, module in subject.root.named_modules()}
-    recorder = Recorder(Origins(paths, settings))
+    recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(Origins(paths, settings))
     with clean_slate(), contextlib.ExitStack() as undo:
         inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
         weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
         calls = Calls(recorder, weights, settings)
         try:
             with _recording(calls):
-                structure, outputs = _run(subject, inputs, calls, settings.training)
+                structure, outputs = _run(subject, inputs, calls, settings.training, lookup)
         except Exception:
             # The shapes that a missing op left behind were a guess, and may be the cause.
             if recorder.missing:
@@ -73,23 +80,34 @@ def capture(subject: Subject, settings: Settings) -> Capture:
 
 
 def _run(
-    subject: Subject, inputs: list[Tensor], calls: Calls, training: bool
+    subject: Subject, inputs: list[Tensor], calls: Calls, training: bool, lookup: Lookup | None
 ) -> tuple[nest.Nest, dict[str, fx.Node]]:
     recorder, weights = calls.recorder, calls.weights
     # These keep the caller's view of the inputs, whatever `t_()` or `resize_()` forward calls.
     given = [fake.detach() for fake in inputs]
+    hooks = fingerprint.hooks_made()
     result = subject.call(inputs)
     results: list[Tensor] = []
     structure = nest.flatten(result, results)
     results = [weights.twin(tensor) for tensor in results]
     outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
-    if training:
-        loss = find_loss(recorder, calls.marks, result, results)
+    loss = find_loss(recorder, calls.marks, result, results) if training else None
+    outline = None
+    if lookup and loss and loss.edge and hooks == fingerprint.hooks_made():
+        outline = fingerprint.backward_outline(recorder, loss.edge, subject.weights.values())
+    if loss and outline is None:
         outputs |= _gradients(recorder, loss, subject.trained, weights)
     outputs |= {names.working(name): node for name, node in weights.changed().items()}
     for i, fake in enumerate(given):
         if recorder.memory.version(fake):
             outputs[names.written_input(i)] = recorder.node(fake)
+    if lookup and not recorder.missing:
+        facts = (outputs, outline, loss and loss.node)
+        with internals.real_tensors():
+            known = lookup(lambda: fingerprint.fingerprint(recorder.graph, facts), weights.kinds)
+        outline = None if known else outline
+    if loss and outline is not None:
+        outputs |= _gradients(recorder, loss, subject.trained, weights)
     return structure, outputs
 
 

@@ -21,7 +21,11 @@ def write_nest(nest: Nest) -> Any:
         return _write_constant(nest.aside.value)
     if nest.form == "custom":
         raise FormatError(f"a {nest.kind.__name__} needs a custom parser, which a file cannot hold")
-    record = {"form": nest.form, "type": _name(nest.kind), "items": [*map(write_nest, nest.children)]}
+    record = {
+        "form": nest.form,
+        "type": _name(nest.kind),
+        "items": [*map(write_nest, nest.children)],
+    }
     if nest.form == "mapping" and nest.aside:
         order, factory = nest.aside.value
         record["keys"] = [write_nest(flatten(key, [])) for key in nest.keys]

@@ -11,12 +11,14 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.executor import arguments, marks
+from poptorch_like.executor import arguments, exchange, marks, saving
 from poptorch_like.executor.arguments import CallShape
+from poptorch_like.executor.compilation import compile_variant
+from poptorch_like.executor.exchange import PathLike
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.executor.summary import Report, summarize
-from poptorch_like.executor.variant import Variant, compile_variant
+from poptorch_like.executor.variant import Variant
 from poptorch_like.executor.wrapped import WrappedModel, module_repr
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType, OutputMode
@@ -127,7 +129,9 @@ class PoplarExecutor:
             changes = self._changes(shape) if settings is self._settings else ""
             if changes and self.options.strict:
                 raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
-            variant = compile_variant(self._state, survey, self._binder, shape, settings)
+            variant = compile_variant(
+                self._state, survey, self._binder, shape, settings, self.options
+            )
             if changes:
                 self._note_recompile(changes)
         if variant is not self._latest:
@@ -289,12 +293,12 @@ class PoplarExecutor:
     def attachToDevice(self) -> None:
         """Start the sessions again after `detachFromDevice`. A call does so too."""
         with self._lock:
-            variant = self._compiled()
+            self._compiled()
             if self.isAttachedToDevice():
                 raise Error("Device is already attached.")
             require(not self._offline, "Cannot attach an offline device (ConnectionType.Never).")
-            survey = self._state.survey()
-            self._variant(variant.shape, survey, self._settings).attach(self._state, survey)
+            survey, variant = self._current()
+            variant.attach(self._state, survey)
 
     def detachFromDevice(self) -> None:
         """Free the sessions and their memory. Weights, moments and the random state stay."""
@@ -320,6 +324,65 @@ class PoplarExecutor:
                 fix="Call it, or compile(), first.",
             )
         return self._latest
+
+    # Files
+
+    def compileAndExport(
+        self, filename: PathLike, *args: Any, export_model: bool = True, **kwargs: Any
+    ) -> None:
+        """`compile`, then `save`. It works on an offline target too."""
+        with self._lock:
+            self._variant(self._binder.bind(args, kwargs)[0], self._prepare(), self._settings)
+            self.save(filename, export_model)
+
+    def save(
+        self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True
+    ) -> None:
+        """Write the latest executable and the state to one file, for `poptorch.load`.
+
+        Without `export_model` nothing is pickled, and the file is for `loadExecutable`.
+        """
+        with self._lock:
+            survey, variant = self._current()
+            options = self.options if export_model else None
+            saving.save(
+                filename, self._state, survey, variant, self._settings, options, save_rng_state
+            )
+
+    def loadExecutable(self, filename: PathLike) -> None:
+        """Take the executable from a file, in place of compiling. The weights stay the model's."""
+        self._adopt(saving.SavedFile(filename))
+
+    def _adopt(self, saved: saving.SavedFile) -> None:
+        with self._lock:
+            survey = self._prepare()
+            variant = saved.variant(self._state, survey, self._settings, self._offline)
+            self._latest = self._variants[variant.shape, survey.layout, self._settings.pieces] = (
+                variant
+            )
+            if self.options.connection_type == ConnectionType.Always:
+                variant.attach(self._state, survey)
+
+    def exportStep(self, folder: PathLike) -> None:
+        """Write one optimizer step, or one inference pass, as standard ONNX with its state."""
+        with self._lock:
+            exchange.export_step(folder, self._state, *self._current(), self._settings)
+
+    def importState(self, path: PathLike) -> None:
+        """Load a state file like that of `exportStep` into the model and the optimizer."""
+        with self._lock:
+            exchange.import_state(path, self._state, self._prepare(), self._latest)
+
+    def _current(self) -> tuple[Survey, Variant]:
+        """The latest executable, compiled again if the model or the optimizer has changed."""
+        shape, survey = self._compiled().shape, self._state.survey()
+        return survey, self._variant(shape, survey, self._settings)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            "An executor cannot be copied or pickled: it holds running sessions.",
+            fix="Copy executor.model and wrap the copy, or use save() and poptorch.load().",
+        )
 
     # Reports
 

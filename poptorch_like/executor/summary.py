@@ -34,6 +34,7 @@ def summarize(variant: Variant, settings: Settings, count: int) -> Report:
     lines = [
         f"{'Training' if settings.training else 'Inference'} executable, 1 of {count} kept, "
         f"compiled in {variant.seconds:.2f} s",
+        variant.provenance,
         f"Devices: {', '.join(devices)}",
         f"One call: {settings.device_iterations} device iterations x "
         f"{settings.gradient_accumulation} accumulated x {settings.replication_factor} replicas; "

@@ -1,0 +1,119 @@
+"""The way through the compiler: capture, lower to an executable, place, tune."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from tqdm import tqdm
+
+from poptorch_like.compiler.capture.model import Capture, Subject, capture
+from poptorch_like.compiler.executable import Executable
+from poptorch_like.compiler.placement import place
+from poptorch_like.compiler.step import build_executable
+from poptorch_like.compiler.tune import tune
+from poptorch_like.executor import arguments, exchange, hooks
+from poptorch_like.executor.caching import CachedCompilation, Compiled
+from poptorch_like.executor.state import LiveState, Survey
+from poptorch_like.executor.variant import Variant
+from poptorch_like.executor.watch import ItemWatch, MemoryWatch
+from poptorch_like.options import Options
+from poptorch_like.options.enums import ConnectionType
+from poptorch_like.options.errors import UnsupportedOpError
+from poptorch_like.options.settings import Settings
+from poptorch_like.runtime.devices import Device, choose_devices
+
+
+def compile_variant(
+    state: LiveState,
+    survey: Survey,
+    binder: arguments.Binder,
+    shape: arguments.CallShape,
+    settings: Settings,
+    options: Options,
+) -> Variant:
+    start = time.perf_counter()
+    inputs = arguments.micro_batch(shape, settings)
+    devices = target_devices(settings, options.connection_type == ConnectionType.Never)
+    root = state.model.root
+
+    def call(tensors: list[Tensor]) -> Any:
+        bound = binder.rebuild(shape, tensors)
+        return root(*bound.args, **bound.kwargs)
+
+    trained = [name for _, members in survey.plan.groups for name in members]
+    subject = Subject(root, call, inputs, survey.weights, trained, state.model.attributes())
+    cached = CachedCompilation(inputs, survey.plan, settings, devices)
+    with _progress(options.show_compilation_progress_bar) as begin:
+        with hooks.around_trace():
+            captured = capture(subject, settings, cached.lookup if settings.cache_dir else None)
+
+        def build() -> Compiled:
+            begin("lowering")
+            portable = _lowered(captured, survey, settings)
+            begin("tuning")
+            return fitted(portable, settings, devices)
+
+        compiled = cached.get(build)
+    if proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
+        exchange.export_model(Path(proto), compiled.portable, settings, devices[0].provider)
+    seconds, outside = time.perf_counter() - start, captured.outside
+    watches: list[ItemWatch | MemoryWatch] = []
+    if outside.modes or outside.weights:
+        watches += ItemWatch(outside.registries()), MemoryWatch(outside.weights.values(), [])
+    provenance = f"Cache: {cached.outcome}"
+    return Variant(
+        shape, *compiled, captured.result, devices, seconds, outside, watches, provenance
+    )
+
+
+def fitted(portable: Executable, settings: Settings, devices: Sequence[Device]) -> Compiled:
+    """The executable, placed on these devices and tuned for them."""
+    placed = place(portable, settings, len(devices))
+    return Compiled(
+        portable, placed, tune(placed.programs, devices[0].provider, devices[0].threads)
+    )
+
+
+def target_devices(settings: Settings, offline: bool) -> list[Device]:
+    """An offline target may name GPUs that this machine lacks."""
+    if not (offline and settings.devices):
+        return choose_devices(settings.devices)
+    hosts = choose_devices([name.replace("cuda", "cpu") for name in settings.devices])
+    return [
+        dataclasses.replace(host, name=name, provider=name.partition(":")[0])
+        for name, host in zip(settings.devices, hosts, strict=True)
+    ]
+
+
+def _lowered(captured: Capture, survey: Survey, settings: Settings) -> Executable:
+    """The executable, or one error with the ops that tracing and lowering each found missing."""
+    missing = {op.name: op for op in captured.missing}
+    try:
+        executable = build_executable(captured, survey.plan, settings)
+    except UnsupportedOpError as error:
+        missing = {op.name: op for op in error.ops} | missing
+    if missing:
+        raise UnsupportedOpError(list(missing.values()))
+    return executable
+
+
+@contextlib.contextmanager
+def _progress(wanted: bool) -> Iterator[Callable[[str], object]]:
+    """Yields the function that begins the next phase. Only a terminal gets a bar."""
+    if not (wanted and sys.stderr and sys.stderr.isatty()):
+        yield lambda phase: None
+        return
+    layout = "Graph compilation: {bar:20} {desc} [{elapsed}]"
+    with tqdm(desc="tracing", total=3, leave=False, bar_format=layout) as bar:
+
+        def begin(phase: str) -> None:
+            bar.update()
+            bar.set_description_str(phase)
+
+        yield begin

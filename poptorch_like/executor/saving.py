@@ -1,0 +1,242 @@
+"""Saved executables. `docs/executables.md` gives the format, which later releases must read."""
+
+import contextlib
+import dataclasses
+import enum
+import os
+import pickle
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from poptorch_like._version import __version__
+from poptorch_like.compiler import names, records, stored
+from poptorch_like.compiler.capture.stored_nest import read_nest, write_nest
+from poptorch_like.compiler.capture.weights import Outside
+from poptorch_like.compiler.executable import NEXT, Executable, Place, Role
+from poptorch_like.compiler.key import program_settings, versions
+from poptorch_like.compiler.records import FormatError
+from poptorch_like.compiler.update import OptimizerPlan
+from poptorch_like.executor import exchange, pickling
+from poptorch_like.executor.arguments import CallShape
+from poptorch_like.executor.compilation import fitted, target_devices
+from poptorch_like.executor.exchange import STATE_FILE, PathLike
+from poptorch_like.executor.state import LiveState, Survey
+from poptorch_like.executor.variant import Variant
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.options import Options
+from poptorch_like.options.errors import Error, SourceLine
+from poptorch_like.options.settings import Settings
+from poptorch_like.runtime import archive
+
+KIND, FORMAT = "poptorch_like executable", 1
+_DEFAULT_NAME, _PICKLE = "model.poptorch", "model.pickle"
+_MALFORMED = (
+    *(LookupError, TypeError, ValueError, AttributeError, RuntimeError),
+    safetensors.SafetensorError,
+)
+
+
+class InvalidFileError(Error, AssertionError):
+    """PopTorch raises `AssertionError` from `load`, and `Error` from `loadExecutable`."""
+
+
+def save(
+    filename: PathLike,
+    state: LiveState,
+    survey: Survey,
+    variant: Variant,
+    settings: Settings,
+    pickled_options: Options | None,
+    with_random: bool,
+) -> None:
+    """The model and the optimizer are pickled if there are `pickled_options`."""
+    path = _file_in(filename)
+    if variant.outside.weights:
+        raise Error(
+            f"Cannot write {path}: forward uses weights that are not part of the wrapped model.",
+            fix="Make their modules attributes of the model, or use exportStep.",
+        )
+    tensors = {names.weight(name): weight for name, weight in survey.weights.items()}
+    tensors |= exchange.present_state(state, survey, variant.portable)
+    tensors.pop(names.RANDOM, None)
+    tensors |= {names.RANDOM: state.random} if with_random else {}
+    with exchange.writing(path):
+        executable, members = stored.store(variant.portable, "programs", _without_folders)
+        shape = variant.shape
+        manifest = {
+            "kind": KIND,
+            "format": FORMAT,
+            "versions": {"poptorch_like": __version__, **versions()},
+            "compiled_for": _circumstances(state, survey, settings),
+            "arguments": dict(zip(shape.names, map(write_nest, shape.nests), strict=True)),
+            "inputs": {
+                where: records.encode(TensorType(*kind))
+                for where, kind in zip(shape.paths(), shape.tensors, strict=True)
+            },
+            "result": write_nest(variant.result),
+            "executable": executable,
+        }
+        members[STATE_FILE] = exchange.as_safetensors(tensors)
+        if pickled_options:
+            optimizer = state.optimizer.optimizer if state.optimizer else None
+            objects = pickling.Objects(state.model.public, optimizer, pickled_options)
+            members[_PICKLE] = pickling.dumps(objects, tensors)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with archive.replacing(path) as file:
+            archive.write(file, manifest, members)
+
+
+def _file_in(filename: PathLike) -> Path:
+    is_folder = os.path.isdir(filename) or os.fspath(filename).endswith(("/", os.sep))
+    return Path(filename, _DEFAULT_NAME) if is_folder else Path(filename)
+
+
+def _without_folders(value: Any) -> Any:
+    is_line = isinstance(value, SourceLine)
+    return value._replace(file=os.path.basename(value.file)) if is_line else value
+
+
+def _circumstances(state: LiveState, survey: Survey, settings: Settings) -> dict[str, Any]:
+    """What an executor must share with the one that saved, beyond the types of its weights."""
+    modes = state.model.modes()
+    found = {
+        "options": program_settings(settings),
+        "optimizer": _optimizer_facts(survey.plan),
+        "modes": {
+            path: "train" if modes[module] else "eval"
+            for path, module in state.model.root.named_modules()
+        },
+    }
+    return dict(records.encode(found, _by_name))
+
+
+def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
+    facts = {k: getattr(plan, k) for k in records.defaults_of(OptimizerPlan) if k != "groups"}
+    for index, (update, members) in enumerate(plan.groups):
+        facts[f"group {index}"] = {
+            "rule": update.rule,
+            "parameters": members,
+            "state": {key: moment.dtype for key, moment in update.state},
+            "numbers": sorted(update.numbers),
+            "flags": dict(update.flags),
+        }
+    return facts | {"group count": len(plan.groups)}
+
+
+def _by_name(value: Any) -> Any:
+    """These facts are only compared, so a function or an unknown object needs no more."""
+    plain = (bool, int, float, str, tuple, list, set, frozenset, Mapping, torch.dtype, enum.Enum)
+    if value is None or isinstance(value, plain) or records.is_record(type(value)):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _differences(path: str, saved: Any, present: Any) -> Iterator[str]:
+    """A fact that only a later release records is no difference."""
+    if isinstance(saved, dict) and isinstance(present, dict):
+        for key in saved:
+            yield from _differences(f"{path} {key}", saved[key], present.get(key))
+    elif saved != present:
+        there, here = ("unset" if x is None else f"{x!r:.200}" for x in (saved, present))
+        yield f"{path.strip()} is {there} in the file, but {here} here"
+
+
+class SavedFile:
+    """Opening one checks all of it, and neither unpickles nor runs anything."""
+
+    def __init__(self, filename: PathLike) -> None:
+        self.path = _file_in(filename)
+        with self._reading():
+            with self.path.open("rb") as file:
+                self.manifest, self._members = archive.read(file)
+            if self.manifest.get("kind") != KIND:
+                raise FormatError("it is not a saved executable")
+            if (version := self.manifest["format"]) != FORMAT:
+                raise FormatError(f"it has format {version!r:.20}, which needs a later release")
+            executable = stored.restore(self.manifest["executable"], self._members)
+            self.executable = dataclasses.replace(executable, programs=dict(executable.programs))
+            _check_bindings(self.executable)
+            self.inputs = records.decode(dict[str, TensorType], self.manifest["inputs"])
+            self.versions = records.decode(dict[str, str], self.manifest["versions"])
+            self.training = bool(self.manifest["compiled_for"]["options"]["training"])
+            self.modes = records.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
+        self.has_model = _PICKLE in self._members
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Error(f"Cannot read {self.path}: {error}.") from error
+        except (FormatError, archive.DamagedError) as error:
+            raise InvalidFileError(f"Invalid file {self.path}: {error}.") from error
+        except _MALFORMED as error:
+            raise InvalidFileError(f"Invalid file {self.path}: {error!r:.300}.") from error
+
+    def state(self) -> dict[str, Tensor]:
+        with self._reading():
+            return safetensors.torch.load(self._members[STATE_FILE])
+
+    def unpickle(self, tensors: Mapping[str, Tensor]) -> pickling.Objects:
+        """This runs whatever code the file names."""
+        if not self.has_model:
+            raise InvalidFileError(
+                f"Invalid file {self.path}: it holds no model.",
+                fix="Wrap the model yourself and call loadExecutable, or save with export_model=True.",
+            )
+        try:
+            return pickling.loads(self._members[_PICKLE], tensors)
+        except (ImportError, AttributeError, pickle.UnpicklingError) as error:
+            raise Error(
+                f"The model in {self.path} cannot be unpickled: {error}",
+                fix="Make its classes importable under the names that they had when it was saved.",
+            ) from error
+
+    def variant(
+        self, state: LiveState, survey: Survey, settings: Settings, offline: bool
+    ) -> Variant:
+        """The executable, placed and tuned for this machine, if it is one for this executor."""
+        start = time.perf_counter()
+        with self._reading():
+            arguments = self.manifest["arguments"]
+            tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
+            shape = CallShape(tuple(arguments), tuple(map(read_nest, arguments.values())), tensors)
+            result = read_nest(self.manifest["result"])
+            misfits = list(self._misfits(state, survey, settings))
+        if misfits:
+            raise Error(
+                f"{self.path} was compiled for something else: {'; '.join(misfits[:3])}.",
+                fix="Use the model, mode, optimizer and options that it was saved with.",
+            )
+        devices = target_devices(settings, offline)
+        compiled = fitted(self.executable, settings, devices)
+        seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
+        return Variant(shape, *compiled, result, devices, seconds, Outside({}, []), [], provenance)
+
+    def _misfits(self, state: LiveState, survey: Survey, settings: Settings) -> Iterator[str]:
+        saved, present = self.manifest["compiled_for"], _circumstances(state, survey, settings)
+        for part in ("options", "modes"):
+            yield from _differences(part, dict.fromkeys(present[part]) | saved[part], present[part])
+        yield from _differences("optimizer", saved["optimizer"], present["optimizer"])
+        weights = {names.weight(name): TensorType.of(w) for name, w in survey.weights.items()}
+        for name, slot in self.executable.slots.items():
+            if slot.role == Role.WEIGHT and weights.get(name) != slot.type:
+                yield f"{name} is {slot.type} in the file, but {weights.get(name, 'absent')} here"
+
+
+def _check_bindings(executable: Executable) -> None:
+    """Ports are bound by address, so each must be as large as its slot."""
+    for task in executable.schedule:
+        program = executable.programs[task.program]
+        for port, value in (*program.inputs.items(), *program.outputs.items()):
+            name = port.removeprefix(NEXT)
+            place = task.places.get(name) or Place(name)
+            slot = executable.slots[place.slot]
+            if slot.type.nbytes != value.nbytes or not 0 <= place.row < slot.rows:
+                raise FormatError(f"{port:.200} does not fit its slot")
