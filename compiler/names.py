@@ -8,6 +8,10 @@ FAULT = "fault"
 """0, or the number of the first check that failed since the host last cleared it."""
 LOSS_SCALE = "hyper/loss_scaling"
 MAX_GRAD_NORM = "hyper/max_grad_norm"
+CLIP_THRESHOLD = "hyper/clip_threshold"
+SMOOTHING = "hyper/smoothing"
+MASTER, AVERAGE = "<master>", "<average>"
+"""The keys of the moments that are a weight's float32 master and its moving average."""
 
 
 def input_(index: int) -> str:
@@ -40,6 +44,11 @@ def gradient(name: str) -> str:
 def moment(name: str, key: str) -> str:
     """One tensor of a parameter's optimizer state."""
     return f"optimizer/{name}/{key}"
+
+
+def scaler(key: str) -> str:
+    """One tensor of the loss scaler's state."""
+    return moment("<scaler>", key)
 
 
 def hyper(group: int, key: str) -> str:

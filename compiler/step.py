@@ -6,10 +6,18 @@ from poptorch_like.compiler import names, schedule
 from poptorch_like.compiler.capture.model import Capture
 from poptorch_like.compiler.executable import Executable, Result, Role, Slot
 from poptorch_like.compiler.lower import Lowerer
-from poptorch_like.compiler.update import OptimizerPlan, keeps_running_mean, update_program
+from poptorch_like.compiler.update import (
+    OptimizerPlan,
+    keeps_running_mean,
+    loss_scale,
+    scale_rule,
+    update_program,
+)
+from poptorch_like.ops.casting import casting_disabled
 from poptorch_like.ops.ir import Graph, Origin, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.registry import Check, Lowering, compute_type
+from poptorch_like.ops.scaling import ScaleRule
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.settings import Settings
 
@@ -21,6 +29,7 @@ _ROLES = {
 }
 
 
+@casting_disabled()
 def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings) -> Executable:
     """One program runs a micro-batch and writes only scratch; another commits the step."""
     produced = captured.trace.outputs
@@ -71,33 +80,51 @@ def _micro_batch_program(
     working = {names.weight(name): names.working(name) for name in written}
 
     def read(slot: str, kind: TensorType) -> Value:
-        if slot == names.LOSS_SCALE and not plan.scales_loss:
-            return g.scalar(1, kind.dtype)
+        if slot == names.LOSS_SCALE:
+            return loss_scale(g, plan, settings)
         if slot in working and settings.gradient_accumulation > 1:
             is_first = position < settings.replication_factor
             return g.where(is_first, g.input(slot, *kind), g.input(working[slot], *kind))
         return g.input(slot, *kind)
 
     outputs = lowerer.lower(captured.trace, read)
+    if settings.precision.exceptions:
+        _trap_results(g, outputs, scale_rule(plan, settings))
     for name in captured.weights:
         slot = names.gradient(name)
         if slot in outputs and settings.micro_batches > 1:
-            outputs[slot] = _accumulated(g, slot, outputs[slot], position, settings)
+            outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
     if g.checks:
         outputs[names.FAULT] = _fault(g)
     kept = {NEXT + slot: value for slot, value in outputs.items() if value.numel}
     return g.finish(kept), list(g.checks.values())
 
 
-def _accumulated(g: Lowering, slot: str, grad: Value, position: Value, settings: Settings) -> Value:
+def _trap_results(g: Lowering, outputs: dict[str, Value], rule: ScaleRule | None) -> None:
+    """The trace checks each forward call. NaN may also come with the data, or from backward."""
+    for slot, value in outputs.items():
+        kind, _, name = slot.partition("/")
+        g.origin = value.node.origin if value.node else Origin()
+        if kind == "output" and value.dtype.is_floating_point:
+            message = f"Floating point exception: output {name} is NaN."
+            g.check(g.apply("IsNaN", value), message, "Look for NaN in the inputs and weights.")
+        elif kind == "gradient" and not (rule and rule.dynamic):
+            message = f"Floating point exception: the gradient of {name} is not finite."
+            g.check(g.apply("IsNaN", value * 0), message, "Try a lower or an automatic loss scale.")
+
+
+def _accumulated(
+    g: Lowering, slot: str, grad: Value, plan: OptimizerPlan, settings: Settings
+) -> Value:
     """A step's first micro-batch overwrites the accumulator, so nothing has to clear it."""
     g.origin = grad.node.origin if grad.node else Origin()
     grad = g.cast(grad, compute_type(grad.dtype))
-    total = g.input(slot, grad.dtype, grad.shape)
-    if keeps_running_mean(settings):
-        seen = g.cast(position, grad.dtype)
-        return g.where(position.eq(0), grad, (seen * total + grad) / (seen + 1))
-    return g.where(position.eq(0), grad, total + grad)
+    stored = torch.float16 if plan.half_accumulators else grad.dtype
+    position = g.input(names.POSITION, torch.int64)
+    total, seen = g.cast(g.input(slot, stored, grad.shape), grad.dtype), g.cast(position, grad.dtype)
+    running = keeps_running_mean(plan, settings)
+    total = (seen * total + grad) / (seen + 1) if running else total + grad
+    return g.cast(g.where(position.eq(0), grad, total), stored)
 
 
 def _fault(g: Lowering) -> Value:

@@ -14,6 +14,8 @@ class TrainingOptions(OptionGroup):
             gradient_accumulation=1,
             accumulation_and_replication_reduction_type=ReductionType.Mean,
             meanAccumulationAndReplicationReductionStrategy=MeanReductionStrategy.Post,
+            automatic_loss_scaling=False,
+            convolution_dithering=False,
         )
 
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
@@ -36,3 +38,11 @@ class TrainingOptions(OptionGroup):
         """Keep a running mean of the gradients, or divide their sum. Only rounding differs."""
         checked("mean_reduction_strategy", mean_reduction_strategy, MeanReductionStrategy)
         return self._store(meanAccumulationAndReplicationReductionStrategy=mean_reduction_strategy)
+
+    def setAutomaticLossScaling(self, enabled: bool) -> Self:
+        """Scale the loss by a factor that adapts, and skip each update that overflows."""
+        return self._store(automatic_loss_scaling=checked("setAutomaticLossScaling", enabled, bool))
+
+    def setConvolutionDithering(self, enabled: bool) -> Self:
+        """A hint about the IPU's tiles, which changes nothing here."""
+        return self._store(convolution_dithering=checked("setConvolutionDithering", enabled, bool))

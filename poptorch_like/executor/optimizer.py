@@ -13,13 +13,19 @@ from poptorch_like import optim
 from poptorch_like.compiler import names
 from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.executor.watch import ItemWatch
+from poptorch_like.ops import clipping
+from poptorch_like.ops.scaling import INITIAL_SCALE, initial_state
+from poptorch_like.optim.masters import MasterWeights
+from poptorch_like.optim.mixed import mixed_step_of
 from poptorch_like.optim.recipes import reader_for, state_for
+from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 
-_IMMUTABLE = (int, float, str, torch.dtype, NoneType)
+_IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 _NOT_SETTINGS = {
-    *("state", "param_groups", "defaults", "variable_attrs", "step"),
+    *("state", "param_groups", "defaults", "variable_attrs"),
+    *("step", "zero_grad", "add_param_group"),
     *("params", "param_names"),
 }
 _ALWAYS_READ = {"loss_scaling", "max_grad_norm"}
@@ -36,12 +42,40 @@ def _is_immutable(value: Any) -> bool:
     return isinstance(value, _IMMUTABLE)
 
 
+def _has_half_accumulators(optimizer: torch.optim.Optimizer) -> bool:
+    return vars(optimizer).get("accum_type") == torch.float16
+
+
+def _own_scaler(optimizer: torch.optim.Optimizer) -> LossScaler | None:
+    """The scaler that the optimizer has from amp, or as its `loss_scaling`."""
+    given, mixed = vars(optimizer).get("loss_scaling", 1.0), mixed_step_of(optimizer)
+    if mixed is None:
+        return given if isinstance(given, LossScaler) else None
+    if len(mixed.scalers) > 1:
+        raise Error(
+            "A compiled step has one total loss, but amp was initialized with num_losses > 1.",
+            fix="Leave num_losses at 1, and call amp.initialize once for each wrapped model.",
+        )
+    if given != 1 and given is not mixed.scalers[0]:
+        raise Error(
+            f"Two loss scalers on one model: amp's, and the optimizer's loss_scaling={given}.",
+            fix="Remove loss_scaling, and pass it as amp.initialize(loss_scale=...).",
+        )
+    return mixed.scalers[0]
+
+
 class LinkedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
         self._level = logging.DEBUG if relaxed else logging.WARNING
         self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
         self._watch: ItemWatch | None = None
         """While it holds, so does the reading."""
+        self._clipping: str | None = None
+        self._extra_numbers: dict[str, float] = {}
+        self._averages: dict[str, Tensor] = {}
+        self.scaler: LossScaler | None = None
+        """The scaler of the latest executable that was bound, if its scale is state."""
+        self._automatic = LossScaler()
         self._link(optimizer)
         self._seen = self._attributes()
 
@@ -51,9 +85,11 @@ class LinkedOptimizer:
             old, rules = self.optimizer, self._rules()
             self._link(optimizer)
             if self._rules() == rules:
-                for weight in self.parameters():
+                for _, weight in self._masters().pairs(optimizer):
                     if weight in old.state and not optimizer.state.get(weight):
                         optimizer.state[weight] = dict(old.state[weight])
+            if STATE_KEY in old.state:
+                optimizer.state[STATE_KEY] = optimizer.state[STATE_KEY] or old.state[STATE_KEY]
             if type(optimizer) is not type(old):
                 self._seen |= self._attributes()
         for owner, name in sorted(self._attributes() - self._seen):
@@ -61,7 +97,44 @@ class LinkedOptimizer:
             self._seen.add((owner, name))
 
     def parameters(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        """The optimizer's parameters, with the model's own in the place of each master."""
+        return [weight for weight, _ in self._masters().pairs(self.optimizer)]
+
+    def clip_with(self, kind: str, threshold: float) -> None:
+        """Clip the gradients of later steps. A new threshold is free; a new kind recompiles."""
+        clipping.check(kind, threshold)
+        if kind != self._clipping:
+            self._clipping, self._watch = kind, None
+        self._set_number(names.CLIP_THRESHOLD, threshold)
+
+    def average_weights(self, smoothing: float, start: Mapping[str, Tensor] | None = None) -> None:
+        """Keep `e = smoothing * e + (1 - smoothing) * w` of each weight, after each update.
+
+        An average that is not in `start` goes on as it is, or begins at its weight's value.
+        """
+        if not 0 <= smoothing <= 1:
+            raise ValueError(f"smoothing must lie between 0 and 1, got {smoothing}.")
+        for name, value in (start or {}).items():
+            self._average_of(name, value).copy_(value.detach())
+        self._set_number(names.SMOOTHING, smoothing)
+
+    def averages(self) -> dict[str, Tensor]:
+        """A float32 copy of each average, by its weight's name. The next step makes new ones."""
+        return {name: average.clone() for name, average in self._averages.items()}
+
+    def _average_of(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self._averages or self._averages[name].shape != weight.shape:
+            with torch.inference_mode(False):
+                self._averages[name] = weight.detach().to(torch.float32, copy=True)
+        return self._averages[name]
+
+    def _set_number(self, slot: str, number: float) -> None:
+        if self._extra_numbers.get(slot) != number:
+            self._extra_numbers[slot], self._watch = float(number), None
+
+    def _masters(self) -> MasterWeights:
+        mixed = mixed_step_of(self.optimizer)
+        return mixed.masters if mixed else MasterWeights()
 
     def read(self) -> tuple[list[Any], Mapping[str, float]]:
         """The present structure, to compare with an earlier one, and the hyperparameter slots."""
@@ -81,7 +154,8 @@ class LinkedOptimizer:
 
     def _read_groups(self) -> tuple[list[Any], Mapping[str, float]]:
         optimizer = self.optimizer
-        scale = float(vars(optimizer).get("loss_scaling", 1.0))
+        scaler = _own_scaler(optimizer)
+        scale = 1.0 if scaler else float(vars(optimizer).get("loss_scaling", 1.0))
         limit = float(vars(optimizer).get("max_grad_norm", math.inf))
         if not (limit >= 0 and 0 < scale < math.inf):
             raise Error(
@@ -89,7 +163,8 @@ class LinkedOptimizer:
                 "numbers, and the scale finite."
             )
         structure: list[Any] = [id(optimizer.state), limit < math.inf, scale != 1]
-        numbers = {names.LOSS_SCALE: scale, names.MAX_GRAD_NORM: limit}
+        structure += scaler, self._clipping, *self._extra_numbers, _has_half_accumulators(optimizer)
+        numbers = {names.LOSS_SCALE: scale, names.MAX_GRAD_NORM: limit} | self._extra_numbers
         for index, group in enumerate(optimizer.param_groups):
             recipe = self._read(optimizer, group)
             structure.append((recipe.update, *map(id, group["params"])))
@@ -98,17 +173,36 @@ class LinkedOptimizer:
         return structure, numbers
 
     def plan(self, weights: Mapping[str, Tensor]) -> OptimizerPlan:
-        name_of = {id(weight): name for name, weight in weights.items()}
+        name_of, model_of = self._names(weights), self._masters().model_of
+
+        def trained(group: Mapping[str, Any]) -> tuple[str, ...]:
+            members = (p for p in group["params"] if model_of.get(p, p).requires_grad)
+            return tuple(dict.fromkeys(name_of[id(p)] for p in members))
+
         groups = tuple(
             (
                 self._read(self.optimizer, group).update,
-                tuple(dict.fromkeys(name_of[id(p)] for p in group["params"] if p.requires_grad)),
+                trained(group),
             )
             for group in self.optimizer.param_groups
         )
-        numbers = self.read()[1]
-        clips, scales = numbers[names.MAX_GRAD_NORM] < math.inf, numbers[names.LOSS_SCALE] != 1
-        return OptimizerPlan(groups, clips, scales)
+        numbers, scaler = self.read()[1], _own_scaler(self.optimizer)
+        averaged = weights if names.SMOOTHING in numbers else ()
+        return OptimizerPlan(
+            groups,
+            clips=numbers[names.MAX_GRAD_NORM] < math.inf,
+            scales_loss=numbers[names.LOSS_SCALE] != 1,
+            scaler=scaler.rule if scaler else None,
+            clipping=self._clipping,
+            half_accumulators=_has_half_accumulators(self.optimizer),
+            masters=tuple(name_of[id(master)] for master in model_of if id(master) in name_of),
+            averaged=tuple(name for name in averaged if not name.startswith("<")),
+        )
+
+    def _names(self, weights: Mapping[str, Tensor]) -> dict[int, str]:
+        """By the id of each parameter of the optimizer, its name or that of its model's one."""
+        name_of = {id(weight): name for name, weight in weights.items()}
+        return {id(own): name_of[id(p)] for p, own in self._masters().pairs(self.optimizer)}
 
     def moments(
         self, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Container[str]
@@ -124,16 +218,39 @@ class LinkedOptimizer:
                 "The loss reaches none of the optimizer's parameters, so training changes nothing. "
                 "Make the optimizer from this model's parameters(), not from a copy's."
             )
-        found: dict[str, Tensor] = {}
+        master_of = self._masters().master_of
+        precise = {name: master_of.get(weight, weight) for name, weight in weights.items()}
+        found = {names.moment(name, names.MASTER): precise[name] for name in plan.masters}
+        for name in plan.averaged:
+            found[names.moment(name, names.AVERAGE)] = self._average_of(name, precise[name])
+        self.scaler = _own_scaler(self.optimizer)
+        if self.scaler is None and names.scaler("scale") in slots:
+            self.scaler = self._automatic_scaler()
+        if self.scaler:
+            self.scaler.is_compiled = True
+            found |= {names.scaler(key): value for key, value in self.scaler.state.items()}
         for update, members in plan.groups:
             for name in members:
                 wanted = {names.moment(name, key): key for key, _ in update.state}
                 if any(slot in slots for slot in wanted):
-                    state = state_for(self.optimizer, weights[name], update)
+                    state = state_for(self.optimizer, precise[name], update)
                     found |= {slot: state[key] for slot, key in wanted.items()}
         return found
 
+    def _automatic_scaler(self) -> LossScaler:
+        """Its state lives in the optimizer's, and starts at `loss_scaling` if that was given."""
+        optimizer: Any = self.optimizer
+        scale = float(vars(optimizer).get("loss_scaling", 1.0))
+        attributes = vars(optimizer).get("variable_attrs")
+        is_given = scale != 1 or (attributes and not attributes.isConstant("loss_scaling"))
+        state = optimizer.state[STATE_KEY]
+        for key, value in initial_state(scale if is_given else INITIAL_SCALE).items():
+            state.setdefault(key, value)
+        self._automatic.state = state
+        return self._automatic
+
     def _link(self, optimizer: torch.optim.Optimizer) -> None:
+        _own_scaler(optimizer)
         base, read = reader_for(optimizer)
         for group in optimizer.param_groups:
             read(optimizer, group)  # Refuses a bad optimizer while the old one is still in place.

@@ -87,6 +87,8 @@ class LiveState:
     def note_run(self) -> None:
         for replica in self._replicas.values():
             replica.note_run()
+        if self.optimizer and self.optimizer.scaler:
+            self.optimizer.scaler.warn_if_low()
 
     def _start_watching(self, survey: Survey) -> None:
         registries, moments = self.model.registries(), []

@@ -4,12 +4,14 @@ from poptorch_like.ops.updates import Moment
 from poptorch_like.optim.base import Optimizer, VariableAttributes
 from poptorch_like.optim.optimizers import LAMB, SGD, Adam, AdamW, RMSprop
 from poptorch_like.optim.recipes import Recipe
+from poptorch_like.optim.scaler import LossScaler
 
 __all__ = [
     "LAMB",
     "SGD",
     "Adam",
     "AdamW",
+    "LossScaler",
     "Moment",
     "Optimizer",
     "RMSprop",

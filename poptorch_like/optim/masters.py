@@ -1,0 +1,50 @@
+"""Float32 master weights: the optimizer updates them, and the model's half parameters follow."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from poptorch_like.ops.registry import HALF_TYPES
+
+
+class MasterWeights:
+    """The masters of some half parameters. Several optimizers may share them."""
+
+    def __init__(self) -> None:
+        self.master_of: dict[Tensor, Tensor] = {}
+        self.model_of: dict[Tensor, Tensor] = {}
+
+    def take_over(
+        self, optimizer: torch.optim.Optimizer, unrounded: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
+        """Put masters in the place of the optimizer's trainable half parameters."""
+        for group in optimizer.param_groups:
+            for i, weight in enumerate(group["params"]):
+                if weight.dtype not in HALF_TYPES or not weight.requires_grad:
+                    continue
+                if weight not in self.master_of:
+                    start = (unrounded or {}).get(weight, weight).detach()
+                    master = nn.Parameter(start.to(torch.float32, copy=True))
+                    self.master_of[weight], self.model_of[master] = master, weight
+                group["params"][i] = self.master_of[weight]
+                if weight in optimizer.state:
+                    state = optimizer.state.pop(weight).items()
+                    optimizer.state[group["params"][i]] = {k: _widened(v) for k, v in state}
+
+    def pairs(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each parameter of the optimizer, after the model's. Without a master they are one."""
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                yield self.model_of.get(weight, weight), weight
+
+    @torch.no_grad()
+    def copy_to_model(self, optimizer: torch.optim.Optimizer) -> None:
+        for weight, master in self.pairs(optimizer):
+            if weight is not master:
+                weight.copy_(master)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES else value

@@ -1,0 +1,105 @@
+"""What `amp.initialize` attaches to an optimizer: scalers, masters, and a step that can skip."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like.ops.casting import casting_disabled
+from poptorch_like.optim.masters import MasterWeights
+from poptorch_like.optim.scaler import LossScaler
+
+_ATTRIBUTE = "_poptorch_amp"
+_METHODS = ("step", "zero_grad", "add_param_group", "__getstate__")
+
+
+def mixed_step_of(optimizer: object) -> "MixedStep | None":
+    return vars(optimizer).get(_ATTRIBUTE)
+
+
+class MixedStep:
+    """Takes over methods of one optimizer object. Its class is left as it is."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        scalers: Sequence[LossScaler],
+        masters: MasterWeights | None,
+        verbose: bool,
+    ) -> None:
+        self.optimizer, self.scalers, self.verbose = optimizer, scalers, verbose
+        self.keeps_masters, self.masters = masters is not None, masters or MasterWeights()
+        self.skips_next = False
+        self.aside: dict[Tensor, Tensor | None] | None = None
+        """The true-sized gradients from before, while `.grad` holds scaled ones."""
+        self._install()
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return list(self.masters.pairs(self.optimizer))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_plain"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._install()
+
+    def _install(self) -> None:
+        self._plain = {name: getattr(self.optimizer, name) for name in _METHODS}
+        own = (self._step, self._zero_grad, self._add_param_group, self._optimizer_state)
+        for name, method in zip(_METHODS, own, strict=True):
+            vars(self.optimizer)[name] = _bound(self.optimizer, method, self._plain[name])
+        vars(self.optimizer)[_ATTRIBUTE] = self
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        state = self._plain["__getstate__"]() or vars(self.optimizer)
+        return {k: v for k, v in state.items() if k not in _METHODS} | {_ATTRIBUTE: self}
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is not None and self.keeps_masters:
+            raise RuntimeError(
+                "step(closure) does not work with master weights. Use opt_level O1, or run the "
+                "closure yourself and call step()."
+            )
+        if self.aside is not None:
+            raise RuntimeError(
+                "The gradients are still scaled. Call step() after a scale_loss block, the last "
+                "one without delay_unscale."
+            )
+        skips, self.skips_next, result = self.skips_next, False, None
+        vars(self.optimizer)["_opt_called"] = True  # A scheduler may follow a skipped step.
+        if not skips and closure is not None:
+            result = self._plain["step"](closure)
+        elif not skips:
+            with casting_disabled():
+                result = self._plain["step"]()
+                self.masters.copy_to_model(self.optimizer)
+        for weight, master in self.pairs():
+            if weight is not master:
+                master.grad = None
+        return result
+
+    def _zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._plain["zero_grad"](*args, **kwargs)
+        self.aside = None
+        for weight, master in self.pairs():
+            if weight is not master:
+                weight.grad = None
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._plain["add_param_group"](param_group)
+        if self.keeps_masters:
+            self.masters.take_over(self.optimizer)
+
+
+def _bound(owner: object, method: Callable[..., Any], like: Any) -> types.MethodType:
+    """Schedulers need `optimizer.step` to be a bound method, and to keep the mark they left."""
+
+    @functools.wraps(like)
+    def function(_owner: object, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    return types.MethodType(function, owner)
