@@ -121,7 +121,10 @@ def _accumulated(
     grad = g.cast(grad, compute_type(grad.dtype))
     stored = torch.float16 if plan.half_accumulators else grad.dtype
     position = g.input(names.POSITION, torch.int64)
-    total, seen = g.cast(g.input(slot, stored, grad.shape), grad.dtype), g.cast(position, grad.dtype)
+    total, seen = (
+        g.cast(g.input(slot, stored, grad.shape), grad.dtype),
+        g.cast(position, grad.dtype),
+    )
     running = keeps_running_mean(plan, settings)
     total = (seen * total + grad) / (seen + 1) if running else total + grad
     return g.cast(g.where(position.eq(0), grad, total), stored)

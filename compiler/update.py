@@ -125,9 +125,7 @@ class _Update:
         summed = settings.reduction == ReductionType.Mean and not keeps_running_mean(plan, settings)
         factor = g.scalar(1 / settings.micro_batches if summed else 1, torch.float64)
         factor = factor / loss_scale(g, plan, settings)
-        grads = {
-            name: g.input(names.gradient(name), *kind) for name, kind in gradients.items()
-        }
+        grads = {name: g.input(names.gradient(name), *kind) for name, kind in gradients.items()}
         return self._times(grads, factor)
 
     def check_for_overflow(self, grads: Mapping[str, Value], rule: scaling.ScaleRule) -> None:

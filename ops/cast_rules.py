@@ -50,7 +50,8 @@ def floats_in(value: Any) -> list[Tensor]:
 
 
 def is_castable(name: str, kwargs: Mapping[str, Any]) -> bool:
-    return name not in _NEVER_CAST and not name.startswith("__") and kwargs.get("out") is None
+    is_internal = name.startswith(("_", "native_", "fake_quantize", "fused_"))
+    return name not in _NEVER_CAST and not is_internal and kwargs.get("out") is None
 
 
 class Mixing(NamedTuple):
@@ -64,7 +65,9 @@ class Mixing(NamedTuple):
         halves = {x.dtype for x in operands} - {torch.float32}
         if name in _FOLLOW_INPUT:
             return operands[0].dtype
-        if len(halves) > 1 or self.behavior == HalfFloatCastingBehavior.HalfUpcastToFloat:
+        if len(halves) > 1:
+            return None
+        if self.behavior == HalfFloatCastingBehavior.HalfUpcastToFloat:
             return torch.float32
         if self.behavior == HalfFloatCastingBehavior.FloatDowncastToHalf:
             return halves.pop()

@@ -41,21 +41,24 @@ class Scope:
     def __init__(self, settings: PrecisionSettings | None = None) -> None:
         self.settings = settings
         """None outside a trace."""
-        self.region = Region()
+        self._region = Region()
         self.is_watching = settings is not None
         self._modules: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
     @contextlib.contextmanager
     def entered(self, region: Region) -> Iterator[None]:
-        outer = self.region
+        outer = self.region()
         self.move_to(region)
         try:
             yield
         finally:
             self.move_to(outer)
 
+    def region(self) -> Region:
+        return self._region
+
     def move_to(self, region: Region) -> None:
-        self.region = region
+        self._region = region
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -106,7 +109,7 @@ _thread = _Thread()
 
 
 def current() -> Region:
-    return _thread.scope.region
+    return _thread.scope.region()
 
 
 def casting_is_active() -> bool:
@@ -125,10 +128,9 @@ def autocast_region(enabled: bool) -> Iterator[None]:
     scope, region = _thread.scope, current()
     if not enabled:
         region = region._replace(casting=None, inside=())
-    elif scope.settings and scope.settings.autocast:
-        # Within a policy of the model's own, eager and compiled runs must agree.
-        if not region.as_eager:
-            region = region._replace(casting=scope.settings.casting)
+    # Within a policy of the model's own, eager and compiled runs must agree.
+    elif scope.settings and scope.settings.autocast and not region.as_eager:
+        region = region._replace(casting=scope.settings.casting)
     with scope.entered(region):
         yield
 

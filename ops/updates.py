@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from poptorch_like.ops.describe import describe
 from poptorch_like.ops.registry import compute_type
 
 State = dict[str, Tensor]
@@ -40,6 +41,10 @@ class Update(NamedTuple):
     state: tuple[tuple[str, Moment], ...]
     flags: tuple[tuple[str, Any], ...]
     numbers: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        """The same in every process, and different once the rule's code is."""
+        return f"Update{describe(tuple(self))}"
 
     def apply(
         self, weight: Tensor, grad: Tensor, state: State, numbers: Mapping[str, Number]

@@ -98,7 +98,9 @@ class Policy:
         return Casting(tuple(always.items()), tuple(if_mixed.items()), self.dtype)
 
     def __repr__(self) -> str:
-        sizes = (f"{len(getattr(self, key))} {key}" for key in ("fp16", "fp32", "promote", "demote"))
+        sizes = (
+            f"{len(getattr(self, key))} {key}" for key in ("fp16", "fp32", "promote", "demote")
+        )
         return f"<Policy for {self.dtype}: {', '.join(sizes)}>"
 
     def __getstate__(self) -> dict[str, Any]:

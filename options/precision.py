@@ -7,7 +7,7 @@ import torch
 
 from poptorch_like.options import policy
 from poptorch_like.options.enums import HalfFloatCastingBehavior
-from poptorch_like.options.group import OptionGroup
+from poptorch_like.options.group import OptionGroup, hint
 from poptorch_like.options.training import TrainingOptions
 
 
@@ -63,6 +63,7 @@ class PrecisionOptions(OptionGroup):
         _expect("runningStatisticsAlwaysFloat", value, bool)
         return self._store(running_statistics_always_float=value)
 
+    @hint
     def setPartialsType(self, dtype: torch.dtype) -> Self:
         """A hint. Products always accumulate in float32."""
         if dtype not in (torch.float32, torch.float16):

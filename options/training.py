@@ -3,7 +3,7 @@
 from typing import Self
 
 from poptorch_like.options.enums import MeanReductionStrategy, ReductionType
-from poptorch_like.options.group import OptionGroup, checked, positive
+from poptorch_like.options.group import OptionGroup, checked, hint, positive
 
 
 class TrainingOptions(OptionGroup):
@@ -43,6 +43,7 @@ class TrainingOptions(OptionGroup):
         """Scale the loss by a factor that adapts, and skip each update that overflows."""
         return self._store(automatic_loss_scaling=checked("setAutomaticLossScaling", enabled, bool))
 
+    @hint
     def setConvolutionDithering(self, enabled: bool) -> Self:
         """A hint about the IPU's tiles, which changes nothing here."""
         return self._store(convolution_dithering=checked("setConvolutionDithering", enabled, bool))

@@ -1,6 +1,7 @@
 """Sees the model's torch calls as it wrote them, before they decompose."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import poptorch_like.ops.stand_ins  # noqa: F401
 from poptorch_like.compiler.capture import internals
 from poptorch_like.compiler.capture.loss import LossMark
 from poptorch_like.compiler.capture.moving_views import MovingViews
+from poptorch_like.compiler.capture.precision import TracedScope
 from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
 from poptorch_like.compiler.capture.weights import Weights
 from poptorch_like.ops.marks import LOSS_FUNCTIONS
@@ -21,13 +23,15 @@ from poptorch_like.options.settings import Settings
 
 
 class Calls(TorchFunctionMode):
-    """Swaps in stand-ins and records loss marks. It is the `TraceContext` of a model's trace."""
+    """Casts, swaps in stand-ins and records loss marks. It is a trace's `TraceContext`."""
 
     def __init__(self, recorder: Recorder, weights: Weights, settings: Settings) -> None:
         super().__init__()
         self.recorder, self.weights = recorder, weights
         self.marks: list[LossMark] = []
         self._views = MovingViews(recorder, weights.twin)
+        self._precision = TracedScope(settings.precision, weights.is_weight)
+        weights.undo.enter_context(self._precision.installed())
 
     def mark_loss(self, tensor: Tensor, *, explicit: bool) -> None:
         if not self.is_in_backward() and not internals.is_wrapper(tensor):
@@ -62,7 +66,8 @@ class Calls(TorchFunctionMode):
         if function is Tensor.to:
             args = [_host_for_ipu(arg) for arg in args]
         stand_in = self._views.stand_ins.get(function) or STAND_INS.get(function)
-        result = stand_in(function, *args, **keywords) if stand_in else function(*args, **keywords)
+        run = functools.partial(stand_in, function) if stand_in else function
+        result = self._precision.call(self, function, run, args, keywords)
         self._views.settle()
         if function in LOSS_FUNCTIONS:
             self.mark_loss(result, explicit=False)

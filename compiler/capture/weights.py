@@ -43,7 +43,7 @@ class Weights:
     ) -> None:
         self.kinds: dict[str, TensorType] = {}
         self.outside = Outside({}, [])
-        self._recorder, self._undo = recorder, undo
+        self._recorder, self.undo = recorder, undo
         self._thread = threading.get_ident()
         self._surroundings = undo.enter_context(Surroundings())
         self._real: dict[str, Tensor] = {}
@@ -79,6 +79,10 @@ class Weights:
             else:
                 self._constants.append(self._recorder.twin(tensor))
             return self._recorder.twin(tensor)
+
+    def is_weight(self, fake: Tensor) -> bool:
+        """Whether a traced tensor is a parameter or a buffer, or a view of one."""
+        return id(fake) in self._names or id(fake._base) in self._names
 
     def gradient(self, name: str) -> Tensor | None:
         own = self._fakes[name].grad
@@ -127,7 +131,7 @@ class Weights:
 
         handle = accumulator.register_prehook(divert)
         # A weight holds its accumulator only weakly, and the hook must not die with it.
-        self._undo.callback(lambda _accumulator: handle.remove(), accumulator)
+        self.undo.callback(lambda _accumulator: handle.remove(), accumulator)
 
     def _add_outside(self, real: Tensor) -> None:
         name = f"<reached>.{len(self.outside.weights)}"
@@ -142,7 +146,7 @@ class Weights:
 
     def _borrow(self, path: str, module: nn.Module, attributes: Mapping[str, Any]) -> None:
         self._modules[id(module)] = module
-        borrow(module, attributes, self._undo)
+        borrow(module, attributes, self.undo)
         self._surroundings.remember(module)
         self._plain.update(map(id, vars(module).values()))
         for holder, key in own_places(module):

@@ -7,11 +7,14 @@ from typing import Any, ClassVar
 
 import torch
 
+from poptorch_like.ops.scaling import initial_state
 from poptorch_like.ops.updates import clip_factor
 from poptorch_like.optim.recipes import reader_for, state_for
+from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.options.group import require
 from poptorch_like.options.log import logger
 
+_FACTOR = "lossScaleUpdateFactor"
 _IPU_PREFIXES = {
     "step": "Step___",
     "exp_avg": "Accl1___",
@@ -51,7 +54,7 @@ class Optimizer(torch.optim.Optimizer):
     """Per-group attributes that the torch namesake lacks."""
     _VELOCITY_PREFIX = "Accl3___"
 
-    loss_scaling: float
+    loss_scaling: float | LossScaler
     max_grad_norm = math.inf
 
     def __init__(self, params: Any, **arguments: Any) -> None:
@@ -103,6 +106,8 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """A copy of torch's dict, with PopTorch's `ipu_state` and `ipu_param` once compiled."""
         result = copy.deepcopy(super().state_dict())
+        if isinstance(self.loss_scaling, LossScaler):
+            result["state"][STATE_KEY] = self.loss_scaling.state_dict()
         if self._names is None:
             return result | {"ipu_state": None, "ipu_param": None} | copy.deepcopy(self._pending)
         ipu_state = {
@@ -110,6 +115,8 @@ class Optimizer(torch.optim.Optimizer):
             for index, name in self._names.items()
             for key, value in result["state"].get(index, {}).items()
         }
+        if STATE_KEY in result["state"]:
+            ipu_state[_FACTOR] = result["state"][STATE_KEY]["scale"] / float(self.loss_scaling)
         return result | {"ipu_state": ipu_state, "ipu_param": self._ipu_parameters(self._names)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -128,10 +135,22 @@ class Optimizer(torch.optim.Optimizer):
             self.state[weight] = self.state[weight] | copy.deepcopy(state)
         own = [key for key in ("ipu_state", "ipu_param") if state_dict.get(key) is not None]
         self._pending = {key: copy.deepcopy(state_dict[key]) for key in own}
-        scale = self._pending.get("ipu_param", {}).get("lossScaling_FLOAT")
-        self.loss_scaling = self.loss_scaling if scale is None else float(scale)
+        self._load_scale(state_dict.get("state", {}).get(STATE_KEY))
         if self._names is not None:
             self._name_parameters(self._names)
+
+    def _load_scale(self, scaler: Mapping[str, torch.Tensor] | None) -> None:
+        if isinstance(self.loss_scaling, LossScaler):
+            self.loss_scaling.load_state_dict(scaler or {})
+            return
+        scale = self._pending.get("ipu_param", {}).get("lossScaling_FLOAT")
+        self.loss_scaling = self.loss_scaling if scale is None else float(scale)
+        factor = self._pending.get("ipu_state", {}).get(_FACTOR)
+        if scaler is None and factor is not None:
+            scaler = initial_state(self.loss_scaling * float(factor))
+        if scaler is not None:
+            state: dict[Any, Any] = self.state
+            state[STATE_KEY] = copy.deepcopy(scaler)
 
     def _checked_states(self, state_dict: Mapping[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
         """Each parameter's entry in `state_dict`, which is refused if it is another model's."""
@@ -193,7 +212,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _ipu_parameters(self, names: Mapping[int, str]) -> dict[str, torch.Tensor]:
         groups = [group for group in self.param_groups for _ in group["params"]]
-        numbers = {"lossScaling_FLOAT": self.loss_scaling}
+        numbers = {"lossScaling_FLOAT": float(self.loss_scaling)}
         for index, name in names.items():
             for key, number in self._ipu_numbers(groups[index]).items():
                 numbers[f"{key}___specific___{name}"] = number

@@ -1,6 +1,7 @@
 """PopTorch's five optimizers. An argument left at None takes its default.
 
-`loss_scaling` multiplies the loss before the backward pass and divides the gradients after it.
+`loss_scaling`, a number or a `LossScaler`, multiplies the loss of a compiled step before the
+backward pass and divides the gradients after it.
 `max_grad_norm` clips the joint norm of the gradients. The `*accum_type` arguments are storage
 dtypes.
 """
@@ -14,6 +15,7 @@ import torch
 
 from poptorch_like.optim import recipes
 from poptorch_like.optim.base import Optimizer
+from poptorch_like.optim.scaler import LossScaler
 from poptorch_like.options.log import logger
 
 _MOMENT_TYPES = dict.fromkeys(
@@ -49,7 +51,7 @@ class SGD(Optimizer, torch.optim.SGD):
         dampening: float | None = None,
         weight_decay: float | None = None,
         nesterov: bool | None = None,
-        loss_scaling: float | None = None,
+        loss_scaling: float | LossScaler | None = None,
         velocity_scaling: float | None = None,
         use_combined_accum: bool | None = None,
         accum_type: torch.dtype | None = None,
@@ -63,7 +65,7 @@ class SGD(Optimizer, torch.optim.SGD):
 
     def _ipu_numbers(self, group: Mapping[str, Any]) -> dict[str, float]:
         return super()._ipu_numbers(group) | {
-            "scaledLearningRate0": group["lr"] / self.loss_scaling,
+            "scaledLearningRate0": group["lr"] / float(self.loss_scaling),
             "weightDecayScaleFactor0": 1 - group["lr"] * group["weight_decay"],
         }
 
@@ -81,7 +83,7 @@ class Adam(Optimizer, torch.optim.Adam):
         eps: float | None = None,
         weight_decay: float | None = None,
         amsgrad: bool | None = None,
-        loss_scaling: float | None = None,
+        loss_scaling: float | LossScaler | None = None,
         accum_type: torch.dtype | None = None,
         first_order_momentum_accum_type: torch.dtype | None = None,
         second_order_momentum_accum_type: torch.dtype | None = None,
@@ -104,7 +106,7 @@ class AdamW(Optimizer, torch.optim.AdamW):
         eps: float | None = None,
         weight_decay: float | None = None,
         amsgrad: bool | None = None,
-        loss_scaling: float | None = None,
+        loss_scaling: float | LossScaler | None = None,
         bias_correction: bool | None = None,
         accum_type: torch.dtype | None = None,
         first_order_momentum_accum_type: torch.dtype | None = None,
@@ -129,7 +131,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         weight_decay: float | None = None,
         momentum: float | None = None,
         centered: bool | None = None,
-        loss_scaling: float | None = None,
+        loss_scaling: float | LossScaler | None = None,
         accum_type: torch.dtype | None = None,
         first_order_momentum_accum_type: torch.dtype | None = None,
         second_order_momentum_accum_type: torch.dtype | None = None,
@@ -173,7 +175,7 @@ class LAMB(Optimizer, _LambGroups):
         eps: float | None = None,
         weight_decay: float | None = None,
         bias_correction: bool | None = None,
-        loss_scaling: float | None = None,
+        loss_scaling: float | LossScaler | None = None,
         max_weight_norm: float | None = None,
         accum_type: torch.dtype | None = None,
         first_order_momentum_accum_type: torch.dtype | None = None,
