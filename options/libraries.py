@@ -1,0 +1,3 @@
+"""The user's ONNX Runtime custom-op libraries. Every session loads them."""
+
+LIBRARIES: list[str] = []
