@@ -1,5 +1,6 @@
 """`Options`: what a user asks of an executor, in PopTorch's chainable spelling."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -7,7 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from poptorch_like.options.debugging import DebuggingOptions
+from poptorch_like.options import config
+from poptorch_like.options.debugging import DebuggingOptions, json_variable
 from poptorch_like.options.enums import ConnectionType, OutputMode, SyncPattern
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import checked, hint, positive, require
@@ -43,12 +45,23 @@ class Options(DebuggingOptions, ParallelOptions):
         self.Training = TrainingOptions()
         self.Precision = PrecisionOptions()
         self.enableExecutableCaching(os.environ.get("POPTORCH_CACHE_DIR") or None)
+        config.load_json(self, json_variable("POPTORCH_DEFAULT_OPTIONS"))
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(_OLD_NAMES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(_OLD_NAMES.get(name, name), value)
+
+    def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
+        """Apply a config file: one call on each line, such as `deviceIterations(4)`."""
+        config.load_file(self._store(), checked("loadFromFile", filepath, str, os.PathLike))
+        return self
+
+    def from_json(self, string: str) -> Self:
+        """Apply a JSON object of setters, such as `{"Training.gradientAccumulation": 4}`."""
+        config.load_json(self, checked("from_json", json.loads(string), dict))
+        return self
 
     def deviceIterations(self, device_iterations: int) -> Self:
         """Run this many steps in each call."""

@@ -71,3 +71,64 @@ def test_the_seed_reaches_torch_at_once():
     assert not Options().exists("random_seed")
     Options().randomSeed(123)
     assert torch.initial_seed() == 123
+
+
+def settings_of(options, training=False):
+    return options._resolved(training)._settings(training)
+
+
+def test_hints_are_kept_and_named_and_change_no_program():
+    options = Options().setAvailableMemoryProportion({"IPU1": 0.3}).useIpuId(99).logDir("logs")
+    options.Jit.traceModel(False)
+    location = poptorch.TensorLocationSettings().useOnChipStorage().minElementsForOffChip(2)
+    options.TensorLocations.numIOTiles(32).setWeightLocation(location.useOnChipStorage(None))
+    options._Popart.set("autoRecomputation", 3)
+    assert options.available_memory_proportion == {1: 0.3}
+    assert options.TensorLocations.location_weight == {"minElementsForOffChip": 2}
+    assert options._Popart.options == {"autoRecomputation": 3}
+    settings = settings_of(pickle.loads(pickle.dumps(options)))
+    assert settings == settings_of(Options())
+    assert set(settings.hints) == {
+        *("setAvailableMemoryProportion", "useIpuId", "logDir", "Jit.traceModel"),
+        *("TensorLocations.numIOTiles", "TensorLocations.setWeightLocation"),
+        "_Popart.autoRecomputation",
+    }
+
+
+def test_hints_are_checked():
+    options = Options()
+    for misuse in (
+        lambda: options.TensorLocations.numIOTiles(33),
+        lambda: options.TensorLocations.setWeightLocation(True),
+        lambda: options.setAvailableMemoryProportion({"0": 0.3}),
+        lambda: options.syncPattern(1),
+    ):
+        with pytest.raises(AssertionError):
+            misuse()
+    with pytest.warns(UserWarning, match="has no effect"):
+        options._Popart.set("groupNormStridedChannelGrouping", True)
+
+
+def test_anchors_follow_the_model_unless_given_a_mode():
+    options = Options().deviceIterations(4).anchorTensor("a", "x")
+    options.anchorTensor("b", "y", anchor_mode=OutputMode.EveryN, anchor_return_period=2)
+    assert settings_of(options, training=True).anchors == (
+        ("a", "x", OutputMode.Final, 1),
+        ("b", "y", OutputMode.EveryN, 2),
+    )
+    with pytest.raises(poptorch.Error, match="does not divide"):
+        settings_of(options.deviceIterations(3))
+
+
+def test_the_environment_outranks_the_profile_folder(monkeypatch):
+    assert settings_of(Options()).profile_dir is None
+    options = Options().enableProfiling("mine").modelName("net")
+    assert (settings_of(options).profile_dir, settings_of(options).model_name) == ("mine", "net")
+    monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.all": "true"}')
+    assert settings_of(Options()).profile_dir == "."
+    monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", '{"autoReport.directory": "theirs"}')
+    assert settings_of(options).profile_dir == "theirs"
+
+
+def test_an_offline_target_never_connects():
+    assert Options().useOfflineIpuTarget().connection_type == poptorch.ConnectionType.Never
