@@ -1,33 +1,23 @@
 """`DataLoader`: batches of the size that one call of an executor takes."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sized
+import copy
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import torch.utils.data
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
+from poptorch_like.data.accessor import AsynchronousDataAccessor
+from poptorch_like.data.rebatch import Rebatched
+from poptorch_like.data.rows import TensorRows
+from poptorch_like.data.samplers import CombinedBatches, ProcessShare
 from poptorch_like.options import Options
 from poptorch_like.options.enums import DataLoaderMode
 from poptorch_like.options.errors import Error
-from poptorch_like.options.group import checked
+from poptorch_like.options.group import checked, positive, require
 from poptorch_like.options.log import logger
 
-
-class _CombinedBatches:
-    """Joins `count` of a batch sampler's micro-batches into each batch."""
-
-    def __init__(self, sampler: Iterable[list[int]], count: int, drop_last: bool) -> None:
-        self._sampler, self._count, self._drop_last = sampler, count, drop_last
-
-    def __iter__(self) -> Iterator[list[int]]:
-        batches = iter(self._sampler)
-        while group := list(itertools.islice(batches, self._count)):
-            if len(group) == self._count or not self._drop_last:
-                yield [index for batch in group for index in batch]
-
-    def __len__(self) -> int:
-        whole, rest = divmod(len(self._sampler), self._count)  # type: ignore[arg-type]
-        return whole + bool(rest and not self._drop_last)
+_PARTITION_YOURSELF = "partition the data yourself, and pass auto_distributed_partitioning=False"
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -50,30 +40,99 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         **kwargs: Any,
     ) -> None:
         self._options = checked("DataLoader's first argument", options, Options)
-        if mode != DataLoaderMode.Sync:
-            raise Error(f"{mode!r} is not supported.", fix="Use DataLoaderMode.Sync.")
+        checked("DataLoader's mode", mode, DataLoaderMode)
+        self._accessor: AsynchronousDataAccessor | None = None
         pieces = (
             options.device_iterations
             * options.Training.gradient_accumulation
-            * options.replication_factor
+            * options._input_replicas
         )
+        is_shared = auto_distributed_partitioning and options.Distributed.numProcesses > 1
         self._combined = None
         if batch_sampler is not None:
             if batch_size != 1 or shuffle:
                 raise Error("batch_sampler is mutually exclusive with batch_size and shuffle.")
-            kwargs["batch_sampler"] = _CombinedBatches(batch_sampler, pieces, drop_last)
+            if is_shared:
+                raise Error(
+                    "batch_sampler is mutually exclusive with auto_distributed_partitioning.",
+                    fix=f"With several processes, {_PARTITION_YOURSELF}.",
+                )
+            kwargs["batch_sampler"] = CombinedBatches(batch_sampler, pieces, drop_last)
         else:
             if batch_size is not None:
                 self._combined = batch_size * pieces
+            if is_shared:
+                share = self._share_of(dataset, kwargs.get("sampler"), shuffle, drop_last)
+                kwargs["sampler"], shuffle = share, False
             dropping = drop_last and batch_size is not None
             kwargs.update(batch_size=self._combined, shuffle=shuffle, drop_last=dropping)
         persistent = num_workers > 0 if persistent_workers is None else persistent_workers
         super().__init__(dataset, num_workers=num_workers, persistent_workers=persistent, **kwargs)
         options._mark_used()
         self._warn_of_surprises()
+        if mode != DataLoaderMode.Sync:
+            asked = async_options or {}
+            source = self._background_source(mode, rebatched_worker_size, "rebatched_size" in asked)
+            self._accessor = AsynchronousDataAccessor(source, **asked)
+
+    def __iter__(self) -> Any:
+        if self._accessor is not None:
+            return iter(self._accessor)
+        is_plain = self.collate_fn is default_collate and self.batch_sampler is not None
+        if not (is_plain and self.num_workers == 0 and TensorRows.fits(self.dataset)):
+            return super().__iter__()
+        by_index = self._twin(dataset=TensorRows(self.dataset), collate_fn=list)
+        return super(DataLoader, by_index).__iter__()
+
+    def __len__(self) -> int:
+        return super().__len__() if self._accessor is None else len(self._accessor)
+
+    def _twin(self, **changes: Any) -> "DataLoader":
+        """A loader that shares the sampler and the generator. torch forbids these assignments."""
+        twin = copy.copy(self)
+        vars(twin).update(changes)
+        return twin
+
+    def _share_of(self, dataset: Any, sampler: Any, shuffle: bool, drop_last: bool) -> ProcessShare:
+        options, group = self._options, self._options.Distributed
+        for obstacle, is_met in {
+            "an IterableDataset": isinstance(dataset, IterableDataset),
+            "batch_size=None": self._combined is None,
+            "a sampler": sampler is not None,
+        }.items():
+            require(not is_met, f"With several processes and {obstacle}, {_PARTITION_YOURSELF}")
+        require(
+            not shuffle or options.exists("random_seed"),
+            "To shuffle with auto_distributed_partitioning, set the same Options.randomSeed in "
+            "every process, so that their shares do not overlap",
+        )
+        batch = self._combined if drop_last else None
+        seed = options.random_seed if shuffle else None
+        return ProcessShare(len(dataset), group.processId, group.numProcesses, batch, seed)
+
+    def _background_source(self, mode: DataLoaderMode, rows: int | None, is_resized: bool) -> Any:
+        """What the accessor's thread reads. It must not hold this loader, which owns the thread."""
+        size, drop_last = self._combined, self.drop_last
+        if mode == DataLoaderMode.AsyncRebatched:
+            require(not is_resized, "AsyncRebatched takes no rebatched_size in async_options")
+            require(
+                rows is None or positive("rebatched_worker_size", rows) <= (size or 0),
+                f"The rebatched_worker_size ({rows}) must be <= the combined batch size ({size})",
+            )
+        elif is_resized:
+            return self._twin()
+        rows = rows if mode == DataLoaderMode.AsyncRebatched and rows else size
+        # Only the workers of a stream can each leave a remainder.
+        has_remainders = isinstance(self.dataset, IterableDataset) and self.num_workers > 1
+        keeps_them = mode == DataLoaderMode.AsyncRebatched or not drop_last
+        if rows is None or (rows == size and not (has_remainders and keeps_them)):
+            return Rebatched(self._twin(), None, drop_last)
+        batches = BatchSampler(self.sampler, rows, drop_last=False)
+        source = self._twin(batch_sampler=batches, batch_size=rows, drop_last=False)
+        return Rebatched(source, size, drop_last)
 
     def _warn_of_surprises(self) -> None:
-        streams = isinstance(self.dataset, torch.utils.data.IterableDataset)
+        streams = isinstance(self.dataset, IterableDataset)
         if streams and self.num_workers > 1 and self.worker_init_fn is None:
             logger.warning(
                 "Each worker reads all of an IterableDataset, so num_workers > 1 can yield "
@@ -108,3 +167,5 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def terminate(self) -> None:
         """Stop loading ahead. In `Sync` mode there is nothing to stop."""
+        if self._accessor is not None:
+            self._accessor.terminate()

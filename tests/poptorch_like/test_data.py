@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset, Subset, TensorDataset
 
 import poptorch_like as poptorch
 
@@ -70,3 +70,66 @@ def test_workers(options, caplog):
 def test_forgetting_the_options_is_explained():
     with pytest.raises(AssertionError, match="first argument needs a value of type Options"):
         poptorch.DataLoader(range(8), 2)
+
+
+def test_tensors_are_fetched_by_index_and_equal_torchs_batches(options, monkeypatch):
+    columns = (
+        torch.randn(4, 40, 3).transpose(0, 1),
+        torch.arange(40),
+        torch.randn(40).bfloat16(),
+        torch.randn(40, 2, requires_grad=True),
+    )
+    dataset = Subset(Subset(TensorDataset(*columns), torch.randperm(40)), range(5, 38))
+
+    def epochs(loader):
+        torch.manual_seed(1)
+        return [*loader, *loader]
+
+    expected = epochs(torch.utils.data.DataLoader(dataset, 12, shuffle=True))
+    monkeypatch.setattr(TensorDataset, "__getitem__", None)
+    batches = epochs(poptorch.DataLoader(options, dataset, 2, shuffle=True, drop_last=False))
+    torch.testing.assert_close(batches, expected, rtol=0, atol=0)
+    assert all(type(batch) is list and batch[0].is_contiguous() for batch in batches)
+
+
+def test_a_subclass_of_tensor_dataset_fetches_its_own_way(options):
+    class Negated(TensorDataset):
+        def __getitem__(self, index):
+            return -self.tensors[0][index]
+
+    assert rows(poptorch.DataLoader(options, Negated(torch.ones(6)))) == [[-1] * 6]
+
+
+def shares(count, seed=None, **arguments):
+    """The loaders of three processes."""
+    for process in range(3):
+        options = poptorch.Options() if seed is None else poptorch.Options().randomSeed(seed)
+        options.Distributed.configureProcessId(process, 3)
+        yield poptorch.DataLoader(options, range(count), **{"batch_size": 2} | arguments)
+
+
+def samples(loader):
+    return torch.cat(list(loader)).tolist()
+
+
+def test_processes_get_contiguous_shares():
+    assert list(map(samples, shares(11))) == [[0, 1], [2, 3], [4, 5]]
+    kept = list(map(samples, shares(11, drop_last=False)))
+    assert kept == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10]]
+    assert [len(each) for each in shares(11, auto_distributed_partitioning=False)] == [5] * 3
+
+
+@pytest.mark.parametrize("mode", poptorch.DataLoaderMode)
+def test_shuffled_shares_are_disjoint_and_change(mode):
+    loaders = list(shares(32, seed=1, shuffle=True, mode=mode))
+    first, second = ([i for each in loaders for i in samples(each)] for _ in range(2))
+    assert len(set(first)) == len(set(second)) == len(first) == 30
+    assert first != second
+
+
+def test_what_cannot_be_partitioned_is_refused():
+    for arguments in ({"shuffle": True}, {"batch_size": None}, {"sampler": [0]}):
+        with pytest.raises(AssertionError, match="auto_distributed_partitioning"):
+            next(shares(9, **arguments))
+    with pytest.raises(poptorch.Error, match="auto_distributed_partitioning"):
+        next(shares(9, batch_size=1, batch_sampler=[[0]]))
