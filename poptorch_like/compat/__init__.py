@@ -1,0 +1,72 @@
+"""Makes `import poptorch`, `popart` and `apex` resolve to this library, on request."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+_ALIASES = {
+    "poptorch": "poptorch_like",
+    "popart": "poptorch_like.compat.popart",
+    "apex": "poptorch_like.apex",
+}
+_SHIMS = str(Path(__file__).with_name("shims"))
+
+
+class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers an import with the very module that it stands for, so that none is loaded twice."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        top, dot, rest = name.partition(".")
+        if top not in _ALIASES:
+            return None
+        if not rest and (real := self._installed(top)):
+            return real
+        if rest and sys.modules[top].__name__ != _ALIASES[top]:
+            return None
+        ours = _ALIASES[top] + dot + rest
+        return ModuleSpec(name, self, loader_state=ours) if importlib.util.find_spec(ours) else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+    def _installed(self, name: str) -> ModuleSpec | None:
+        """A mere folder of that name has no origin, and does not count."""
+        path = [entry for entry in sys.path if entry != _SHIMS]
+        for finder in sys.meta_path:
+            spec = finder is not self and finder.find_spec(
+                name, path if finder is PathFinder else None
+            )
+            if spec and spec.origin:
+                return spec
+        return None
+
+
+_FINDER = _Aliases()
+
+
+def install() -> None:
+    """Alias the three packages, here and in child processes. One that is installed is kept."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    # Children of `multiprocessing` inherit the first list, and all others the second.
+    if _SHIMS not in sys.path:
+        sys.path.append(_SHIMS)
+    inherited = os.environ.get("PYTHONPATH", "")
+    if _SHIMS not in inherited.split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (inherited, _SHIMS)))
+
+
+def _take_over(name: str) -> None:
+    """Replace the shim that a child process is importing."""
+    install()
+    del sys.modules[name]
+    importlib.import_module(name)
