@@ -17,8 +17,8 @@ _MAX_PARTS = 32
 
 def as_products(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """A rewrite for the three kinds of convolution node. Half types compute in float32."""
-    form = _FORMS.get(node.op)
-    if form is None or node.output.dtype == torch.float64 or len(inputs) != 2:
+    form = FORMS[node.op]
+    if node.output.dtype == torch.float64 or len(inputs) != 2:
         return None
     return g.cast(form(g, node, *(g.cast(x, torch.float32) for x in inputs)), node.output.dtype)
 
@@ -94,4 +94,4 @@ def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Valu
     return conv_weight_gradient(g, node, [wide, narrow], parts)  # type: ignore[call-arg, return-value]
 
 
-_FORMS = {"Conv": _forward, "ConvTranspose": _transposed, "ConvWeightGrad": _weight_gradient}
+FORMS = {"Conv": _forward, "ConvTranspose": _transposed, "ConvWeightGrad": _weight_gradient}

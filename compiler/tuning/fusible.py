@@ -1,5 +1,7 @@
 """The passes that prepare a graph for the kernel generator, in order."""
 
+import torch
+
 from poptorch_like.compiler.kernels.coverage import fusible
 from poptorch_like.compiler.tuning import (
     attention,
@@ -12,19 +14,26 @@ from poptorch_like.compiler.tuning import (
     sums,
     writes,
 )
-from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.compiler.tuning.passes import quick_collections, rewritten
+from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.ir.graph import REDUCTIONS
 
 
+@quick_collections()
 def fusible_form(graph: Graph, lanes: int) -> Graph:
     """The graph in the forms from which the best kernels come."""
     graph = attention.forget_scores(products.transposed_as_plain(graph))
-    graph = Builder().rebuild(products.turn_products(sums.join_sums(graph)), _opened)
+    graph = products.turn_products(sums.join_sums(graph))
+    graph = rewritten(graph, ("Softmax", "LogSoftmax"), reductions.open_softmax)
+    graph = rewritten(graph, convolutions.FORMS, convolutions.as_products)
     graph = layout.keep_layouts(legalize.expand_composites(graph, fusible))
-    graph = Builder().rebuild(graph, reductions.reshape_reduction)
+    graph = rewritten(graph, REDUCTIONS, reductions.reshape_reduction)
     graph = products.fold_transposes(panels.choose_products(graph, lanes))
-    return writes.own_outputs(legalize.legalize(graph, "cpu", fusible), copy_state=True)
+    if not all(map(_is_ready, graph.nodes)):
+        graph = legalize.legalize(graph, "cpu", fusible)
+    return writes.own_outputs(graph, copy_state=True)
 
 
-def _opened(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-    form = reductions.open_softmax if "Softmax" in node.op else convolutions.as_products
-    return form(g, node, inputs)
+def _is_ready(node: Node) -> bool:
+    is_plain_product = node.op == "Gemm" and node.output.dtype == torch.float32
+    return node.op == "Constant" or is_plain_product or fusible(node)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.compiler.tuning.products import sole_users
+from poptorch_like.compiler.tuning.passes import sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, Value
 from poptorch_like.ops.ir.graph import broadcast, contiguous_strides, inverse
 
@@ -27,6 +27,8 @@ def turned(x: Value) -> Shape | None:
 
 def keep_layouts(graph: Graph) -> Graph:
     """Afterwards transposes come as late as they can, but a join is written in the order read."""
+    if not any(node.op == "Transpose" for node in graph.nodes):
+        return graph
     sole = sole_users(graph)
     joins: dict[Node, list[Value]] = {}
 

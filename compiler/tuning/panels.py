@@ -12,6 +12,7 @@ from poptorch_like.compiler.kernels.coverage import source_of
 from poptorch_like.compiler.kernels.index import VIEWS, Index, Loop, source_position
 from poptorch_like.compiler.kernels.statements import with_cuts
 from poptorch_like.compiler.tuning.layout import turned
+from poptorch_like.compiler.tuning.passes import rewritten
 from poptorch_like.compiler.tuning.products import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
@@ -86,7 +87,7 @@ def choose_products(graph: Graph, lanes: int) -> Graph:
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
-        if node.op != "MatMul" or out.dtype not in (torch.float32, *HALF_TYPES):
+        if out.dtype not in (torch.float32, *HALF_TYPES):
             return None
         left, right = (g.cast(x, torch.float32) for x in inputs)
         *batch, rows, columns = out.shape
@@ -107,4 +108,4 @@ def choose_products(graph: Graph, lanes: int) -> Graph:
         product = g.op("PanelProduct", [left, _panels(g, right, lanes)], shape)
         return g.cast(swap_last(g, product) if turn else product, out.dtype)
 
-    return Builder().rebuild(graph, rewrite)
+    return rewritten(graph, {"MatMul"}, rewrite)

@@ -2,6 +2,7 @@
 
 import torch
 
+from poptorch_like.compiler.tuning.passes import rewritten, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 
@@ -9,7 +10,7 @@ def transposed_as_plain(graph: Graph) -> Graph:
     """Afterwards a ConvTranspose of stride 1 is a Conv with flipped weights, which is faster."""
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        if node.op != "ConvTranspose" or set(node.attrs["strides"]) != {1}:
+        if set(node.attrs["strides"]) != {1}:
             return None
         (x, weight), attrs = inputs, dict(node.attrs)
         (channels, filters, *kernel), groups = weight.shape, attrs["group"]
@@ -22,7 +23,7 @@ def transposed_as_plain(graph: Graph) -> Graph:
         flipped = g.flip(swapped, range(2, weight.rank))
         return g.op("Conv", [x, flipped], node.output.shape, **attrs | {"pads": pads * 2})
 
-    return Builder().rebuild(graph, rewrite)
+    return rewritten(graph, {"ConvTranspose"}, rewrite)
 
 
 def _matrix(g: Builder, x: Value) -> tuple[Value, int]:
@@ -44,14 +45,14 @@ def fold_transposes(graph: Graph) -> Graph:
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
-        is_plain = node.op == "MatMul" and out.numel == out.shape[-1] * out.shape[-2]
+        is_plain = out.numel == out.shape[-1] * out.shape[-2]
         if not is_plain or not out.dtype.is_floating_point:
             return None
         (a, turn_a), (b, turn_b) = _matrix(g, inputs[0]), _matrix(g, inputs[1])
         product = g.op("Gemm", [a, b], out.shape[-2:], transA=turn_a, transB=turn_b)
         return g.reshape(product, out.shape)
 
-    return Builder().rebuild(graph, rewrite)
+    return rewritten(graph, {"MatMul"}, rewrite)
 
 
 def swap_last(g: Builder, x: Value) -> Value:
@@ -63,32 +64,25 @@ def _swaps_last(node: Node) -> bool:
     return node.op == "Transpose" and node.attrs["perm"][-1] == rank - 2
 
 
-def sole_users(graph: Graph) -> dict[Value, Node]:
-    """The one reader of each value that has just one, and is no output."""
-    outputs = set(graph.outputs.values())
-    return {
-        v: nodes[0] for v, nodes in graph.users().items() if len(nodes) == 1 and v not in outputs
-    }
-
-
 def turn_products(graph: Graph) -> Graph:
     """Afterwards a product that is only read transposed is computed that way round."""
     sole = sole_users(graph)
 
-    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        if node.op != "MatMul":
-            return None
-        user = sole.get(node.output)
+    def is_read_transposed(product: Value) -> bool:
+        user = sole.get(product)
         while (
-            user
-            and user.op in ("Reshape", "Mul")
-            and user.output.shape[-2:] == node.output.shape[-2:]
+            user and user.op in ("Reshape", "Mul") and user.output.shape[-2:] == product.shape[-2:]
         ):
             if any(x.numel > 1 for x in user.inputs[1:]):
                 break
             user = sole.get(user.output)
-        if user is None or not _swaps_last(user):
+        return user is not None and _swaps_last(user)
+
+    chosen = {n for n in graph.nodes if n.op == "MatMul" and is_read_transposed(n.output)}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if node not in chosen:
             return None
         return swap_last(g, g.matmul(swap_last(g, inputs[1]), swap_last(g, inputs[0])))
 
-    return Builder().rebuild(graph, rewrite)
+    return rewritten(graph, {node.op for node in chosen}, rewrite)

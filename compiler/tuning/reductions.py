@@ -18,8 +18,6 @@ _PARTS, _PART_SIZE = 32, 1 << 16
 
 def open_softmax(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """A rewrite of softmax into its reductions, so that its neighbours fuse with them."""
-    if node.op not in ("Softmax", "LogSoftmax"):
-        return None
     x, axes = (
         g.cast(inputs[0], compute_type(inputs[0].dtype)),
         [node.attrs["axis"] % node.output.rank],
@@ -33,7 +31,7 @@ def open_softmax(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
 
 def reshape_reduction(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """A rewrite: a few terms are written out, and a sum down the rows is taken in parts."""
-    if node.op not in REDUCTIONS or node.output.dtype.itemsize < 4:
+    if node.output.dtype.itemsize < 4:
         return None
     x, axes = inputs[0], node.attrs["axes"]
     if x.numel <= _UNROLLED * node.output.numel:

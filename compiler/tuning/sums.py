@@ -1,6 +1,9 @@
 """Autograd adds up gradients one term at a time. Some of those sums are really one operation."""
 
-from poptorch_like.compiler.tuning.products import sole_users, swap_last
+from collections.abc import Callable
+
+from poptorch_like.compiler.tuning.passes import sole_users
+from poptorch_like.compiler.tuning.products import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 
@@ -15,18 +18,21 @@ def join_sums(graph: Graph) -> Graph:
         ]
         if node.op == "Add" and len(parts) == 2:
             terms[node.output] = [t for part in parts for t in terms.pop(part.output, [part])]
+    forms = {total: form for total, summed in terms.items() if (form := _form_for(summed, sole))}
     operands: dict[Node, list[Value]] = {}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         operands[node] = inputs
-        summed = terms.get(node.output, [])
-        if len(summed) > 2 and all(_thin_product(term, sole) for term in summed):
-            return _one_product(g, summed, operands)
-        if summed and all(term.op == "Pad" and term.inputs[1].number == 0 for term in summed):
-            return _tiled(g, summed, operands)
-        return None
+        form = forms.get(node.output)
+        return form(g, terms[node.output], operands) if form else None
 
-    return Builder().rebuild(graph, rewrite)
+    return Builder().rebuild(graph, rewrite) if forms else graph
+
+
+def _form_for(terms: list[Node], sole: dict[Value, Node]) -> Callable[..., Value | None] | None:
+    if len(terms) > 2 and all(_thin_product(term, sole) for term in terms):
+        return _one_product
+    return _tiled if all(t.op == "Pad" and t.inputs[1].number == 0 for t in terms) else None
 
 
 def _thin_product(term: Node, sole: dict[Value, Node]) -> bool:
