@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from poptorch_like.executor.wrapped import _Function
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import OptionGroup
@@ -26,6 +27,13 @@ class Objects(NamedTuple):
 def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
     """The pickle refers to `tensors` by name, and holds none of their data."""
     content = objects._asdict() | {"options": _values(objects.options)}
+    if isinstance(objects.model, _Function):
+        content["model"] = objects.model.forward
+    if objects.optimizer is not None:
+        # torch's own pickle drops these, although the step reads some: `max_grad_norm`, say.
+        dropped = vars(objects.optimizer).keys() - {"step", *objects.optimizer.__getstate__()}
+        public = sorted(name for name in dropped if not name.startswith("_"))
+        content["optimizer attributes"] = {k: vars(objects.optimizer)[k] for k in public}
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, tensors).dump(content)
@@ -41,7 +49,10 @@ def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
 def loads(data: bytes, tensors: Mapping[str, Tensor]) -> Objects:
     content, options = _Unpickler(data, tensors).load(), Options()
     _restore(options, content["options"])
-    return Objects(content["model"], content["optimizer"], options)
+    model, optimizer = content["model"], content["optimizer"]
+    for name, value in content.get("optimizer attributes", {}).items():
+        vars(optimizer)[name] = value
+    return Objects(model if isinstance(model, nn.Module) else _Function(model), optimizer, options)
 
 
 def _values(group: OptionGroup) -> dict[str, Any]:

@@ -181,7 +181,10 @@ class SavedFile:
 
     def state(self) -> dict[str, Tensor]:
         with self._reading():
-            return safetensors.torch.load(self._members[STATE_FILE])
+            tensors = safetensors.torch.load(self._members[STATE_FILE])
+        # As read, they are views of buffers, and could not be resized or shared.
+        with torch.inference_mode(False):
+            return {name: tensors.pop(name).clone() for name in list(tensors)}
 
     def unpickle(self, tensors: Mapping[str, Tensor]) -> pickling.Objects:
         """This runs whatever code the file names."""

@@ -1,0 +1,146 @@
+import copy
+import io
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from tests import models
+from tests.oracle import Loss
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "train_without_torch"
+FIXTURES = Path(__file__).parent / "format1"
+
+
+def run_export(folder, batches, result):
+    """Each step's outputs. The state after the last is written to `result`."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    onnx.checker.check_model(folder / "step.onnx", full_check=True)
+    assert [opset.domain for opset in onnx.load(folder / "step.onnx").opset_import] == [""]
+    session = onnxruntime.InferenceSession(folder / "step.onnx", providers=["CPUExecutionProvider"])
+    state, steps = load_file(folder / "state.safetensors"), []
+    assert manifest["format"] == 1
+    assert state.keys() == manifest["state"].keys()
+    for batch in batches:
+        feed = state | {k: x.numpy() for k, x in zip(manifest["inputs"], batch, strict=True)}
+        names = [output.name for output in session.get_outputs()]
+        values = dict(zip(names, session.run(None, feed), strict=True))
+        state |= {name: values[output] for name, output in manifest["state"].items() if output}
+        steps.append(tuple(torch.from_numpy(values[name]) for name in manifest["outputs"]))
+    save_file(state, result)
+    return steps
+
+
+@pytest.mark.parametrize("mode", ["Final", "All", "Sum"])
+@pytest.mark.parametrize(("accumulation", "replicas"), [(1, 1), (3, 2)])
+def test_an_export_trains_as_its_executor_does(tmp_path, mode, accumulation, replicas):
+    def wrap(model, iterations):
+        options = poptorch.Options().deviceIterations(iterations).replicationFactor(replicas)
+        options.outputMode(poptorch.OutputMode[mode]).Training.gradientAccumulation(accumulation)
+        optimizer = poptorch.optim.AdamW(model.parameters(), max_grad_norm=1.0, loss_scaling=8.0)
+        return poptorch.trainingModel(model, options.randomSeed(5), optimizer)
+
+    model, rows = models.normed(), 4 * accumulation * replicas
+    model.net.insert(2, nn.Dropout(0.3))
+    exporter, in_place = wrap(copy.deepcopy(model), 2), wrap(model, 1)
+    batches, last = models.batches(3, rows), models.batch(rows)
+    exporter.compile(*models.batch(2 * rows))
+    exporter.exportStep(tmp_path)
+    steps = run_export(tmp_path, batches, tmp_path / "trained")
+    assert_close(steps, [in_place(*batch) for batch in batches])
+
+    fresh = wrap(copy.deepcopy(exporter.model), 1)
+    fresh.importState(tmp_path / "trained")
+    assert_close(fresh(*last), in_place(*last))
+    assert_close(fresh.state_dict(), in_place.state_dict())
+
+
+def test_an_inference_export_keeps_unused_and_returned_inputs(tmp_path):
+    model = models.Custom(lambda self, x, unused: (self.fc(x).view(3, 6), x, x[:0]))
+    scorer, batch = poptorch.inferenceModel(model), models.batch()
+    scorer(*batch)
+    scorer.exportStep(tmp_path)
+    assert_close(run_export(tmp_path, [batch], tmp_path / "after"), [model(*batch)])
+    assert not any(json.loads((tmp_path / "manifest.json").read_text())["state"].values())
+
+
+def test_a_bad_label_sets_the_fault_and_holds_the_weights(tmp_path):
+    trainer = poptorch.trainingModel(Loss(nn.Linear(4, 3), nn.functional.cross_entropy))
+    x, before = torch.randn(2, 4), copy.deepcopy(trainer.state_dict())
+    trainer.compile(x, torch.tensor([0, 1]))
+    trainer.exportStep(tmp_path)
+    run_export(tmp_path, [(x, torch.tensor([0, 3])), (x, torch.tensor([0, 1]))], tmp_path / "after")
+    with pytest.warns(UserWarning, match="bad data"):
+        trainer.importState(tmp_path / "after")
+    assert_close(trainer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_hyperparameters_come_back_and_a_misfit_changes_nothing(tmp_path):
+    model = models.linear()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.5, betas=(0.7, 0.8))
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(*models.batch())
+    trainer.exportStep(tmp_path)
+    optimizer.param_groups[0].update(lr=0.1, betas=(0.9, 0.9))
+    trainer.importState(tmp_path)
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"]) == (
+        0.5,
+        (0.7, 0.8),
+    )
+
+    (tmp_path / "short").write_bytes((tmp_path / "state.safetensors").read_bytes()[:-3])
+    for other, path, message in (
+        (models.linear(), tmp_path, "neither the model nor the optimizer has"),
+        (Loss(nn.Linear(5, 3)), tmp_path, r"net.weight is float32\[3, 4\]"),
+        (models.linear(), tmp_path / "short", "Cannot read the state file"),
+    ):
+        before = copy.deepcopy(other.state_dict())
+        with pytest.raises(poptorch.Error, match=message):
+            poptorch.trainingModel(other).importState(path)
+        assert_close(other.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_environment_asks_for_the_model_at_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPTORCH_EXPORT_PROTO_FILE", str(tmp_path / "new" / "model.onnx"))
+    poptorch.trainingModel(models.linear()).compile(*models.batch())
+    outputs = onnx.load(tmp_path / "new" / "model.onnx").graph.output
+    assert "next/weight/net.bias" in [output.name for output in outputs]
+
+
+@pytest.mark.parametrize(("terminal", "wanted"), [(True, True), (True, False), (False, True)])
+def test_only_a_terminal_gets_a_progress_bar(monkeypatch, terminal, wanted):
+    stream = type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})()
+    monkeypatch.setattr(sys, "stderr", stream)
+    options = poptorch.Options().showCompilationProgressBar(wanted)
+    poptorch.inferenceModel(torch.sin, options).compile(torch.ones(2))
+    assert ("tuning" in stream.getvalue()) == (terminal and wanted)
+
+
+WITHOUT_TORCH = """
+import runpy, sys
+sys.modules.update(torch=None, onnx=None, poptorch_like=None)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def test_the_example_trains_without_torch_to_the_same_weights(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    monkeypatch.syspath_prepend(EXAMPLE)
+    runpy.run_path(EXAMPLE / "export.py")["main"](tmp_path)
+    command = [sys.executable, "-c", WITHOUT_TORCH, EXAMPLE / "train.py", tmp_path]
+    subprocess.run(command, check=True)
+    runpy.run_path(EXAMPLE / "bring_back.py")["main"](tmp_path)
+    difference, accuracy = re.findall(r": ([\d.e+-]+)", capsys.readouterr().out)
+    assert float(difference) < 1e-3
+    assert float(accuracy) > 93
