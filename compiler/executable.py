@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,13 @@ from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.registry import Check
 
 __all__ = ["FAULT", "NEXT", "POSITION", "Executable", "Place", "Role", "Slot", "Task", "Tuned"]
+
+HOST = -1
+"""As a slot's device: it waits in the host's memory, and visits a device for each task."""
+EXCHANGE = "exchange"
+"""The host step that reduces the gradients over all processes."""
+PROCESS = "process"
+"""The slot that holds this process's number."""
 
 
 class Role(enum.Enum):
@@ -39,6 +46,8 @@ class Slot(NamedTuple):
     """Inputs and outputs have a row of `type` for each micro-batch that is kept apart."""
     copy_of: str | None = None
     """The slot whose value this one starts with."""
+    device: int = 0
+    """Where it lives. A task on another device works on a copy."""
 
 
 class Place(NamedTuple):
@@ -47,12 +56,42 @@ class Place(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One run of one program."""
+    """One run of one program or host step."""
 
     program: str
     device: int
     places: Mapping[str, Place]
     """Where the program's ports are, if not in row 0 of the slot of their own name."""
+    after: tuple[int, ...] = ()
+    """The earlier tasks, on other devices, that it waits for. Each device runs its own in order."""
+    commit: int = 0
+    """Tasks with the same number above 0 write one update: once any has begun, all must run."""
+
+
+class HostStep(NamedTuple):
+    """Work that Python does, by a callable that gets these slots' tensors by name."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class PlacedStage(NamedTuple):
+    """Stages that share their programs: one, or neighbours on the same device."""
+
+    name: str
+    blocks: tuple[str, ...]
+    ipus: tuple[int, ...]
+    programs: tuple[str, ...]
+
+
+class Processes(NamedTuple):
+    """The terms on which processes train together."""
+
+    size: int
+    timeout: float
+    averages: bool
+    signature: int
+    """Equal for processes whose weights, optimizer and schedule agree."""
 
 
 class Result(NamedTuple):
@@ -78,6 +117,10 @@ class Executable:
     """For each input that the model writes, the slot that holds its new rows."""
     checks: Sequence[Check]
     """What fault number i + 1 means."""
+    stages: Sequence[PlacedStage] = ()
+    """Empty for a model without blocks."""
+    host_steps: Mapping[str, HostStep] = field(default_factory=dict)
+    processes: Processes | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from poptorch_like.compiler.capture.recorder import map_tensors
 from poptorch_like.compiler.capture.trace import Trace, trace_function
 from poptorch_like.ops.ir import Origin, TensorType, Value
 from poptorch_like.ops.left_out import why_missing
-from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported
+from poptorch_like.ops.recomputation import KEEP
+from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
 
 Inputs = Callable[[str, TensorType], Value]
@@ -52,7 +53,8 @@ class Lowerer:
 
     def _inline(self, trace: Trace, inputs: Inputs, origin: Origin | None, draw: int) -> Any:
         values: dict[fx.Node, Any] = {}
-        for node in trace.nodes:
+        kept = {_source(node.args[0]) for node in trace.nodes if node.target is KEEP}
+        for node in (node for node in trace.nodes if node.target is not KEEP):
             kind = node.meta["type"]
             if isinstance(kind, TensorType) and 0 in kind.shape:
                 values[node] = self.g.full(kind.shape, 0, kind.dtype)
@@ -63,10 +65,14 @@ class Lowerer:
             else:
                 args = map_tensors(values.__getitem__, node.args, fx.Node)
                 if node.target is operator.getitem:
-                    values[node] = args[0][args[1]]
-                    continue
-                own_draw = (draw * 0x01000193 + node.meta.get("draw", 0)) % 2**32
-                values[node] = self._call(node, args, origin or node.meta["origin"], own_draw)
+                    value = args[0][args[1]]
+                else:
+                    own_draw = (draw * 0x01000193 + node.meta.get("draw", 0)) % 2**32
+                    value = self._call(node, args, origin or node.meta["origin"], own_draw)
+                if node in kept:
+                    self.g.origin = origin or node.meta["origin"]
+                    value = self.g.op("Identity", [value], value.shape, checkpoint=True)
+                values[node] = value
         return map_tensors(values.__getitem__, trace.outputs, fx.Node)
 
     def _call(self, node: fx.Node, args: list[Any], origin: Origin, draw: int) -> Any:
@@ -130,6 +136,13 @@ class Lowerer:
             return self._inline(trace, lambda name, _: inputs[name], origin, draw)
         finally:
             self._open.pop()
+
+
+def _source(node: Any) -> Any:
+    """The node of which this one is only another name."""
+    while node.target in (aten.detach.default, aten.alias.default):
+        node = node.args[0]
+    return node
 
 
 class _Argument:

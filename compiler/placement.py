@@ -1,9 +1,169 @@
-"""Spreads an executable over devices."""
+"""Spreads an executable over stages, devices and processes. Its results stay the same."""
 
-from poptorch_like.compiler.executable import Executable
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import (
+    EXCHANGE,
+    PROCESS,
+    Executable,
+    HostStep,
+    PlacedStage,
+    Processes,
+    Role,
+    Slot,
+    Task,
+)
+from poptorch_like.compiler.partition import lanes, stages
+from poptorch_like.compiler.partition.ordering import concurrent_schedule
+from poptorch_like.compiler.partition.plan import Plan, written_by
+from poptorch_like.compiler.partition.recompute import recompute
+from poptorch_like.compiler.partition.stages import Part, Segment
+from poptorch_like.compiler.partition.updates import cut_update
+from poptorch_like.compiler.schedule import UPDATE
+from poptorch_like.ops.ir import Builder, TensorType
+from poptorch_like.ops.registry import Check
+from poptorch_like.options.enums import ReductionType
 from poptorch_like.options.settings import Settings
+
+_FAULT_ELSEWHERE = Check("Another process found bad data.", "See its error.", None, False)
+_SEED_STRIDE = 0x1E3779B97F4A7C15
+"""Keeps the seeds of processes far apart."""
 
 
 def place(executable: Executable, settings: Settings, devices: int) -> Executable:
-    """All work runs in turn on the first device."""
+    """`executable` has one program for a micro-batch and at most one more, on one device."""
+    name = executable.schedule[0].program
+    graph = recompute(executable.programs[name])
+    if graph is not executable.programs[name]:
+        executable = dataclasses.replace(executable, programs={**executable.programs, name: graph})
+    executable = _with_input_groups(executable, settings)
+    if settings.training and settings.parallel.processes > 1 and UPDATE in executable.programs:
+        executable = _among_processes(executable, name, settings)
+    sites = stages.sites_of(graph)
+    stages.check_pipeline(graph, sites, settings)
+    segments = stages.segments_of(sites, settings, devices)
+    layout = lanes.Lanes(settings.replication_factor, max(s.ipu for s in sites) + 1, devices)
+    is_spread = len(segments) > 1 or layout.size > 1 or sites[0].ipu % devices
+    if graph.outputs and (is_spread or executable.processes):
+        executable = _spread(executable, name, settings, segments, layout)
+    if any(site.visit for site in sites):
+        executable = dataclasses.replace(executable, stages=_described(segments, executable))
     return executable
+
+
+def _with_input_groups(executable: Executable, settings: Settings) -> Executable:
+    """Afterwards the replicas of a group read the same rows."""
+    replicas = settings.replication_factor
+    groups = settings.parallel.input_groups(replicas)
+    count = max(groups) + 1
+    if count == replicas:
+        return executable
+    fed = {*executable.inputs, *executable.written_inputs.values()}
+
+    def regrouped(task: Task) -> Task:
+        moved = {
+            port: at._replace(row=at.row // replicas * count + groups[at.row % replicas])
+            for port, at in task.places.items()
+            if port in fed
+        }
+        return task._replace(places={**task.places, **moved})
+
+    rows = settings.pieces // replicas * count
+    slots = {
+        k: slot._replace(rows=rows) if k in fed else slot for k, slot in executable.slots.items()
+    }
+    schedule = list(map(regrouped, executable.schedule))
+    return dataclasses.replace(executable, slots=slots, schedule=schedule)
+
+
+def _among_processes(executable: Executable, name: str, settings: Settings) -> Executable:
+    """Afterwards a host step reduces the gradients, and each process has its own draws."""
+    graph, update = executable.programs[name], executable.programs[UPDATE]
+    g = Builder()
+    inputs = {slot: g.input(slot, value.dtype, value.shape) for slot, value in graph.inputs.items()}
+    if names.RANDOM in inputs:
+        inputs[names.RANDOM] += g.input(PROCESS, torch.int64) * _SEED_STRIDE * (1 - g.iota(2))
+    reduced = (names.FAULT, *filter(lanes.is_accumulator, update.inputs))
+    terms = (
+        sorted((slot, str(TensorType.of(value))) for slot, value in update.inputs.items()),
+        sorted((k, str(s.type)) for k, s in executable.slots.items() if s.role == Role.WEIGHT),
+        [node.op for node in update.nodes],
+        (reduced, settings.micro_batches, settings.reduction.name),
+    )
+    return dataclasses.replace(
+        executable,
+        programs={**executable.programs, name: g.finish(g.inline(graph, inputs))},
+        slots={**executable.slots, PROCESS: Slot(Role.SCRATCH, TensorType(torch.int64, ()))},
+        checks=[*executable.checks, _FAULT_ELSEWHERE],
+        host_steps={**executable.host_steps, EXCHANGE: HostStep(reduced, reduced)},
+        processes=Processes(
+            settings.parallel.processes,
+            settings.parallel.timeout,
+            averages=settings.reduction == ReductionType.Mean,
+            signature=int.from_bytes(hashlib.sha256(repr(terms).encode()).digest()[:7]),
+        ),
+    )
+
+
+def _spread(
+    executable: Executable,
+    name: str,
+    settings: Settings,
+    segments: Sequence[Segment],
+    layout: lanes.Lanes,
+) -> Executable:
+    graph, means = executable.programs[name], set[str]()
+    if layout.size > 1:
+        graph, means = lanes.counting_turns(graph)
+    passes = [Part(name, graph, 0)]
+    if len(segments) > 1:
+        passes = stages.cut_by_stage(graph, segments, executable.inputs, settings.training)
+    owners = {
+        lanes.of_lane(slot, lane): part.segment
+        for part in passes
+        for slot in written_by(part.graph)
+        for lane in range(layout.size)
+        if slot != names.FAULT
+    }
+    closing: list[Part | str] = []
+    commits = frozenset[str]()
+    if update := executable.programs.get(UPDATE):
+        if executable.processes is None:
+            update = lanes.reading_all_lanes(update, layout, means)
+        elif layout.size > 1:
+            reduced = {slot: update.inputs[slot] for slot in executable.host_steps[EXCHANGE].inputs}
+            joining = lanes.reading_all_lanes(lanes.unchanged(reduced), layout, means)
+            closing += cut_update(joining, "join", owners, segments)
+        closing += executable.host_steps
+        parts = cut_update(update, UPDATE, owners, segments)
+        commits = frozenset(p.name for p in parts if p.graph.outputs.keys() & update.outputs.keys())
+        closing += parts
+    plan = Plan(settings, layout, segments, passes, closing, commits, executable.host_steps)
+    jobs = list(plan.jobs([task.places for task in executable.schedule if task.program == name]))
+    return dataclasses.replace(
+        executable,
+        programs={p.name: p.graph for p in (*passes, *closing) if isinstance(p, Part)},
+        slots=plan.slots(executable.slots, jobs),
+        schedule=concurrent_schedule(jobs),
+    )
+
+
+def _described(segments: Sequence[Segment], executable: Executable) -> tuple[PlacedStage, ...]:
+    return tuple(
+        PlacedStage(
+            segment.name,
+            tuple(dict.fromkeys(site.block for site in segment.sites if site.visit)),
+            tuple(dict.fromkeys(site.ipu for site in segment.sites)),
+            tuple(
+                p
+                for p in executable.programs
+                if len(segments) == 1 or p.startswith(f"{segment.name}/")
+            ),
+        )
+        for segment in segments
+    )

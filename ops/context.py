@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -28,6 +29,17 @@ class TraceContext(Protocol):
         """The tensor was pointed at other memory, behind the dispatcher's back."""
 
 
+@dataclass
+class Blocks:
+    """The blocks that a trace has opened."""
+
+    opened: list[tuple[str, int | None]] = field(default_factory=list)
+    """The id and the IPU that was asked for, in running order."""
+    is_closed: bool = False
+    """The latest one has been left."""
+    next_id: int = 0
+
+
 _local = threading.local()
 
 
@@ -43,13 +55,19 @@ def running() -> TraceContext:
     return trace
 
 
+def blocks() -> Blocks | None:
+    """The blocks of the trace that this thread is running, if any."""
+    return getattr(_local, "blocks", None)
+
+
 @contextlib.contextmanager
 def entered(context: TraceContext) -> Iterator[None]:
-    outer, _local.context = current(), context
+    outer = current(), blocks()
+    _local.context, _local.blocks = context, Blocks()
     try:
         yield
     finally:
-        _local.context = outer
+        _local.context, _local.blocks = outer
 
 
 def isRunningOnIpu() -> bool:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from poptorch_like.options.enums import CommGroupType
+from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.group import OptionGroup, checked, positive, require
+from poptorch_like.options.log import logger
 from poptorch_like.options.strategies import ExecutionStrategy, PipelinedExecution, Strategy
 
 _TIMEOUT = 600.0
@@ -23,8 +25,8 @@ class ParallelSettings:
     processes: int = 1
     strict: bool = False
     """Refuse the annotations that PopTorch would."""
+    timeout: float = _TIMEOUT
     process_id: int = field(default=0, repr=False)
-    timeout: float = field(default=_TIMEOUT, repr=False)
 
     def input_groups(self, replicas: int) -> list[int]:
         """For each replica, the group whose micro-batch it gets."""
@@ -32,6 +34,12 @@ class ParallelSettings:
         if self.input_group_type == CommGroupType.Orthogonal:
             return [replica % (replicas // size) for replica in range(replicas)]
         return [replica // size for replica in range(replicas)]
+
+    def note_portability(self, problem: str, fix: str, source: SourceLine | None = None) -> None:
+        """Say that PopTorch would reject what runs here. In strict mode, reject it too."""
+        if self.strict:
+            raise Error(problem, source, fix)
+        logger.warning("PopTorch would reject this: %s %s", problem, fix)
 
 
 class DistributedOptions(OptionGroup):

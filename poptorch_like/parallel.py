@@ -1,5 +1,15 @@
 """Blocks, stages and phases: the names with which a model is spread over devices."""
 
+import os
+
+from torch import nn
+
+from poptorch_like.compiler.partition.balance import suggest_split
+from poptorch_like.executor import PoplarExecutor, stage_report
+from poptorch_like.ops.blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from poptorch_like.ops.recomputation import recomputationCheckpoint
+from poptorch_like.options.errors import Error
+from poptorch_like.options.group import positive
 from poptorch_like.options.strategies import (
     ParallelPhasedExecution,
     Phase,
@@ -10,10 +20,43 @@ from poptorch_like.options.strategies import (
 )
 
 __all__ = [
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
     "ParallelPhasedExecution",
     "Phase",
     "PipelinedExecution",
     "SerialPhasedExecution",
     "ShardedExecution",
     "Stage",
+    "recomputationCheckpoint",
+    "removeBlocks",
+    "saveTimeline",
+    "suggestSplit",
 ]
+
+# Models often loop over these and never call them, and then a mark on them would not act.
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def suggestSplit(executor: PoplarExecutor, stages: int) -> list[str]:
+    """The names of the submodules to mark with `BeginBlock` for this many balanced stages.
+
+    The executor must be compiled. The costs are estimated from its operations, not timed.
+    """
+    positive("suggestSplit's stages", stages)
+    graphs = executor._compiled().executable.programs.values()
+    named = executor._model.root.named_modules()
+    modules = {name for name, module in named if name and not isinstance(module, _CONTAINERS)}
+    names = suggest_split(graphs, modules, stages)
+    if len(names) < stages - 1:
+        raise Error(
+            f"The model's submodules allow at most {len(names) + 1} stages, not {stages}.",
+            fix="Ask for fewer, or split inside forward with poptorch.Block.",
+        )
+    return names
+
+
+def saveTimeline(executor: PoplarExecutor, path: str | os.PathLike[str]) -> None:
+    """Write the latest call's tasks as a Chrome trace, for Perfetto or chrome://tracing."""
+    stage_report.write_timeline(executor._compiled(), path)

@@ -1,24 +1,26 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import onnxruntime as ort
 import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import (
+    EXCHANGE,
     FAULT,
-    NEXT,
+    HOST,
     POSITION,
+    PROCESS,
     Executable,
     Place,
     Role,
-    Task,
     Tuned,
 )
 from poptorch_like.options.errors import Error, IndexOutOfRangeError, RecoverableError
 from poptorch_like.runtime import store, transfer
+from poptorch_like.runtime.binding import Binder, HostCall, Run
+from poptorch_like.runtime.collectives import Peers
+from poptorch_like.runtime.crew import Crew, Span
 from poptorch_like.runtime.devices import Device
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
@@ -28,15 +30,35 @@ class Runner:
     """Owns the sessions, and the memory of every slot that is not state."""
 
     def __init__(
-        self, executable: Executable, programs: Mapping[str, Tuned], devices: Sequence[Device]
+        self,
+        executable: Executable,
+        programs: Mapping[str, Tuned],
+        devices: Sequence[Device],
+        host_calls: Mapping[str, HostCall] | None = None,
     ) -> None:
-        device = devices[0]
-        self._executable, self._programs, self._device = executable, programs, device
-        self._sessions = {name: device.session(p) for name, p in programs.items() if p.outputs}
+        """`host_calls` has a callable for each of the executable's host steps but the exchange."""
+        self._executable, self._programs, self._devices = executable, programs, devices
+        tasks = executable.schedule
+        self._used = [devices[i] for i in {task.device for task in tasks}]
+        if any(device.provider != devices[0].provider for device in self._used):
+            raise Error("One model cannot run on CPUs and GPUs at once.", fix="List one kind.")
+        self._sessions = {
+            (name, device): devices[device].session(programs[name])
+            for name, device in {task[:2] for task in tasks}
+            if name in programs and programs[name].outputs
+        }
+        self._host_calls = dict(host_calls or {})
+        self._peers = None
+        if executable.processes:
+            self._peers = Peers(executable.processes, devices[0], len(executable.checks))
+            self._host_calls[EXCHANGE] = self._peers.exchange
+        self._needs_crew = any(task.device or task.commit for task in tasks)
+        self.timeline: Sequence[Span] = ()
+        """Of the latest call, if it had several stages or devices."""
         with torch.inference_mode(False):
             self._memory = {
                 name: torch.zeros(
-                    (slot.rows, *slot.type.shape), dtype=slot.type.dtype, device=device.memory
+                    (slot.rows, *slot.type.shape), dtype=slot.type.dtype, device=self._home(name)
                 )
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
@@ -46,30 +68,40 @@ class Runner:
         self._results = [transfer.collector(self._memory[r.slot], r) for r in executable.results]
         self._fault = self._memory[FAULT]
         self._numbers: Mapping[str, float] = {}
-        self._runs: list[Callable[[], None]] = []
-        self._residents: dict[str, store.Resident] = {}
+        self._runs: list[Run] = []
+        self._unjoined: list[Tensor] = []
         self._shadowed: list[store.Resident] = []
         self._written_shadows: list[store.Resident] = []
         self._written_hosts: list[Tensor] = []
 
     def bind(self, state: Mapping[str, Tensor]) -> None:
         """Point the programs at the host tensors of the weights, moments and private state."""
-        self._residents = {
-            k: store.resident(host, self._device.memory) for k, host in state.items()
+        executable, slots = self._executable, self._executable.slots
+        residents = {
+            name: store.resident(host, self._home(name))
+            for name, host in state.items()
+            if slots[name].device != HOST
         }
-        ports = {port for program in self._programs.values() for port in program.outputs}
-        written = [item for name, item in self._residents.items() if NEXT + name in ports]
-        self._shadowed = [item for item in self._residents.values() if item.shadowed]
-        self._written_shadows = [item for item in written if item.shadowed]
-        self._written_hosts = [item.host for item in written if not item.shadowed]
-        values: dict[tuple[Place, tuple[int, ...]], ort.OrtValue] = {}
-        runs: dict[object, Callable[[], None]] = {}
-        keys = [(task.program, *task.places.items()) for task in self._executable.schedule]
-        for key, task in zip(keys, self._executable.schedule, strict=True):
-            if key not in runs and self._programs[task.program].outputs:
-                runs[key] = self._bound(task, values)
-        self._runs = [runs[key] for key in keys if key in runs]
-        self._values = values  # Bindings do not keep their memory alive.
+        tensors = {k: residents[k].tensor if k in residents else state[k].detach() for k in state}
+        memory = self._memory
+
+        def tensor_at(place: Place) -> Tensor:
+            return tensors[place.slot] if place.slot in tensors else memory[place.slot][place.row]
+
+        binder = Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
+        self._runs = [
+            binder.host_step(task, self._host_calls[task.program])
+            if task.program in executable.host_steps
+            else binder.program(task)
+            for task in executable.schedule
+            if task.program in executable.host_steps or task[:2] in self._sessions
+        ]
+        self._binder, self._residents = binder, residents
+        shadows = {name: item for name, item in residents.items() if item.shadowed}
+        self._shadowed = list(shadows.values())
+        self._written_shadows = [item for k, item in shadows.items() if k in binder.written]
+        self._written_hosts = [tensors[k] for k in binder.written & state.keys() - shadows.keys()]
+        self._unjoined = [state[name] for name in sorted(state)] if self._peers else []
         self.upload()
 
     def upload(self) -> None:
@@ -90,14 +122,21 @@ class Runner:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """One call. Whatever stops it, the state stands at its last whole update."""
+        if self._unjoined and self._peers:
+            self._memory[PROCESS].fill_(self._peers.join(self._unjoined))
+            self._unjoined = []
         for item in self._shadowed:
             item.upload_if_changed()
         for feed, given in zip(self._inputs, inputs, strict=True):
             feed(given.detach() if given.requires_grad else given)
-        self._device.synchronize()
+        for device in self._used:
+            device.synchronize()
         try:
-            for run in self._runs:
-                run()
+            if self._needs_crew:
+                self.timeline = Crew(self._executable.schedule, self._runs).run()
+            else:
+                for run in self._runs:
+                    run()
         except RuntimeError as error:
             raise _translated(error) from error
         finally:
@@ -112,7 +151,7 @@ class Runner:
         return [collect() for collect in self._results]
 
     def _take_fault(self) -> Error | None:
-        number = int(self._fault.item())
+        number = next(filter(None, self._fault.tolist()), 0)
         if not number:
             return None
         self._fault.zero_()
@@ -122,31 +161,16 @@ class Runner:
             check.message, check.source, f"{check.fix} The model stands at its last whole update."
         )
 
-    def _bound(
-        self, task: Task, values: dict[tuple[Place, tuple[int, ...]], ort.OrtValue]
-    ) -> Callable[[], None]:
-        program, session = self._programs[task.program], self._sessions[task.program]
-        binding = session.io_binding()
-        sides = (
-            (program.inputs, binding.bind_ortvalue_input),
-            (program.outputs, binding.bind_ortvalue_output),
-        )
-        for ports, bind in sides:
-            for port, kind in ports.items():
-                name = port.removeprefix(NEXT)
-                place = task.places.get(name) or Place(name)
-                if (place, kind.shape) not in values:
-                    state = self._residents.get(place.slot)
-                    tensor = state.tensor if state else self._memory[place.slot][place.row]
-                    values[place, kind.shape] = ort.OrtValue.from_dlpack(tensor.view(kind.shape))
-                bind(port, values[place, kind.shape])
-        return functools.partial(session.run_with_iobinding, binding)
+    def _home(self, slot: str) -> torch.device:
+        device = self._executable.slots[slot].device
+        return torch.device("cpu") if device == HOST else self._devices[device].memory
 
 
 def _translated(error: RuntimeError) -> Error:
-    if "allocate" in str(error).lower() or "out of memory" in str(error).lower():
+    text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    if "allocate" in text.lower() or "out of memory" in text.lower():
         return RecoverableError(
-            f"The device ran out of memory: {error}",
+            f"The device ran out of memory: {text}",
             fix="Try a smaller micro-batch, with gradientAccumulation to keep the batch size.",
         )
-    return Error(f"ONNX Runtime failed while running the model: {error}")
+    return Error(f"ONNX Runtime failed while running the model: {text}")

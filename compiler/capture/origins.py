@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from types import FrameType
 
 import torch
+from torch.utils import checkpoint
 
 from poptorch_like.compiler.capture import internals
+from poptorch_like.compiler.capture.sites import Sites
 from poptorch_like.ops.ir import Origin
 from poptorch_like.options.errors import SourceLine
 from poptorch_like.options.log import OWN_FOLDERS
@@ -26,17 +28,24 @@ class Origins:
     def __init__(self, paths: Mapping[int, str], settings: Settings) -> None:
         self._paths = paths
         self._excludes = settings.source_excludes
+        self._sites = Sites(settings.parallel)
         self._forward: dict[int, Origin] = {}
 
     def here(self) -> Origin:
         number = internals.backward_number()
-        if number is not None:
-            return self._forward.get(number, Origin())._replace(backward=True)
-        origin = self._from_stack()
+        if number is None:
+            source, module = self._from_stack()
+            origin = Origin(source, module or "", site=self._sites.here(source, module is not None))
+        else:
+            origin = self._forward.get(number, Origin())._replace(backward=True, recomputed=False)
+            if not _is_recomputing():
+                return origin
+            source, module = self._from_stack()
+            origin = Origin(source, module or origin.module, True, origin.site, recomputed=True)
         self._forward.setdefault(internals.forward_number(), origin)
         return origin
 
-    def _from_stack(self) -> Origin:
+    def _from_stack(self) -> tuple[SourceLine | None, str | None]:
         source = module = None
         frame: FrameType | None = sys._getframe()
         while frame and (source is None or module is None):
@@ -46,7 +55,17 @@ class Origins:
             elif source is None and self._is_users(code.co_filename):
                 source = SourceLine(code.co_filename, frame.f_lineno, code.co_qualname)
             frame = frame.f_back
-        return Origin(source, module or "")
+        return source, module
 
     def _is_users(self, file: str) -> bool:
         return not file.startswith(_LIBRARIES) and not any(part in file for part in self._excludes)
+
+
+def _is_recomputing() -> bool:
+    """Whether `torch.utils.checkpoint` is running a forward pass inside the innermost backward."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename != torch.autograd.graph.__file__:
+        if frame.f_code.co_filename == checkpoint.__file__:
+            return True
+        frame = frame.f_back
+    return False

@@ -55,7 +55,9 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Add any node, given the types of its results. Attributes must be hashable."""
         results = tuple(results)
-        key = (op, *inputs, results, *attrs.items())
+        # Merging would undo a recomputation, or make one IPU wait for another.
+        ipu = self.origin.site.ipu if self.origin.site else 0
+        key = (op, self.origin.recomputed, ipu, *inputs, results, *attrs.items())
         if key not in self._nodes:
             node = self._nodes[key] = Node(op, inputs, attrs, self.origin)
             node.outputs = tuple(Value(self, dtype, shape, node) for dtype, shape in results)

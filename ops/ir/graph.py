@@ -53,12 +53,27 @@ class TensorType(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
+class Site(NamedTuple):
+    """One stay of the forward pass in a block, and where the strategy puts that block."""
+
+    visit: int = 0
+    """Counts the blocks opened so far. 0 is before the first."""
+    block: str = ""
+    stage: int = 0
+    ipu: int = 0
+    phase: int = 0
+
+
 class Origin(NamedTuple):
     """Where in the user's model a node comes from."""
 
     source: SourceLine | None = None
     module: str = ""
     backward: bool = False
+    site: Site | None = None
+    """None for the compiler's own nodes, which may run in any stage."""
+    recomputed: bool = False
+    """The node repeats a forward one to save memory, so the two must never merge."""
 
 
 class Value:
@@ -204,9 +219,8 @@ class Graph:
                 names[value] = f"%{len(names)}"
             results = ", ".join(f"{names[v]}: {TensorType.of(v)}" for v in node.outputs)
             attrs = [f"{k}={v}" for k, v in node.attrs.items() if not torch.is_tensor(v)]
-            lines.append(
-                f"{results} = {node.op}({', '.join([*map(names.__getitem__, node.inputs), *attrs])})"
-            )
+            arguments = ", ".join([*map(names.__getitem__, node.inputs), *attrs])
+            lines.append(f"{results} = {node.op}({arguments})")
         lines += [f"output {name} = {names[value]}" for name, value in self.outputs.items()]
         return "\n".join(lines)
 

@@ -95,7 +95,9 @@ def divides(shape: CallShape, pieces: int) -> bool:
 
 def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
     """The types of one micro-batch's tensors."""
-    pieces, kinds = settings.pieces, []
+    groups = len(set(settings.parallel.input_groups(settings.replication_factor)))
+    pieces, kinds = settings.pieces // settings.replication_factor * groups, []
+    replicas = "replicationFactor" if groups == settings.replication_factor else "input groups"
     for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):
         if dtype.is_complex:
             raise Error(
@@ -107,7 +109,7 @@ def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
                 f"Invalid batch dimension: argument {path} has shape {list(size)}, but dimension 0 "
                 f"must be a multiple of deviceIterations({settings.device_iterations}) * "
                 f"gradientAccumulation({settings.gradient_accumulation}) * "
-                f"replicationFactor({settings.replication_factor}) = {pieces}. Load batches with "
+                f"{replicas}({groups}) = {pieces}. Load batches with "
                 "poptorch.DataLoader(options, ...), which sizes them and drops a short last one."
             )
         kinds.append(TensorType(dtype, (size[0] // pieces, *size[1:]) if size else ()))

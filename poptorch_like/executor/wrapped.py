@@ -6,14 +6,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from poptorch_like.compiler.capture.borrow import weight_places
+from poptorch_like.ops.blocks import block_mark
 from poptorch_like.options.errors import Error
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 def module_repr(module: nn.Module) -> str:
-    """The model's layers, as an executor's `repr` shows them."""
-    return repr(module)
+    """The model's layers, as an executor's `repr` shows them, with their `BeginBlock` marks."""
+    text = repr(module)
+    for name, child in module.named_children():
+        if any(map(block_mark, child.modules())):
+            plain, marked = (f"({name}): {r(child)}" for r in (repr, module_repr))
+            plain, marked = (f"\n{part}".replace("\n", "\n  ") for part in (plain, marked))
+            text = text.replace(plain, marked, 1)
+    return f"{block_mark(module) or ''}{text}"
 
 
 class _Function(nn.Module):

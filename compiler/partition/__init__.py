@@ -1,0 +1,1 @@
+"""Cuts a step into programs for its stages, and orders their runs on the devices."""

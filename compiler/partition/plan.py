@@ -1,0 +1,161 @@
+"""Writes the slots and the tasks of a call whose programs have been cut."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import HOST, HostStep, Place, Role, Slot, Task
+from poptorch_like.compiler.partition.lanes import TURN, Lanes, is_accumulator, of_lane
+from poptorch_like.compiler.partition.ordering import Job
+from poptorch_like.compiler.partition.stages import ACTIVATION, Part, Segment
+from poptorch_like.ops.ir import Graph, TensorType
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.options.enums import Liveness
+from poptorch_like.options.settings import Settings
+from poptorch_like.options.strategies import Mode
+
+
+def written_by(graph: Graph) -> list[str]:
+    return [port.removeprefix(NEXT) for port in graph.outputs]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    lanes: Lanes
+    segments: Sequence[Segment]
+    passes: Sequence[Part]
+    """A micro-batch's programs."""
+    closing: Sequence[Part | str]
+    """What follows a step's last micro-batch: programs, and the names of host steps."""
+    commits: frozenset[str]
+    """The programs that write an update."""
+    host_steps: Mapping[str, HostStep]
+
+    def jobs(self, micro_batches: Sequence[Mapping[str, Place]]) -> Iterator[Job]:
+        """The call's work, one task at a time, given the places of each micro-batch."""
+        settings, turns = self.settings, [0] * self.lanes.size
+        for piece, places in enumerate(micro_batches):
+            lane = self.lanes.of(piece % settings.replication_factor)
+            step = piece // settings.micro_batches + 1
+            # Without an update between them, device iterations flow through the stages together.
+            yield from self._micro_batch(places, step if self.closing else 0, lane, turns[lane])
+            turns[lane] += 1
+            if (piece + 1) % settings.micro_batches == 0:
+                yield from self._closing(step)
+
+    def slots(self, known: Mapping[str, Slot], jobs: Sequence[Job]) -> dict[str, Slot]:
+        """`known` and the new slots, each on the device that first writes it, or else reads it."""
+        slots = dict(known)
+        slots[names.FAULT] = slots[names.FAULT]._replace(rows=self.lanes.size)
+        for part in (*self.passes, *self.closing):
+            for port, value in () if isinstance(part, str) else part.graph.outputs.items():
+                slot = port.removeprefix(NEXT)
+                new = Slot(Role.SCRATCH, TensorType.of(value), self._rings.get(slot, 1))
+                for lane in range(self.lanes.size if self._is_lanes_own(slot) else 1):
+                    slots.setdefault(of_lane(slot, lane), new)
+        homes = {p.slot: job.task.device for job in reversed(jobs) for p in job.reads}
+        homes |= {p.slot: job.task.device for job in reversed(jobs) for p in job.writes}
+        homes |= dict.fromkeys(self._kept_on_host(slots), HOST)
+        return {name: slot._replace(device=homes.get(name, 0)) for name, slot in slots.items()}
+
+    def _micro_batch(
+        self, shared: Mapping[str, Place], step: int, lane: int, turn: int
+    ) -> Iterator[Job]:
+        per_step = self.settings.gradient_accumulation * self.lanes.members(lane)
+        places = dict(shared)
+        places[names.FAULT] = Place(names.FAULT, lane)
+        places[TURN] = Place(names.POSITION, turn % per_step)
+        for index, part in enumerate(self.passes):
+            for slot in filter(self._is_lanes_own, written_by(part.graph)):
+                places[slot] = Place(of_lane(slot, lane), turn % self._rings.get(slot, 1))
+            # One forward, one backward: a stage takes a new micro-batch every other tick.
+            job = self._job(part, lane, places, 0, (step, 0, 2 * turn + index, index))
+            yield self._in_turn(job, index, lane, turn)
+
+    def _in_turn(self, job: Job, index: int, lane: int, turn: int) -> Job:
+        """Unless it is pipelined, a task waits for the group before its own, by a token of each."""
+        if self.settings.parallel.strategy.mode == Mode.PIPELINED:
+            return job
+        groups = self._groups
+        previous = groups[index] - 1 if groups[index] else groups[-1] or None
+        waits = [Place(f"token/{lane}", i) for i, group in enumerate(groups) if group == previous]
+        writes = [*job.writes, Place(f"token/{lane}", index)]
+        return Job(job.task, [*job.reads, *waits], writes, (*job.priority[:2], turn, index))
+
+    def _closing(self, step: int) -> Iterator[Job]:
+        faults = {of_lane(names.FAULT, n): Place(names.FAULT, n) for n in range(self.lanes.size)}
+        for index, part in enumerate(self.closing):
+            if isinstance(part, str):
+                reads, writes = ([*map(Place, side)] for side in self.host_steps[part])
+                yield Job(Task(part, self._device(0, 0), {}), reads, writes, (step, 1, index))
+            else:
+                commit = step if part.name in self.commits else 0
+                yield self._job(part, 0, faults, commit, (step, 1, index))
+
+    def _job(
+        self,
+        part: Part,
+        lane: int,
+        places: Mapping[str, Place],
+        commit: int,
+        priority: tuple[int, ...],
+    ) -> Job:
+        ports = [*part.graph.inputs, *written_by(part.graph)]
+        found = [places.get(port) or Place(port) for port in ports]
+        moved = {port: at for port, at in zip(ports, found, strict=True) if at != (port, 0)}
+        task = Task(part.name, self._device(lane, part.segment), moved, commit=commit)
+        return Job(task, found[: len(part.graph.inputs)], found[len(part.graph.inputs) :], priority)
+
+    def _device(self, lane: int, segment: int) -> int:
+        return self.lanes.device(lane, self.segments[segment].sites[0].ipu)
+
+    def _is_lanes_own(self, slot: str) -> bool:
+        return is_accumulator(slot) or slot in self._spans
+
+    @functools.cached_property
+    def _groups(self) -> list[int]:
+        """Numbers the programs so that those of a parallel phase are equal."""
+        if self.settings.parallel.strategy.mode != Mode.PARALLEL_PHASES:
+            return list(range(len(self.passes)))
+        phases = [self.segments[part.segment].sites[0].phase for part in self.passes]
+        groups = [0]
+        for before, phase in itertools.pairwise(phases):
+            groups.append(groups[-1] + (phase != before))
+        return groups
+
+    @functools.cached_property
+    def _spans(self) -> dict[str, Sequence[Part]]:
+        """For each activation, the programs from its writer to its last reader."""
+        last = {slot: i for i, part in enumerate(self.passes) for slot in part.graph.inputs}
+        return {
+            slot: self.passes[i : last.get(slot, i) + 1]
+            for i, part in enumerate(self.passes)
+            for slot in written_by(part.graph)
+            if slot.startswith(ACTIVATION)
+        }
+
+    @functools.cached_property
+    def _rings(self) -> dict[str, int]:
+        """An activation has a row for each stage that can be at work while it waits."""
+        if self.settings.parallel.strategy.mode != Mode.PIPELINED:
+            return {}
+        return {slot: len({part.segment for part in span}) for slot, span in self._spans.items()}
+
+    def _kept_on_host(self, slots: Mapping[str, Slot]) -> Iterator[str]:
+        strategy = self.settings.parallel.strategy
+        if not strategy.is_phased:
+            return
+        yield from (k for k, slot in slots.items() if slot.role in (Role.WEIGHT, Role.MOMENT))
+        moved = list(filter(is_accumulator, slots))
+        for slot, span in self._spans.items():
+            waits_for_backward = span[-1].segment <= span[0].segment
+            if strategy.liveness == Liveness.OffChipAfterEachPhase or (
+                strategy.liveness != Liveness.AlwaysLive
+                and waits_for_backward
+                and span[0].name.endswith("forward")
+            ):
+                moved.append(slot)
+        yield from (of_lane(slot, lane) for slot in moved for lane in range(self.lanes.size))

@@ -1,0 +1,141 @@
+"""Finds a micro-batch's stages, checks them, and cuts its graph into a program for each pass."""
+
+import itertools
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.partition.cutter import cut
+from poptorch_like.ops.ir import Graph, Node, Site, Value
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.options.errors import Error
+from poptorch_like.options.settings import Settings
+from poptorch_like.options.strategies import Mode
+
+ACTIVATION = "activation/"
+"""Starts the names of the slots through which a micro-batch's programs hand values on."""
+_VIEWS = frozenset({"Reshape", "Transpose", "Expand"})
+
+
+class Segment(NamedTuple):
+    """A stretch of the forward pass that runs as one program, and its backward pass as another."""
+
+    name: str
+    sites: tuple[Site, ...]
+
+
+class Part(NamedTuple):
+    """One of the programs that a graph was cut into."""
+
+    name: str
+    graph: Graph
+    segment: int
+
+
+def sites_of(graph: Graph) -> list[Site]:
+    """In running order, without those whose results are not used."""
+    return sorted({node.origin.site for node in graph.nodes if node.origin.site}) or [Site()]
+
+
+def segments_of(sites: Sequence[Site], settings: Settings, devices: int) -> list[Segment]:
+    """Neighbours on one device merge, unless they are phased."""
+
+    def key(site: Site) -> object:
+        phased = settings.parallel.strategy.is_phased
+        return (site.stage, site.ipu) if phased else site.ipu % devices
+
+    segments: list[Segment] = []
+    for _, run in itertools.groupby(sites, key):
+        members = tuple(run)
+        name = "stage" + "+".join(map(str, dict.fromkeys(site.stage for site in members)))
+        returns = sum(segment.name.partition(".")[0] == name for segment in segments)
+        segments.append(Segment(f"{name}.{returns}" if returns else name, members))
+    return segments
+
+
+def check_pipeline(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
+    """Data must flow from lower stages to higher ones. PopTorch also has rules on sizes."""
+    if settings.parallel.strategy.mode != Mode.PIPELINED or len(sites) == 1:
+        return
+    for node in (node for node in graph.nodes if not node.origin.backward):
+        sources = (value.node.origin.site for value in node.inputs if value.node)
+        for source in sources:
+            if source and (site := node.origin.site) and site.stage < source.stage:
+                raise Error(
+                    f"Block {site.block!r} in stage {site.stage} uses a result of block "
+                    f"{source.block!r} in stage {source.stage}, but a pipeline only runs forward.",
+                    node.origin.source,
+                    "To return to an IPU, open a new block there and use "
+                    "PipelinedExecution(AutoStage.AutoIncrement).",
+                )
+    count = 1 + sum(a != b for a, b in itertools.pairwise([0, *(site.ipu for site in sites)]))
+    option, given, least = (
+        ("gradientAccumulation", settings.gradient_accumulation, 2 * count - 1)
+        if settings.training
+        else ("deviceIterations", settings.device_iterations, count)
+    )
+    if given < least:
+        settings.parallel.note_portability(
+            f"A pipeline of {count} stages needs {option} of at least {least}, but it is {given}.",
+            "Raise it to keep the stages busy.",
+        )
+
+
+def cut_by_stage(
+    graph: Graph, segments: Sequence[Segment], inputs: Container[str], training: bool
+) -> list[Part]:
+    """Every segment's forward pass, then the backward passes; the last segment's two are one.
+
+    `inputs` names the slots that hold the batch.
+    """
+    last = len(segments) - 1
+    number = {site: i for i, segment in enumerate(segments) for site in segment.sites}
+
+    def wish(node: Node | None) -> int | None:
+        if node is None or node.origin.site is None:
+            return None
+        segment = number[node.origin.site]
+        return 2 * last - segment if training and node.origin.backward else segment
+
+    repeated = _cheap_to_repeat(graph, inputs)
+    nodes: dict[Node, int] = {}
+    ready: dict[Value, int] = {}
+    for node in graph.nodes:
+        bounds = [ready[value] for value in node.inputs if value in ready]
+        if node not in repeated and (wished := wish(node)) is not None:
+            bounds.append(wished)
+        if bounds:
+            ready.update(dict.fromkeys(node.outputs, max(bounds)))
+            if node not in repeated:
+                nodes[node] = max(bounds)
+    outputs = {port: ready.get(v, wish(v.node) or 0) for port, v in graph.outputs.items()}
+
+    # What no stage has claimed, such as the choice of a buffer's copy, goes to its first reader.
+    first_use = {value: outputs[port] for port, value in graph.outputs.items()}
+    for node in reversed(graph.nodes):
+        part = nodes.get(node, min(first_use.get(value, 2 * last) for value in node.outputs))
+        if node not in repeated:
+            nodes[node] = part
+        for value in node.inputs:
+            first_use[value] = min(first_use.get(value, part), part)
+
+    parts = []
+    for index, program in cut(graph, nodes, outputs, ACTIVATION).items():
+        segment = min(index, 2 * last - index)
+        kind = "backward" if index > last else "both" if training and index == last else "forward"
+        parts.append(Part(f"{segments[segment].name}/{kind}", program, segment))
+    return parts
+
+
+def _cheap_to_repeat(graph: Graph, inputs: Container[str]) -> set[Node]:
+    """Views, and what weights and constants alone lead to. Handing those on would be a waste."""
+    varying = {v for k, v in graph.inputs.items() if k in inputs or NEXT + k in graph.outputs}
+    counters = {value for slot, value in graph.inputs.items() if slot == names.POSITION}
+    repeated = set()
+    for node in graph.nodes:
+        counts = not counters.isdisjoint(node.inputs)
+        varies = not varying.isdisjoint(node.inputs) or (counts and node.output.numel > 1)
+        (varying if varies else counters if counts else set()).update(node.outputs)
+        if not varies or node.op in _VIEWS:
+            repeated.add(node)
+    return repeated

@@ -1,0 +1,144 @@
+"""Training in several processes: equal weights at the start, and one reduction for each update."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from poptorch_like.compiler.executable import FAULT, Processes
+from poptorch_like.options.errors import Error
+from poptorch_like.runtime.devices import Device
+
+_BUCKET_BYTES = 32 << 20
+_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
+
+_shared: WeakIdKeyDictionary = WeakIdKeyDictionary()
+"""The state that has had process 0's value. A recompile in one process must not ask again."""
+
+
+class Peers:
+    """The default group of `torch.distributed`, with a time limit on every wait."""
+
+    def __init__(self, terms: Processes, device: Device, remote_fault: int) -> None:
+        """`remote_fault` is the fault number that stands for one in another process."""
+        self._terms, self._device, self._remote_fault = terms, device, remote_fault
+        self._timeout = datetime.timedelta(seconds=terms.timeout)
+        self._buckets: list[tuple[Tensor, dict[str, Tensor]]] = []
+
+    def join(self, state: Sequence[Tensor]) -> int:
+        """Give process 0's value to the state that has not had it. Returns this one's number."""
+        self._start_group()
+        fresh = [tensor for tensor in state if tensor not in _shared]
+        if fresh:
+            self._agree(1 + sum(tensor.nbytes for tensor in fresh), 0)
+            # Nothing is written until all has arrived.
+            received = [self._from_first(tensor) for tensor in fresh]
+            for tensor, value in zip(fresh, received, strict=True):
+                if dist.get_rank():
+                    tensor.detach().copy_(value)
+                _shared[tensor] = True
+        return dist.get_rank()
+
+    def exchange(self, tensors: Mapping[str, Tensor]) -> None:
+        """Reduce the gradients in place. A fault in any process stops the update in all."""
+        fault = tensors[FAULT]
+        if self._agree(0, int(fault)):
+            fault.fill_(int(fault) or self._remote_fault)
+            return
+        if not self._buckets:
+            gradients = {slot: tensor for slot, tensor in tensors.items() if slot != FAULT}
+            self._buckets = list(_buckets(gradients, self._device.memory))
+        pending = []
+        with self._waiting():
+            for flat, views in self._buckets:
+                for slot, view in views.items():
+                    view.copy_(tensors[slot])
+                pending.append(self._reduce(flat, dist.ReduceOp.SUM))
+            for work in pending:
+                work.wait()
+        for flat, views in self._buckets:
+            if self._terms.averages:
+                flat /= self._terms.size
+            for slot, view in views.items():
+                tensors[slot].copy_(view)
+
+    def _start_group(self) -> None:
+        size = self._terms.size
+        if not dist.is_initialized() and all(name in os.environ for name in _LAUNCH_VARIABLES):
+            with self._waiting():
+                backend = "nccl" if self._device.provider == "cuda" else "gloo"
+                dist.init_process_group(backend, timeout=self._timeout)
+        found = dist.get_world_size() if dist.is_initialized() else None
+        if found != size:
+            group = f"its group has {found}" if found else "it has no process group"
+            raise Error(
+                f"Training in {size} processes needs torch.distributed, but {group}.",
+                fix="Start the script with torchrun, or call torch.distributed.init_process_group. "
+                "To train alone, call options.Distributed.disable().",
+            )
+
+    def _agree(self, purpose: int, fault: int) -> bool:
+        """Check that all are about to send the same, and tell whether any has a fault."""
+        mine = self._terms.signature + purpose
+        header = torch.tensor([mine, -mine, fault], device=self._device.memory)
+        with self._waiting():
+            self._reduce(header, dist.ReduceOp.MAX).wait()
+        highest, lowest, any_fault = header.tolist()
+        if highest != -lowest:
+            raise Error(
+                "The processes disagree on the model: its weights' names, shapes or dtypes, the "
+                "optimizer, or the accumulation or replica count differ.",
+                fix="Build the same in every process. The model stands at its last whole update.",
+            )
+        return bool(any_fault)
+
+    def _reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType) -> dist.Work:
+        options = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = dist.ReduceOp(op), self._timeout
+        return _world().allreduce([tensor], options)
+
+    def _from_first(self, tensor: Tensor) -> Tensor:
+        value = tensor.detach().to(self._device.memory, copy=True).contiguous()
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 0, self._timeout
+        with self._waiting():
+            _world().broadcast([value.view(-1).view(torch.uint8)], options).wait()
+        return value
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise Error(
+                f"Another process died or gave no answer in {self._terms.timeout:g} s: {error}",
+                fix="The model stands at its last whole update. Every process must make the same "
+                "number of calls; options.Distributed.timeout(seconds) sets the limit.",
+            ) from error
+
+
+def _world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def _buckets(
+    tensors: Mapping[str, Tensor], memory: torch.device
+) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Flat buffers of at least float32, each with its views by slot."""
+    groups: dict[tuple[torch.dtype, int], list[str]] = {}
+    total = 0
+    for slot, tensor in tensors.items():
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        groups.setdefault((dtype, total // _BUCKET_BYTES), []).append(slot)
+        total += tensor.nbytes
+    for (dtype, _), slots in groups.items():
+        sizes = [tensors[slot].numel() for slot in slots]
+        flat = torch.empty(sum(sizes), dtype=dtype, device=memory)
+        parts = zip(slots, flat.split(sizes), strict=True)
+        yield flat, {slot: part.view(tensors[slot].shape) for slot, part in parts}

@@ -1,0 +1,128 @@
+"""Placement never changes results."""
+
+import copy
+import random
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like import CommGroupType, Liveness, MeanReductionStrategy, OutputMode, ReductionType
+
+WIDTH, WORDS, ROWS = 6, 9, 4
+
+
+class Tangled(nn.Module):
+    """Has a tied weight, a tensor that skips stages, buffers, dropout and indices to check."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, WIDTH)
+        self.layers = nn.ModuleList(
+            [
+                nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Dropout(0.25)),
+                nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Dropout(0.25)),
+                nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Tanh()),
+                nn.Linear(WIDTH, WIDTH),
+            ]
+        )
+
+    def forward(self, words, labels):
+        x = first = self.embedding(words)
+        for layer in self.layers:
+            x = layer(x)
+        scores = (x + first) @ self.embedding.weight.T
+        return scores, nn.functional.cross_entropy(scores, labels)
+
+
+def strategy(kind, count, rng):
+    blocks = [str(i) for i in range(count)]
+    if kind == "serial":
+        phased = poptorch.SerialPhasedExecution(*blocks)
+        return phased.setTensorsLiveness(rng.choice(list(Liveness)))
+    if kind == "parallel":
+        phased = poptorch.ParallelPhasedExecution(*blocks)
+        return phased.sendTensorsOffChipAfterFwd(rng.random() < 0.5)
+    return (poptorch.PipelinedExecution if kind == "pipelined" else poptorch.ShardedExecution)()
+
+
+def wrap(model, options, training, clip):
+    if not training:
+        return poptorch.inferenceModel(model, options)
+    limit = {"max_grad_norm": 0.5} if clip else {}
+    optimizer = poptorch.optim.SGD(
+        model.parameters(), lr=0.1, momentum=0.9, use_combined_accum=False, **limit
+    )
+    return poptorch.trainingModel(model, options, optimizer)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_results_equal_the_unannotated_models(seed, monkeypatch):
+    rng = random.Random(seed)
+    kind = ["pipelined", "sharded", "serial", "parallel", "pipelined"][seed % 5]
+    count, devices = rng.randint(1, 4), rng.choice([1, 2, 2, 3, 4, 4])
+    training, clip = seed % 4 != 3, rng.random() < 0.5
+    iterations, replicas = rng.randint(1, 3), rng.randint(1, 3)
+    accumulation = rng.randint(1, 5) if training else 1
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", rng.choice("01"))
+    monkeypatch.setenv("POPTORCH_FUSION", "always" if seed in (0, 9) else "never")
+    options = poptorch.Options().deviceIterations(iterations).replicationFactor(replicas)
+    options.randomSeed(seed).outputMode(rng.choice([OutputMode.All, OutputMode.Final]))
+    options.Training.gradientAccumulation(accumulation)
+    options.Training.accumulationAndReplicationReductionType(
+        rng.choice([ReductionType.Mean, ReductionType.Mean, ReductionType.Sum])
+    )
+    options.Training.setMeanAccumulationAndReplicationReductionStrategy(
+        rng.choice([MeanReductionStrategy.Post, MeanReductionStrategy.Running])
+    )
+    plain = Tangled().double().train(training or rng.random() < 0.5)
+    model = copy.deepcopy(plain)
+    marked = [model.embedding, *(model.layers[i] for i in sorted(rng.sample(range(4), count - 1)))]
+    for i, module in enumerate(marked):
+        poptorch.BeginBlock(module, str(i), ipu_id=i)
+    spread = options.clone().useDevices([f"cpu:{i}" for i in range(devices)])
+    spread.setExecutionStrategy(strategy(kind, count, rng))
+    executor, reference = wrap(model, spread, training, clip), wrap(plain, options, training, clip)
+
+    for _ in range(2):
+        batch = torch.randint(WORDS, (2, iterations * accumulation * replicas * ROWS))
+        assert_close(executor(*batch), reference(*batch))
+    assert_close(model.state_dict(), plain.state_dict())
+    separate = count if devices > 1 or kind in ("serial", "parallel") else 1
+    summary = executor.summary()
+    assert len(re.findall("^Stage ", summary, re.M)) == separate
+    passes = re.findall(r"^Program stage\d/(?:forward|both):", summary, re.M)
+    assert len(passes) == (separate if separate > 1 else 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "groups"),
+    [(CommGroupType.Consecutive, [0, 0, 1, 1]), (CommGroupType.Orthogonal, [0, 1, 0, 1])],
+)
+def test_an_input_group_shares_its_micro_batch(kind, groups):
+    options = poptorch.Options().deviceIterations(2).replicationFactor(4)
+    options.inputReplicaGrouping(2, kind).useDevices(["cpu:0", "cpu:1"])
+    x = torch.randn(2, 2, 3)
+    result = poptorch.inferenceModel(torch.neg, options)(x.flatten())
+    assert_close(result, -x[:, groups].flatten())
+
+
+@pytest.mark.parametrize("piece", range(4))
+def test_bad_data_in_any_stage_or_lane_stops_the_whole_update(piece):
+    model = Tangled()
+    poptorch.BeginBlock(model.layers[2], ipu_id=1)
+    before = copy.deepcopy(model.state_dict())
+    options = poptorch.Options().replicationFactor(2).useDevices([f"cpu:{i}" for i in range(4)])
+    options.Training.gradientAccumulation(3)
+    trainer = poptorch.trainingModel(model, options)
+    batch = torch.randint(WORDS, (2, 6 * ROWS))
+    bad = batch.clone()
+    bad[piece // 2, piece * ROWS] = WORDS
+    with pytest.raises(IndexError):
+        trainer(*bad)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    trainer(*batch)
+    assert not torch.equal(model.embedding.weight, before["embedding.weight"])
