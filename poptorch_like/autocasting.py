@@ -15,6 +15,7 @@ from poptorch_like.options.policy import (
     default_fp16,
     default_fp32,
     default_promote,
+    o1_policy,
 )
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "default_fp16",
     "default_fp32",
     "default_promote",
+    "o1_policy",
 ]
 
 P = ParamSpec("P")

@@ -18,7 +18,7 @@ from poptorch_like.ops.scaling import INITIAL_SCALE, initial_state
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import mixed_step_of
 from poptorch_like.optim.recipes import reader_for, state_for
-from poptorch_like.optim.scaler import STATE_KEY, LossScaler
+from poptorch_like.optim.scaler import LINKS, STATE_KEY, LossScaler
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 
@@ -74,7 +74,7 @@ class LinkedOptimizer:
         self._extra_numbers: dict[str, float] = {}
         self._averages: dict[str, Tensor] = {}
         self.scaler: LossScaler | None = None
-        """The scaler of the latest executable that was bound, if its scale is state."""
+        """The scaler in use, unless the scale is a hyperparameter."""
         self._automatic = LossScaler()
         self._link(optimizer)
         self._seen = self._attributes()
@@ -227,7 +227,6 @@ class LinkedOptimizer:
         if self.scaler is None and names.scaler("scale") in slots:
             self.scaler = self._automatic_scaler()
         if self.scaler:
-            self.scaler.is_compiled = True
             found |= {names.scaler(key): value for key, value in self.scaler.state.items()}
         for update, members in plan.groups:
             for name in members:
@@ -250,11 +249,12 @@ class LinkedOptimizer:
         return self._automatic
 
     def _link(self, optimizer: torch.optim.Optimizer) -> None:
-        _own_scaler(optimizer)
+        scaler = _own_scaler(optimizer)
         base, read = reader_for(optimizer)
         for group in optimizer.param_groups:
             read(optimizer, group)  # Refuses a bad optimizer while the old one is still in place.
-        self.optimizer, self._read = optimizer, read
+        self.optimizer, self._read, self.scaler = optimizer, read, scaler
+        LINKS.add(self)
         self._watch = None
         # Schedulers warn if they step before `step` was called, which it never is here.
         vars(optimizer)["_opt_called"] = True

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.ops.registry import HALF_TYPES, compute_type
 
 
 class MasterWeights:
@@ -44,6 +44,11 @@ class MasterWeights:
         for weight, master in self.pairs(optimizer):
             if weight is not master:
                 weight.copy_(master)
+
+
+def unscaled(grad: Tensor, scale: float) -> Tensor:
+    """A scaled gradient at its true size, in float32 or wider."""
+    return grad.detach().to(compute_type(grad.dtype)) / scale
 
 
 def _widened(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The one loss scaler. Its state is tensors, which a compiled step updates where they are."""
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,14 @@ from poptorch_like.options.log import warn
 
 STATE_KEY = "loss_scaler"
 """Where `optimizer.state` keeps the state of automatic scaling, so that checkpoints have it."""
+LINKS: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Each training executor's link to its `optimizer` and its `scaler`."""
 _DEFAULT = ScaleRule()
+
+
+def is_compiled(item: object) -> bool:
+    """Whether an optimizer or a scaler belongs to a `trainingModel`, which steps it."""
+    return any(item is link.optimizer or item is link.scaler for link in LINKS)
 
 
 class LossScaler:
@@ -41,8 +49,6 @@ class LossScaler:
             raise ValueError("A loss scaler needs growth >= 1 >= backoff > 0, and interval >= 1.")
         self.rule = ScaleRule(dynamic, growth, backoff, interval, min_scale, max_scale)
         self.state = initial_state(min(scale, max_scale) if dynamic else scale)
-        self.is_compiled = False
-        """Whether a compiled step updates it."""
         self._has_warned = scale < 1
 
     @property

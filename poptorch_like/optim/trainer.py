@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from poptorch_like.optim.scaler import LossScaler
+from poptorch_like.optim.scaler import LossScaler, is_compiled
 from poptorch_like.options import policy
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
@@ -96,7 +96,7 @@ class MixedPrecisionTrainer:
 
     def update_loss_scale(self, has_overflow: bool) -> None:
         """Report one step of an eager loop."""
-        if self.scaler.is_compiled:
+        if is_compiled(self.scaler):
             raise Error(
                 "The compiled step updates this trainer's loss scale itself.",
                 fix="Remove the call to update_loss_scale, and read get_statistics().",

@@ -1,11 +1,30 @@
-"""Apex's automatic mixed precision."""
+"""Apex's automatic mixed precision, for eager loops and for `trainingModel`."""
 
-from collections.abc import Iterator
+from poptorch_like.apex.amp.frontend import initialize, load_state_dict, state_dict
+from poptorch_like.apex.amp.functions import (
+    disable_casts,
+    float_function,
+    half_function,
+    promote_function,
+    register_float_function,
+    register_half_function,
+    register_promote_function,
+)
+from poptorch_like.apex.amp.handle import init
+from poptorch_like.apex.amp.loop import master_params, scale_loss
 
-import torch
-
-
-def master_params(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    """The parameters that the optimizer updates: under O2, the float32 masters. Clip these."""
-    for group in optimizer.param_groups:
-        yield from group["params"]
+__all__ = [
+    "disable_casts",
+    "float_function",
+    "half_function",
+    "init",
+    "initialize",
+    "load_state_dict",
+    "master_params",
+    "promote_function",
+    "register_float_function",
+    "register_half_function",
+    "register_promote_function",
+    "scale_loss",
+    "state_dict",
+]

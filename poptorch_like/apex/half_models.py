@@ -1,0 +1,103 @@
+"""What amp does to a model: converts it, casts around `forward`, and checkpoints in float32."""
+
+import collections
+import contextlib
+import copy
+import types
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from poptorch_like.compiler.capture.internals import BatchNorm
+from poptorch_like.ops.casting import policy_region
+from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.options.policy import Casting
+
+
+def is_affine_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, BatchNorm) and module.affine
+
+
+def convert(model: nn.Module, dtype: torch.dtype, *, spare_batch_norm: bool) -> None:
+    """Convert the floating parameters and buffers. The parameters keep their identity."""
+    for module in model.modules():
+        if not (spare_batch_norm and is_affine_batch_norm(module)):
+            module._apply(lambda x: x.to(dtype) if x.is_floating_point() else x, recurse=False)
+
+
+def cast_batch(value: Any, dtype: torch.dtype) -> Any:
+    """`value` with its floating tensors cast, however they are nested."""
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if callable(getattr(value, "to", None)) and not isinstance(value, nn.Module | type):
+        return value.to(dtype)
+    if isinstance(value, Mapping):
+        items = {key: cast_batch(item, dtype) for key, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return type(value)(items)  # type: ignore[call-arg]
+        rebuilt = copy.copy(value)
+        for key, item in items.items():
+            rebuilt[key] = item
+        return rebuilt
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        parts = [cast_batch(item, dtype) for item in value]
+        if all(new is old for new, old in zip(parts, value, strict=True)):
+            return value
+        return getattr(type(value), "_make", type(value))(parts)
+    return value
+
+
+@dataclass(eq=False)
+class CastingForward:
+    """Set as one model's `forward`. Unlike a closure, it can be pickled and deep-copied."""
+
+    model: nn.Module
+    own_forward: Callable[..., Any] | None
+    """The `forward` that the object had, apart from that of its class."""
+    inputs: torch.dtype | None
+    outputs: torch.dtype
+    casting: Casting | None
+    verbose: bool
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """By this name `inspect.signature` finds the model's own parameters."""
+        return self.own_forward or types.MethodType(type(self.model).forward, self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.inputs:
+            args, kwargs = cast_batch((args, kwargs), self.inputs)
+        with contextlib.ExitStack() as stack:
+            if self.casting:
+                stack.enter_context(policy_region(self.casting, verbose=self.verbose))
+            result = self.__wrapped__(*args, **kwargs)
+        return cast_batch(result, self.outputs)
+
+
+@dataclass(eq=False)
+class FloatCheckpoints:
+    """Hooks by which a half model's state dict is float32, and holds and loads its masters."""
+
+    master_of: Mapping[Tensor, Tensor]
+
+    def attach(self, model: nn.Module) -> None:
+        model.register_state_dict_post_hook(self)
+        model.register_load_state_dict_pre_hook(self.load)
+
+    def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        weights = (*model.named_parameters(prefix[:-1], True, False),)
+        for key, weight in weights + (*model.named_buffers(prefix[:-1], True, False),):
+            if key in state and weight.dtype in HALF_TYPES:
+                value = weight.detach()
+                master = self.master_of.get(weight, value).detach().float()
+                # Where the weight was written since the last step, its master is out of date.
+                state[key] = master.where(master.to(value.dtype) == value, value.float())
+
+    @torch.no_grad()
+    def load(self, model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        for key, weight in model.named_parameters(prefix[:-1], remove_duplicate=False):
+            if key in state and weight in self.master_of and state[key].shape == weight.shape:
+                self.master_of[weight].copy_(state[key])

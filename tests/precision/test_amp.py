@@ -1,0 +1,327 @@
+import collections
+import copy
+import pickle
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like.apex import amp, fp16_utils
+from tests.oracle import Loss, sgd
+
+HALF, FLOAT = torch.float16, torch.float32
+EXACT = {"rtol": 0, "atol": 0}
+LEVELS = ["O0", "O1", "O2", "O3"]
+
+
+def net():
+    return Loss(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2)))
+
+
+def initialized(level, model=None, **arguments):
+    model = model or net()
+    return amp.initialize(model, sgd(model.parameters()), opt_level=level, verbosity=0, **arguments)
+
+
+def stream(count, overflows=()):
+    batches = [(torch.randn(8, 4), torch.randn(8, 2)) for _ in range(count)]
+    for i in overflows:
+        batches[i][1][0, 0] = torch.inf
+    return batches
+
+
+def backward(model, optimizer, batch, **arguments):
+    loss = model(*batch)[1]
+    with amp.scale_loss(loss, optimizer, **arguments) as scaled:
+        scaled.backward()
+    return loss.detach()
+
+
+def stepper(model, optimizer, compiled):
+    def step(*batch):
+        optimizer.zero_grad()
+        loss = backward(model, optimizer, batch)
+        optimizer.step()
+        return None, loss
+
+    return poptorch.trainingModel(model, optimizer=optimizer) if compiled else step
+
+
+class Calls(nn.Module):
+    def forward(self, function, *args):
+        return function(*args)
+
+
+def under_o1(function, *args):
+    return amp.initialize(Calls(), verbosity=0)(function, *args)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_compiled_matches_eager_and_both_follow_float32(level):
+    start, runs = net(), []
+    batches = stream(6, overflows=[2] if level in ("O1", "O2") else [])
+    for compiled in (False, True):
+        model, optimizer = initialized(level, copy.deepcopy(start), max_loss_scale=1024)
+        step = stepper(model, optimizer, compiled)
+        losses = [step(*batch)[1] for batch in batches]
+        runs.append((losses, model.state_dict(), amp.state_dict()))
+    assert_close(runs[1], runs[0], rtol=5e-3, atol=2e-3)
+    plain = sgd(start.parameters())
+    for x, y in batches:
+        plain.zero_grad()
+        start(x, y)[1].backward()
+        if y.isfinite().all():
+            plain.step()
+    assert_close(runs[0][1], start.state_dict(), rtol=5e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("level", "arguments", "expected"),
+    [
+        ("O0", {}, (FLOAT, FLOAT, FLOAT, 1)),
+        ("O1", {"loss_scale": "128"}, (FLOAT, FLOAT, FLOAT, 128)),
+        ("O2", {}, (HALF, FLOAT, FLOAT, 65536)),
+        ("O2", {"cast_model_type": torch.bfloat16}, (torch.bfloat16, FLOAT, FLOAT, 65536)),
+        ("O3", {}, (HALF, HALF, HALF, 1)),
+        ("O3", {"keep_batchnorm_fp32": "True"}, (HALF, FLOAT, HALF, 1)),
+    ],
+)
+def test_levels(level, arguments, expected):
+    model, optimizer = initialized(level, **arguments)
+    weights = model.net[0].weight, model.net[1].weight, next(amp.master_params(optimizer))
+    scale = amp.state_dict()["loss_scaler0"]["loss_scale"]
+    assert (*(weight.dtype for weight in weights), scale) == expected
+    assert model(*stream(1)[0])[0].dtype == model.state_dict()["net.0.weight"].dtype == FLOAT
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("carrier", ["state_dict", "pickle"])
+def test_o2_resumes_bit_for_bit(compiled, carrier):
+    batches, first = stream(7, overflows=[2]), initialized("O2")
+    step = stepper(*first, compiled)
+    for batch in batches[:4]:
+        step(*batch)
+    saved = copy.deepcopy([part.state_dict() for part in (*first, amp)])
+    second = pickle.loads(pickle.dumps(first)) if carrier == "pickle" else initialized("O2")
+    for part, state in zip((*second, amp), saved, strict=True) if carrier != "pickle" else ():
+        part.load_state_dict(state)
+    resumed = stepper(*second, compiled)
+    for batch in batches[4:]:
+        assert_close(resumed(*batch)[1], step(*batch)[1], **EXACT)
+    assert_close(second[0].state_dict(), first[0].state_dict(), **EXACT)
+    assert not torch.equal(saved[0]["net.0.weight"], first[0].state_dict()["net.0.weight"])
+
+
+@pytest.mark.parametrize("delay", [False, True])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_accumulated_gradients_are_true_sized(level, delay):
+    plain, batches = net(), stream(2)
+    scaler = poptorch.optim.LossScaler(64, interval=1)
+    model, optimizer = initialized(level, copy.deepcopy(plain), loss_scale=scaler)
+    for i, batch in enumerate(batches):
+        backward(model, optimizer, batch, delay_unscale=delay and i == 0)
+        plain(*batch)[1].backward()
+    grads = [p.grad for p in amp.master_params(optimizer)]
+    assert_close(grads, [p.grad for p in plain.parameters()], rtol=1e-2, atol=3e-3)
+    assert scaler.scale == (128 if delay else 256)
+
+
+def test_each_loss_has_its_scaler_and_skips_only_its_optimizers(capsys):
+    models = [net(), net()]
+    optimizers = [sgd(model.parameters()) for model in models]
+    schedule = torch.optim.lr_scheduler.StepLR(optimizers[0], 1)
+    result = amp.initialize(models, optimizers, num_losses=2, max_loss_scale=256)
+    assert result == (models, optimizers)
+    before = [model.net[0].weight.clone() for model in models]
+    for i, batch in enumerate(stream(2, overflows=[0])):
+        backward(models[i], optimizers[i], batch, loss_id=i)
+        optimizers[i].step()
+    schedule.step()
+    assert [torch.equal(m.net[0].weight, b) for m, b in zip(models, before, strict=True)] == [1, 0]
+    assert amp.state_dict() == {
+        "loss_scaler0": {"loss_scale": 128, "unskipped": 0},
+        "loss_scaler1": {"loss_scale": 256, "unskipped": 1},
+    }
+    assert "loss scaler 0 is now 128" in capsys.readouterr().out
+
+
+def test_masters_start_unrounded_and_cover_later_groups():
+    model = net()
+    first = model.net[0].weight.detach().clone()
+    optimizer = sgd(model.net[0].parameters())
+    amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
+    optimizer.add_param_group({"params": model.net[3].parameters()})
+    masters = [*amp.master_params(optimizer)]
+    assert torch.equal(masters[0], first)
+    assert [p.dtype for p in masters] == [FLOAT] * 4
+
+
+def test_disabled_changes_nothing():
+    model, optimizer = initialized("O2", enabled=False)
+    loss = model(*stream(1)[0])[1]
+    with amp.scale_loss(loss, optimizer) as scaled:
+        assert scaled is loss
+    assert model.net[0].weight.dtype == FLOAT
+
+
+def test_inputs_are_cast_through_any_nest():
+    class Batch:
+        def to(self, dtype):
+            return dtype
+
+    x, pair = torch.ones(1), collections.namedtuple("pair", "x name")
+    given = collections.OrderedDict(pair=pair(x, "a"), rest=[x.long(), Batch()])
+    seen = []
+    amp.initialize(Calls(), opt_level="O2", verbosity=0)(seen.append, given)
+    assert type(seen[0]) is collections.OrderedDict and given["pair"].x is x
+    assert (seen[0]["pair"].x.dtype, seen[0]["pair"].name) == (HALF, "a")
+    assert (seen[0]["rest"][0].dtype, seen[0]["rest"][1]) == (torch.int64, HALF)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_user_functions(compiled):
+    def kinds(*tensors):
+        return [x.dtype for x in tensors]
+
+    mine, seen = types.SimpleNamespace(kinds=kinds), []
+    amp.register_half_function(mine, "kinds")
+    amp.register_float_function(torch, "mm")
+    amp.register_half_function(torch, "exp")
+
+    class Model(nn.Module):
+        def forward(self, f):
+            h, promoted = f.half(), amp.promote_function(kinds)
+            seen.extend(amp.half_function(kinds)(f) + amp.float_function(kinds)(h) + mine.kinds(f))
+            seen.extend(promoted(h, f) + promoted(h) + kinds(h.mm(h), f.exp()))
+            with amp.disable_casts():
+                seen.extend(mine.kinds(f) + kinds(f @ f))
+            return f @ f
+
+    model, x = amp.initialize(Model(), verbosity=0), torch.ones(2, 2)
+    (poptorch.inferenceModel(model) if compiled else model)(x)
+    assert seen == [HALF, FLOAT, HALF, FLOAT, FLOAT, HALF, FLOAT, HALF, FLOAT, FLOAT]
+    assert kinds(x @ x) == mine.kinds(x) == [FLOAT]
+    assert under_o1(lambda: x.mm(x).dtype) == HALF
+
+
+def wrapped(options=None, loss_scaling=None, **arguments):
+    model = net()
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0.1, loss_scaling=loss_scaling)
+    amp.initialize(model, optimizer, verbosity=0, **arguments)
+    return poptorch.trainingModel(model, options, optimizer), optimizer
+
+
+def with_two_dynamic_scalers():
+    options = poptorch.Options()
+    options.Training.setAutomaticLossScaling(True)
+    wrapped(options)[0](*stream(1)[0])
+
+
+def scaling_a_compiled_optimizer():
+    trainer, optimizer = wrapped()
+    backward(trainer.model, optimizer, stream(1)[0])
+
+
+HALVES = torch.full((2,), 0.5, dtype=HALF)
+MISUSES = {
+    "letter O": lambda: initialized("01"),
+    "or use O2": lambda: initialized("O1", master_weights=True),
+    "Use opt_level='O1'": lambda: initialized("O2", patch_torch_functions=True),
+    "Use torch.float16": lambda: initialized("O2", cast_model_type=torch.int8),
+    "number or 'dynamic'": lambda: initialized("O2", loss_scale="auto"),
+    "Remove the call to half": lambda: initialized("O2", net().half()),
+    "initialize first, and wrap": lambda: initialized("O1", nn.DataParallel(net())),
+    "before wrapping it": lambda: amp.initialize(poptorch.trainingModel(net())),
+    "each optimizer once": lambda: amp.initialize(net(), initialized("O1")[1]),
+    "must be a Module": lambda: amp.initialize(len),
+    "must be an Optimizer": lambda: amp.initialize(net(), "sgd"),
+    "amp.initialize first": lambda: backward(net(), sgd(net().parameters()), stream(1)[0]),
+    "num_losses=2": lambda: backward(*initialized("O1"), stream(1)[0], loss_id=1),
+    "Use opt_level O1": lambda: initialized("O2")[1].step(lambda: 0),
+    "Remove loss_scaling": lambda: wrapped(loss_scaling=8),
+    "remove the call to setAutomaticLossScaling": with_two_dynamic_scalers,
+    "Leave num_losses at 1": lambda: wrapped(num_losses=2),
+    "Remove the scale_loss block": scaling_a_compiled_optimizer,
+    "what amp.state_dict": lambda: amp.load_state_dict({"weight": 1}),
+    "with_logits": lambda: under_o1(functional.binary_cross_entropy, HALVES, HALVES),
+    "Use exp": lambda: under_o1(torch.Tensor.exp_, HALVES),
+    "its owner and its name": lambda: amp.register_half_function(torch, "nothing"),
+}
+
+
+@pytest.mark.parametrize("fix", MISUSES)
+def test_misuse_names_the_fix(fix):
+    with pytest.raises((RuntimeError, TypeError, ValueError, poptorch.Error), match=fix):
+        MISUSES[fix]()
+    assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == FLOAT
+
+
+def test_the_old_handle_casts_everywhere_until_deactivated():
+    model, (bad, good) = net(), stream(2, overflows=[0])
+    before = model.net[0].weight.clone()
+    with pytest.warns(DeprecationWarning, match="O1"):
+        handle = amp.init(allow_banned=True)
+    try:
+        assert model(*good)[0].dtype == HALF
+        assert functional.binary_cross_entropy(HALVES, HALVES).dtype == FLOAT
+        optimizer = handle.wrap_optimizer(sgd(model.parameters()), num_loss=2)
+        for batches, is_skipped in (((bad, good), True), ((good, good), False)):
+            optimizer.zero_grad()
+            for batch in batches:
+                with optimizer.scale_loss(model(*batch)[1] / 100) as scaled:
+                    scaled.backward()
+            optimizer.step()
+            assert torch.equal(model.net[0].weight, before) == is_skipped
+    finally:
+        handle._deactivate()
+    assert not handle.is_active() and model(*good)[0].dtype == FLOAT
+
+
+@pytest.mark.filterwarnings("ignore:FP16_Optimizer is deprecated")
+def test_fp16_optimizer_equals_o2_across_a_checkpoint():
+    def halved(model):
+        model = fp16_utils.FP16Model(model)
+        return model, fp16_utils.FP16_Optimizer(
+            sgd(model.parameters()), 1, True, {"init_scale": 64}
+        )
+
+    start = net().half().float()
+    reference, plain = initialized("O2", copy.deepcopy(start), max_loss_scale=64)
+    model, optimizer = halved(start)
+    for i, batch in enumerate(stream(5, overflows=[1])):
+        stepper(reference, plain, compiled=False)(*batch)
+        optimizer.zero_grad()
+        optimizer.backward(model(*batch)[1])
+        assert (optimizer.clip_master_grads(1e9) == -1) == optimizer.overflow == (i == 1)
+        optimizer.step()
+        saved = model.state_dict(), optimizer.state_dict()
+        model, optimizer = halved(net())
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+    assert_close([*amp.master_params(optimizer)], [*amp.master_params(plain)], **EXACT)
+    assert optimizer.loss_scale == 32
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_master_weights_by_hand(flat):
+    model = fp16_utils.network_to_half(nn.Linear(4, 2))
+    weights, masters = fp16_utils.prep_param_lists(model, flat)
+    model(torch.randn(3, 4)).sum().backward()
+    expected = [(p.float() - 0.5 * p.grad.float()).half() for p in weights]
+    fp16_utils.model_grads_to_master_grads(weights, masters, flat)
+    torch.optim.SGD(masters, lr=0.5).step()
+    fp16_utils.master_params_to_model_params(weights, masters, flat)
+    assert_close(weights, expected, **EXACT)
+
+
+def test_the_dynamic_scaler_of_fp16_utils_has_a_floor_and_no_ceiling():
+    scaler = fp16_utils.DynamicLossScaler(scale_factor=2.0**20, scale_window=1)
+    scales = []
+    for overflow in (False, True, True, True):
+        scaler.update_scale(overflow)
+        scales.append(scaler.loss_scale)
+    assert scales == [2**52, 2**32, 2**12, 1]
