@@ -9,19 +9,10 @@ from pathlib import Path
 from poptorch_like.compiler import kernels
 from poptorch_like.compiler.executable import Tuned
 from poptorch_like.compiler.kernels.c import toolchain
-from poptorch_like.compiler.kernels.coverage import fusible
 from poptorch_like.compiler.serialize import to_onnx
-from poptorch_like.compiler.tuning import (
-    convolutions,
-    layout,
-    legalize,
-    panels,
-    products,
-    reductions,
-    sums,
-    writes,
-)
-from poptorch_like.ops.ir import Builder, Graph, TensorType, Value
+from poptorch_like.compiler.tuning import cuda, legalize, products, sums, writes
+from poptorch_like.compiler.tuning.fusible import fusible_form
+from poptorch_like.ops.ir import Graph, TensorType, Value
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 
@@ -31,7 +22,9 @@ _WORTH_FUSING = 200_000
 
 def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str, Tuned]:
     """Make the programs ready to run. `provider` is `"cpu"` or `"cuda"`."""
-    if provider == "cpu" and _wants_kernels(programs):
+    if provider == "cuda":
+        return {name: _tuned(name, cuda.launchable_form(g), None) for name, g in programs.items()}
+    if wants_kernels(programs):
         try:
             lanes = toolchain.find().lanes
             ready = {name: fusible_form(graph, lanes) for name, graph in programs.items()}
@@ -44,23 +37,14 @@ def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str
 
 def standard_form(graph: Graph, provider: str) -> Graph:
     """The graph in standard ONNX ops that the provider has, safe to run on state in place."""
+    if provider == "cuda":
+        return writes.own_outputs(cuda.legal_form(graph))
     graph = products.turn_products(sums.join_sums(products.transposed_as_plain(graph)))
     graph = products.fold_transposes(legalize.expand_composites(graph))
     return writes.own_outputs(legalize.legalize(graph, provider))
 
 
-def fusible_form(graph: Graph, lanes: int) -> Graph:
-    """The graph in the forms from which the best kernels come."""
-    graph = products.turn_products(sums.join_sums(products.transposed_as_plain(graph)))
-    graph = Builder().rebuild(graph, convolutions.as_products)
-    graph = Builder().rebuild(graph, reductions.open_softmax)
-    graph = layout.keep_layouts(legalize.expand_composites(graph, fusible))
-    graph = Builder().rebuild(graph, reductions.reshape_reduction)
-    graph = products.fold_transposes(panels.choose_products(graph, lanes))
-    return writes.own_outputs(legalize.legalize(graph, "cpu", fusible), copy_state=True)
-
-
-def _wants_kernels(programs: Mapping[str, Graph]) -> bool:
+def wants_kernels(programs: Mapping[str, Graph]) -> bool:
     choice = os.environ.get("POPTORCH_FUSION") or "auto"
     if choice not in ("auto", "always", "never"):
         raise Error(f"POPTORCH_FUSION is {choice!r}.", fix="Set it to auto, always or never.")

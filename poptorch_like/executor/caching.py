@@ -11,7 +11,7 @@ from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.key import c_compiler, cache_key
-from poptorch_like.compiler.tune import _wants_kernels, tune
+from poptorch_like.compiler.tune import tune, wants_kernels
 from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import SourceLine
@@ -113,7 +113,7 @@ class CachedCompilation:
         """The slower programs that a failing C compiler left must not outlast its trouble."""
         expected = self._devices[0].provider == "cpu" and c_compiler() is not None
         has_kernels = any(program.library for program in compiled.programs.values())
-        return expected and not has_kernels and _wants_kernels(compiled.placed.programs)
+        return expected and not has_kernels and wants_kernels(compiled.placed.programs)
 
     def _read(self) -> Compiled | None:
         entry = self._cache.read(self._key)

@@ -1,0 +1,92 @@
+"""What a kind of device provides, and the CPU's way of providing it. `cuda` has the other."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import onnxruntime as ort
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from poptorch_like.compiler.executable import Tuned
+from poptorch_like.options.libraries import LIBRARIES
+
+Run = Callable[[], None]
+
+
+def session_options(program: Tuned, threads: int) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    # Tuning has optimized the graph, and writing in place relies on its order of nodes.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # The memory pattern doubles the peak and saves no time.
+    options.enable_mem_pattern = False
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    # Left spinning, one session's threads would slow the next session's, and torch's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for library in (*LIBRARIES, *([program.library] if program.library else [])):
+        options.register_custom_ops_library(str(library))
+    return options
+
+
+class Loaded:
+    """A program in a session."""
+
+    note = ""
+    """What a summary should say about how it runs."""
+
+    def __init__(self, session: ort.InferenceSession, place: tuple[str, int] = ("cpu", 0)) -> None:
+        self.session, self._place = session, place
+
+    def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
+        """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""
+        return functools.partial(self.session.run_with_iobinding, self._binding(tensors))
+
+    def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
+        binding = self.session.io_binding()
+        for is_output, port, kind, shape in self._ports:
+            bind = binding.bind_output if is_output else binding.bind_input
+            bind(port, *self._place, kind, shape, tensors[port].data_ptr())
+        binding.tensors = tensors  # It holds addresses alone.
+        return binding
+
+    @functools.cached_property
+    def _ports(self) -> list[tuple[bool, str, int, list[int]]]:
+        sides = {False: self.session.get_inputs(), True: self.session.get_outputs()}
+        return [
+            (is_output, port.name, TensorProto.DataType.Value(kind.upper()), port.shape)
+            for is_output, ports in sides.items()
+            for port in ports
+            for kind in [port.type.removeprefix("tensor(").removesuffix(")")]
+        ]
+
+
+class Engine:
+    """A device's sessions, memory and order of work. On the CPU all work is done on return."""
+
+    memory = torch.device("cpu")
+    is_queued = False
+    """Whether work is only queued on return, and inputs and results travel by `pinned` memory."""
+
+    def load(self, program: Tuned, threads: int, *, replayed: bool) -> Loaded:
+        """`replayed` promises that one thread at a time runs it, on memory that stays put."""
+        options, providers = session_options(program, threads), ["CPUExecutionProvider"]
+        return Loaded(ort.InferenceSession(program.model, options, providers, enable_fallback=0))
+
+    def working(self) -> contextlib.AbstractContextManager[object]:
+        """Inside, torch's work on the device is in order with the programs'."""
+        return contextlib.nullcontext()
+
+    def pinned(self, like: Tensor) -> Tensor:
+        """Host memory that the device can copy to and from on its own."""
+        return torch.empty(like.shape, dtype=like.dtype)
+
+    def send(self, target: Tensor, pinned: Tensor) -> None:
+        """Copy beside the work that is queued, and before any that follows."""
+        target.copy_(pinned)
+
+    def wait(self) -> None:
+        """Return once all queued work is done."""

@@ -1,0 +1,111 @@
+"""What can be known of a program's life on a GPU without one."""
+
+import contextlib
+import functools
+from collections import defaultdict
+
+import onnx
+import torch
+
+from poptorch_like.compiler import tune
+from poptorch_like.compiler.serialize import OPSET
+from poptorch_like.compiler.tuning import cuda as lowering
+from poptorch_like.compiler.tuning import legalize
+from poptorch_like.ops.ir import Builder
+from poptorch_like.runtime import cuda
+from poptorch_like.runtime.engine import Engine
+from tests.cuda import mock
+
+# These call cuDNN, or ask the driver for more than the mock knows.
+NEED_A_GPU = {"Conv", "ConvTranspose", "ReduceMax", "ReduceMin", "ReduceProd", "TopK"}
+
+
+class HostEngine(cuda.CudaEngine):
+    """The CUDA engine with host memory for the device's, and a list of events for its streams."""
+
+    def __init__(self, ordinal=0):
+        self.ordinal, self.memory, self.stream_handle = ordinal, torch.device("cpu"), 0x5000
+        self.events = []
+
+    pinned = Engine.pinned
+
+    def working(self):
+        return contextlib.nullcontext()
+
+    def send(self, target, pinned):
+        self.events.append("send")
+        target.copy_(pinned)
+
+    def wait(self):
+        self.events.append("wait")
+
+
+@functools.cache
+def _kernels():
+    found = defaultdict(list)
+    for domain, op, (first, last), types in mock.registry():
+        if first <= (1 if domain else OPSET) <= last:
+            found[domain, op].append(types)
+    return found
+
+
+def without_a_kernel(model):
+    """The nodes of a serialized model that the CUDA provider's registry has no kernel for."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model), strict_mode=True).graph
+    values = (*graph.input, *graph.output, *graph.value_info)
+    kinds = {value.name: value.type.tensor_type.elem_type for value in values}
+    kinds |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    missing = []
+    for node in graph.node:
+        if node.domain:
+            used = [("T", name) for name in node.input]
+        else:
+            schema = onnx.defs.get_schema(node.op_type, OPSET)
+            pairs = *zip(schema.inputs, node.input), *zip(schema.outputs, node.output)  # noqa: B905
+            used = [(formal.type_str, name) for formal, name in pairs]
+        used = [(t, f"tensor({onnx.TensorProto.DataType.Name(kinds[x]).lower()})") for t, x in used]
+        candidates = _kernels()[node.domain, node.op_type]
+        if not any(all(kind in k.get(t, [kind]) for t, kind in used) for k in candidates):
+            missing.append(f"{node.op_type}{used}")
+    return missing
+
+
+def assert_fit_for_cuda(program):
+    """Each node has a kernel, none is placed on the CPU, and a capture never touches the host."""
+    assert not (missing := without_a_kernel(program.model)), f"No CUDA kernel: {missing}"
+    stubs = mock.load()
+    loaded = HostEngine().load(program, 1, replayed=True)
+    assert isinstance(loaded, cuda.Replayed), loaded.note
+    if NEED_A_GPU.isdisjoint(program.op_counts):
+        ports = {**program.inputs, **program.outputs}
+        stubs.reset()
+        loaded.bind({port: torch.ones(x.shape, dtype=x.dtype) for port, x in ports.items()})()
+        assert loaded.note == cuda.Replayed.note or "cuDNN" in loaded.note, loaded.note
+        assert (stubs.captured_transfers, stubs.captured_waits) == (0, 0)
+
+
+def for_the_cpu(graph):
+    """A graph that is legal on CUDA, cast around the nodes whose dtype the CPU provider lacks."""
+
+    def rewrite(g, node, inputs):
+        if node.op.endswith("FusedMatMul") and node.output.dtype != torch.float32:
+            turns = (node.attrs["transA"], node.attrs["transB"])
+            pairs = zip(inputs, turns, strict=True)
+            return g.matmul(*(g.move_axis(x, x.rank - 1, x.rank - 1 - turn) for x, turn in pairs))
+
+    return lowering.own_outputs(legalize.legalize(Builder().rebuild(graph, rewrite), "cpu"))
+
+
+def lower_for_cuda(monkeypatch):
+    """From now on the CPU runs what a GPU would. Returns a list of the GPU's programs."""
+    programs = []
+
+    def standard_form(graph, _provider):
+        legal = lowering.legal_form(lowering.fused_form(graph))
+        programs.append(tune._tuned("checked", lowering.own_outputs(legal), None))
+        return for_the_cpu(legal)
+
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    monkeypatch.setenv("POPTORCH_DEVICES", "cpu")
+    monkeypatch.setattr(tune, "standard_form", standard_form)
+    return programs
