@@ -51,6 +51,11 @@ def scaler(key: str) -> str:
     return moment("<scaler>", key)
 
 
+def group_step(group: int) -> str:
+    """How many updates a parameter group has had."""
+    return moment(f"<group {group}>", "step")
+
+
 def hyper(group: int, key: str) -> str:
     return f"hyper/{group}/{key}"
 

@@ -43,13 +43,17 @@ class OptimizerPlan:
 def scale_rule(plan: OptimizerPlan, settings: Settings) -> scaling.ScaleRule | None:
     """The rule of the step's one scaler, if the scale is state and not a hyperparameter."""
     automatic = settings.training and settings.precision.automatic_loss_scaling
-    if automatic and plan.scaler:
+    refuse_two_scalers(automatic, plan.scaler)
+    return scaling.ScaleRule() if automatic else plan.scaler
+
+
+def refuse_two_scalers(automatic: bool, own: scaling.ScaleRule | None) -> None:
+    if automatic and own:
         raise Error(
             "Two loss scalers on one model: setAutomaticLossScaling(True), and the one that the "
             "optimizer has from amp.initialize or as its loss_scaling.",
             fix="Keep one: remove the call to setAutomaticLossScaling.",
         )
-    return scaling.ScaleRule() if automatic else plan.scaler
 
 
 def loss_scale(g: Builder, plan: OptimizerPlan, settings: Settings) -> Value:
@@ -89,9 +93,11 @@ def update_program(
         grads = update.clipped(grads, "norm", names.MAX_GRAD_NORM)
     if plan.clipping:
         grads = update.clipped(grads, plan.clipping, names.CLIP_THRESHOLD)
+    grads = update.transformed(grads)
     for index, (recipe, members) in enumerate(plan.groups):
+        shared = {key: update.shared(key, grads, index) for key in recipe.shared}
         for name in (name for name in members if name in grads):
-            update.step(name, grads[name], recipe, index)
+            update.step(name, grads[name], recipe, index, shared)
     for name in (name for name in written if name not in grads):
         update.keep_written(name)
     for name in plan.averaged:
@@ -156,9 +162,34 @@ class _Update:
             clipped[name] = call(kind, lambda x: clipping.clip_alone(kind, **x), inputs)
         return clipped
 
-    def step(self, name: str, grad: Value, update: updates.Update, group: int) -> None:
+    def transformed(self, grads: Mapping[str, Value]) -> dict[str, Value]:
+        """The gradients after each group's `before` rule."""
+        results = dict(grads)
+        for group, (update, members) in enumerate(self._plan.groups):
+            for name in members:
+                if update.before and name in grads:
+                    self._turn_to(name)
+                    weight, grad = self._precise(name), grads[name]
+                    results[name], _ = _apply(
+                        self._lowerer, update.before, group, name, weight, grad, {}
+                    )
+        return results
+
+    def shared(self, key: str, grads: Mapping[str, Value], group: int) -> Value:
+        """A number that the whole group's rules are given, as `Recipe.shared` names it."""
+        g, slot = self._g, names.group_step(group)
+        if key == "grads_norm":
+            return g.apply("Sqrt", self._total(grads, lambda x: x * x))
+        g.origin = Origin()
+        count = g.input(slot, torch.int64) + 1
+        self._commit(slot, count, self._applies)
+        return g.cast(count, torch.float64)
+
+    def step(
+        self, name: str, grad: Value, update: updates.Update, group: int, shared: dict[str, Value]
+    ) -> None:
         self._turn_to(name)
-        new, state = _apply(self._lowerer, update, group, name, self._precise(name), grad)
+        new, state = _apply(self._lowerer, update, group, name, self._precise(name), grad, shared)
         self._turn_to(name)
         if name in self._plan.masters:
             state[names.MASTER] = new
@@ -244,10 +275,16 @@ class _Update:
 
 
 def _apply(
-    lowerer: Lowerer, update: updates.Update, group: int, name: str, weight: Value, grad: Value
+    lowerer: Lowerer,
+    update: updates.Update,
+    group: int,
+    name: str,
+    weight: Value,
+    grad: Value,
+    shared: Mapping[str, Value],
 ) -> tuple[Value, dict[str, Value]]:
     g = lowerer.g
-    inputs = {"weight": weight, "grad": grad}
+    inputs = {"weight": weight, "grad": grad} | {f"number {k}": v for k, v in shared.items()}
     for key in update.numbers:
         inputs[f"number {key}"] = g.input(names.hyper(group, key), torch.float64)
     for key, moment in update.state:
@@ -258,7 +295,7 @@ def _apply(
 
     def run(x: dict[str, torch.Tensor]) -> Any:
         state = {key: x[f"state {key}"] for key, _ in update.state}
-        numbers = {key: x[f"number {key}"] for key in update.numbers}
+        numbers = {key: x[f"number {key}"] for key in (*update.numbers, *shared)}
         return update.apply(x["weight"], x["grad"], state, numbers)
 
     new_weight, new_state = lowerer.call(update, run, inputs)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Scope:
         """None outside a trace."""
         self._region = Region()
         self.is_watching = settings is not None
+        """Whether some mode already hands this scope's calls to `cast_call`."""
         self._modules: list[tuple[nn.Module, contextlib.ExitStack]] = []
 
     @contextlib.contextmanager
@@ -78,6 +80,9 @@ class Scope:
             return
         undo = contextlib.ExitStack()
         self._modules.append((module, undo))
+        self._enter_module(module, undo)
+
+    def _enter_module(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         if ANNOTATION in vars(module):
             undo.enter_context(autocast_region(vars(module)[ANNOTATION]))
         region = current()
@@ -91,6 +96,32 @@ class Scope:
     def _after(self, module: nn.Module, _args: Any, _result: Any) -> None:
         if _thread.scope is self and self._modules and self._modules[-1][0] is module:
             self._modules.pop()[1].close()
+
+
+_latest_regions: weakref.WeakKeyDictionary[nn.Module, Region] = weakref.WeakKeyDictionary()
+
+
+class _EagerScope(Scope):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_watching = True
+
+    def _enter_module(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
+        _latest_regions[module] = self.region()
+        super()._enter_module(module, undo)
+
+
+class _RecomputingScope(Scope):
+    def _enter_module(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
+        if module in _latest_regions and not self.region().as_eager:
+            undo.enter_context(self.entered(_latest_regions[module]))
+            undo.enter_context(_EagerCalls(self))
+        super()._enter_module(module, undo)
+
+
+def recomputing_alike() -> AbstractContextManager[None]:
+    """For an eager backward pass: a module that a checkpoint runs again gets its region back."""
+    return _RecomputingScope().installed()
 
 
 def _check_all_but_dtype(layer: nn.RNNBase, x: Tensor, batch_sizes: Tensor | None) -> None:
@@ -141,8 +172,7 @@ def policy_region(casting: Casting, *, verbose: bool = False) -> Iterator[None]:
     scope = _thread.scope
     with contextlib.ExitStack() as stack:
         if not scope.is_watching:
-            scope = Scope()
-            scope.is_watching = True
+            scope = _EagerScope()
             stack.enter_context(scope.installed())
             stack.enter_context(_EagerCalls(scope))
         if scope.settings is None or scope.settings.autocast:

@@ -10,10 +10,13 @@ from typing import Protocol
 import torch
 
 from poptorch_like.options.errors import SourceLine
+from poptorch_like.options.settings import Settings
 
 
 class TraceContext(Protocol):
     """What a model can tell the compiler, and ask it, while it is traced."""
+
+    settings: Settings
 
     def mark_loss(self, tensor: torch.Tensor, *, explicit: bool) -> None: ...
 

@@ -41,6 +41,8 @@ class Update(NamedTuple):
     state: tuple[tuple[str, Moment], ...]
     flags: tuple[tuple[str, Any], ...]
     numbers: tuple[str, ...]
+    shared: tuple[str, ...] = ()
+    before: "Update | None" = None
 
     def __repr__(self) -> str:
         """The same in every process, and different once the rule's code is."""
@@ -94,10 +96,16 @@ def sgd(
 
 
 def adam_direction(
-    grad: Tensor, state: State, beta1: Number, beta2: Number, eps: Number, bias_correction: bool
+    grad: Tensor,
+    state: State,
+    beta1: Number,
+    beta2: Number,
+    eps: Number,
+    bias_correction: bool,
+    averaged: bool = True,
 ) -> tuple[Tensor, State]:
     """Adam's moments after `grad`, and the step that they point in."""
-    mean = beta1 * state["exp_avg"] + (1 - beta1) * grad
+    mean = beta1 * state["exp_avg"] + ((1 - beta1) * grad if averaged else grad)
     square = beta2 * state["exp_avg_sq"] + (1 - beta2) * (grad * grad)
     moved = {"step": state["step"] + 1, "exp_avg": mean, "exp_avg_sq": square}
     if "max_exp_avg_sq" in state:

@@ -27,7 +27,7 @@ class Calls(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder, weights: Weights, settings: Settings) -> None:
         super().__init__()
-        self.recorder, self.weights = recorder, weights
+        self.recorder, self.weights, self.settings = recorder, weights, settings
         self.marks: list[LossMark] = []
         self._views = MovingViews(recorder, weights.twin)
         self._precision = TracedScope(settings.precision, weights.is_weight)

@@ -88,8 +88,8 @@ class FloatCheckpoints:
         model.register_load_state_dict_pre_hook(self.load)
 
     def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        weights = (*model.named_parameters(prefix[:-1], True, False),)
-        for key, weight in weights + (*model.named_buffers(prefix[:-1], True, False),):
+        listings = model.named_parameters, model.named_buffers
+        for key, weight in (x for named in listings for x in named(prefix[:-1], True, False)):
             if key in state and weight.dtype in HALF_TYPES:
                 value = weight.detach()
                 master = self.master_of.get(weight, value).detach().float()

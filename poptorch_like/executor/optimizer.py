@@ -1,5 +1,6 @@
 """An executor's view of the user's optimizer. Moments live in the optimizer's own `state`."""
 
+import functools
 import logging
 import math
 from collections.abc import Container, Mapping
@@ -11,20 +12,21 @@ from torch import Tensor
 
 from poptorch_like import optim
 from poptorch_like.compiler import names
-from poptorch_like.compiler.update import OptimizerPlan
+from poptorch_like.compiler.update import OptimizerPlan, refuse_two_scalers
 from poptorch_like.executor.watch import ItemWatch
 from poptorch_like.ops import clipping
 from poptorch_like.ops.scaling import INITIAL_SCALE, initial_state
+from poptorch_like.optim import wide_moments
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import mixed_step_of
-from poptorch_like.optim.recipes import reader_for, state_for
+from poptorch_like.optim.recipes import innermost, reader_for, state_for
 from poptorch_like.optim.scaler import LINKS, STATE_KEY, LossScaler
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 
 _IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 _NOT_SETTINGS = {
-    *("state", "param_groups", "defaults", "variable_attrs"),
+    *("state", "param_groups", "defaults", "variable_attrs", "optim"),
     *("step", "zero_grad", "add_param_group"),
     *("params", "param_names"),
 }
@@ -64,6 +66,14 @@ def _own_scaler(optimizer: torch.optim.Optimizer) -> LossScaler | None:
     return mixed.scalers[0]
 
 
+def _take_over_steps(optimizer: torch.optim.Optimizer, old: torch.optim.Optimizer) -> None:
+    """A group that has no count yet goes on with that of its parameters' earlier group."""
+    steps = {p: int(g["step"]) for g in old.param_groups if "step" in g for p in g["params"]}
+    for group in optimizer.param_groups:
+        if known := [steps[weight] for weight in group["params"] if weight in steps]:
+            group.setdefault("step", max(known))
+
+
 class LinkedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
         self._level = logging.DEBUG if relaxed else logging.WARNING
@@ -81,10 +91,12 @@ class LinkedOptimizer:
 
     def replace(self, optimizer: torch.optim.Optimizer) -> None:
         """Go on with `optimizer`. One of the same kind takes over the state that it lacks."""
-        if optimizer is not self.optimizer:
+        if optimizer is not self._given:
             old, rules = self.optimizer, self._rules()
             self._link(optimizer)
+            optimizer = self.optimizer
             if self._rules() == rules:
+                _take_over_steps(optimizer, old)
                 for _, weight in self._masters().pairs(optimizer):
                     if weight in old.state and not optimizer.state.get(weight):
                         optimizer.state[weight] = dict(old.state[weight])
@@ -99,6 +111,10 @@ class LinkedOptimizer:
     def parameters(self) -> list[Tensor]:
         """The optimizer's parameters, with the model's own in the place of each master."""
         return [weight for weight, _ in self._masters().pairs(self.optimizer)]
+
+    def refuse_second_scaler(self, automatic: bool) -> None:
+        own = _own_scaler(self.optimizer)
+        refuse_two_scalers(automatic, own.rule if own else None)
 
     def clip_with(self, kind: str, threshold: float) -> None:
         """Clip the gradients of later steps. A new threshold is free; a new kind recompiles."""
@@ -145,11 +161,11 @@ class LinkedOptimizer:
         # What has just changed, as under a scheduler, will change again: a watch would not pay.
         if self._reading == before:
             groups = self.optimizer.param_groups
-            holders = [vars(self.optimizer), *groups]
+            holders = [vars(self.optimizer), vars(self._given), *groups]
             # A learning rate that is a tensor, say, can change without being assigned.
             if all(_is_immutable(tuple(_settings(holder).values())) for holder in holders):
                 parts = (part for group in groups for part in (group, group["params"]))
-                self._watch = ItemWatch([vars(self.optimizer), groups, *parts])
+                self._watch = ItemWatch([*holders[:2], groups, *parts])
         return self._reading
 
     def _read_groups(self) -> tuple[list[Any], Mapping[str, float]]:
@@ -166,9 +182,10 @@ class LinkedOptimizer:
         structure += scaler, self._clipping, *self._extra_numbers, _has_half_accumulators(optimizer)
         numbers = {names.LOSS_SCALE: scale, names.MAX_GRAD_NORM: limit} | self._extra_numbers
         for index, group in enumerate(optimizer.param_groups):
-            recipe = self._read(optimizer, group)
-            structure.append((recipe.update, *map(id, group["params"])))
-            for key, number in recipe.numbers.items():
+            recipe = self._read(group)
+            structure.append((recipe.update, id(group.get("step")), *map(id, group["params"])))
+            earlier = recipe.before.numbers if recipe.before else {}
+            for key, number in {**earlier, **recipe.numbers}.items():
                 numbers[names.hyper(index, key)] = number
         return structure, numbers
 
@@ -181,7 +198,7 @@ class LinkedOptimizer:
 
         groups = tuple(
             (
-                self._read(self.optimizer, group).update,
+                self._read(group).update,
                 trained(group),
             )
             for group in self.optimizer.param_groups
@@ -228,12 +245,20 @@ class LinkedOptimizer:
             self.scaler = self._automatic_scaler()
         if self.scaler:
             found |= {names.scaler(key): value for key, value in self.scaler.state.items()}
+        for index, group in enumerate(self.optimizer.param_groups):
+            if names.group_step(index) in slots:
+                with torch.inference_mode(False):
+                    group["step"] = torch.as_tensor(group.get("step", 0), dtype=torch.int64)
+                found[names.group_step(index)] = group["step"]
+        wide_moments.restore(self.optimizer)
         for update, members in plan.groups:
             for name in members:
                 wanted = {names.moment(name, key): key for key, _ in update.state}
                 if any(slot in slots for slot in wanted):
                     state = state_for(self.optimizer, precise[name], update)
                     found |= {slot: state[key] for slot, key in wanted.items()}
+        if type(self.optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            wide_moments.keep(self.optimizer)
         return found
 
     def _automatic_scaler(self) -> LossScaler:
@@ -248,16 +273,19 @@ class LinkedOptimizer:
         self._automatic.state = state
         return self._automatic
 
-    def _link(self, optimizer: torch.optim.Optimizer) -> None:
+    def _link(self, given: torch.optim.Optimizer) -> None:
+        _, read = reader_for(given)
+        optimizer: torch.optim.Optimizer = innermost(given)
+        base, _ = reader_for(optimizer)
         scaler = _own_scaler(optimizer)
-        base, read = reader_for(optimizer)
         for group in optimizer.param_groups:
-            read(optimizer, group)  # Refuses a bad optimizer while the old one is still in place.
-        self.optimizer, self._read, self.scaler = optimizer, read, scaler
+            read(given, group)  # Refuses a bad optimizer while the old one is still in place.
+        self.optimizer, self._given, self._read = optimizer, given, functools.partial(read, given)
+        self.scaler = scaler
         LINKS.add(self)
         self._watch = None
         # Schedulers warn if they step before `step` was called, which it never is here.
-        vars(optimizer)["_opt_called"] = True
+        vars(optimizer)["_opt_called"] = vars(given)["_opt_called"] = True
         for index, group in enumerate(optimizer.param_groups):
             for name in sorted(group.keys() & getattr(optimizer, "_WIDE", {}).keys()):
                 self._report_ignored(f"group {index}", name)
@@ -272,7 +300,7 @@ class LinkedOptimizer:
             )
 
     def _rules(self) -> set[Any]:
-        recipes = (self._read(self.optimizer, group) for group in self.optimizer.param_groups)
+        recipes = (self._read(group) for group in self.optimizer.param_groups)
         return {(recipe.rule, recipe.flags.get("decoupled")) for recipe in recipes}
 
     def _attributes(self) -> set[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Float32 master weights: the optimizer updates them, and the model's half parameters follow."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,6 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like.ops.registry import HALF_TYPES, compute_type
+
+_live: "weakref.WeakSet[MasterWeights]" = weakref.WeakSet()
+
+
+def master_for(weight: Tensor) -> Tensor:
+    """The float32 master of a model's parameter, or the parameter itself if it has none."""
+    return next((each.master_of[weight] for each in _live if weight in each.master_of), weight)
 
 
 class MasterWeights:
@@ -16,10 +24,15 @@ class MasterWeights:
         self.master_of: dict[Tensor, Tensor] = {}
         self.model_of: dict[Tensor, Tensor] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _live.add(self)
+
     def take_over(
         self, optimizer: torch.optim.Optimizer, unrounded: Mapping[Tensor, Tensor] | None = None
     ) -> None:
         """Put masters in the place of the optimizer's trainable half parameters."""
+        _live.add(self)
         for group in optimizer.param_groups:
             for i, weight in enumerate(group["params"]):
                 if weight.dtype not in HALF_TYPES or not weight.requires_grad:

@@ -21,11 +21,17 @@ class Recipe(NamedTuple):
     state: Mapping[str, Moment] = {}
     flags: Mapping[str, Any] = {}
     """Fixed in the compiled graph; a change recompiles."""
+    shared: tuple[str, ...] = ()
+    """More numbers for the rule: "step" counts the group's updates from 1, in `group["step"]`,
+    and "grads_norm" is the joint norm of all groups' gradients."""
+    before: "Recipe | None" = None
+    """A rule without state that returns the gradient to use. Its numbers need their own names."""
 
     @property
     def update(self) -> Update:
         state, flags = tuple(self.state.items()), tuple(self.flags.items())
-        return Update(self.rule, state, flags, tuple(self.numbers))
+        before = self.before.update if self.before else None
+        return Update(self.rule, state, flags, tuple(self.numbers), self.shared, before)
 
 
 Reader = Callable[[Any, Group], Recipe]
@@ -55,6 +61,11 @@ def reader_for(optimizer: object) -> tuple[type, Reader]:
         "of torch.optim or poptorch.optim, poptorch.optim.LAMB, or give yours a rule with "
         "poptorch.register_update_rule."
     )
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer that owns the state: a wrapper such as LARC has it as `optim`."""
+    return vars(optimizer).get("optim", optimizer)
 
 
 def _numbers(group: Group, *always: str, unless_zero: tuple[str, ...] = ()) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint_sequential
 
 import poptorch_like as poptorch
 from poptorch_like.apex import amp, fp16_utils
@@ -158,6 +159,22 @@ def test_masters_start_unrounded_and_cover_later_groups():
     masters = [*amp.master_params(optimizer)]
     assert torch.equal(masters[0], first)
     assert [p.dtype for p in masters] == [FLOAT] * 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_eager_checkpoint_recomputes_under_o1(reentrant):
+    class Chain(nn.Sequential):
+        def forward(self, x):
+            return checkpoint_sequential(self, self.segments, x, use_reentrant=reentrant)
+
+    layers = [nn.Linear(4, 4), nn.Softplus(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)]
+    batch, grads = (torch.randn(8, 4, requires_grad=True), torch.randn(8, 2)), []
+    for segments in (1, 2):
+        model, optimizer = initialized("O1", Loss(Chain(*copy.deepcopy(layers))), loss_scale=8)
+        model.net.segments = segments
+        backward(model, optimizer, batch)
+        grads.append([p.grad for p in model.parameters()])
+    assert_close(*grads, **EXACT)
 
 
 def test_disabled_changes_nothing():

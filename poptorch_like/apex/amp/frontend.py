@@ -16,6 +16,7 @@ from poptorch_like.executor import PoplarExecutor
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import MixedStep, mixed_step_of
+from poptorch_like.optim.recipes import innermost
 from poptorch_like.optim.scaler import LossScaler, is_compiled
 from poptorch_like.options.log import warn
 from poptorch_like.options.policy import Policy
@@ -52,7 +53,7 @@ def initialize(
     all_optimizers = [] if optimizers is None else listed(optimizers)
     if not enabled:
         latest_scalers.clear()
-        disabled.update(all_optimizers)
+        disabled.update(map(innermost, all_optimizers))
         return result
     chosen = levels.properties(
         opt_level,
@@ -95,7 +96,7 @@ def initialize(
             verbose=verbosity > 1,
         )
     speaks = verbosity > 0 and _is_first_process()
-    for optimizer in all_optimizers:
+    for optimizer in map(innermost, all_optimizers):
         if chosen.master_weights:
             masters.take_over(optimizer, unrounded)
         MixedStep(optimizer, [*latest_scalers], masters if chosen.master_weights else None, speaks)
@@ -157,10 +158,10 @@ def _check_model(model: object) -> None:
 def _check_optimizer(optimizer: object) -> None:
     if isinstance(optimizer, FP16_Optimizer):
         raise RuntimeError("amp replaces FP16_Optimizer. Pass the plain optimizer, and use O2.")
-    if not isinstance(getattr(optimizer, "optim", optimizer), torch.optim.Optimizer):
+    if not isinstance(optimizer, torch.optim.Optimizer):
         kind = type(optimizer).__name__
         raise TypeError(f"optimizers must be an Optimizer, a list of them or None, got {kind}.")
-    if mixed_step_of(optimizer) or is_compiled(optimizer):
+    if mixed_step_of(innermost(optimizer)) or is_compiled(innermost(optimizer)):
         raise RuntimeError(
             "This optimizer was passed to amp.initialize or trainingModel before. Initialize each "
             "optimizer once, before wrapping."

@@ -12,6 +12,7 @@ from poptorch_like.apex.amp import frontend, levels, loop
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.ops.casting import policy_region
 from poptorch_like.optim.mixed import MixedStep, mixed_step_of
+from poptorch_like.optim.recipes import innermost
 from poptorch_like.options.log import warn
 
 
@@ -49,14 +50,14 @@ class AmpHandle:
         """As `amp.scale_loss`."""
         if not self._active:
             return contextlib.nullcontext(loss)
-        if not mixed_step_of(optimizer):
-            MixedStep(optimizer, [self._scaler], None, self._verbose)
+        if not mixed_step_of(innermost(optimizer)):
+            MixedStep(innermost(optimizer), [self._scaler], None, self._verbose)
         return loop.scale_loss(loss, optimizer, loss_id)
 
     def wrap_optimizer(self, optimizer: torch.optim.Optimizer, num_loss: int = 1) -> "OptimWrapper":
         """An optimizer with a scaler for each of the losses that lead to one step."""
         scalers = [levels.make_scaler(self._loss_scale) for _ in range(num_loss)]
-        MixedStep(optimizer, scalers, None, self._verbose)
+        MixedStep(innermost(optimizer), scalers, None, self._verbose)
         return OptimWrapper(optimizer, self)
 
     def _deactivate(self) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from poptorch_like.apex.amp import frontend
-from poptorch_like.ops.casting import casting_disabled
+from poptorch_like.ops.casting import casting_disabled, recomputing_alike
 from poptorch_like.optim.masters import unscaled
 from poptorch_like.optim.mixed import MixedStep, mixed_step_of
+from poptorch_like.optim.recipes import innermost
 from poptorch_like.optim.scaler import LossScaler, is_compiled
 
 
@@ -33,7 +34,8 @@ def scale_loss(
 
     After an overflow, the next `step()` of each of the optimizers does nothing.
     """
-    optimizers = [*optimizers] if isinstance(optimizers, list | tuple) else [optimizers]
+    given = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+    optimizers = [*map(innermost, given)]
     steps = [step for step in map(mixed_step_of, optimizers) if step]
     if not steps and all(optimizer in frontend.disabled for optimizer in optimizers):
         yield loss
@@ -50,7 +52,8 @@ def scale_loss(
     scaler = steps[0].scalers[loss_id]
     _set_aside(steps)
     try:
-        yield loss.float() * scaler.scale
+        with recomputing_alike():
+            yield loss.float() * scaler.scale
     except BaseException:
         _take_back(steps)
         raise
