@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from poptorch_like.compiler.records import FormatError, defaults_of, is_record
+from poptorch_like.compiler.records import FormatError, fields_of, is_record
 
 _VERSIONED = {"poptorch_like", "torch", "numpy", "onnx", *sys.stdlib_module_names}
 """A version or a digest stands for the code of these."""
@@ -63,7 +63,7 @@ class Describer:
         elif isinstance(value, np.ndarray):
             yield from (value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest())
         elif is_record(type(value)):
-            yield from ((name, getattr(value, name)) for name in defaults_of(type(value)))
+            yield from fields_of(value).items()
         elif isinstance(value, functools.partial):
             yield from (value.func, value.args, value.keywords)
         elif isinstance(value, types.MethodType):

@@ -113,7 +113,7 @@ class _Step:
 
 def _fold_comparison(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """A micro-batch's position is known here, and with it which branch accumulates."""
-    numbers = [x.number for x in inputs]
+    numbers: list[Any] = [x.number for x in inputs]
     if node.op not in _COMPARISONS or None in numbers:
         return None
     return g.scalar(_COMPARISONS[node.op](*numbers), node.output.dtype)

@@ -34,7 +34,7 @@ def program_settings(settings: Settings) -> dict[str, Any]:
 def _chosen(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     """A field that is left out of comparisons or of the repr acts only at run time."""
     for field in (field for field in dataclasses.fields(group) if field.compare and field.repr):
-        value, default = getattr(group, field.name), defaults_of(type(group))[field.name]
+        value, default = getattr(group, field.name), defaults_of(group.__class__)[field.name]
         if dataclasses.is_dataclass(value) and type(value) is type(default):
             yield from _chosen(value, f"{prefix}{field.name}.")
         elif value != default:

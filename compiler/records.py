@@ -29,6 +29,10 @@ def is_record(kind: Any) -> bool:
     return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))
 
 
+def fields_of(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in defaults_of(record.__class__)}
+
+
 @functools.cache
 def defaults_of(kind: Any) -> dict[str, Any]:
     """Each field of a dataclass or named tuple, with its default or `dataclasses.MISSING`."""
@@ -50,7 +54,7 @@ def encode(value: Any, visit: Visit = unchanged) -> Any:
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if is_record(type(value)):
-        fields = defaults_of(type(value)).items()
+        fields = defaults_of(value.__class__).items()
         own = {k: item for k, default in fields if (item := getattr(value, k)) != default}
         return encode(own, visit)
     if isinstance(value, Mapping):

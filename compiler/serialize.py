@@ -28,7 +28,7 @@ ELEMENT_TYPES = {
 def to_onnx(graph: Graph, name: str = "step") -> onnx.ModelProto:
     """The graph must have no composites, and a node of its own for each output.
 
-    An op named `domain::Op` belongs to that domain.
+    An op named `domain::Op`, or `::Op` for the standard domain, is written as it stands.
     """
     return Writer(graph, name).model
 
@@ -95,23 +95,23 @@ class Writer:
         domain, _, op = node.op.rpartition("::")
         inputs = [self.names[value] for value in node.inputs]
         attrs, out = dict(node.attrs), node.output
-        if op in ("Reshape", "Expand"):
+        if node.op in ("Reshape", "Expand"):
             inputs.append(self._literal(out.shape))
-        elif op in REDUCTIONS:
+        elif node.op in REDUCTIONS:
             inputs.append(self._literal(attrs.pop("axes")))
-        elif op == "Slice":
+        elif node.op == "Slice":
             axis, start, count, step = (attrs.pop(k) for k in ("axis", "start", "count", "step"))
             end = start + count * step
             bounds = (start, end if end >= 0 else -(2**63), axis, step)
             inputs += [self._literal((number,)) for number in bounds]
-        elif op == "Pad":
+        elif node.op == "Pad":
             before, after = zip(*attrs.pop("pads"), strict=True)
             inputs.insert(1, self._literal(before + after))
-        elif op == "Range":
+        elif node.op == "Range":
             inputs = [self._literal(number, out.dtype) for number in (0, out.numel, 1)]
-        elif op == "Cast":
+        elif node.op == "Cast":
             attrs["to"] = ELEMENT_TYPES[attrs["to"]]
-        elif op == "Identity":
+        elif node.op == "Identity":
             attrs = {}
         scope = node.origin.module.replace(".", "/")
         proto = self._proto.node.add(

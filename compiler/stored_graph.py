@@ -18,7 +18,6 @@ from poptorch_like.ops.ir.graph import REDUCTIONS
 
 DOMAIN = "poptorch_like"
 _DTYPES: dict[int, torch.dtype] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
-_NUMBERS = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
 
 
 def write_graph(graph: Graph, name: str, number_of: Callable[[Origin], int]) -> bytes:
@@ -36,7 +35,7 @@ def with_own_outputs(graph: Graph) -> Graph:
 
 
 def require_standard(node: Node) -> None:
-    if not onnx.defs.has(node.op):
+    if not onnx.defs.has(node.op.removeprefix("::")):
         raise FormatError(f"{node.op} is not a standard ONNX operator")
 
 
@@ -59,8 +58,11 @@ class _StoringWriter(Writer):
             proto.attribute.extend(_numbers(node, name) for name in node.attrs)
             self.domains[DOMAIN] = 1
         else:
-            require_standard(node)
             super().add(node)
+            if "::" in node.op:
+                nodes[-1].metadata_props.add(key="verbatim", value="1")
+            else:
+                require_standard(node)
             nodes[-1].ClearField("doc_string")
         nodes[-1].metadata_props.add(key="origin", value=str(self._number_of(node.origin)))
         if node.op != "Constant":
@@ -129,10 +131,19 @@ class _Reader:
                 continue
             metadata = {item.key: item.value for item in node.metadata_props}
             g.origin = origins[int(metadata["origin"])]
-            results = self._read(node)
+            results = self._verbatim(node) if "verbatim" in metadata else self._read(node)
             self._values.update(zip(node.output, results, strict=True))
             nodes.update(dict.fromkeys(x.node for x in results if x.node))
         self.graph = Graph(inputs, list(nodes), outputs)
+
+    def _verbatim(self, node: onnx.NodeProto) -> Sequence[Value]:
+        """An operator that the user named. No pass looks into it, and no kernel takes it."""
+        if node.domain.startswith(DOMAIN):
+            raise FormatError(f"it calls into the domain {node.domain:.100}")
+        inputs = [self._values[name] for name in node.input]
+        kinds = [self._types[name] for name in node.output]
+        attrs = {attribute.name: _value(attribute) for attribute in node.attribute}
+        return self._g.emit(f"{node.domain}::{node.op_type}", inputs, kinds, **attrs)
 
     def _read(self, node: onnx.NodeProto) -> Sequence[Value]:
         op, g = node.op_type, self._g
@@ -187,13 +198,21 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
         if is_composite:
             fits = attribute.type in (AttributeProto.INT, AttributeProto.INTS)
         else:
-            fits = attribute.name in schema and int(schema[attribute.name].type) == attribute.type
-        if not fits or attribute.type not in (*_NUMBERS, AttributeProto.STRING):
+            fits = attribute.name in schema and schema[attribute.name].type.value == attribute.type
+        if not fits:
             raise FormatError(f"{op} has an unknown attribute {attribute.name:.100}")
-        value = helper.get_attribute_value(attribute)
-        value = value.decode() if isinstance(value, bytes) else value
-        attrs[attribute.name] = tuple(value) if isinstance(value, list) else value
+        attrs[attribute.name] = _value(attribute)
     return attrs
+
+
+def _value(attribute: AttributeProto) -> Any:
+    def plain(item: Any) -> Any:
+        if not isinstance(item, int | float | bytes):
+            raise FormatError(f"the attribute {attribute.name:.100} is neither numbers nor text")
+        return item.decode() if isinstance(item, bytes) else item
+
+    value = helper.get_attribute_value(attribute)
+    return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
 
 
 def _type(info: onnx.ValueInfoProto) -> TensorType:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from poptorch_like.compiler import names
 from poptorch_like.executor import PoplarExecutor, exchange
 from poptorch_like.executor.saving import SavedFile
 from poptorch_like.options import Options
@@ -28,8 +29,11 @@ def load(
     for path, module in model.named_modules():
         module.training = saved.modes[path] == "train"
     executor = PoplarExecutor(model, options, saved.training, optimizer=optimizer)
+    # What the executor itself owns did not come with the pickle.
+    if (link := executor._state.optimizer) and saved.clipping:
+        link.clip_with(saved.clipping, tensors[names.CLIP_THRESHOLD].item())
+    if link and names.SMOOTHING in tensors:
+        link.average_weights(tensors[names.SMOOTHING].item())
     executor._adopt(saved)
-    # The weights and moments came with the pickle, but what the executor owns did not.
-    rest = {k: v for k, v in tensors.items() if not k.startswith(("weight/", "optimizer/"))}
-    exchange.assign(rest, executor._state, executor._state.survey())
+    exchange.assign(tensors, executor._state, executor._state.survey())
     return executor

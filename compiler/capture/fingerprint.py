@@ -72,7 +72,7 @@ def _may_run_python(node: Any) -> bool:
     hidden = any(word in node.name() for word in ("CopySlices", "Cpp"))
     if hidden or isinstance(node, torch.autograd.function.BackwardCFunction):
         return True
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         saved = getattr(node, name)
         if any(item and item.unpack_hook for item in (saved if type(saved) is tuple else [saved])):
             return True

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from poptorch_like.compiler.capture.quiet import no_fetching
 from poptorch_like.compiler.capture.recorder import Recorder, ancestors, map_tensors
 from poptorch_like.ops.ir import TensorType
 
@@ -36,6 +37,7 @@ class Trace:
 def clean_slate() -> Iterator[None]:
     """Trace alike whatever the caller's modes are, and leave torch's generator as it was."""
     with (
+        no_fetching(),
         TRACING,
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),

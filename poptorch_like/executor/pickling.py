@@ -1,6 +1,7 @@
 """The one pickled part of a saved file: the model, the optimizer and the options."""
 
 import importlib
+import inspect
 import io
 import pickle
 from collections.abc import Mapping
@@ -31,9 +32,12 @@ def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
         content["model"] = objects.model.forward
     if objects.optimizer is not None:
         # torch's own pickle drops these, although the step reads some: `max_grad_norm`, say.
-        dropped = vars(objects.optimizer).keys() - {"step", *objects.optimizer.__getstate__()}
-        public = sorted(name for name in dropped if not name.startswith("_"))
-        content["optimizer attributes"] = {k: vars(objects.optimizer)[k] for k in public}
+        kept = objects.optimizer.__getstate__()
+        content["optimizer attributes"] = {
+            name: value
+            for name, value in vars(objects.optimizer).items()
+            if not (name in kept or name.startswith("_") or inspect.isroutine(value))
+        }
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, tensors).dump(content)
@@ -87,8 +91,8 @@ class _Pickler(pickle.Pickler):
         # Our classes go by their public names, which stay when their modules move.
         if isinstance(value, type) and value.__module__.startswith("poptorch_like."):
             for module in _PUBLIC_MODULES:
-                if getattr(importlib.import_module(module), value.__name__, None) is value:
-                    return module, value.__name__
+                if getattr(importlib.import_module(module), name := value.__name__, None) is value:
+                    return module, name
         return None
 
 

@@ -117,10 +117,9 @@ def _circumstances(state: LiveState, survey: Survey, settings: Settings) -> dict
 
 
 def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
-    facts = {k: getattr(plan, k) for k in records.defaults_of(OptimizerPlan) if k != "groups"}
+    facts = {name: value for name, value in records.fields_of(plan).items() if name != "groups"}
     for index, (update, members) in enumerate(plan.groups):
-        facts[f"group {index}"] = {
-            "rule": update.rule,
+        facts[f"group {index}"] = records.fields_of(update) | {
             "parameters": members,
             "state": {key: moment.dtype for key, moment in update.state},
             "numbers": sorted(update.numbers),
@@ -132,7 +131,9 @@ def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
 def _by_name(value: Any) -> Any:
     """These facts are only compared, so a function or an unknown object needs no more."""
     plain = (bool, int, float, str, tuple, list, set, frozenset, Mapping, torch.dtype, enum.Enum)
-    if value is None or isinstance(value, plain) or records.is_record(type(value)):
+    if records.is_record(type(value)):
+        return records.fields_of(value)
+    if value is None or isinstance(value, plain):
         return value
     return getattr(value, "__name__", type(value).__name__)
 
@@ -166,6 +167,7 @@ class SavedFile:
             self.versions = records.decode(dict[str, str], self.manifest["versions"])
             self.training = bool(self.manifest["compiled_for"]["options"]["training"])
             self.modes = records.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
+            self.clipping = self.manifest["compiled_for"]["optimizer"].get("clipping")
         self.has_model = _PICKLE in self._members
 
     @contextlib.contextmanager

@@ -159,6 +159,19 @@ def test_a_submodules_mode_and_a_frozen_weight_miss():
     assert trained(model).startswith("miss")
 
 
+def test_an_operator_that_the_user_named_is_stored_as_it_stands(monkeypatch, tmp_path):
+    def total(g, x):
+        return g.op("::ReduceSum", [x, g.full((1,), 1, torch.int64)], (2, 1)) * x
+
+    monkeypatch.setitem(registry.RULES, torch.ops.aten.sin.default, total)
+    x = torch.randn(2, 3)
+    poptorch.inferenceModel(torch.sin).compile(x)
+    executor = poptorch.inferenceModel(torch.sin)
+    executor.compileAndExport(tmp_path / "file", x)
+    assert outcome(executor) == "hit"
+    assert_close(poptorch.load(tmp_path / "file")(x), x.sum(1, keepdim=True) * x)
+
+
 FACTOR = 2.0
 
 

@@ -15,7 +15,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.apex import amp
 from poptorch_like.cli import main
+from poptorch_like.executor.saving import SavedFile
 from poptorch_like.runtime import archive
 from tests import models
 from tests.oracle import Loss
@@ -62,22 +64,70 @@ import sys, torch, poptorch_like
 trainer = poptorch_like.load(sys.argv[1])
 losses = [trainer(*batch) for batch in torch.load(sys.argv[2])]
 torch.save((losses, trainer.state_dict(), trainer.rng_state), sys.argv[2])
+trainer.save(sys.argv[1])
 """
 
 
 def test_a_new_process_continues_bit_for_bit(file, tmp_path):
     model, options = dropping(), poptorch.Options().replicationFactor(2)
-    options.Training.gradientAccumulation(2)
+    options.Training.gradientAccumulation(2).setAutomaticLossScaling(True)
     optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.01, loss_scaling=64.0)
     trainer, batches = poptorch.trainingModel(model, options, optimizer), models.batches(5, 12)
+    batches[0][1][0] = torch.inf  # The overflow moves the scale.
     for batch in batches[:2]:
         trainer(*batch)
     trainer.save(file)
+    assert SavedFile(file).state()["optimizer/<scaler>/scale"] == 32
     torch.save(batches[2:], tmp_path / "io")
     subprocess.run([sys.executable, "-c", RESUME, file, tmp_path / "io"], cwd=ROOT, check=True)
     losses = [trainer(*batch) for batch in batches[2:]]
     expected = (losses, model.state_dict(), trainer.rng_state)
     assert_close(torch.load(tmp_path / "io"), expected, **EXACT)
+    trainer.save(tmp_path / "unbroken")
+    assert_close(SavedFile(file).state(), SavedFile(tmp_path / "unbroken").state(), **EXACT)
+
+
+def with_masters():
+    model = models.normed()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    scaler = poptorch.optim.LossScaler(4.0, interval=2)
+    model, optimizer = amp.initialize(
+        model, optimizer, opt_level="O2", loss_scale=scaler, verbosity=0
+    )
+    return poptorch.trainingModel(model, optimizer=optimizer)
+
+
+def with_clipping_and_an_average():
+    trainer = poptorch.trainingModel(models.linear())
+    trainer._state.optimizer.clip_with("value", 0.05)
+    trainer._state.optimizer.average_weights(0.9)
+    return trainer
+
+
+def in_two_stages():
+    model, options = dropping(), poptorch.Options().useDevices(["cpu:0", "cpu:1"])
+    poptorch.BeginBlock(model.net[4], ipu_id=1)
+    options.Training.gradientAccumulation(3)
+    return poptorch.trainingModel(model, options)
+
+
+@pytest.mark.parametrize("wrap", [with_masters, with_clipping_and_an_average, in_two_stages])
+def test_every_kind_of_state_resumes_also_from_a_cache_hit(file, tmp_path, monkeypatch, wrap):
+    monkeypatch.setenv("POPTORCH_CACHE_DIR", str(tmp_path / "cache"))
+    batches = models.batches(6)
+    wrap().compile(*batches[0])
+    trainer = wrap()
+    for batch in batches[:3]:
+        trainer(*batch)
+    assert "Cache: hit" in trainer.summary()
+    trainer.save(file)
+    loaded = poptorch.load(file)
+    for batch in batches[3:]:
+        assert_close(loaded(*batch), trainer(*batch), **EXACT)
+    assert "Loaded from" in loaded.summary()
+    trainer.save(file)
+    loaded.save(tmp_path / "resumed")
+    assert_close(SavedFile(tmp_path / "resumed").state(), SavedFile(file).state(), **EXACT)
 
 
 def test_each_replica_keeps_its_own_buffers(file):
