@@ -38,8 +38,7 @@ def _lines(saved: SavedFile) -> Iterator[str]:
     runs = Counter(task.program for task in executable.schedule)
     for name, graph in executable.programs.items():
         yield f"  {name}: {len(graph.nodes)} ops, run {runs[name]} times in a call"
-    origins = {node.origin for graph in executable.programs.values() for node in graph.nodes}
-    stages = sorted(
-        {str(s) for origin in origins if (s := getattr(origin, "stage", None)) is not None}
-    )
-    yield f"Stages: {', '.join(stages) or 'one'}"
+    sites = {node.origin.site for graph in executable.programs.values() for node in graph.nodes}
+    stages = sorted({(site.stage, site.block, site.ipu) for site in sites if site and site.visit})
+    yield "Stages:" if stages else "Stages: one"
+    yield from (f"  {stage}: block {block!r} on IPU {ipu}" for stage, block, ipu in stages)

@@ -111,6 +111,28 @@ def test_hyperparameters_come_back_and_a_misfit_changes_nothing(tmp_path):
         assert_close(other.state_dict(), before, rtol=0, atol=0)
 
 
+def test_the_committed_files_of_format_1_open_and_train_as_eager(tmp_path):
+    """They stand for what users have stored, so they are never written again.
+
+    Both hold a convolution, a max pool and a linear layer, after one step of SGD with momentum.
+    """
+    batches = [(torch.randn(2, 1, 4, 4), torch.randint(3, (2,))) for _ in range(2)]
+    trainer = poptorch.load(FIXTURES / "model.poptorch")
+    reference, twin = copy.deepcopy(trainer.model), copy.deepcopy(trainer.model)
+    optimizer, state = sgd(reference.parameters()), load_file(FIXTURES / "state.safetensors")
+    for name, weight in reference.named_parameters():
+        velocity = torch.tensor(state[f"optimizer/{name}/momentum_buffer"])
+        optimizer.state[weight]["momentum_buffer"] = velocity
+    expected = [eager_step(reference, optimizer, *batch) for batch in batches]
+
+    assert_close([trainer(*batch) for batch in batches], expected)
+    assert_close(trainer.state_dict(), reference.state_dict())
+    assert "Loaded from" in trainer.summary()
+    assert_close(run_export(FIXTURES, batches, tmp_path / "trained"), expected)
+    poptorch.trainingModel(twin, None, sgd(twin.parameters())).importState(tmp_path / "trained")
+    assert_close(twin.state_dict(), reference.state_dict())
+
+
 def test_the_environment_asks_for_the_model_at_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("POPTORCH_EXPORT_PROTO_FILE", str(tmp_path / "new" / "model.onnx"))
     poptorch.trainingModel(models.linear()).compile(*models.batch())

@@ -358,11 +358,11 @@ def test_an_executor_refuses_to_be_copied(duplicate):
 
 
 def test_inspect_shows_inputs_state_stages_and_versions(file, capsys):
-    saved_linear(file)
+    in_two_stages().compileAndExport(file, *models.batch())
     rewrite(file, lambda _, members: members.update({"model.pickle": b"no pickle"}))
     assert main(["inspect", str(file)]) == 0
     shown = capsys.readouterr().out
-    for part in ("inputs[0]: float32[6, 4]", "weight/net.bias: float32[3]", "Stages", "torch 2"):
+    for part in ("inputs[0]: float32[6, 4]", "net.4.bias: float32[3]", "on IPU 1", "torch 2"):
         assert part in shown
     file.write_text(json.dumps({}))
     assert main(["inspect", str(file)]) == 1
