@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from poptorch_like.compiler import names
-from poptorch_like.executor import PoplarExecutor, exchange
+from poptorch_like.executor import PoplarExecutor, exchange, fit
 from poptorch_like.executor.saving import SavedFile
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
+from poptorch_like.options.errors import Error
 
 __all__ = ["load"]
 
@@ -25,7 +26,7 @@ def load(
     if options.connection_type == ConnectionType.Never:
         options.connectionType(ConnectionType.Always)
     if edit_opts_fn is not None:
-        edit_opts_fn(options)
+        _edit(options, edit_opts_fn, saved.training)
     for path, module in model.named_modules():
         module.training = saved.modes[path] == "train"
     executor = PoplarExecutor(model, options, saved.training, optimizer=optimizer)
@@ -37,3 +38,14 @@ def load(
     executor._adopt(saved)
     exchange.assign(tensors, executor._state, executor._state.survey())
     return executor
+
+
+def _edit(options: Options, edit: Callable[[Options], object], training: bool) -> None:
+    before = fit.chosen_options(options._resolved(training)._settings(training))
+    edit(options)
+    after = fit.chosen_options(options._resolved(training)._settings(training))
+    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        raise Error(
+            f"edit_opts_fn changed {', '.join(changed)}, which the saved executable has built in.",
+            fix="Load it unedited, and wrap its model again with the new options.",
+        )

@@ -351,12 +351,16 @@ class PoplarExecutor:
 
     def loadExecutable(self, filename: PathLike) -> None:
         """Take the executable from a file, in place of compiling. The weights stay the model's."""
-        self._adopt(saving.SavedFile(filename))
+        saved = saving.SavedFile(filename)
+        with self._lock:
+            survey = self._prepare()
+            saved.require_fit(self._state, survey, self._settings)
+            self._adopt(saved)
 
     def _adopt(self, saved: saving.SavedFile) -> None:
         with self._lock:
             survey = self._prepare()
-            variant = saved.variant(self._state, survey, self._settings, self._offline)
+            variant = saved.variant(self._settings, self._offline)
             self._latest = self._variants[variant.shape, survey.layout, self._settings.pieces] = (
                 variant
             )

@@ -15,8 +15,8 @@ from poptorch_like.options import Options
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import OptionGroup
 
-_PUBLIC_MODULES = ("poptorch_like", "poptorch_like.optim")
-_OF_THIS_RUN = ("cache_dir", "distributed_process_id")
+_PUBLIC_MODULES = ("poptorch_like", "poptorch_like.optim", "poptorch_like.autocasting")
+_OF_THIS_RUN = ("cache_dir", "distributed_process_id", "num_distributed_processes")
 
 
 class Objects(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import enum
 import os
 import pickle
 import time
@@ -18,11 +17,10 @@ from poptorch_like._version import __version__
 from poptorch_like.compiler import names, records, stored
 from poptorch_like.compiler.capture.stored_nest import read_nest, write_nest
 from poptorch_like.compiler.capture.weights import Outside
-from poptorch_like.compiler.executable import NEXT, Executable, Place, Role
-from poptorch_like.compiler.key import program_settings, versions
+from poptorch_like.compiler.executable import NEXT, Executable, Place
+from poptorch_like.compiler.key import versions
 from poptorch_like.compiler.records import FormatError
-from poptorch_like.compiler.update import OptimizerPlan
-from poptorch_like.executor import exchange, pickling
+from poptorch_like.executor import exchange, fit, pickling
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import fitted, target_devices
 from poptorch_like.executor.exchange import STATE_FILE, PathLike
@@ -73,7 +71,7 @@ def save(
             "kind": KIND,
             "format": FORMAT,
             "versions": {"poptorch_like": __version__, **versions()},
-            "compiled_for": _circumstances(state, survey, settings),
+            "compiled_for": fit.facts(state, survey, settings),
             "arguments": dict(zip(shape.names, map(write_nest, shape.nests), strict=True)),
             "inputs": {
                 where: records.encode(TensorType(*kind))
@@ -100,52 +98,6 @@ def _file_in(filename: PathLike) -> Path:
 def _without_folders(value: Any) -> Any:
     is_line = isinstance(value, SourceLine)
     return value._replace(file=os.path.basename(value.file)) if is_line else value
-
-
-def _circumstances(state: LiveState, survey: Survey, settings: Settings) -> dict[str, Any]:
-    """What an executor must share with the one that saved, beyond the types of its weights."""
-    modes = state.model.modes()
-    found = {
-        "options": program_settings(settings),
-        "optimizer": _optimizer_facts(survey.plan),
-        "modes": {
-            path: "train" if modes[module] else "eval"
-            for path, module in state.model.root.named_modules()
-        },
-    }
-    return dict(records.encode(found, _by_name))
-
-
-def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
-    facts = {name: value for name, value in records.fields_of(plan).items() if name != "groups"}
-    for index, (update, members) in enumerate(plan.groups):
-        facts[f"group {index}"] = records.fields_of(update) | {
-            "parameters": members,
-            "state": {key: moment.dtype for key, moment in update.state},
-            "numbers": sorted(update.numbers),
-            "flags": dict(update.flags),
-        }
-    return facts | {"group count": len(plan.groups)}
-
-
-def _by_name(value: Any) -> Any:
-    """These facts are only compared, so a function or an unknown object needs no more."""
-    plain = (bool, int, float, str, tuple, list, set, frozenset, Mapping, torch.dtype, enum.Enum)
-    if records.is_record(type(value)):
-        return records.fields_of(value)
-    if value is None or isinstance(value, plain):
-        return value
-    return getattr(value, "__name__", type(value).__name__)
-
-
-def _differences(path: str, saved: Any, present: Any) -> Iterator[str]:
-    """A fact that only a later release records is no difference."""
-    if isinstance(saved, dict) and isinstance(present, dict):
-        for key in saved:
-            yield from _differences(f"{path} {key}", saved[key], present.get(key))
-    elif saved != present:
-        there, here = ("unset" if x is None else f"{x!r:.200}" for x in (saved, present))
-        yield f"{path.strip()} is {there} in the file, but {here} here"
 
 
 class SavedFile:
@@ -203,36 +155,29 @@ class SavedFile:
                 fix="Make its classes importable under the names that they had when it was saved.",
             ) from error
 
-    def variant(
-        self, state: LiveState, survey: Survey, settings: Settings, offline: bool
-    ) -> Variant:
-        """The executable, placed and tuned for this machine, if it is one for this executor."""
+    def require_fit(self, state: LiveState, survey: Survey, settings: Settings) -> None:
+        """Refuse an executor that was not set up like the one that saved."""
+        with self._reading():
+            saved, present = self.manifest["compiled_for"], fit.facts(state, survey, settings)
+            misfits = [*fit.misfits(saved, present), *fit.misfit_weights(self.executable, survey)]
+        if misfits:
+            raise Error(
+                f"{self.path} was compiled for something else: {'; '.join(misfits[:3])}.",
+                fix="Use the model, mode, optimizer and options that it was saved with.",
+            )
+
+    def variant(self, settings: Settings, offline: bool) -> Variant:
+        """The executable, placed and tuned for this machine."""
         start = time.perf_counter()
         with self._reading():
             arguments = self.manifest["arguments"]
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
             shape = CallShape(tuple(arguments), tuple(map(read_nest, arguments.values())), tensors)
             result = read_nest(self.manifest["result"])
-            misfits = list(self._misfits(state, survey, settings))
-        if misfits:
-            raise Error(
-                f"{self.path} was compiled for something else: {'; '.join(misfits[:3])}.",
-                fix="Use the model, mode, optimizer and options that it was saved with.",
-            )
         devices = target_devices(settings, offline)
         compiled = fitted(self.executable, settings, devices)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
         return Variant(shape, *compiled, result, devices, seconds, Outside({}, []), [], provenance)
-
-    def _misfits(self, state: LiveState, survey: Survey, settings: Settings) -> Iterator[str]:
-        saved, present = self.manifest["compiled_for"], _circumstances(state, survey, settings)
-        for part in ("options", "modes"):
-            yield from _differences(part, dict.fromkeys(present[part]) | saved[part], present[part])
-        yield from _differences("optimizer", saved["optimizer"], present["optimizer"])
-        weights = {names.weight(name): TensorType.of(w) for name, w in survey.weights.items()}
-        for name, slot in self.executable.slots.items():
-            if slot.role == Role.WEIGHT and weights.get(name) != slot.type:
-                yield f"{name} is {slot.type} in the file, but {weights.get(name, 'absent')} here"
 
 
 def _check_bindings(executable: Executable) -> None:

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests import models
-from tests.oracle import Loss
+from tests.oracle import Loss, eager_step, sgd
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_without_torch"
 FIXTURES = Path(__file__).parent / "format1"

@@ -265,6 +265,8 @@ def test_a_file_made_offline_for_a_gpu_runs_on_the_devices_of_its_loader(file):
     poptorch.trainingModel(model, options).compileAndExport(file, *batch)
     with pytest.raises(poptorch.Error, match="cuda:7"):
         poptorch.load(file)
+    with pytest.raises(poptorch.Error, match="changed device_iterations"):
+        poptorch.load(file, lambda o: o.deviceIterations(2))
     assert_close(poptorch.load(file, lambda o: o.useDevices(["cpu"]))(*batch), model(*batch))
 
 
