@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.apex import parallel
+from poptorch_like.apex import amp, parallel
 from poptorch_like.apex.optimizers import (
     FusedAdagrad,
     FusedAdam,
@@ -214,6 +214,28 @@ def test_larc_comes_and_goes_with_set_optimizer():
         trainer(grads)
         eager_step(reference, theirs, grads)
     assert_close(weights_of(model), weights_of(reference))
+
+
+@pytest.mark.parametrize("larc_first", [False, True])
+def test_larc_under_amp_steps_the_masters(larc_first):
+    masters = []
+    for compiled in (False, True):
+        model = Planted()
+        inner = FusedLAMB(model.parameters(), lr=0.1)
+        larc = LARC(inner)
+        amp.initialize(model, larc if larc_first else inner, opt_level="O2", max_loss_scale=8)
+        trainer = poptorch.trainingModel(model, optimizer=larc) if compiled else None
+        for grads in (*gradients()[:2], torch.full((3, 4), 1e4), gradients()[2]):
+            if trainer:
+                trainer(grads)
+                continue
+            larc.zero_grad()
+            with amp.scale_loss(model(grads), larc) as scaled:
+                scaled.backward()
+            larc.step()
+        assert larc.param_groups[0]["step"] == 3
+        masters.append(list(amp.master_params(larc)))
+    assert_close(*masters)
 
 
 def test_larc_takes_a_scheduler_and_survives_a_copy():
