@@ -1,0 +1,111 @@
+"""Traces one branch of `cond`. Both always run, so the one not taken must leave no mark.
+
+Its checks do not fire, its writes to older tensors are undone, and its gradients are zero even
+where it computed NaN.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.capture import internals, schemas
+from poptorch_like.compiler.capture.recorder import map_tensors
+from poptorch_like.ops.arguments import misuse
+from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
+from poptorch_like.ops.registry import aten
+
+
+def trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """`body()`, whose effects count only if the scalar `taken` is true."""
+    start = internals.forward_number()
+    ENTER_BRANCH()
+    try:
+        with _GuardedWrites(taken) as writes:
+            results = body()
+    finally:
+        LEAVE_BRANCH(taken)
+    if any(tensor.requires_grad for tensor in writes.older):
+        raise misuse(
+            "A branch of cond writes in place to a tensor from outside it that has a gradient.",
+            "Pass the tensor among the branch's inputs, and return its new value.",
+        )
+    for node in _autograd_nodes(results, start):
+        _guard_backward(node, taken)
+    return results
+
+
+class _GuardedWrites(internals.DispatchMode):
+    def __init__(self, taken: Tensor) -> None:
+        super().__init__()
+        self._taken = taken
+        # Each entry holds its tensor, so that no id is used twice.
+        self._own: dict[int, Tensor] = {}
+        self.older: list[Tensor] = []
+        """The tensors from outside the branch that it wrote."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if op.namespace == "prim":
+            return op(*args, **(kwargs or {}))
+        with internals.no_function_modes():
+            named = schemas.by_name(op, args, kwargs or {})
+            targets = _tensors([named[name] for name in _written(op)])
+            older = [x for x in targets if internals.storage_id(x) not in self._own]
+            before = [tensor.clone() for tensor in older]
+            result = op(*args, **(kwargs or {}))
+            for tensor, value in zip(older, before, strict=True):
+                tensor.copy_(torch.where(self._taken, tensor, value))
+            self.older += older
+            if op is aten.lift_fresh.default or not (op.is_view or targets):
+                given = set() if op.is_view else set(map(internals.storage_id, _tensors(named)))
+                made = {internals.storage_id(tensor): tensor for tensor in _tensors(result)}
+                self._own |= {key: tensor for key, tensor in made.items() if key not in given}
+            return result
+
+
+def _written(op: Any) -> Sequence[str]:
+    if op is aten.native_batch_norm.default:  # Its schema does not say so.
+        return ("running_mean", "running_var")
+    return () if torch.Tag.inplace_view in op.tags else schemas.written(op)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def _autograd_nodes(results: Sequence[Tensor], start: int) -> Iterator[Any]:
+    """The nodes behind `results` that were made after node number `start`."""
+    numbers = range(start + 1, internals.forward_number() + 1)
+    pending: list[Any] = [tensor.grad_fn for tensor in results]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen and node._sequence_nr() in numbers:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            yield node
+
+
+def _guard_backward(node: Any, taken: Tensor) -> None:
+    # torch's formulas turn a zero into zero or NaN. Clearing only NaN keeps the gradient of a
+    # value that the branch happened to make first, and that is cached and used outside it too.
+    is_linear = not isinstance(node, torch.autograd.function.BackwardCFunction)
+
+    def cleared(grad: Tensor) -> Tensor:
+        return grad.where(taken | ~grad.isnan() if is_linear else taken, 0)
+
+    def leave(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        LEAVE_BRANCH(taken)
+        return tuple(grad if grad is None else cleared(grad) for grad in grads)
+
+    node.register_prehook(lambda _: ENTER_BRANCH())
+    node.register_hook(leave)

@@ -1,0 +1,97 @@
+"""`for_loop` and `cond`. Bodies get their tensors by value, and may use outer ones."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.capture.branches import trace_branch
+from poptorch_like.ops import context
+from poptorch_like.ops.arguments import (
+    listed,
+    misuse,
+    note_portability,
+    require_tensors,
+    traced_settings,
+)
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.options.group import checked, require
+
+Body = Callable[..., Any]
+
+
+def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
+    """Apply `body` to its own results `count` times. A compiled loop is unrolled."""
+    _require_list("for_loop's inputs", inputs)
+    for i, value in enumerate(inputs):
+        if not isinstance(value, Tensor):
+            raise ValueError(f"Object contained in inputs at index {i} is not torch.tensor.")
+    require(checked("for_loop's count", count, int) >= 0, f"for_loop's count is negative: {count}")
+    _note_training("for_loop")
+    values = list(inputs)
+    for _ in range(count):
+        values = _call("for_loop", body, values)
+        _require_alike("for_loop's body must return tensors like its inputs", values, inputs)
+    return [value.clone() for value in values]
+
+
+def cond(
+    condition: Tensor, then_body: Body, then_inps: list[Any], else_body: Body, else_inps: list[Any]
+) -> list[Tensor]:
+    """`then_body(*then_inps)` if `condition` is true when the model runs, else the other body.
+
+    A compiled model computes both, and keeps the results and the effects of the chosen one.
+    """
+    _require_list("cond's then_inps", then_inps)
+    _require_list("cond's else_inps", else_inps)
+    require_tensors("cond", condition)
+    if condition.numel() != 1:
+        raise misuse(
+            f"cond's condition must have one element, got the shape {list(condition.shape)}.",
+            "Use torch.where to choose element by element.",
+        )
+    _note_training("cond")
+    known = _known_truth(condition)
+    if known is not None:
+        body, inputs = (then_body, then_inps) if known else (else_body, else_inps)
+        return _call("cond", body, inputs)
+    taken = condition.reshape(()) != 0
+    first = trace_branch(taken, lambda: _call("cond", then_body, then_inps))
+    second = trace_branch(~taken, lambda: _call("cond", else_body, else_inps))
+    _require_alike("cond's bodies must return matching tensors", first, second)
+    return [torch.where(taken, a, b) for a, b in zip(first, second, strict=True)]
+
+
+def _known_truth(condition: Tensor) -> bool | None:
+    """None if the condition can change from run to run."""
+    if (trace := context.current()) is None:
+        return bool(condition)
+    with trace.looking_at(condition) as value:
+        return None if value is None else bool(value)
+
+
+def _call(name: str, body: Body, inputs: Sequence[Any]) -> list[Tensor]:
+    results = listed(body(*(x.clone() if isinstance(x, Tensor) else x for x in inputs)))
+    if not all(isinstance(result, Tensor) for result in results):
+        raise misuse(f"A body of {name} must return a tensor, or a sequence of tensors.")
+    return results
+
+
+def _require_list(name: str, inputs: object) -> None:
+    if not isinstance(inputs, list):
+        raise ValueError(f"{name} must be a list of tensors, got {type(inputs)} (Object is not list)")
+
+
+def _require_alike(rule: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+    one, other = (", ".join(str(TensorType.of(x)) for x in each) for each in (first, second))
+    if one != other:
+        raise misuse(f"{rule}, in number, shape and dtype: got ({one}) and ({other}).")
+
+
+def _note_training(name: str) -> None:
+    if (settings := traced_settings()) and settings.training:
+        note_portability(
+            f"poptorch.{name}() is only supported in inference.",
+            "To train on an IPU, use a Python loop or torch.where.",
+        )

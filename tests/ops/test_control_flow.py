@@ -1,0 +1,134 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like import cond, for_loop
+from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
+
+YES, NO = torch.tensor([True]), torch.tensor([False])
+
+
+def plain_sgd(parameters):
+    """Without momentum, a gradient of zero and no gradient are the same."""
+    return torch.optim.SGD(parameters, lr=0.05)
+
+
+class Looped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        def body(a, b):
+            return self.layer(a).tanh() + x, b.add_(a)
+
+        return sum(for_loop(3, body, [x, x])) + x
+
+
+def test_a_loop_feeds_results_back_and_takes_inputs_by_value():
+    x = torch.ones(2)
+
+    def run(x):
+        return for_loop(4, lambda y: y.mul_(2), [x])
+
+    assert_close([run(x), poptorch.inferenceModel(run)(x)], [[16 * torch.ones(2)]] * 2)
+    assert_close(x, torch.ones(2))
+
+
+def test_a_loop_trains():
+    assert_trains_as_eager(Loss(Looped()), [(torch.randn(2, 3), torch.randn(2, 3))] * 2)
+
+
+def test_branches_nest_and_are_chosen_at_run_time():
+    def model(a, b, x):
+        def inner(y):
+            return cond(b, lambda: (y + 1, x), [], lambda z: (z.mul_(2), z), [y])
+
+        return cond(a, inner, [x], lambda: [-x, torch.tensor([5.0, 6.0])], []), x + 0
+
+    compiled, x = poptorch.inferenceModel(model), torch.randn(2)
+    for a, b in ((YES, YES), (YES, NO), (NO, YES)):
+        assert_close(compiled(a, b, x), model(a, b, x))
+
+
+def test_a_constant_condition_compiles_one_branch():
+    assert_infers_as_eager(lambda x: cond(NO, torch.nonzero, [x], torch.neg, [x]), torch.ones(2))
+
+
+class Risky(nn.Module):
+    """The first branch gives NaN and bad indices for the batches on which it is not taken."""
+
+    def __init__(self):
+        super().__init__()
+        self.before, self.table = nn.Linear(3, 3), nn.Embedding(4, 3)
+        self.norm, self.scale = nn.BatchNorm1d(3), nn.Parameter(torch.ones(3))
+        self.register_buffer("calls", torch.zeros(2))
+
+    def forward(self, choice, x, index):
+        hidden = self.before(x)
+
+        def risky(y):
+            self.calls[0] += 1
+            picked = self.table(index) + hidden.gather(1, index[:, None])
+            return self.norm(y.sqrt() * self.scale * hidden) + picked
+
+        return cond(choice, risky, [x], lambda: hidden * self.calls[0], [])[0]
+
+
+@pytest.mark.parametrize("fusion", ["never", "always"])
+def test_the_branch_not_taken_leaves_no_mark(fusion, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", fusion)
+    x, y, index = torch.rand(4, 3), torch.randn(4, 3), torch.tensor([0, 2, 1, 1])
+    batches = [(YES, x, index, y), (NO, -x, index + 9, y)] * 2
+    trainer = assert_trains_as_eager(Loss(Risky()), batches, plain_sgd)
+    with pytest.raises(IndexError):
+        trainer(YES, x, index + 9, y)
+    assert trainer(YES, -x, index, y)[1].isnan()
+
+
+def test_a_value_cached_in_a_branch_keeps_its_gradient():
+    class Cached(nn.Linear):
+        def forward(self, choice, x):
+            with nn.utils.parametrize.cached():
+                (y,) = cond(choice, lambda: x @ self.weight, [], lambda: x, [])
+                return y @ self.weight + self.bias
+
+    model = nn.utils.parametrize.register_parametrization(Cached(3, 3), "weight", nn.Tanh())
+    x = torch.randn(2, 3)
+    assert_trains_as_eager(Loss(model), [(NO, x, x), (YES, x, x)], plain_sgd)
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "message"),
+    [
+        (lambda x: for_loop(2, torch.neg, x), ValueError, "Object is not list"),
+        (lambda x: for_loop(2, torch.neg, [1]), ValueError, "is not torch.tensor"),
+        (lambda x: for_loop(2, torch.sum, [x]), poptorch.Error, "like its inputs"),
+        (lambda x: cond(x[0] > 0, torch.neg, x, torch.neg, [x]), ValueError, "must be a list"),
+        (lambda x: cond(x > 0, torch.neg, [x], torch.neg, [x]), poptorch.Error, "one element"),
+        (lambda x: cond(x[0] > 0, torch.sum, [x], torch.neg, [x]), poptorch.Error, "matching"),
+    ],
+)
+def test_misuse_is_explained(model, error, message):
+    with pytest.raises(error, match=message):
+        poptorch.inferenceModel(model)(torch.ones(2))
+
+
+def test_a_differentiable_write_from_a_branch_is_refused():
+    class Writes(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return cond(x.sum() > 0, lambda: y.mul_(2), [], lambda: x, [])[0] + y
+
+    with pytest.raises(poptorch.Error, match="writes in place"):
+        poptorch.trainingModel(Loss(Writes(2, 2)))(torch.ones(2), torch.ones(2))
+
+
+def test_training_is_noted_once_and_refused_in_strict_mode(caplog):
+    batch = torch.ones(2, 3), torch.ones(2, 3)
+    poptorch.trainingModel(Loss(nn.Sequential(Looped(), Looped())))(*batch)
+    assert caplog.text.count("only supported in inference") == 1
+    with pytest.raises(poptorch.Error, match="only supported in inference"):
+        poptorch.trainingModel(Loss(Looped()), poptorch.Options().strictMode())(*batch)
