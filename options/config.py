@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.options import enums, strategies
+from poptorch_like.options import enums, policy, strategies
 from poptorch_like.options.errors import ConfigFileError
 from poptorch_like.options.group import OptionGroup
 from poptorch_like.options.hints import TensorLocationSettings
@@ -44,6 +44,7 @@ _MODULES = {
         **_classes_of(strategies),
         TensorLocationSettings=TensorLocationSettings,
         enums=SimpleNamespace(**_ENUMS),
+        autocasting=SimpleNamespace(default=policy.default),
     ),
     "torch": SimpleNamespace(**{k: v for k, v in vars(torch).items() if type(v) is torch.dtype}),
 }

@@ -64,7 +64,7 @@ class _GuardedWrites(internals.DispatchMode):
                 tensor.copy_(torch.where(self._taken, tensor, value))
             self.older += older
             if op is aten.lift_fresh.default or not (op.is_view or targets):
-                given = set() if op.is_view else set(map(internals.storage_id, _tensors(named)))
+                given = set(map(internals.storage_id, _tensors(named)))
                 made = {internals.storage_id(tensor): tensor for tensor in _tensors(result)}
                 self._own |= {key: tensor for key, tensor in made.items() if key not in given}
             return result

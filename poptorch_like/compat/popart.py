@@ -7,7 +7,9 @@ _MEMBERS = {
     "AccumulateOuterFragmentSchedule": (
         "Scheduler Serial OverlapCycleOptimized OverlapMemoryOptimized"
     ),
-    "AutodiffStitchStrategy": "RecomputeMinimal RecomputeAllNonInputs AddFwdOutputs SafeAddFwdOutputs",
+    "AutodiffStitchStrategy": (
+        "RecomputeMinimal RecomputeAllNonInputs AddFwdOutputs SafeAddFwdOutputs"
+    ),
     "BatchSerializationBatchSchedule": "Scheduler Isomorphic OverlapOnIo OverlapOnCompute",
     "CommGroupType": "All Consecutive Orthogonal Ungrouped",
     "ExecutionPhaseIOSchedule": "Preload OnDemand",

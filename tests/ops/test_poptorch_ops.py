@@ -1,5 +1,7 @@
 """The slices, the serialized product and the hints."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -53,7 +55,7 @@ def test_nop_stays_in_the_graph():
     def identities(function):
         model = poptorch.inferenceModel(lambda x: function(x + 1) * 2)
         model.compile(torch.ones(2))
-        return model._debugGetPopartIR().count("Identity")
+        return sum(map(int, re.findall(r"Identity (\d+)", str(model.summary()))))
 
     assert identities(poptorch.nop) == identities(torch.clone) + 1
 
