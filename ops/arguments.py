@@ -31,7 +31,8 @@ def listed(results: Any) -> list[Any]:
 
 def traced_settings() -> Settings | None:
     """The settings of the trace that is running, if any."""
-    return getattr(context.current(), "settings", None)
+    trace = context.current()
+    return trace.settings if trace else None
 
 
 def note_portability(problem: str, fix: str) -> None:

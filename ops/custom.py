@@ -71,7 +71,9 @@ def custom_op(
     if function := _IMPLEMENTATIONS.get((_plain(domain), name)):
         results = listed(function(*inputs, **given))
     else:
-        node = helper.make_node(name, _names("x", inputs), _names("y", examples), domain=_plain(domain))
+        node = helper.make_node(
+            name, _names("x", inputs), _names("y", examples), domain=_plain(domain)
+        )
         node.attribute.extend(helper.make_attribute(*item) for item in given.items())
         try:
             model = _model_of(node, domain_version, inputs, examples)

@@ -167,7 +167,9 @@ class MultiConv:
                 )
 
 
-def fps(src: Tensor, ptr: Sequence[int], ratio: float = 0.5, random_start: bool = False) -> NoReturn:
+def fps(
+    src: Tensor, ptr: Sequence[int], ratio: float = 0.5, random_start: bool = False
+) -> NoReturn:
     """Refused: farthest-point sampling."""
     raise misuse("poptorch.fps is not supported.", "Sample the points in the dataset instead.")
 

@@ -80,7 +80,9 @@ def _call(name: str, body: Body, inputs: Sequence[Any]) -> list[Tensor]:
 
 def _require_list(name: str, inputs: object) -> None:
     if not isinstance(inputs, list):
-        raise ValueError(f"{name} must be a list of tensors, got {type(inputs)} (Object is not list)")
+        raise ValueError(
+            f"{name} must be a list of tensors, got {type(inputs)} (Object is not list)"
+        )
 
 
 def _require_alike(rule: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:

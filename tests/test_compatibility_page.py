@@ -57,7 +57,9 @@ def test_the_page_and_the_code_have_the_same_names(title):
 
 def test_the_options_listed_as_hints_are_those_marked_so():
     for name, status in statuses("`Options`").items():
-        is_hint = name.startswith("_Popart.") or hasattr(lookup(OWNERS["`Options`"], name), "is_hint")
+        is_hint = name.startswith("_Popart.") or hasattr(
+            lookup(OWNERS["`Options`"], name), "is_hint"
+        )
         assert status == ("hint" if is_hint else "acts"), name
 
 

@@ -4,11 +4,13 @@ Its checks do not fire, its writes to older tensors are undone, and its gradient
 where it computed NaN.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from poptorch_like.compiler.capture import internals, schemas
 from poptorch_like.compiler.capture.recorder import map_tensors
@@ -22,7 +24,7 @@ def trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor
     start = internals.forward_number()
     ENTER_BRANCH()
     try:
-        with _GuardedWrites(taken) as writes:
+        with _guarded_assignments(taken), _GuardedWrites(taken) as writes:
             results = body()
     finally:
         LEAVE_BRANCH(taken)
@@ -34,6 +36,19 @@ def trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor
     for node in _autograd_nodes(results, start):
         _guard_backward(node, taken)
     return results
+
+
+def _guarded_assignments(taken: Tensor) -> RemovableHandle:
+    """Until the handle is removed, `module.buffer = value` acts only if the branch is taken."""
+    thread = threading.get_ident()
+
+    def guard(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
+        old = getattr(module, name, None)
+        if threading.get_ident() != thread or new is None or old is None or new is old:
+            return None
+        return torch.where(taken, new, old) if new.shape == old.shape else None
+
+    return nn.modules.module.register_module_buffer_registration_hook(guard)
 
 
 class _GuardedWrites(internals.DispatchMode):

@@ -24,7 +24,9 @@ def session_of(model: onnx.ModelProto) -> ort.InferenceSession:
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     for library in LIBRARIES:
         options.register_custom_ops_library(library)
-    has_cuda = torch.cuda.is_available() and "CUDAExecutionProvider" in ort.get_available_providers()
+    has_cuda = (
+        torch.cuda.is_available() and "CUDAExecutionProvider" in ort.get_available_providers()
+    )
     providers = ["CUDAExecutionProvider"] * has_cuda + ["CPUExecutionProvider"]
     return ort.InferenceSession(model.SerializeToString(), options, providers)
 
@@ -42,7 +44,9 @@ def _type(info: onnx.ValueInfoProto) -> TensorType:
 @torch.library.impl("poptorch_like::onnx_model", "CompositeExplicitAutograd", lib=_library)
 def _run(inputs: Sequence[Tensor], model: str) -> list[Tensor]:
     proto = _parsed(model)
-    feed = {x.name: value.numpy(force=True) for x, value in zip(proto.graph.input, inputs, strict=True)}
+    feed = {
+        x.name: value.numpy(force=True) for x, value in zip(proto.graph.input, inputs, strict=True)
+    }
     return [torch.tensor(array) for array in session_of(proto).run(None, feed)]
 
 

@@ -71,6 +71,7 @@ class Risky(nn.Module):
 
         def risky(y):
             self.calls[0] += 1
+            self.calls = self.calls * 2
             picked = self.table(index) + hidden.gather(1, index[:, None])
             return self.norm(y.sqrt() * self.scale * hidden) + picked
 
