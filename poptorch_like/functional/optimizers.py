@@ -1,0 +1,60 @@
+"""Keeps optimizers in step with a model whose parameters come and go."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from poptorch_like import optim
+
+Optimizers = Optimizer | Iterable[Optimizer] | None
+
+
+def listed(optimizers: Optimizers) -> list[Optimizer]:
+    if optimizers is None:
+        return []
+    found = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    if not all(hasattr(each, "param_groups") for each in found):
+        raise TypeError(f"optimizers must be an optimizer, several, or None, got {optimizers!r}.")
+    return found
+
+
+def add_parameters(
+    optimizers: Sequence[Optimizer], new: Mapping[str, Tensor], relatives: Sequence[Tensor]
+) -> None:
+    """Append to the only group, or else to that of the first of `relatives` that has one."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    if len(groups) > 1:
+        homes = (g for old in relatives for g in groups if any(p is old for p in g["params"]))
+        groups = [home] if (home := next(homes, None)) else []
+    for group in groups:
+        group["params"].extend(new.values())
+        group.get("param_names", []).extend(new)
+
+
+def remove_parameters(optimizers: Sequence[Optimizer], gone: Set[Tensor]) -> None:
+    """An emptied group stays, since schedulers count the groups."""
+    for optimizer in optimizers:
+        before = _parameters(optimizer)
+        if gone.isdisjoint(before):
+            continue
+        for group in optimizer.param_groups:
+            _prune(group, gone)
+        for parameter in gone:
+            optimizer.state.pop(parameter, None)
+        if isinstance(optimizer, optim.Optimizer) and optimizer._names is not None:
+            # Its `state_dict` finds the compiled names by position.
+            names = {before[i]: name for i, name in optimizer._names.items()}
+            after = enumerate(_parameters(optimizer))
+            optimizer._name_parameters({i: names[p] for i, p in after if p in names})
+
+
+def _prune(group: dict[str, Any], gone: Set[Tensor]) -> None:
+    kept = [i for i, parameter in enumerate(group["params"]) if parameter not in gone]
+    for key in group.keys() & {"params", "param_names"}:
+        group[key][:] = [group[key][i] for i in kept]
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,34 @@
+"""What the methods need to know of an executor."""
+
+from typing import Any
+
+from torch import nn
+
+from poptorch_like.executor import PoplarExecutor
+from poptorch_like.executor.optimizer import LinkedOptimizer
+
+Model = nn.Module | PoplarExecutor
+
+
+def unwrapped(model: Model) -> nn.Module:
+    return model._model.root if isinstance(model, PoplarExecutor) else model
+
+
+def is_wrapped(model: Model) -> bool:
+    """Whether this is an executor, or a module that a live `trainingModel` trains."""
+    if isinstance(model, PoplarExecutor):
+        return True
+    marks = (vars(module).get("copyWeightsToHostIfNeeded") for module in model.modules())
+    return any(getattr(mark, "executors", None) for mark in marks)
+
+
+def is_trainer(model: Any) -> bool:
+    return isinstance(model, PoplarExecutor) and model._state.optimizer is not None
+
+
+def compiled_update(trainer: Any) -> LinkedOptimizer:
+    """The owner of the stages that follow the backward pass."""
+    if not is_trainer(trainer):
+        found = "an inferenceModel" if isinstance(trainer, PoplarExecutor) else type(trainer)
+        raise TypeError(f"This needs the executor that trainingModel returned, got {found}.")
+    return trainer._state.optimizer
