@@ -5,6 +5,7 @@ from torch import nn
 from poptorch_like.functional.checks import check_range
 from poptorch_like.functional.optimizers import Optimizers, listed, remove_parameters
 from poptorch_like.functional.wrappers import Model, compiled_update, is_trainer, unwrapped
+from poptorch_like.optim.masters import master_for
 
 
 def freeze_layers(
@@ -31,7 +32,8 @@ def freeze_layers(
     depth = int(share * max(len(layers) - 1, 0))
     frozen = {p.requires_grad_(False) for layer in layers[:depth] for p in layer.parameters()}
     for parameter in frozen:
-        parameter.grad = None  # No `zero_grad` will reach it again, and clipping would count it.
+        # No `zero_grad` will reach these again, and clipping would count them.
+        parameter.grad = master_for(parameter).grad = None
     remove_parameters(repaired, frozen)
     return depth, share
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from poptorch_like import optim
+from poptorch_like.optim.masters import master_for
+from poptorch_like.optim.mixed import mixed_step_of
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -26,15 +28,20 @@ def add_parameters(
     """Append to the only group, or else to that of the first of `relatives` that has one."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     if len(groups) > 1:
-        homes = (g for old in relatives for g in groups if any(p is old for p in g["params"]))
+        held = map(master_for, relatives)
+        homes = (g for old in held for g in groups if any(p is old for p in g["params"]))
         groups = [home] if (home := next(homes, None)) else []
     for group in groups:
         group["params"].extend(new.values())
         group.get("param_names", []).extend(new)
+    for optimizer in optimizers:
+        if (mixed := mixed_step_of(optimizer)) and mixed.keeps_masters:
+            mixed.masters.take_over(optimizer)
 
 
 def remove_parameters(optimizers: Sequence[Optimizer], gone: Set[Tensor]) -> None:
     """An emptied group stays, since schedulers count the groups."""
+    gone = {*gone, *map(master_for, gone)}
     for optimizer in optimizers:
         before = _parameters(optimizer)
         if gone.isdisjoint(before):

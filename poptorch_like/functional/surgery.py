@@ -85,7 +85,7 @@ def operate(
         fresh = {names[p]: p for p in new.parameters() if p in unplaced}
         unplaced.difference_update(fresh.values())
         add_parameters(repaired, fresh, relatives)
-    remove_parameters(repaired, {*(before - names.keys())})
+    remove_parameters(repaired, before - names.keys())
     return len(changes)
 
 

@@ -6,6 +6,8 @@ from torch.nn.utils import parametrize
 
 from poptorch_like.functional.checks import check_count
 from poptorch_like.functional.surgery import Policy, check_operable, operate, snapshot
+from poptorch_like.ops.casting import casting_disabled
+from poptorch_like.ops.registry import compute_type
 from poptorch_like.options.log import logger
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -13,9 +15,10 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 class WeightStandardizer(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
-        wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        variance, mean = torch.var_mean(wide, [*range(1, wide.dim())], correction=0, keepdim=True)
-        return ((wide - mean) / (variance + 1e-10).sqrt()).to(weight.dtype)
+        with casting_disabled():
+            wide, dims = weight.to(compute_type(weight.dtype)), [*range(1, weight.dim())]
+            variance, mean = torch.var_mean(wide, dims, correction=0, keepdim=True)
+            return ((wide - mean) / (variance + 1e-10).sqrt()).to(weight.dtype)
 
 
 class _ConvolutionTracer(fx.Tracer):

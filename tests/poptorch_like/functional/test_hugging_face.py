@@ -102,7 +102,7 @@ def test_decoding_from_a_cache_sees_the_same_bias(name):
     model, tokens = build(name).eval(), text(10)["input_ids"]
     cf.apply_alibi(model, 10)
     cache = hf.DynamicCache(config=model.config)
-    parts = [model(part, past_key_values=cache).logits for part in tokens.split([6, 3, 1], 1)]
+    parts = [model(part, cache=cache).logits for part in tokens.split([6, 3, 1], 1)]
     assert_close(torch.cat(parts, 1), model(tokens).logits)
 
 

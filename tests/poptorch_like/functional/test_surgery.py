@@ -18,10 +18,14 @@ SURGERIES = {
     "blurpool": functools.partial(cf.apply_blurpool, min_channels=1),
     "blur-last": functools.partial(cf.apply_blurpool, min_channels=1, blur_first=False),
     "squeeze-excite": functools.partial(cf.apply_squeeze_excite, latent_channels=3, min_channels=1),
-    "factorization": functools.partial(cf.apply_factorization, min_channels=1, min_features=1),
+    "factorization": functools.partial(
+        cf.apply_factorization, min_channels=1, latent_channels=3, min_features=1
+    ),
     "ghost": functools.partial(cf.apply_ghost_batchnorm, ghost_batch_size=3),
     "standardization": cf.apply_weight_standardization,
     "channels-last": cf.apply_channels_last,
+    "fused-norm": cf.apply_fused_layernorm,
+    "low-precision-norm": cf.apply_low_precision_layernorm,
 }
 each_surgery = pytest.mark.parametrize("surgery", SURGERIES.values(), ids=list(SURGERIES))
 factorize = SURGERIES["factorization"]

@@ -1,0 +1,123 @@
+"""Clipping and averaging: eagerly by their formulas, and compiled against that."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like import functional as cf
+from tests.oracle import Loss, eager_step, sgd
+
+CLIPPED = {  # With a threshold of 1, where the gradients have the joint norm 13.
+    "norm": ([[3 / 13, -4 / 13], [0, 0]], [0, 12 / 13]),
+    "value": ([[1.0, -1], [0, 0]], [0.0, 1]),
+    "adaptive": ([[1.2, -1.6], [0, 0]], [0.0, 5]),
+}
+
+
+def with_gradients():
+    layer = nn.Linear(2, 2)
+    layer.load_state_dict({"weight": torch.tensor([[2, 0], [0, 0]]), "bias": torch.tensor([3, 4])})
+    layer.weight.grad, layer.bias.grad = torch.tensor([[3.0, -4], [0, 0]]), torch.tensor([0.0, 12])
+    return layer
+
+
+def normed():
+    return Loss(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.BatchNorm1d(3)))
+
+
+@pytest.mark.parametrize("given", [lambda layer: layer, nn.Module.parameters])
+@pytest.mark.parametrize("kind", CLIPPED)
+def test_clipping(kind, given):
+    layer = with_gradients()
+    cf.apply_gradient_clipping(given(layer), kind, 1, False)
+    assert_close([layer.weight.grad, layer.bias.grad], list(map(torch.tensor, CLIPPED[kind])))
+
+
+def test_compiled_clipping_recompiles_only_for_a_new_type(traces):
+    model = Loss(nn.Linear(3, 3))
+    reference = copy.deepcopy(model)
+    trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
+    optimizer = sgd(reference.parameters())
+    for rule in [(kind, threshold) for kind in CLIPPED for threshold in (0.1, 0.1, 0.02)]:
+        batch = torch.randn(2, 4, 3)
+        cf.apply_gradient_clipping(trainer, *rule)
+        trainer(*batch)
+        optimizer.zero_grad()
+        reference(*batch)[1].backward()
+        cf.apply_gradient_clipping(reference, *rule)
+        optimizer.step()
+        assert_close(model.state_dict(), reference.state_dict())
+    assert len(traces) == 3
+
+
+def test_bad_clipping_changes_nothing():
+    layer = with_gradients()
+    with pytest.raises(ValueError, match="adaptive"):
+        cf.apply_gradient_clipping(layer, "l2", 1)
+    with pytest.raises(NotImplementedError, match="fsdp_enabled"):
+        cf.apply_gradient_clipping(layer, "norm", 1, True)
+    with pytest.raises(TypeError, match="trainingModel"):
+        cf.apply_gradient_clipping(poptorch.inferenceModel(layer), "norm", 1)
+    assert layer.bias.grad[1] == 12
+    with pytest.warns(cf.NoEffectWarning, match="executor"):
+        cf.apply_gradient_clipping(nn.Linear(1, 1), "norm", 1)
+
+
+def filled(value):
+    layer = nn.BatchNorm1d(1)
+    layer.load_state_dict({k: torch.full_like(v, value) for k, v in layer.state_dict().items()})
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("weight", "average", "count"), [(20, 11, 11), (28, 11.8, 11), (10, 10, 10)]
+)
+def test_the_average_covers_buffers_and_truncates_integers(weight, average, count):
+    ema = filled(10)
+    cf.compute_ema(filled(weight), ema, 0.9)
+    assert [t.item() for t in ema.state_dict().values()] == pytest.approx([average] * 4 + [count])
+
+
+@pytest.mark.parametrize("other", [nn.BatchNorm1d(2), nn.LayerNorm(1)], ids=["shape", "name"])
+def test_an_average_of_another_model_is_refused(other):
+    ema = filled(10)
+    with pytest.raises(ValueError, match="running_mean"):
+        cf.compute_ema(other, ema)
+    assert ema.weight == 10
+
+
+def test_the_average_in_the_graph_follows_every_update_and_survives_freezing():
+    model = normed()
+    reference, expected, found = (copy.deepcopy(model) for _ in range(3))
+    options, optimizer = poptorch.Options().deviceIterations(2), sgd(reference.parameters())
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    with pytest.raises(ValueError, match="track_ema"):
+        cf.copy_ema(trainer, found)
+    for duration, smoothing in [(0, 0.5), (0, 0.75), (1, 0.75)]:
+        cf.track_ema(trainer, smoothing)
+        cf.freeze_layers(trainer, None, duration)
+        cf.freeze_layers(reference, optimizer, duration)
+        x, y = torch.randn(2, 2, 8, 3)
+        trainer(x.flatten(0, 1), y.flatten(0, 1))
+        for batch in zip(x, y, strict=True):
+            eager_step(reference, optimizer, *batch)
+            cf.compute_ema(reference, expected, smoothing)
+    cf.copy_ema(trainer, found)
+    # The graph's count truncates once, at the end: 0.5, 1.25, 1.69, 2.27, 2.95, 3.71.
+    expected.net[2].num_batches_tracked.fill_(3)
+    assert_close(found.state_dict(), expected.state_dict())
+
+
+def test_an_average_resumes_and_the_host_reads_current_weights():
+    trainer, on_host, in_graph = poptorch.trainingModel(normed()), normed(), normed()
+    scorer, (x, y) = poptorch.inferenceModel(in_graph.net.eval()), torch.randn(2, 8, 3)
+    scorer(x)
+    cf.track_ema(trainer, 0.5, start=on_host)
+    trainer(x, y)
+    cf.compute_ema(trainer, on_host, 0.5)
+    cf.copy_ema(trainer, in_graph)
+    assert_close(scorer(x), on_host.net.eval()(x))
