@@ -24,7 +24,7 @@ def freeze_layers(
     check_range(0, 1, freeze_start=freeze_start, freeze_level=freeze_level)
     repaired = listed(optimizers)
     if is_trainer(model):
-        repaired.append(compiled_update(model).optimizer)
+        repaired += listed(compiled_update(model).optimizer)
     share = 0.0
     if current_duration > freeze_start:
         share = freeze_level * ((current_duration - freeze_start) / (1 - freeze_start))

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from poptorch_like import optim
 from poptorch_like.optim.masters import master_for
 from poptorch_like.optim.mixed import mixed_step_of
+from poptorch_like.optim.recipes import innermost
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -19,7 +20,7 @@ def listed(optimizers: Optimizers) -> list[Optimizer]:
     found = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
     if not all(hasattr(each, "param_groups") for each in found):
         raise TypeError(f"optimizers must be an optimizer, several, or None, got {optimizers!r}.")
-    return found
+    return list(map(innermost, found))
 
 
 def add_parameters(

@@ -48,12 +48,13 @@ def test_the_precision_comes_in_either_order():
 @pytest.mark.parametrize(("name", "low"), [("amp_fp16", torch.half), ("amp_bf16", torch.bfloat16)])
 def test_a_low_precision_norm_bypasses_the_policy(name, low):
     model, x = nn.Sequential(nn.LayerNorm(8)), torch.randn(4, 8)
-    model[0].autocast()
     cf.apply_low_precision_layernorm(model, name)
+    model = amp.initialize(model, opt_level="O1", verbosity=0)
     rounded = x.to(low).float()
     centred = rounded - rounded.mean(1, keepdim=True)
     expected = centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()
-    assert_close(poptorch.inferenceModel(model)(x), expected.to(low))
+    assert_close(model(x), expected.to(low).float())
+    assert_close(poptorch.inferenceModel(model)(x), expected.to(low).float())
 
 
 def test_an_o2_model_is_clipped_and_frozen_on_its_masters():
@@ -74,6 +75,7 @@ def test_an_o2_model_is_clipped_and_frozen_on_its_masters():
     assert_close(trained, [p.float() for p in model[1].parameters()])
 
 
+@pytest.mark.filterwarnings("ignore:The model keeps recompiling")
 def test_the_dynamic_loss_scale_survives_new_shapes_and_freezing():
     model = Loss(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
     model, optimizer = amp.initialize(model, sgd(model.parameters()), opt_level="O2", verbosity=0)
