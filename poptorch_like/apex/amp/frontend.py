@@ -12,6 +12,7 @@ from poptorch_like.apex.amp import levels
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
 from poptorch_like.apex.half_models import CastingForward, FloatCheckpoints, convert
+from poptorch_like.autocasting import Policy
 from poptorch_like.executor import PoplarExecutor
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
@@ -19,7 +20,6 @@ from poptorch_like.optim.mixed import MixedStep, mixed_step_of
 from poptorch_like.optim.recipes import innermost
 from poptorch_like.optim.scaler import LossScaler, is_compiled
 from poptorch_like.options.log import warn
-from poptorch_like.options.policy import Policy
 
 latest_scalers: list[LossScaler] = []
 """Those of the latest `initialize`, which `state_dict` addresses."""
