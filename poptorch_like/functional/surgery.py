@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from poptorch_like.apex.parallel import DistributedDataParallel
 from poptorch_like.functional.checks import NoEffectWarning
 from poptorch_like.functional.optimizers import (
     Optimizers,
@@ -34,7 +35,8 @@ def check_operable(model: nn.Module) -> None:
             "Model surgery needs a model that is not wrapped. Do it before trainingModel and "
             "inferenceModel, or destroy() the executor and pass the plain model."
         )
-    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+    distributed = nn.parallel.DistributedDataParallel, DistributedDataParallel
+    if any(isinstance(module, distributed) for module in model.modules()):
         raise TypeError("Do model surgery before wrapping the model in DistributedDataParallel.")
 
 

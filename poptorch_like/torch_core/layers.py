@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from poptorch_like.apex.parallel import DistributedDataParallel
 from poptorch_like.executor import PoplarExecutor
 
 bn_types = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -30,8 +31,8 @@ def get_model(model: nn.Module | PoplarExecutor) -> nn.Module:
     """The module inside an executor or a data-parallel wrapper."""
     if isinstance(model, PoplarExecutor):
         return get_model(model._model.root)
-    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return get_model(model.get_submodule("module")) if is_parallel else model
+    parallel = nn.DataParallel, nn.parallel.DistributedDataParallel, DistributedDataParallel
+    return get_model(model.module) if isinstance(model, parallel) else model
 
 
 def children(m: nn.Module) -> list[nn.Module]:

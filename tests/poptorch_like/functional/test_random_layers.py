@@ -158,6 +158,15 @@ def test_gyro_dropout_trains_as_eager_with_the_same_selection():
     assert_close(model.net[0].weight, reference.net[0].weight)
 
 
+def test_each_micro_batch_of_each_replica_draws_and_counts():
+    options = poptorch.Options().replicationFactor(2).outputMode(poptorch.OutputMode.All)
+    options.Training.gradientAccumulation(3)
+    model = Loss(gyro(nn.Linear(1, 50), iters_per_epoch=500, max_epoch=1, sigma=500, tau=1))
+    outputs, _ = poptorch.trainingModel(model, options)(torch.ones(6, 1), torch.ones(6, 50))
+    assert len((outputs == 0).unique(dim=0)) == 6
+    assert model.net[1].calls == 3
+
+
 def test_bad_use_of_gyro_dropout():
     for settings, cause in [({"sigma": 10}, "zero"), ({"p": 1}, "p must"), ({"tau": 0}, "tau")]:
         with pytest.raises(ValueError, match=cause):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import functional as cf
+from poptorch_like.apex.parallel import DistributedDataParallel
 from tests.oracle import Loss, assert_trains_as_eager
 
 SURGERIES = {
@@ -101,8 +102,9 @@ def test_a_wrapped_model_is_refused(surgery):
     surgery(model)
 
 
-def test_a_distributed_model_is_refused():
-    parallel = object.__new__(nn.parallel.DistributedDataParallel)  # It needs no process group.
+@pytest.mark.parametrize("kind", [nn.parallel.DistributedDataParallel, DistributedDataParallel])
+def test_a_distributed_model_is_refused(kind):
+    parallel = object.__new__(kind)  # It needs no process group.
     nn.Module.__init__(parallel)
     with pytest.raises(TypeError, match="DistributedDataParallel"):
         cf.apply_blurpool(parallel)
