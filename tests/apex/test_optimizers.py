@@ -22,7 +22,7 @@ from poptorch_like.apex.optimizers import (
 )
 from poptorch_like.apex.parallel.LARC import LARC
 from tests.apex import formulas
-from tests.oracle import assert_trains_as_eager, eager_step
+from tests.oracle import Loss, assert_trains_as_eager, eager_step
 
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "bias_correction": True, "weight_decay": 0}
 _MODES = {"adam_w_mode": True, "grad_averaging": True}
@@ -152,6 +152,24 @@ def test_the_count_follows_device_iterations_new_optimizers_and_assignment():
             eager_step(reference, eager, grads)
     assert successor.param_groups[0]["step"] == 52
     assert_close(weights_of(model), weights_of(reference))
+
+
+def test_the_count_and_the_joint_norm_span_stages():
+    net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    model, reference = Loss(net), Loss(copy.deepcopy(net))
+    poptorch.BeginBlock(net[2], ipu_id=1)
+    options = poptorch.Options().useDevices(["cpu:0", "cpu:1"])
+    options.Training.gradientAccumulation(4)
+    ours, theirs = (
+        LARC(FusedLAMB(m.parameters(), 0.1, max_grad_norm=0.01)) for m in (model, reference)
+    )
+    trainer = poptorch.trainingModel(model, options, ours)
+    for _ in range(3):
+        batch = torch.randn(8, 3), torch.randn(8, 2)
+        trainer(*batch)
+        eager_step(reference, theirs, *batch)
+    assert_close(model.state_dict(), reference.state_dict())
+    assert ours.param_groups[0]["step"] == 3
 
 
 def test_an_overflow_leaves_the_count():

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from poptorch_like.optim.masters import master_for
+
 BUCKET_SIZE = 10_000_000
 """Elements in one message."""
 
@@ -53,8 +55,7 @@ def _from_first(flat: Tensor) -> Tensor:
 
 def share_parameters(module: nn.Module) -> None:
     """Give every process rank 0's parameters, and amp's masters of them. Buffers stay."""
-    parameters, state = dict(module.named_parameters()), module.state_dict()
-    shapes = [(name, tuple(p.shape), p.dtype) for name, p in parameters.items()]
+    shapes = [(name, tuple(p.shape), p.dtype) for name, p in module.named_parameters()]
     everyones: list[Any] = [None] * world_size()
     distributed.all_gather_object(everyones, shapes)
     if others := [rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]]:
@@ -62,11 +63,8 @@ def share_parameters(module: nn.Module) -> None:
             f"The parameters of rank {others[0]} differ from rank 0's in name, shape or dtype. "
             "Build the same model in every process."
         )
-    # Under amp, the state dict is the way to the float32 masters of half parameters.
-    masters = [state[k] for k, p in parameters.items() if state.get(k, p).dtype != p.dtype]
-    in_buckets([*parameters.values(), *masters], _from_first)
-    if masters:
-        module.load_state_dict(state)
+    with_masters = (x for weight in module.parameters() for x in (weight, master_for(weight)))
+    in_buckets(dict.fromkeys(with_masters), _from_first)
 
 
 def gradients_of(module: nn.Module) -> list[Tensor]:
