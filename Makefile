@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
+BENCHMARK_ARGS ?=
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-gpu lint benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -15,6 +16,11 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
+# The doctor stops it if CUDA cannot start. The tests' oracle is float32 on the CPU, so TF32 is off.
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m poptorch_like doctor --device cuda
+	POPTORCH_DEVICES=cuda NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --ignore tests/compiler/kernels $(PYTEST_ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,7 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Times poptorch_like against its peers on the CPU, and writes JSON, Markdown and a chart."""
+"""Times poptorch_like against its peers on one device, and writes JSON, Markdown and a chart."""
 
 import argparse
 import json
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from benchmarks import fresh, report, speed
 from benchmarks.section import Job, Result, Section
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DEFAULTS, WORKLOADS
+from poptorch_like.runtime import cuda
 
 # In running order. A new section is a new entry; the first needs the caches still empty.
 SECTIONS = {
@@ -25,7 +26,10 @@ SECTIONS = {
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument(
+        "--device", choices=DEFAULTS, default="cpu", help="cuda adds large and bfloat16 workloads"
+    )
     parser.add_argument("--rounds", type=int, default=9, help="timed rounds (default: 9)")
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmark"), help="folder (default: %(default)s)"
@@ -33,6 +37,12 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.rounds < 2:
         parser.error("a spread needs at least 2 rounds")
+    if args.device == "cuda":
+        # float32 means the same for every contestant. Left alone, each has its own rule for TF32.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+        if problem := cuda.problem():
+            parser.error(f"cannot use cuda: {problem}")
+    args.workloads = args.workloads or DEFAULTS[args.device]
     return args
 
 
@@ -55,14 +65,14 @@ def main() -> int:
     results: dict[str, dict[str, Result]] = {key: {} for key in SECTIONS if key in args.sections}
     with tempfile.TemporaryDirectory() as scratch:
         for name in dict.fromkeys(args.workloads):
-            job = Job(name, args.rounds, Path(scratch, name))
+            job = Job(name, args.rounds, Path(scratch, name), args.device)
             job.scratch.mkdir()
             os.environ.update(job.caches)
             for key, by_workload in results.items():
                 by_workload[name] = _measured(key, SECTIONS[key], job)
-                data = {"machine": report.machine(), "results": results}
+                data = {"machine": report.machine(args.device), "results": results}
                 (args.out / "benchmark.json").write_text(json.dumps(data, indent=1) + "\n")
-    tables = report.markdown(results, SECTIONS)
+    tables = report.markdown(results, SECTIONS, args.device)
     (args.out / "benchmark.md").write_text(tables)
     report.chart(results, args.out / "benchmark.png")
     print(tables)

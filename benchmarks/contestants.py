@@ -1,4 +1,8 @@
-"""The ways to run a step. Each returns the call that is timed: a batch in, a result out."""
+"""The ways to run a step. Each returns the call that is timed: a batch in, a result out.
+
+The model and the batch lie on the device. The result comes to the host, so a step ends when the
+device's work does.
+"""
 
 from collections.abc import Callable
 
@@ -17,16 +21,17 @@ def adam(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
 
 
-def session(model: bytes) -> ort.InferenceSession:
+def session(model: bytes, provider: str = "cpu") -> ort.InferenceSession:
     """ONNX Runtime as it comes, on as many threads as torch."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(
+        model, options, providers=[f"{provider.upper()}ExecutionProvider"], enable_fallback=0
+    )
 
 
-def _on_cpu() -> poptorch.Options:
-    """The peers' tensors are there."""
-    return poptorch.Options().useDevices(["cpu"])
+def _beside(x: Tensor) -> poptorch.Options:
+    return poptorch.Options().useDevices([x.device.type])
 
 
 def _compiled(model: nn.Module) -> Callable[..., Tensor]:
@@ -36,7 +41,7 @@ def _compiled(model: nn.Module) -> Callable[..., Tensor]:
 
 
 def _train_ours(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Step:
-    trainer = poptorch.trainingModel(model, _on_cpu(), optimizer)
+    trainer = poptorch.trainingModel(model, _beside(batch[0]), optimizer)
     return lambda: trainer(*batch)
 
 
@@ -48,20 +53,20 @@ def _train_eager(
         loss = model(*batch)
         loss.backward()
         optimizer.step()
-        return loss.detach()
+        return loss.detach().cpu()
 
     return step
 
 
 def _infer_ours(net: nn.Module, x: Tensor) -> Step:
-    scorer = poptorch.inferenceModel(net, _on_cpu())
+    scorer = poptorch.inferenceModel(net, _beside(x))
     return lambda: scorer(x)
 
 
 def _infer_eager(net: Callable[..., Tensor], x: Tensor) -> Step:
     def step() -> Tensor:
         with torch.inference_mode():
-            return net(x)
+            return net(x).cpu()
 
     return step
 
@@ -69,7 +74,8 @@ def _infer_eager(net: Callable[..., Tensor], x: Tensor) -> Step:
 def _infer_exported(net: nn.Module, x: Tensor) -> Step:
     program = torch.onnx.export(net, (x,), input_names=["x"], verbose=False)
     assert program is not None
-    runner, feed = session(program.model_proto.SerializeToString()), {"x": x.numpy()}
+    runner = session(program.model_proto.SerializeToString(), x.device.type)
+    feed = {"x": x.numpy() if x.is_cpu else ort.OrtValue.from_dlpack(x)}
     return lambda: torch.from_numpy(runner.run(None, feed)[0])
 
 

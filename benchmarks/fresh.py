@@ -16,8 +16,9 @@ _SCALES = (1, 10)
 
 
 def _probe(job: Job, contestant: str, scale: int = 1, steps: int = 1) -> Result:
+    arguments = (job.name, job.device, contestant, str(scale), str(steps))
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.probe", job.name, contestant, str(scale), str(steps)],
+        [sys.executable, "-m", "benchmarks.probe", *arguments],
         env=os.environ | job.caches | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
         cwd=Path(__file__).parent.parent,
         capture_output=True,
@@ -45,8 +46,9 @@ def _first_step_row(result: Result) -> dict[str, str]:
 
 
 def _memory(job: Job) -> Result:
-    # Nothing is timed, so two may run at once. The second step is the first with moments.
-    with ThreadPoolExecutor(2) as pool:
+    # Nothing is timed, so two may run at once, except on a GPU, whose memory is counted whole.
+    # The second step is the first with moments.
+    with ThreadPoolExecutor(2 if job.device == "cpu" else 1) as pool:
         probes = {
             f"{contestant}, {scale}x batch": pool.submit(_probe, job, contestant, scale, steps=2)
             for scale in _SCALES

@@ -16,9 +16,10 @@ product (float[n, n] a, float[n, n] b) => (float[n, n] c) {c = MatMul(a, b)}"""
 
 
 def flops(step: Callable[[], object]) -> int:
-    """Of an eager step. The counter cannot see into fused attention or oneDNN's LSTM."""
+    """Of an eager step. The counter cannot see into fused attention or a library's LSTM."""
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch.backends.cudnn.flags(enabled=False),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
     ):
@@ -26,16 +27,21 @@ def flops(step: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
+def _product(a: torch.Tensor, b: torch.Tensor) -> float:
+    """Reading an element waits for the device."""
+    return torch.mm(a, b)[0, 0].item()
+
+
 @functools.cache
-def matmul_rate() -> float:
-    """FLOP/s in float32: the best round of torch or ONNX Runtime, on square matrices."""
+def matmul_rate(device: str = "cpu", dtype: torch.dtype = torch.float32) -> float:
+    """FLOP/s on square matrices: torch's best round, or ONNX Runtime's in float32 on the CPU."""
     runner = session(onnx.parser.parse_model(_MATMUL).SerializeToString())
     rates = []
-    for size in (512, 1024, 2048):
-        a, b = torch.randn(2, size, size)
-        products: dict[str, Callable[[], object]] = {
-            "torch": functools.partial(torch.mm, a, b),
-            "onnxruntime": functools.partial(runner.run, None, {"a": a.numpy(), "b": b.numpy()}),
-        }
+    for size in (512, 1024, 2048) if device == "cpu" else (4096, 8192):
+        a, b = torch.randn(2, size, size, dtype=dtype, device=device)
+        products: dict[str, Callable[[], object]] = {"torch": functools.partial(_product, a, b)}
+        if (device, dtype) == ("cpu", torch.float32):
+            feed = {"a": a.numpy(), "b": b.numpy()}
+            products["onnxruntime"] = functools.partial(runner.run, None, feed)
         rates += [2 * size**3 / min(times) for times in race(products, rounds=4).values()]
     return max(rates)

@@ -4,8 +4,10 @@ import json
 import re
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from benchmarks.contestants import TRAINERS, adam
@@ -19,10 +21,17 @@ def _memory(field: str) -> int | None:
     return int(found[1]) * 1024 if found else None
 
 
-def main(name: str, contestant: str, scale: str, steps: str) -> None:
+def _gpu_memory() -> int:
+    """In use on the whole GPU. Both allocators keep what they once needed, so this is a peak."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def main(name: str, device: str, contestant: str, scale: str, steps: str) -> None:
     adam(nn.Linear(1, 1))  # The first optimizer imports more of torch.
-    imports = _memory("VmRSS")
-    model, batch = WORKLOADS[name].model(), WORKLOADS[name].batch(int(scale))
+    imports = _memory("VmRSS") if device == "cpu" else _gpu_memory()
+    workload = replace(WORKLOADS[name], device=device)
+    model, batch = workload.model(), workload.batch(int(scale))
     optimizer = adam(model)
     start = time.perf_counter()
     step = TRAINERS[contestant](model, optimizer, batch)
@@ -30,7 +39,7 @@ def main(name: str, contestant: str, scale: str, steps: str) -> None:
     seconds = time.perf_counter() - start
     for _ in range(int(steps) - 1):
         step()
-    peak = _memory("VmHWM")
+    peak = _memory("VmHWM") if device == "cpu" else _gpu_memory()
     print(json.dumps({"seconds": seconds, "bytes": peak - imports if peak and imports else None}))
 
 

@@ -15,11 +15,12 @@ Results = Mapping[str, Mapping[str, Result]]
 """By section, then by workload. A result that has an `error` has nothing else."""
 
 
-def machine() -> dict[str, str | int]:
+def machine(device: str) -> dict[str, str | int]:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
         "processor": named[1] if named else platform.machine(),
+        **({"gpu": torch.cuda.get_device_name()} if device == "cuda" else {}),
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -27,8 +28,8 @@ def machine() -> dict[str, str | int]:
     }
 
 
-def markdown(results: Results, sections: Mapping[str, Section]) -> str:
-    parts = [", ".join(f"{key}: {value}" for key, value in machine().items())]
+def markdown(results: Results, sections: Mapping[str, Section], device: str) -> str:
+    parts = [", ".join(f"{key}: {value}" for key, value in machine(device).items())]
     for key, by_workload in results.items():
         rows = [
             {"Workload": f"`{name}`"} | ({} if "error" in result else sections[key].row(result))

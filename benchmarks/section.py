@@ -1,6 +1,7 @@
 """What a part of the benchmark is given, and what it provides."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ class Job(NamedTuple):
     rounds: int
     scratch: Path
     """A folder that starts empty, shared by this workload's sections."""
+    device: str = "cpu"
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.name]
+        return replace(WORKLOADS[self.name], device=self.device)
 
     @property
     def caches(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import functools
 import statistics
 from collections.abc import Callable, Mapping
 
+import torch
 from torch.testing import assert_close
 
 from benchmarks import limit
@@ -13,6 +14,8 @@ from benchmarks.timing import race
 
 _CHECKED_STEPS = 2
 """Enough to see an update. After more, Adam has amplified the rounding of gradients near zero."""
+_TOLERANCES = {torch.float32: (1e-3, 1e-4), torch.bfloat16: (3e-2, 1e-1)}
+"""Relative, and absolute for scores. bfloat16 has 8 bits, and contestants round at other places."""
 
 
 def _training(job: Job) -> Result:
@@ -22,7 +25,7 @@ def _training(job: Job) -> Result:
 
     ours, eager = trainer(OURS, dropout=0), trainer(EAGER, dropout=0)
     for _ in range(_CHECKED_STEPS):
-        assert_close(ours(), eager(), rtol=1e-3, atol=0)
+        assert_close(ours(), eager(), rtol=_TOLERANCES[job.workload.dtype][0], atol=0)
     return _compare({name: functools.partial(trainer, name) for name in TRAINERS}, eager, job)
 
 
@@ -32,7 +35,8 @@ def _inference(job: Job) -> Result:
 
     def scorer(name: str) -> Step:
         step = SCORERS[name](job.workload.model().net.eval(), x)
-        assert_close(step(), net(x), rtol=1e-3, atol=1e-4)
+        rtol, atol = _TOLERANCES[job.workload.dtype]
+        assert_close(step(), net(x).cpu(), rtol=rtol, atol=atol)
         return step
 
     makers = {name: functools.partial(scorer, name) for name in SCORERS}
@@ -56,7 +60,7 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
     peer = min(medians.keys() - {OURS}, key=medians.__getitem__)
     ratios = [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=True)]
     low, middle, high = statistics.quantiles(ratios, method="inclusive")
-    flops, rate = limit.flops(eager), limit.matmul_rate()
+    flops, rate = limit.flops(eager), limit.matmul_rate(job.device, job.workload.dtype)
     return {
         "seconds": {name: medians.get(name) for name in makers},
         "failures": failures,

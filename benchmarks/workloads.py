@@ -1,7 +1,7 @@
 """The models that are timed. They are samples of kinds: nothing in the library knows them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -53,12 +53,12 @@ class Residual(nn.Module):
         return functional.relu(self.second(functional.relu(self.first(x))) + self.skip(x))
 
 
-def resnet20() -> nn.Module:
-    widths = [16] * 4 + [32] * 3 + [64] * 3
+def resnet20(width: int = 16) -> nn.Module:
+    widths = [width] * 4 + [2 * width] * 3 + [4 * width] * 3
     return nn.Sequential(
-        *(_normed_conv(3, 16, 3, 1), nn.ReLU()),
+        *(_normed_conv(3, width, 3, 1), nn.ReLU()),
         *map(Residual, widths, widths[1:]),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10)),
     )
 
 
@@ -87,20 +87,24 @@ class Workload:
     """Builds the network, given the dropout rate."""
     shape: tuple[int, ...]
     tokens: bool = False
+    dtype: torch.dtype = torch.float32
+    device: str = "cpu"
 
     def model(self, dropout: float = 0.1) -> WithLoss:
         torch.manual_seed(0)
-        return WithLoss(self.net(dropout))
+        return WithLoss(self.net(dropout)).to(self.device, self.dtype)
 
     def batch(self, scale: int = 1) -> tuple[Tensor, Tensor]:
         torch.manual_seed(1)
         shape = (self.shape[0] * scale, *self.shape[1:])
         if self.tokens:
-            return torch.randint(VOCABULARY, shape), torch.randint(VOCABULARY, shape)
-        return torch.randn(shape), torch.randint(10, shape[:1])
+            x, labels = torch.randint(VOCABULARY, shape), torch.randint(VOCABULARY, shape)
+        else:
+            x, labels = torch.randn(shape).to(self.dtype), torch.randint(10, shape[:1])
+        return x.to(self.device), labels.to(self.device)
 
 
-WORKLOADS = {
+SMALL = {
     "mlp-tiny": Workload(lambda _: mlp(64, 64, 64, 10), (16, 64)),
     "mlp": Workload(lambda _: mlp(784, 512, 256, 10), (64, 784)),
     "cnn": Workload(lambda _: cnn(), (32, 1, 28, 28)),
@@ -109,3 +113,15 @@ WORKLOADS = {
     "transformer-small": Workload(lambda p: transformer(2, 64, p), (8, 32), tokens=True),
     "transformer": Workload(lambda p: transformer(4, 256, p), (8, 128), tokens=True),
 }
+LARGE = {
+    "mlp-large": Workload(lambda _: mlp(4096, 4096, 4096, 10), (1024, 4096)),
+    "resnet-large": Workload(lambda _: resnet20(64), (128, 3, 32, 32)),
+    "transformer-large": Workload(lambda p: transformer(12, 768, p), (16, 256), tokens=True),
+}
+HALF = {
+    f"{name}-bf16": replace(workload, dtype=torch.bfloat16)
+    for name, workload in {"transformer-small": SMALL["transformer-small"], **LARGE}.items()
+}
+WORKLOADS = SMALL | LARGE | HALF
+DEFAULTS = {"cpu": list(SMALL), "cuda": list(WORKLOADS)}
+"""What each device runs unless workloads are named."""
