@@ -8,6 +8,7 @@ import onnx
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import Executable, Place, Result, Role
+from poptorch_like.compiler.records import FormatError
 from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.stored_graph import require_standard, with_own_outputs
 from poptorch_like.compiler.tune import standard_form
@@ -23,6 +24,8 @@ def export_step(
     executable: Executable, iterations: int, provider: str
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """The model and the manifest of the first of the `iterations` in a call."""
+    if executable.host_steps:
+        raise FormatError("the model runs Python on the host, which ONNX cannot hold")
     step = _Step(executable, iterations)
     graph = _lowered(step.g.finish(step.outputs), provider)
     data = {name: graph.inputs.get(name, value) for name, value in step.data.items()}

@@ -79,8 +79,22 @@ class Writer:
     def add(self, node: Node) -> None:
         if node.op == "Constant":
             self._initialize(self.names[node.output], constant_of(node))
+        elif node.op == "Expand" and node.output.dtype == torch.bfloat16:
+            self._expand_in_float(node)
         else:
-            self._write(node)
+            self.write(node)
+
+    def _expand_in_float(self, node: Node) -> None:
+        """It has no kernel, and the builder would move a pass's casts off it."""
+        source, result = self.names[node.inputs[0]], self.names[node.output]
+        wide, expanded = f"{result}.wide", f"{result}.expanded"
+        self._proto.node.extend(
+            [
+                helper.make_node("Cast", [source], [wide], to=TensorProto.FLOAT),
+                helper.make_node("Expand", [wide, self._literal(node.output.shape)], [expanded]),
+                helper.make_node("Cast", [expanded], [result], to=TensorProto.BFLOAT16),
+            ]
+        )
 
     def _initialize(self, name: str, tensor: torch.Tensor) -> None:
         self._proto.initializer.append(tensor_proto(name, tensor))
@@ -91,7 +105,7 @@ class Writer:
             self._initialize(name, torch.tensor(numbers, dtype=dtype))
         return self._literals[numbers, dtype]
 
-    def _write(self, node: Node) -> None:
+    def write(self, node: Node) -> None:
         domain, _, op = node.op.rpartition("::")
         inputs = [self.names[value] for value in node.inputs]
         attrs, out = dict(node.attrs), node.output

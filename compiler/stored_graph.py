@@ -58,7 +58,7 @@ class _StoringWriter(Writer):
             proto.attribute.extend(_numbers(node, name) for name in node.attrs)
             self.domains[DOMAIN] = 1
         else:
-            super().add(node)
+            self.write(node)
             if "::" in node.op:
                 nodes[-1].metadata_props.add(key="verbatim", value="1")
             else:

@@ -66,6 +66,7 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
     with clean_slate(), contextlib.ExitStack() as undo:
         inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
         weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
+        _refuse_shared_statistics(subject.root, settings)
         calls = Calls(recorder, weights, settings)
         try:
             with _recording(calls):
@@ -77,6 +78,16 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
             raise
     trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
     return Capture(trace, subject.inputs, weights.kinds, structure, weights.outside, missing)
+
+
+def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
+    replicas = settings.replication_factor * settings.parallel.processes
+    if replicas > 1 and any(isinstance(m, nn.SyncBatchNorm) and m.training for m in root.modules()):
+        raise Error(
+            f"A compiled SyncBatchNorm cannot share its statistics among {replicas} replicas.",
+            fix="Use BatchNorm for statistics per replica, GroupNorm, or one replica with a "
+            "larger batch.",
+        )
 
 
 def _run(

@@ -63,6 +63,7 @@ class PoplarExecutor:
             if optimizer is None:
                 optimizer = torch.optim.SGD(self._model.root.parameters(), lr=0.01)
             link = LinkedOptimizer(optimizer, options.relax_optimizer_checks)
+            link.refuse_second_scaler(options.Training.automatic_loss_scaling)
         self._state = LiveState(self._model, link)
         self._seed: int | None = None
         self._variants: dict[tuple[CallShape, int, int], Variant] = {}
@@ -162,7 +163,8 @@ class PoplarExecutor:
         settings, latest = self._settings, self._latest
         if latest is None or arguments.divides(shape, settings.pieces):
             return False
-        if settings.output_mode != OutputMode.All or shape.nests != latest.shape.nests:
+        regrouped = settings.output_mode != OutputMode.All or settings.parallel.input_group_size > 1
+        if regrouped or shape.nests != latest.shape.nests:
             return False
         pairs = zip(shape.tensors, latest.shape.tensors, strict=True)
         rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
@@ -358,14 +360,11 @@ class PoplarExecutor:
             self._adopt(saved)
 
     def _adopt(self, saved: saving.SavedFile) -> None:
-        with self._lock:
-            survey = self._prepare()
-            variant = saved.variant(self._settings, self._offline)
-            self._latest = self._variants[variant.shape, survey.layout, self._settings.pieces] = (
-                variant
-            )
-            if self.options.connection_type == ConnectionType.Always:
-                variant.attach(self._state, survey)
+        survey = self._prepare()
+        variant = saved.variant(self._settings, self._offline)
+        if self.options.connection_type == ConnectionType.Always:
+            variant.attach(self._state, survey)
+        self._variants[variant.shape, survey.layout, self._settings.pieces] = self._latest = variant
 
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""

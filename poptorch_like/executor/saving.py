@@ -65,6 +65,8 @@ def save(
     tensors.pop(names.RANDOM, None)
     tensors |= {names.RANDOM: state.random} if with_random else {}
     with exchange.writing(path):
+        if variant.portable.host_steps:
+            raise FormatError("the model runs Python on the host, which a file cannot hold")
         executable, members = stored.store(variant.portable, "programs", _without_folders)
         shape = variant.shape
         manifest = {
@@ -176,12 +178,25 @@ class SavedFile:
             result = read_nest(self.manifest["result"])
         devices = target_devices(settings, offline)
         compiled = fitted(self.executable, settings, devices)
+        with self._reading():
+            _check_inputs(compiled.placed, self.inputs)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
         return Variant(shape, *compiled, result, devices, seconds, Outside({}, []), [], provenance)
 
 
+def _check_inputs(executable: Executable, given: Mapping[str, TensorType]) -> None:
+    """A batch is copied into its slot byte for byte."""
+    for name, (path, kind) in zip(executable.inputs, given.items(), strict=True):
+        slot = executable.slots[name]
+        if (kind.dtype, kind.nbytes) != (slot.type.dtype, slot.rows * slot.type.nbytes):
+            raise FormatError(f"the input {path:.200} does not fit its slot")
+
+
 def _check_bindings(executable: Executable) -> None:
     """Ports are bound by address, so each must be as large as its slot."""
+    for name, slot in executable.slots.items():
+        if not 0 < slot.rows <= len(executable.schedule):
+            raise FormatError(f"{name:.200} has {slot.rows} rows, which its schedule cannot use")
     for task in executable.schedule:
         program = executable.programs[task.program]
         for port, value in (*program.inputs.items(), *program.outputs.items()):

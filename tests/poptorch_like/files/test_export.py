@@ -75,6 +75,13 @@ def test_an_inference_export_keeps_unused_and_returned_inputs(tmp_path):
     assert not any(json.loads((tmp_path / "manifest.json").read_text())["state"].values())
 
 
+def test_a_bfloat16_expand_is_written_in_a_form_that_runs(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    x = torch.randn(3)
+    expanded = poptorch.inferenceModel(lambda x: x.bfloat16().expand(2, 3))(x)
+    assert_close(expanded, x.bfloat16().expand(2, 3))
+
+
 def test_a_bad_label_sets_the_fault_and_holds_the_weights(tmp_path):
     trainer = poptorch.trainingModel(Loss(nn.Linear(4, 3), nn.functional.cross_entropy))
     x, before = torch.randn(2, 4), copy.deepcopy(trainer.state_dict())
@@ -166,3 +173,9 @@ def test_the_example_trains_without_torch_to_the_same_weights(tmp_path, monkeypa
     difference, accuracy = re.findall(r": ([\d.e+-]+)", capsys.readouterr().out)
     assert float(difference) < 1e-3
     assert float(accuracy) > 93
+
+
+def test_torchs_sync_batch_norm_is_refused_among_replicas():
+    options = poptorch.Options().replicationFactor(2)
+    with pytest.raises(poptorch.Error, match="SyncBatchNorm cannot share"):
+        poptorch.inferenceModel(nn.SyncBatchNorm(4), options)(torch.randn(4, 4))

@@ -307,6 +307,8 @@ UNKNOWN = {
     "format 2": lambda manifest, _: manifest.update(format=2),
     "not a saved executable": lambda manifest, _: manifest.clear(),
     "teleports": lambda manifest, _: manifest["executable"].update(teleports=1),
+    "10000000000 rows": lambda m, _: m["executable"]["slots"]["input/0"].update(rows=10**10),
+    "does not fit its slot": lambda m, _: m["inputs"]["inputs[0]"].update(shape=[1]),
     "poptorch_like::Later": edit_node("Mul", later_composite),
     "attribute perm": edit_node("Transpose", text_for_numbers),
     "malformed": edit_node("MatMul", lambda node: node.input.reverse()),
