@@ -1,4 +1,4 @@
-"""The cache key: a digest for each thing that changes an executable, under the name of the thing."""
+"""The cache key: a named digest for each thing that changes an executable."""
 
 import dataclasses
 import functools

@@ -192,7 +192,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     if not is_composite and (node.domain or not onnx.defs.has(op)):
         name = f"{node.domain}::{op}" if node.domain else op
         raise FormatError(f"it uses the operator {name:.100}, which this release does not know")
-    schema = {} if is_composite else onnx.defs.get_schema(op, OPSET).attributes
+    schema: dict[str, Any] = {} if is_composite else onnx.defs.get_schema(op, OPSET).attributes
     attrs = {}
     for attribute in node.attribute:
         if is_composite:

@@ -1,4 +1,4 @@
-"""Step 1, with torch: write the digits model's training step, its state and its data to a folder."""
+"""Step 1, with torch: write the digits model's training step, state and data to a folder."""
 
 import sys
 from pathlib import Path

@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _lines(saved: SavedFile) -> Iterator[str]:
     executable = saved.executable
-    yield f"{saved.path}: {'training' if saved.training else 'inference'} executable, format {FORMAT}"
+    kind = "training" if saved.training else "inference"
+    yield f"{saved.path}: {kind} executable, format {FORMAT}"
     yield f"Versions: {', '.join(f'{name} {number}' for name, number in saved.versions.items())}"
     yield f"Model: {'pickled; load() it only if you trust it' if saved.has_model else 'none'}"
     yield "Inputs:"

@@ -147,7 +147,7 @@ class SavedFile:
         if not self.has_model:
             raise InvalidFileError(
                 f"Invalid file {self.path}: it holds no model.",
-                fix="Wrap the model yourself and call loadExecutable, or save with export_model=True.",
+                fix="Wrap the model and call loadExecutable, or save with export_model=True.",
             )
         try:
             return pickling.loads(self._members[_PICKLE], tensors)

@@ -138,6 +138,9 @@ def test_the_committed_files_of_format_1_open_and_train_as_eager(tmp_path):
     assert_close(run_export(FIXTURES, batches, tmp_path / "trained"), expected)
     poptorch.trainingModel(twin, None, sgd(twin.parameters())).importState(tmp_path / "trained")
     assert_close(twin.state_dict(), reference.state_dict())
+    bare = poptorch.trainingModel(twin, None, sgd(twin.parameters()))
+    bare.loadExecutable(FIXTURES)
+    assert_close(bare(*batches[0]), reference(*batches[0]))
 
 
 def test_the_environment_asks_for_the_model_at_compile(tmp_path, monkeypatch):
