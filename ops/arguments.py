@@ -1,11 +1,13 @@
 """What the `poptorch.*` ops share: checks of their arguments, and portability notes."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from poptorch_like.ops import context
+from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 
@@ -22,6 +24,12 @@ def require_tensors(name: str, *values: object) -> None:
     for value in values:
         if not isinstance(value, torch.Tensor):
             raise misuse(f"{name} must take a torch.Tensor, got {type(value).__name__}.")
+
+
+def require_alike(rule: str, first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> None:
+    one, other = (", ".join(str(TensorType.of(x)) for x in each) for each in (first, second))
+    if one != other:
+        raise misuse(f"{rule}, in number, shape and dtype: got ({one}) and ({other}).")
 
 
 def listed(results: Any) -> list[Any]:

@@ -12,9 +12,8 @@ from onnx import helper, version_converter
 from torch import Tensor
 
 from poptorch_like.ops import context
-from poptorch_like.ops.arguments import listed, misuse, require_tensors
+from poptorch_like.ops.arguments import listed, misuse, require_alike, require_tensors
 from poptorch_like.ops.aten.foreign import ONNX_MODEL, session_of
-from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import F
 from poptorch_like.options.errors import Error
 from poptorch_like.options.libraries import LIBRARIES
@@ -84,12 +83,7 @@ def custom_op(
             return [torch.zeros_like(example) for example in examples]
         results = list(_WithoutGradient.apply(label, model.SerializeToString().hex(), *inputs))
     require_tensors(f"The result of {label}", *results)
-    found, wanted = ([str(TensorType.of(x)) for x in each] for each in (results, examples))
-    if found != wanted:
-        raise misuse(
-            f"{label} gives {', '.join(found)}, but example_outputs has {', '.join(wanted)}.",
-            "Pass examples of the results' shapes and dtypes.",
-        )
+    require_alike(f"The results of {label} must be like its example_outputs", results, examples)
     return results
 
 

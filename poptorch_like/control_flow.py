@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch_like.compiler.capture.branches import trace_branch
+from poptorch_like.compiler.capture.branches import trace_choice
 from poptorch_like.ops import context
 from poptorch_like.ops.arguments import (
     listed,
     misuse,
     note_portability,
+    require_alike,
     require_tensors,
     traced_settings,
 )
-from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.group import checked, require
 
 Body = Callable[..., Any]
@@ -32,7 +32,7 @@ def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
     values = list(inputs)
     for _ in range(count):
         values = _call("for_loop", body, values)
-        _require_alike("for_loop's body must return tensors like its inputs", values, inputs)
+        require_alike("for_loop's body must return tensors like its inputs", values, inputs)
     return [value.clone() for value in values]
 
 
@@ -56,11 +56,11 @@ def cond(
     if known is not None:
         body, inputs = (then_body, then_inps) if known else (else_body, else_inps)
         return _call("cond", body, inputs)
-    taken = condition.reshape(()) != 0
-    first = trace_branch(taken, lambda: _call("cond", then_body, then_inps))
-    second = trace_branch(~taken, lambda: _call("cond", else_body, else_inps))
-    _require_alike("cond's bodies must return matching tensors", first, second)
-    return [torch.where(taken, a, b) for a, b in zip(first, second, strict=True)]
+    return trace_choice(
+        condition.reshape(()) != 0,
+        lambda: _call("cond", then_body, then_inps),
+        lambda: _call("cond", else_body, else_inps),
+    )
 
 
 def _known_truth(condition: Tensor) -> bool | None:
@@ -83,12 +83,6 @@ def _require_list(name: str, inputs: object) -> None:
         raise ValueError(
             f"{name} must be a list of tensors, got {type(inputs)} (Object is not list)"
         )
-
-
-def _require_alike(rule: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
-    one, other = (", ".join(str(TensorType.of(x)) for x in each) for each in (first, second))
-    if one != other:
-        raise misuse(f"{rule}, in number, shape and dtype: got ({one}) and ({other}).")
 
 
 def _note_training(name: str) -> None:

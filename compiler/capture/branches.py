@@ -1,4 +1,4 @@
-"""Traces one branch of `cond`. Both always run, so the one not taken must leave no mark.
+"""Traces the branches of `cond`. Both always run, so the one not taken must leave no mark.
 
 Its checks do not fire, its writes to older tensors are undone, and its gradients are zero even
 where it computed NaN.
@@ -13,13 +13,35 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from poptorch_like.compiler.capture import internals, schemas
+from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.recorder import map_tensors
-from poptorch_like.ops.arguments import misuse
+from poptorch_like.ops import context
+from poptorch_like.ops.arguments import misuse, require_alike
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
 from poptorch_like.ops.registry import aten
 
 
-def trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor]:
+def trace_choice(
+    taken: Tensor, then: Callable[[], list[Tensor]], otherwise: Callable[[], list[Tensor]]
+) -> list[Tensor]:
+    """The results of `then` if the scalar `taken` is true, else those of `otherwise`."""
+    trace = context.running()
+    assert isinstance(trace, Calls)
+    earlier = len(trace.marks)
+    first, second = _trace_branch(taken, then), _trace_branch(~taken, otherwise)
+    require_alike("cond's bodies must return matching tensors", first, second)
+    # A branch's loss counts only through the result, or it would train when it is not taken.
+    marks = trace.marks[earlier:]
+    del trace.marks[earlier:]
+    results = []
+    for pair in zip(first, second, strict=True):
+        results.append(torch.where(taken, *pair))
+        if own := [mark for mark in marks if mark.node in map(trace.recorder.node, pair)]:
+            trace.mark_loss(results[-1], explicit=any(mark.explicit for mark in own))
+    return results
+
+
+def _trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor]:
     """`body()`, whose effects count only if the scalar `taken` is true."""
     start = internals.forward_number()
     ENTER_BRANCH()
@@ -42,7 +64,7 @@ def _guarded_assignments(taken: Tensor) -> RemovableHandle:
     """Until the handle is removed, `module.buffer = value` acts only if the branch is taken."""
     thread = threading.get_ident()
 
-    def guard(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
+    def guard(module: nn.Module, name: str, new: Tensor | None) -> Any:
         old = getattr(module, name, None)
         if threading.get_ident() != thread or new is None or old is None or new is old:
             return None

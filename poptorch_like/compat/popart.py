@@ -28,7 +28,7 @@ _MEMBERS = {
     "VirtualGraphMode": "Off Manual Auto ExecutionPhases",
 }
 for _name, _members in _MEMBERS.items():
-    globals()[_name] = IntEnum(_name, _members, start=0, module=__name__)  # type: ignore[misc]
+    globals()[_name] = IntEnum(_name, _members, start=0, module=__name__)
 
 
 def __getattr__(name: str) -> Any:

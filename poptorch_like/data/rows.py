@@ -25,7 +25,8 @@ class TensorRows(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Tensor]:
         dataset = self._dataset
         while type(dataset) is Subset:
-            dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
+            indices = list(map(dataset.indices.__getitem__, indices))
+            dataset = dataset.dataset
         places = np.asarray(indices)
         return [_take(tensor, places) for tensor in dataset.tensors]
 

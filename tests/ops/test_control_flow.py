@@ -89,6 +89,15 @@ def test_the_branch_not_taken_leaves_no_mark(fusion, monkeypatch):
     assert trainer(YES, -x, index, y)[1].isnan()
 
 
+def test_only_the_chosen_branchs_loss_trains():
+    def criterion(y, target):
+        losses = nn.functional.mse_loss, nn.functional.l1_loss
+        return cond(target.sum() > 0, losses[0], [y, target], losses[1], [y, target])[0]
+
+    x = torch.rand(2, 3)
+    assert_trains_as_eager(Loss(nn.Linear(3, 3), criterion), [(x, x), (x, -x)])
+
+
 def test_a_value_cached_in_a_branch_keeps_its_gradient():
     class Cached(nn.Linear):
         def forward(self, choice, x):
