@@ -1,30 +1,43 @@
-"""Runs every example, but those that have a test of their own elsewhere."""
+"""Runs every example at a small size, but those that have a test of their own."""
 
 import re
 import runpy
+import struct
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-ROOT = Path(__file__).parent.parent
-OTHER_TESTS = "".join(
-    path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py") if path != Path(__file__)
-)
-EXAMPLES = sorted(
-    path.name for path in ROOT.glob("examples/*.py") if f'"{path.name}"' not in OTHER_TESTS
-)
-SMALL_SIZES = {}
-"""The arguments that make an example quick, where its defaults are not."""
+FOLDER = Path(__file__).parent.parent / "examples"
+TESTED_ELSEWHERE = {"digits.py", "finetune_gpt2.py", "finetune_text.py"}
+EXAMPLES = sorted({path.name for path in FOLDER.glob("*.py")} - TESTED_ELSEWHERE)
+SMALL_SIZES = {
+    "fashion_mnist.py": "--data . --epochs 1",
+    "mixed_precision.py": "--epochs 1",
+    "recipes.py": "--data . --epochs 1",
+}
 LEARNERS = {"config_file.py", "custom_op.py"}
 LAST_WORDS = {"control_flow.py": "From 0: 1 2 3\nFrom 1: 2 3 4\nFrom 2: 0 0 0\n"}
+
+
+def write_noise_as_fashion_mnist():
+    for split, count in (("train", 640), ("t10k", 100)):
+        for name, shape, top in (("images", (count, 28, 28), 256), ("labels", (count,), 10)):
+            header = struct.pack(f">4B{len(shape)}I", 0, 0, 8, len(shape), *shape)
+            data = torch.randint(top, shape, dtype=torch.uint8).numpy().tobytes()
+            Path(f"{split}-{name}-idx{len(shape)}-ubyte").write_bytes(header + data)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr(sys, "argv", [name, *SMALL_SIZES.get(name, "").split()])
-    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    # Building kernels would take longer than these few steps.
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    write_noise_as_fashion_mnist()
+    runpy.run_path(str(FOLDER / name), run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.endswith(LAST_WORDS.get(name, "\n"))
     assert not re.search(r"\bnan\b", printed)
