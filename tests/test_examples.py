@@ -10,11 +10,10 @@ import pytest
 import torch
 
 FOLDER = Path(__file__).parent.parent / "examples"
-TESTED_ELSEWHERE = {"digits.py", "finetune_gpt2.py", "finetune_text.py"}
+TESTED_ELSEWHERE = {"digits.py", "finetune_gpt2.py", "finetune_text.py", "mixed_precision.py"}
 EXAMPLES = sorted({path.name for path in FOLDER.glob("*.py")} - TESTED_ELSEWHERE)
 SMALL_SIZES = {
     "fashion_mnist.py": "--data . --epochs 1",
-    "mixed_precision.py": "--epochs 1",
     "recipes.py": "--data . --epochs 1",
 }
 LEARNERS = {"config_file.py", "custom_op.py"}
