@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import CommGroupType, Liveness, MeanReductionStrategy, OutputMode, ReductionType
+from tests.oracle import Loss
 
 WIDTH, WORDS, ROWS = 6, 9, 4
 
@@ -126,3 +127,51 @@ def test_bad_data_in_any_stage_or_lane_stops_the_whole_update(piece):
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     trainer(*batch)
     assert not torch.equal(model.embedding.weight, before["embedding.weight"])
+
+
+def test_loss_scaling_spans_the_stages_and_the_lanes():
+    def trained(devices):
+        torch.manual_seed(0)
+        model = Loss(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)))
+        poptorch.BeginBlock(model.net[2], ipu_id=1)
+        options = poptorch.Options().replicationFactor(3).useDevices(devices)
+        options.Training.gradientAccumulation(3).setAutomaticLossScaling(True)
+        optimizer = poptorch.optim.Adam(
+            model.parameters(), max_grad_norm=0.1, accum_type=torch.float32
+        )
+        trainer = poptorch.trainingModel(model, options, optimizer)
+        batches = torch.randn(3, 2, 9, 3)
+        # Tanh saturates, so that only the first stage's gradient is not finite.
+        batches[1, 0, 4, 0] = torch.inf
+        history = []
+        for batch in batches:
+            trainer(*batch)
+            history.append(copy.deepcopy(model.state_dict()))
+        return history
+
+    history = trained([f"cpu:{i}" for i in range(4)])
+    assert_close(history[1], history[0], rtol=0, atol=0)
+    assert_close(history, trained(["cpu"]))
+
+
+def test_the_cache_keeps_stages_and_checkpoints_apart(tmp_path):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x).sin().sin()
+            return self[1]((poptorch.recomputationCheckpoint(x) if self.keeps else x).sin())
+
+    def run(ipu, keeps):
+        torch.manual_seed(0)
+        model = Loss(Net(nn.Linear(3, 3), poptorch.BeginBlock(nn.Linear(3, 3), ipu_id=ipu)))
+        model.net.keeps = keeps
+        options = poptorch.Options().enableExecutableCaching(tmp_path)
+        options.useDevices(["cpu:0", "cpu:1"]).Training.gradientAccumulation(3)
+        trainer = poptorch.trainingModel(model, options)
+        trainer(*torch.randn(2, 3, 3))
+        return model.state_dict(), trainer.summary()
+
+    cases = [(0, False), (1, False), (1, True), (1, True)]
+    weights, summaries = zip(*(run(*case) for case in cases), strict=True)
+    assert_close(weights, weights[:1] * 4)
+    assert ["Cache: hit" in summary for summary in summaries] == [False, False, False, True]
+    assert "Stage 1" in summaries[-1]
