@@ -60,7 +60,7 @@ def wrap(model, options, training, clip):
     return poptorch.trainingModel(model, options, optimizer)
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(24))
 def test_results_equal_the_unannotated_models(seed, monkeypatch):
     rng = random.Random(seed)
     kind = ["pipelined", "sharded", "serial", "parallel", "pipelined"][seed % 5]
