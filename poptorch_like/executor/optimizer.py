@@ -102,6 +102,12 @@ class LinkedOptimizer:
                         optimizer.state[weight] = dict(old.state[weight])
             if STATE_KEY in old.state:
                 optimizer.state[STATE_KEY] = optimizer.state[STATE_KEY] or old.state[STATE_KEY]
+            if mixed_step_of(old) and not mixed_step_of(optimizer):
+                warn(
+                    "The new optimizer did not go through amp.initialize, so training goes on "
+                    "without amp's loss scale and master weights. Change the old one's "
+                    "param_groups instead."
+                )
             if type(optimizer) is not type(old):
                 self._seen |= self._attributes()
         for owner, name in sorted(self._attributes() - self._seen):

@@ -17,16 +17,18 @@ _KEY = "float32_moments"
 
 def keep(optimizer: torch.optim.Optimizer) -> None:
     state: dict[Any, Any] = optimizer.state
-    if wide := {name: own[key] for name, own, key in _moments(optimizer)}:
+    wide = {name: own[key] for name, own, key in _moments(optimizer)}
+    # A needless change would make the optimizer's other executors bind again.
+    if [*map(id, wide.values())] != [*map(id, state.get(_KEY, {}).values())]:
         state[_KEY] = wide
 
 
 def restore(optimizer: torch.optim.Optimizer) -> None:
     """Undo the rounding of each moment that has not changed since it was loaded."""
     state: dict[Any, Any] = optimizer.state
-    kept = state.pop(_KEY, {})
+    kept = state.get(_KEY, {})
     for name, own, key in _moments(optimizer):
-        if name in kept and own[key].dtype in HALF_TYPES:
+        if name in kept and own[key].dtype in HALF_TYPES and kept[name] is not own[key]:
             with torch.inference_mode(False):
                 wide = kept[name].to(own[key].device, copy=True)
             if wide.to(own[key].dtype).equal(own[key]):

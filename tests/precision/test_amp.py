@@ -177,6 +177,30 @@ def test_an_eager_checkpoint_recomputes_under_o1(reentrant):
     assert_close(*grads, **EXACT)
 
 
+def test_one_verdict_covers_all_stages_and_replicas():
+    start, runs = Loss(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))), []
+    batches = stream(3, overflows=[1])
+    for staged in (False, True):
+        model, options = copy.deepcopy(start), poptorch.Options()
+        if staged:
+            model.net[2] = poptorch.BeginBlock(model.net[2], ipu_id=1)
+            options.replicationFactor(2).useDevices(["cpu:0", "cpu:1"])
+        options.Training.gradientAccumulation(4 if staged else 8)
+        model, optimizer = initialized("O2", model, max_loss_scale=256)
+        trainer = poptorch.trainingModel(model, options, optimizer)
+        for batch in batches:
+            trainer(*batch)
+        runs.append(model.state_dict())
+        assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 128, "unskipped": 1}
+    assert_close(*runs, rtol=1e-3, atol=1e-4)
+
+
+def test_leaving_amps_optimizer_is_not_silent():
+    trainer, _ = wrapped()
+    with pytest.warns(UserWarning, match="without amp's loss scale"):
+        trainer.setOptimizer(sgd(trainer.parameters()))
+
+
 def test_disabled_changes_nothing():
     model, optimizer = initialized("O2", enabled=False)
     loss = model(*stream(1)[0])[1]
