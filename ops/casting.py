@@ -148,9 +148,11 @@ def casting_is_active() -> bool:
     return current().casting is not None
 
 
-def casting_disabled() -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def casting_disabled() -> Iterator[None]:
     """A region in which no policy casts."""
-    return autocast_region(False)
+    with autocast_region(False):
+        yield
 
 
 @contextlib.contextmanager

@@ -71,7 +71,7 @@ class TracedScope(casting.Scope):
 
 
 def _is_in_checkpoint() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 

@@ -74,6 +74,11 @@ def _take_over_steps(optimizer: torch.optim.Optimizer, old: torch.optim.Optimize
             group.setdefault("step", max(known))
 
 
+def _take_over_scale(state: dict[Any, Any], old: Mapping[Any, Any]) -> None:
+    if STATE_KEY in old:
+        state.setdefault(STATE_KEY, old[STATE_KEY])
+
+
 class LinkedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
         self._level = logging.DEBUG if relaxed else logging.WARNING
@@ -100,8 +105,7 @@ class LinkedOptimizer:
                 for _, weight in self._masters().pairs(optimizer):
                     if weight in old.state and not optimizer.state.get(weight):
                         optimizer.state[weight] = dict(old.state[weight])
-            if STATE_KEY in old.state:
-                optimizer.state[STATE_KEY] = optimizer.state[STATE_KEY] or old.state[STATE_KEY]
+            _take_over_scale(optimizer.state, old.state)
             if mixed_step_of(old) and not mixed_step_of(optimizer):
                 warn(
                     "The new optimizer did not go through amp.initialize, so training goes on "

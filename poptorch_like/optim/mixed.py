@@ -49,7 +49,8 @@ class MixedStep:
 
     def _install(self) -> None:
         self._plain = {name: getattr(self.optimizer, name) for name in _METHODS}
-        own = (self._step, self._zero_grad, self._add_param_group, self._optimizer_state)
+        own: list[Callable[..., Any]]
+        own = [self._step, self._zero_grad, self._add_param_group, self._optimizer_state]
         for name, method in zip(_METHODS, own, strict=True):
             vars(self.optimizer)[name] = _bound(self.optimizer, method, self._plain[name])
         vars(self.optimizer)[_ATTRIBUTE] = self

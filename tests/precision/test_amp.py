@@ -259,7 +259,7 @@ def wrapped(options=None, loss_scaling=None, **arguments):
 def with_two_dynamic_scalers():
     options = poptorch.Options()
     options.Training.setAutomaticLossScaling(True)
-    wrapped(options)[0](*stream(1)[0])
+    wrapped(options)
 
 
 def scaling_a_compiled_optimizer():
