@@ -1,6 +1,6 @@
 """Runs one call's tasks with a thread for each device. No thread outlives the call."""
 
-import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,37 +17,47 @@ class Span(NamedTuple):
     end: int
 
 
+def queues_of(tasks: Sequence[Task]) -> list[list[int]]:
+    """The tasks of each thread. If each waits for the one before, more threads would only cost."""
+    pairs = enumerate(itertools.pairwise(tasks))
+    if all(i in task.after or task.device == before.device for i, (before, task) in pairs):
+        return [list(range(len(tasks)))]
+    devices = sorted({task.device for task in tasks})
+    return [[i for i, task in enumerate(tasks) if task.device == device] for device in devices]
+
+
 class Crew:
     """After an error or an interrupt no task starts, but those of an update that has begun."""
 
     def __init__(self, tasks: Sequence[Task], runs: Sequence[Callable[[], None]]) -> None:
         self._tasks, self._runs = tasks, runs
         self._spans: dict[int, Span] = {}
-        self._changed = threading.Condition()
+        lock = threading.RLock()
+        # Two conditions, so that a task's end does not wake the caller.
+        self._changed, self._left = threading.Condition(lock), threading.Condition(lock)
         self._failure: BaseException | None = None
         self._commit = 0
-        self._working: set[int] = set()
+        self._working = 0
 
-    def run(self) -> list[Span]:
+    def run(self, queues: Sequence[Sequence[int]]) -> list[Span]:
         """The caller only waits, so an interrupt never lands in the middle of a task."""
-        threads = {
-            device: threading.Thread(target=self._work, args=[device], name=f"poptorch-{device}")
-            for device in {task.device for task in self._tasks}
-        }
+        threads = [threading.Thread(target=self._work, args=[q], name="poptorch") for q in queues]
         try:
-            for thread in threads.values():
+            for thread in threads:
                 thread.start()
-            with self._changed:
-                self._changed.wait_for(lambda: self._failure or self._is_done())
+            with self._left:
+                self._left.wait_for(lambda: self._failure or self._is_done())
         except BaseException as error:
             self._stop(error)
-        while any(thread.is_alive() for thread in threads.values()):
-            with contextlib.suppress(KeyboardInterrupt):
+        while alive := [thread for thread in threads if thread.is_alive()]:
+            try:
                 # An interrupted `join` can take a running thread for ended, so this comes first.
-                with self._changed:
-                    self._changed.wait_for(lambda: not self._working)
-                for thread in filter(threading.Thread.is_alive, threads.values()):
+                with self._left:
+                    self._left.wait_for(lambda: not self._working)
+                for thread in alive:
                     thread.join()
+            except KeyboardInterrupt as error:
+                self._stop(error)
         if self._failure:
             raise self._failure
         return list(self._spans.values())
@@ -60,20 +70,20 @@ class Crew:
             self._failure = self._failure or error
             self._changed.notify_all()
 
-    def _work(self, device: int) -> None:
-        with self._changed:
-            self._working.add(device)
+    def _work(self, queue: Sequence[int]) -> None:
+        with self._left:
+            self._working += 1
         try:
-            for index, task in enumerate(self._tasks):
-                if task.device == device and not self._perform(index, task):
+            for index in queue:
+                if not self._perform(index, self._tasks[index]):
                     break
         finally:
-            with self._changed:
-                self._working.remove(device)
-                self._changed.notify_all()
+            with self._left:
+                self._working -= 1
+                self._left.notify()
 
     def _perform(self, index: int, task: Task) -> bool:
-        """Wait for the task's turn and run it. False if the device is to stop."""
+        """Wait for the task's turn and run it. False if the thread is to stop."""
         with self._changed:
             while not self._is_called_off(task) and not all(i in self._spans for i in task.after):
                 self._changed.wait()

@@ -20,7 +20,7 @@ from poptorch_like.options.errors import Error, IndexOutOfRangeError, Recoverabl
 from poptorch_like.runtime import store, transfer
 from poptorch_like.runtime.binding import Binder, HostCall, Run
 from poptorch_like.runtime.collectives import Peers
-from poptorch_like.runtime.crew import Crew, Span
+from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
@@ -52,7 +52,8 @@ class Runner:
         if executable.processes:
             self._peers = Peers(executable.processes, devices[0], len(executable.checks))
             self._host_calls[EXCHANGE] = self._peers.exchange
-        self._needs_crew = any(task.device or task.commit for task in tasks)
+        is_spread = any(task.device or task.commit for task in tasks)
+        self._queues = queues_of(tasks) if is_spread else []
         self.timeline: Sequence[Span] = ()
         """Of the latest call, if it had several stages or devices."""
         with torch.inference_mode(False):
@@ -132,8 +133,8 @@ class Runner:
         for device in self._used:
             device.synchronize()
         try:
-            if self._needs_crew:
-                self.timeline = Crew(self._executable.schedule, self._runs).run()
+            if self._queues:
+                self.timeline = Crew(self._executable.schedule, self._runs).run(self._queues)
             else:
                 for run in self._runs:
                     run()

@@ -21,6 +21,11 @@ def written_by(graph: Graph) -> list[str]:
     return [port.removeprefix(NEXT) for port in graph.outputs]
 
 
+def _token(lane: int, index: int) -> Place:
+    """A place without memory, which only orders the tasks that claim to use it."""
+    return Place(f"token/{lane}", index)
+
+
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
@@ -44,7 +49,7 @@ class Plan:
             yield from self._micro_batch(places, step if self.closing else 0, lane, turns[lane])
             turns[lane] += 1
             if (piece + 1) % settings.micro_batches == 0:
-                yield from self._closing(step)
+                yield from map(self._alone, self._closing(step))
 
     def slots(self, known: Mapping[str, Slot], jobs: Sequence[Job]) -> dict[str, Slot]:
         """`known` and the new slots, each on the device that first writes it, or else reads it."""
@@ -81,9 +86,16 @@ class Plan:
             return job
         groups = self._groups
         previous = groups[index] - 1 if groups[index] else groups[-1] or None
-        waits = [Place(f"token/{lane}", i) for i, group in enumerate(groups) if group == previous]
-        writes = [*job.writes, Place(f"token/{lane}", index)]
+        waits = [_token(lane, i) for i, group in enumerate(groups) if group == previous]
+        writes = [*job.writes, _token(lane, index)]
         return Job(job.task, [*job.reads, *waits], writes, (*job.priority[:2], turn, index))
+
+    def _alone(self, job: Job) -> Job:
+        """Where stages run one after another, so do their updates."""
+        if self.settings.parallel.strategy.mode in (Mode.PIPELINED, Mode.PARALLEL_PHASES):
+            return job
+        tokens = [_token(0, index) for index in range(len(self.passes))]
+        return job._replace(writes=[*job.writes, *tokens])
 
     def _closing(self, step: int) -> Iterator[Job]:
         faults = {of_lane(names.FAULT, n): Place(names.FAULT, n) for n in range(self.lanes.size)}

@@ -42,7 +42,7 @@ def _line(variant: Variant, stage: PlacedStage) -> str:
         total = max(span.end for span in spans) - min(span.start for span in spans)
         own = (span for span in spans if span.task.program in stage.programs)
         busy = sum(span.end - span.start for span in own) / len(devices)
-        line += f"; busy {busy / 1e6:.3g} ms, idle {1 - busy / total:.0%}"
+        line += f"; busy {busy / 1e6:.2f} ms, idle {1 - busy / total:.0%}"
     return line
 
 

@@ -16,6 +16,7 @@ import poptorch_like as poptorch
 from poptorch_like import Liveness
 from poptorch_like.compiler.executable import HOST
 from poptorch_like.runtime import binding
+from poptorch_like.runtime.crew import queues_of
 from tests.oracle import Loss
 
 
@@ -51,7 +52,9 @@ def ticks(executor):
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_a_pipeline_idles_only_to_fill_and_drain(count):
     assert ticks(staged(count, 16)[0]) == 2 * (16 + count - 1)
-    assert ticks(staged(count, 16, poptorch.ShardedExecution())[0]) == 2 * 16 * count
+    sharded, _ = staged(count, 16, poptorch.ShardedExecution(), clip=1.0)
+    assert ticks(sharded) == 2 * 16 * count
+    assert len(queues_of(executable_of(sharded).schedule)) == 1
 
 
 def test_inference_flows_across_device_iterations():
