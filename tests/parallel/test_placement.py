@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
 from poptorch_like import CommGroupType, Liveness, MeanReductionStrategy, OutputMode, ReductionType
@@ -175,3 +176,46 @@ def test_the_cache_keeps_stages_and_checkpoints_apart(tmp_path):
     assert_close(weights, weights[:1] * 4)
     assert ["Cache: hit" in summary for summary in summaries] == [False, False, False, True]
     assert "Stage 1" in summaries[-1]
+
+
+class Through(nn.Module):
+    """Three layers, the later two in blocks, called as `route` says."""
+
+    def __init__(self, route):
+        super().__init__()
+        self.route = route
+        self.a = nn.Sequential(nn.utils.spectral_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3))
+        self.b = poptorch.BeginBlock(nn.Sequential(nn.Linear(3, 3), nn.Dropout()), ipu_id=1)
+        self.c = poptorch.BeginBlock(nn.Linear(3, 3), ipu_id=2)
+
+    def forward(self, x):
+        return self.route(self.a, self.b, self.c, x)
+
+
+def crossing(half, mask, b, c):
+    return c(b(half.float()) * mask + half)
+
+
+ROUTES = {
+    "buffers written in two stages": lambda a, b, c, x: c(a(b(a(x)))),
+    "a checkpoint around stages": lambda a, b, c, x: checkpoint(
+        lambda y: c(b(y).sin()), a(x), use_reentrant=False
+    ),
+    "a reentrant checkpoint": lambda a, b, c, x: c(checkpoint(b, a(x), use_reentrant=True)),
+    "a kept value": lambda a, b, c, x: c(poptorch.recomputationCheckpoint(b(a(x)).sin()).sin()),
+    "a stage without gradients": lambda a, b, c, x: c(b(a(x)).detach()),
+    "an unused stage": lambda a, b, c, x: c([a(x), b(x)][0]),
+    "half and bool cross": lambda a, b, c, x: crossing(a(x).half(), x > 0, b, c),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=list(ROUTES))
+def test_unusual_routes_through_a_pipeline(route, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    model, batch = Loss(Through(route)), torch.randn(2, 40, 3)
+    plain = copy.deepcopy(model)
+    poptorch.removeBlocks(plain)
+    options = poptorch.Options().useDevices(["cpu:0", "cpu:1", "cpu:2"]).randomSeed(0)
+    options.deviceIterations(2).Training.gradientAccumulation(5)
+    assert_close(*(poptorch.trainingModel(each, options)(*batch) for each in (model, plain)))
+    assert_close(model.state_dict(), plain.state_dict())
