@@ -1,0 +1,153 @@
+"""Long runs, interruptions, threads and bad input."""
+
+import contextlib
+import copy
+import gc
+import random
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like.executor.executor import MAX_VARIANTS
+from tests.oracle import Loss
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets timers")
+
+
+def classifier():
+    net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.1), nn.Linear(16, 3))
+    return Loss(net, nn.functional.cross_entropy)
+
+
+def wrapped(model, iterations=1):
+    optimizer = poptorch.optim.Adam(model.parameters())
+    options = poptorch.Options().deviceIterations(iterations).randomSeed(0)
+    return poptorch.trainingModel(model, options, optimizer), optimizer
+
+
+def batch(rows):
+    return torch.randn(rows, 8), torch.randint(3, (rows,))
+
+
+def footprint():
+    """Resident MiB, and threads."""
+    gc.collect()
+    status = Path("/proc/self/status").read_text()
+    kib, threads = (int(re.search(rf"{key}:\s+(\d+)", status)[1]) for key in ("VmRSS", "Threads"))
+    return kib / 1024, threads
+
+
+def assert_flat(work, rounds):
+    for _ in range(rounds // 10):
+        work()
+    memory, threads = footprint()
+    for _ in range(rounds):
+        work()
+    later_memory, later_threads = footprint()
+    assert later_memory < memory + 8
+    assert later_threads <= threads
+
+
+@on_linux
+@pytest.mark.slow
+def test_memory_and_threads_are_flat_over_100000_steps():
+    trainer, data = wrapped(classifier())[0], batch(4)
+    assert_flat(lambda: trainer(*data), 100_000)
+
+
+@on_linux
+@pytest.mark.slow
+def test_memory_and_threads_are_flat_over_200_executors():
+    assert_flat(lambda: wrapped(classifier())[0](*batch(4)), 200)
+
+
+@pytest.mark.filterwarnings("ignore:The model keeps recompiling")
+def test_the_executables_kept_are_bounded():
+    doubler = poptorch.inferenceModel(lambda x: x * 2)
+    for size in range(1, MAX_VARIANTS + 5):
+        assert doubler(torch.ones(size)).sum() == 2 * size
+    assert f"of {MAX_VARIANTS} kept" in doubler.summary()
+
+
+@on_linux
+def test_an_interrupt_at_any_moment_leaves_a_whole_update():
+    model, (x, labels) = classifier(), batch(4)
+    reference, reference_optimizer = wrapped(twin := copy.deepcopy(model))
+    trainer, optimizer = wrapped(model, iterations=5)
+    data, rng = (x.repeat(5, 1), labels.repeat(5)), random.Random(0)
+    trainer(*data)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(200):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3))
+                while True:
+                    trainer(*data)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    for _ in range(int(model.net[1].num_batches_tracked)):
+        reference(x, labels)
+    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    states = (each.state_dict()["state"] for each in (optimizer, reference_optimizer))
+    assert_close(*states, rtol=0, atol=0)
+
+
+def test_threads_may_share_an_inference_executor():
+    net = classifier().net.eval()
+    scorer, inputs = poptorch.inferenceModel(net), [batch(2 + i % 2)[0] for i in range(200)]
+    expected = [net(x) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(scorer, inputs)), expected)
+
+
+SPOILERS = [
+    lambda x: x[:, None],
+    lambda x: x[1:],
+    lambda x: x[:0],
+    lambda x: x.flatten()[0],
+    lambda x: x.double(),
+    lambda x: x.bool(),
+    lambda x: x.to(torch.complex64),
+    lambda x: x.to("meta"),
+    lambda x: x.to_sparse(),
+    lambda x: x + 1000,
+    lambda x: x.numpy(),
+    lambda x: x.tolist(),
+    lambda x: [x],
+    lambda x: {"x": x},
+    lambda x: None,
+]
+
+
+@pytest.mark.filterwarnings("ignore:The model keeps recompiling")
+@pytest.mark.parametrize("position", [0, 1])
+def test_bad_input_gives_eagers_result_or_an_error_that_loses_nothing(position):
+    model = Loss(nn.Linear(8, 3), nn.functional.cross_entropy)
+    trainer = poptorch.trainingModel(model)
+    for spoil in random.Random(position).sample(SPOILERS, len(SPOILERS)):
+        reference, data = copy.deepcopy(model), list(batch(4))
+        data[position] = spoil(data[position])
+        try:
+            result = trainer(*data)
+        except (poptorch.Error, RuntimeError, TypeError, ValueError) as error:
+            assert "ONNX" not in str(error)
+            assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+        else:
+            assert_close(result, reference(*data), equal_nan=True)
+        assert trainer(*batch(4))[1].isfinite()
+
+
+def test_importing_prints_nothing_and_loads_no_companion():
+    unwanted = {"poptorch_like.apex", "poptorch_like.functional", "poptorch_like.torch_core"}
+    script = f"import sys, poptorch_like; sys.exit(bool({unwanted} & set(sys.modules)))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
