@@ -138,8 +138,8 @@ def test_bad_input_gives_eagers_result_or_an_error_that_loses_nothing(position):
         data[position] = spoil(data[position])
         try:
             result = trainer(*data)
-        except (poptorch.Error, RuntimeError, TypeError, ValueError) as error:
-            assert "ONNX" not in str(error)
+        except (poptorch.Error, AssertionError, RuntimeError, TypeError, ValueError) as error:
+            assert str(error) and "ONNX" not in str(error)
             assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
         else:
             assert_close(result, reference(*data), equal_nan=True)

@@ -13,6 +13,7 @@ from torch.utils import _python_dispatch
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
+FAKE_TENSOR_LOG = fake_tensor.log
 NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__

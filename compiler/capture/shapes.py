@@ -31,11 +31,11 @@ class Shapes:
     def run(self, op: Any, named: Mapping[str, Any]) -> Any:
         """What `op` returns for these fake arguments."""
         if not _depends_only_on_layouts(op):
-            return schemas.call(op, named)
+            return _quietly(op, named)
         arguments = list(named.values())
         key = (op, torch.get_default_dtype(), _describe(arguments))
         if (known := self._known.get(key)) is None:
-            result = schemas.call(op, named)
+            result = _quietly(op, named)
             self._known[key] = _plan(result, arguments)
             return result
         if isinstance(known, _Result):
@@ -46,6 +46,16 @@ class Shapes:
         if result.is_view:
             return internals.fake_view(first, result.dtype, *result.layout)
         return internals.fake_like(self._mode, result.dtype, *result.layout[:2])
+
+
+def _quietly(op: Any, named: Mapping[str, Any]) -> Any:
+    """torch would log a traceback for wrong shapes, as well as raising."""
+    log = internals.FAKE_TENSOR_LOG
+    before, log.disabled = log.disabled, True
+    try:
+        return schemas.call(op, named)
+    finally:
+        log.disabled = before
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
+from poptorch_like.ops.aten.matmul import require_one_dtype
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
 from poptorch_like.ops.windows import Windows, per_axis
@@ -22,6 +23,7 @@ class _Convolution:
     groups: int
 
     def _node(self, op: str, inputs: list[Value], shape: Shape, **attrs: object) -> Value:
+        require_one_dtype(self.g, *inputs)
         if any(value.numel == 0 for value in inputs):
             return self.g.full(shape, 0, self.weight.dtype)
         rank = self.weight.rank - 2

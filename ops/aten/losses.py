@@ -6,6 +6,7 @@ from torch import Tensor
 from poptorch_like.ops.aten.indexing import in_range
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
+from poptorch_like.options.errors import Error
 
 NO_REDUCTION, MEAN = 0, 1
 
@@ -14,6 +15,9 @@ def _labels(
     g: Lowering, x: Value, target: Value, weight: Value | None, ignored: int
 ) -> tuple[int, Value, Value, Value]:
     """The class axis; and, with size one on it, the labels, which count, and their weights."""
+    if target.dtype not in (torch.int64, torch.int32, torch.uint8):
+        message = f"Class labels must be int64, int32 or uint8, but got {target.dtype}."
+        raise Error(message, g.origin.source, "Convert them with labels.long().")
     axis = min(x.rank - 1, 1)
     target = g.reshape(g.cast(target, torch.int64), (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     counted = ~target.eq(ignored)

@@ -2,15 +2,28 @@
 
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
+from poptorch_like.options.errors import Error
+
+
+def require_one_dtype(g: Lowering, a: Value, b: Value) -> None:
+    """Eager PyTorch refuses this when it runs the op; tracing does not."""
+    if a.dtype != b.dtype:
+        raise Error(
+            f"A product's operands must have the same dtype, but got {a.dtype} and {b.dtype}.",
+            g.origin.source,
+            "Convert the input to the weights' dtype, for example with x.float().",
+        )
 
 
 @lowers(aten.mm.default, aten.bmm.default, aten._int_mm.default)
 def matmul(g: Lowering, a: Value, b: Value) -> Value:
+    require_one_dtype(g, a, b)
     return g.matmul(g.cast(a, g.out.dtype), g.cast(b, g.out.dtype))
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def addmm(g: Lowering, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+    require_one_dtype(g, a, b)
     dtype = compute_type(g.out.dtype)
     product = g.cast(g.matmul(a, b), dtype) * alpha
     # With beta = 0 torch ignores the bias, even its NaNs.
