@@ -9,7 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import fresh, report, speed
+from benchmarks import fresh, loading, pipeline, report, speed
 from benchmarks.section import Job, Result, Section
 from benchmarks.workloads import DEFAULTS, WORKLOADS
 from poptorch_like.runtime import cuda
@@ -20,6 +20,8 @@ SECTIONS = {
     "training": speed.TRAINING,
     "inference": speed.INFERENCE,
     "memory": fresh.MEMORY,
+    "pipeline": pipeline.PIPELINE,
+    "loading": loading.LOADING,
 }
 
 

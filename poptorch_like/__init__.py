@@ -1,6 +1,6 @@
 """PopTorch's API without an IPU: whole training steps, compiled for ONNX Runtime."""
 
-import importlib.util
+import importlib
 from typing import Any
 
 from poptorch_like import enums, optim, poptorch_core, testing
@@ -8,10 +8,12 @@ from poptorch_like._version import __version__
 from poptorch_like.compiler.capture.extension import register_decomposition, register_lowering
 from poptorch_like.compiler.capture.nest import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import DataLoader
+from poptorch_like.executables import *  # noqa: F403
 from poptorch_like.executor import PoplarExecutor, inferenceModel, trainingModel
 from poptorch_like.executor.hooks import registerPostCompileHook, registerPreCompileHook
 from poptorch_like.executor.wrapped import module_repr
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptorch_like.operations import *  # noqa: F403
 from poptorch_like.ops.context import isRunningOnIpu
 from poptorch_like.ops.marks import identity_loss
 from poptorch_like.optim.recipes import register_update_rule
@@ -42,6 +44,8 @@ from poptorch_like.options.errors import (
     UnsupportedOpError,
 )
 from poptorch_like.options.log import setLogLevel
+from poptorch_like.parallel import *  # noqa: F403
+from poptorch_like.precision import *  # noqa: F403
 
 __all__ = [
     "AnchorMode",
@@ -90,21 +94,15 @@ __all__ = [
     "trainingModel",
 ]
 
-_SUBMODULES = ("apex", "autocasting", "compat", "functional", "profiling", "torch_core")
-_FACES = ("precision", "parallel", "executables", "operations")
+_FACES = ("executables", "operations", "parallel", "precision")
+for _face in _FACES:
+    __all__ += importlib.import_module(f"{__name__}.{_face}").__all__
+
+_COMPANIONS = ("apex", "compat", "functional", "profiling", "torch_core")
 
 
 def __getattr__(name: str) -> Any:
     """The companion APIs load on first use."""
-    if name in _SUBMODULES:
+    if name in _COMPANIONS:
         return importlib.import_module(f"{__name__}.{name}")
-    for face in _FACES:
-        if (
-            not name.startswith("_")
-            and name not in _FACES
-            and importlib.util.find_spec(f"{__name__}.{face}")
-        ):
-            module = importlib.import_module(f"{__name__}.{face}")
-            if name in module.__all__:
-                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,28 @@
+site_name: poptorch_like
+strict: true
+nav:
+  - index.md
+  - guide.md
+  - models.md
+  - performance.md
+  - precision.md
+  - apex.md
+  - parallelism.md
+  - executables.md
+  - gpu.md
+  - debugging.md
+  - methods.md
+  - compatibility.md
+  - extending.md
+  - operators.md
+  - architecture.md
+  - reference.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            show_root_heading: true
+            show_source: false
