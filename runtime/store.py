@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from poptorch_like.runtime import behind
+
 
 class Resident:
     """A host tensor's place on a device: its own memory if programs can use that, else a shadow."""
@@ -14,25 +16,44 @@ class Resident:
     def __init__(self, host: torch.Tensor, device: torch.device) -> None:
         self.host = host.detach()
         """Shares the memory and the version counter, and does not keep the user's object alive."""
-        usable = host.device == device and host.is_contiguous() and not _shadows_forced()
-        self.shadowed = not usable
+        self._owner = weakref.ref(host)
+        self._is_far = host.device != device or _shadows_forced()
+        self.shadowed = self._is_far or not host.is_contiguous()
         self.tensor = self.host
         if self.shadowed:
             self.tensor = torch.empty(host.shape, dtype=host.dtype, device=device)
         self._version: int | None = None
         """The host's version when the two last agreed."""
+        self._is_ahead = False
+        """Whether the shadow has writes that the host will get when it is read."""
 
     def upload(self) -> None:
-        self.tensor.copy_(self.host)
-        self._version = version_of(self.host)
+        if not self._is_ahead:
+            behind.fetch([self._owner()])  # Another device may be ahead.
+            self.tensor.copy_(self.host)
+            self._version = version_of(self.host)
 
     def upload_if_changed(self) -> None:
+        if self._is_ahead:
+            return
         if self._version != version_of(self.host) or self.host.is_inference():
             self.upload()
 
     def download(self) -> None:
         self.host.copy_(self.tensor)
-        self._version = version_of(self.host)
+        self._version, self._is_ahead = version_of(self.host), False
+
+    def note_write(self) -> None:
+        """A program wrote the shadow. The host gets that now, or when it is read if it is far."""
+        if self._is_ahead:
+            return
+        owner = self._owner()
+        if owner is None or not self._is_far or owner.is_inference():
+            return self.download()
+        note_writes([self.host])
+        self._is_ahead = behind.fall_behind(owner, self.download, len(_residents[owner]))
+        if not self._is_ahead:
+            self.download()
 
 
 class Replica:
@@ -57,7 +78,8 @@ class Replica:
 
 
 def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
+    with behind.unnoticed():
+        return a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
 
 
 def version_of(tensor: torch.Tensor) -> int:
