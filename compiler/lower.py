@@ -70,8 +70,8 @@ class Lowerer:
                     own_draw = (draw * 0x01000193 + node.meta.get("draw", 0)) % 2**32
                     value = self._call(node, args, origin or node.meta["origin"], own_draw)
                 if node in kept:
-                    self.g.origin = origin or node.meta["origin"]
-                    value = self.g.op("Identity", [value], value.shape, checkpoint=True)
+                    self.g.origin = (origin or node.meta["origin"])._replace(kept=True)
+                    value = self.g.op("Identity", [value], value.shape)
                 values[node] = value
         return map_tensors(values.__getitem__, trace.outputs, fx.Node)
 

@@ -4,7 +4,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 
 def is_checkpoint(node: Node) -> bool:
-    return node.op == "Identity" and "checkpoint" in node.attrs
+    return node.op == "Identity" and node.origin.kept
 
 
 def recompute(graph: Graph) -> Graph:

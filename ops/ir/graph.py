@@ -74,6 +74,8 @@ class Origin(NamedTuple):
     """None for the compiler's own nodes, which may run in any stage."""
     recomputed: bool = False
     """The node repeats a forward one to save memory, so the two must never merge."""
+    kept: bool = False
+    """The node is the Identity that stands for a `recomputationCheckpoint`."""
 
 
 class Value:

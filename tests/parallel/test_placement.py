@@ -196,13 +196,17 @@ def crossing(half, mask, b, c):
     return c(b(half.float()) * mask + half)
 
 
+def kept(a, b, c, x):
+    return c(poptorch.recomputationCheckpoint(b(a(x)).sin()).sin())
+
+
 ROUTES = {
     "buffers written in two stages": lambda a, b, c, x: c(a(b(a(x)))),
     "a checkpoint around stages": lambda a, b, c, x: checkpoint(
         lambda y: c(b(y).sin()), a(x), use_reentrant=False
     ),
     "a reentrant checkpoint": lambda a, b, c, x: c(checkpoint(b, a(x), use_reentrant=True)),
-    "a kept value": lambda a, b, c, x: c(poptorch.recomputationCheckpoint(b(a(x)).sin()).sin()),
+    "a kept value": kept,
     "a stage without gradients": lambda a, b, c, x: c(b(a(x)).detach()),
     "an unused stage": lambda a, b, c, x: c([a(x), b(x)][0]),
     "half and bool cross": lambda a, b, c, x: crossing(a(x).half(), x > 0, b, c),
@@ -219,3 +223,19 @@ def test_unusual_routes_through_a_pipeline(route, monkeypatch):
     options.deviceIterations(2).Training.gradientAccumulation(5)
     assert_close(*(poptorch.trainingModel(each, options)(*batch) for each in (model, plain)))
     assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_saved_file_keeps_stages_and_checkpoints(tmp_path, monkeypatch):
+    def recomputed(executor):
+        programs = executor._latest.executable.programs.items()
+        return {name: sum(node.origin.recomputed for node in g.nodes) for name, g in programs}
+
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    options = poptorch.Options().useDevices(["cpu:0", "cpu:1"]).randomSeed(0)
+    options.Training.gradientAccumulation(5)
+    trainer, batch = poptorch.trainingModel(Loss(Through(kept)), options), torch.randn(2, 20, 3)
+    trainer.compileAndExport(tmp_path / "saved", *batch)
+    loaded = poptorch.load(tmp_path / "saved")
+    assert_close(loaded(*batch), trainer(*batch))
+    assert recomputed(loaded) == recomputed(trainer)
+    assert recomputed(loaded)["stage1/backward"] > 0
