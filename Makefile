@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 BENCHMARK_ARGS ?=
 
-.PHONY: demo test test-slow test-gpu lint benchmark
+.PHONY: demo test test-slow test-mock test-gpu lint benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -15,6 +15,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+# Without a GPU: the tests of models and operators, on graphs lowered for CUDA and with shadows.
+test-mock: $(VENV)/.dev
+	$(BIN)/python -m pytest -p tests.cuda.everywhere --ignore tests/ops/test_custom_op.py \
+		tests/architectures tests/ops tests/sweep $(PYTEST_ARGS)
 
 # The doctor stops it if CUDA cannot start. The tests' oracle is float32 on the CPU, so TF32 is off.
 test-gpu: $(VENV)/.dev

@@ -134,3 +134,5 @@ class Tuned:
     activation_bytes: int
     library: Path | None = None
     """The generated kernels that `model` calls."""
+    profile: str = ""
+    """Where a session writes its profile: the start of the file's path."""

@@ -29,11 +29,9 @@ _fetches: dict[int, tuple[weakref.ref[Tensor], Callable[[], None]]] = {}
 
 
 class _Behind(Tensor):
-    plain: type[Tensor] = Tensor
-
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`deepcopy` asks a parameter for its class before it reads it."""
-        return cls.plain(*args, **kwargs)
+        return _PLAIN[cls](*args, **kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,10 +46,11 @@ class _Behind(Tensor):
 
 
 class _BehindParameter(_Behind, nn.Parameter):
-    plain = nn.Parameter
+    pass
 
 
-_BEHIND = {Tensor: _Behind, nn.Parameter: _BehindParameter}
+_BEHIND: dict[type, type] = {Tensor: _Behind, nn.Parameter: _BehindParameter}
+_PLAIN = {subclass: plain for plain, subclass in _BEHIND.items()}
 
 
 def fall_behind(tensor: Tensor, download: Callable[[], None], aliases: int) -> bool:
@@ -82,8 +81,7 @@ def fetch(tensors: Iterable[object]) -> bool:
             # A read may come in the middle of anything, a trace included.
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 entry[1]()
-        if isinstance(tensor, _Behind):
-            tensor.__class__ = tensor.plain
+        tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
         _fetches.pop(id(tensor), None)
     return bool(waiting)
 

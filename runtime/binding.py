@@ -5,30 +5,28 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import onnxruntime as ort
 import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import HOST, NEXT, Executable, Place, Task, Tuned
 from poptorch_like.runtime import store
 from poptorch_like.runtime.devices import Device
+from poptorch_like.runtime.engine import Loaded, Run
 
-Run = Callable[[], None]
 HostCall = Callable[[Mapping[str, Tensor]], None]
 """Does a host step: gets the tensors of its slots by name, and writes its outputs in place."""
-Sessions = Mapping[tuple[str, int], ort.InferenceSession]
+Sessions = Mapping[tuple[str, int], Loaded]
 """By program and device."""
 
 
 class _Port(NamedTuple):
     name: str
-    shape: tuple[int, ...]
     place: Place
     is_output: bool
 
 
 class Binder:
-    """Binds tasks in the order of the schedule. It keeps the memory of its bindings alive."""
+    """Binds tasks in the order of the schedule."""
 
     def __init__(
         self,
@@ -42,7 +40,6 @@ class Binder:
         self._programs, self._sessions, self._devices = programs, sessions, devices
         self._tensor_at = tensor_at
         self._forced = store._shadows_forced()
-        self._values: dict[tuple[Place, int, tuple[int, ...]], ort.OrtValue] = {}
         self._runs: dict[object, tuple[Run, list[_Port]]] = {}
         self._mirrors: dict[tuple[Place, int], Tensor] = {}
         """Copies, on other devices, of places that tasks use from there."""
@@ -60,7 +57,7 @@ class Binder:
         def run() -> None:
             call(tensors)
             for device in self._devices:
-                device.synchronize()
+                device.engine.synchronize()
 
         return run
 
@@ -93,54 +90,42 @@ class Binder:
     def _ports(self, task: Task) -> list[_Port]:
         program = self._programs[task.program]
         return [
-            _Port(name, kind.shape, task.places.get(slot) or Place(slot), side is program.outputs)
+            _Port(name, task.places.get(slot) or Place(slot), side is program.outputs)
             for side in (program.inputs, program.outputs)
-            for name, kind in side.items()
+            for name in side
             for slot in [name.removeprefix(NEXT)]
         ]
 
     def _bound(self, task: Task, ports: Sequence[_Port]) -> Run:
         session, device = self._sessions[task.program, task.device], self._devices[task.device]
-        binding, visitors = session.io_binding(), []
-        staying = []
+        staying, visitors = {}, []
         for port in ports:
             home = self._slots[port.place.slot].device
             is_away = home != task.device and not self._reaches(device, port.place)
             if is_away and home == HOST:
                 visitors.append((port, self._tensor_at(port.place)))
+            elif is_away:
+                staying[port.name] = self._mirror(port.place, task.device)
             else:
-                staying.append((port, self._value(port, task.device, is_away)))
+                staying[port.name] = self._tensor_at(port.place)
         if visitors:
             return functools.partial(_with_visitors, session, device, staying, visitors)
-        for port, value in staying:
-            _bind(binding, port, value)
-        return functools.partial(session.run_with_iobinding, binding)
+        return session.bind(staying, {x.name for x in ports if self._slots[x.place.slot].rows > 1})
 
     def _reaches(self, device: Device, place: Place) -> bool:
         """CPU devices share their memory, unless a test asks them to act as GPUs do."""
         tensor = self._tensor_at(place)
         return tensor.device == device.memory and tensor.is_contiguous() and not self._forced
 
-    def _value(self, port: _Port, device: int, is_away: bool) -> ort.OrtValue:
-        key = (port.place, device, port.shape)
-        if key not in self._values:
-            tensor = self._tensor_at(port.place)
-            if is_away:
-                if key[:2] not in self._mirrors:
-                    self._mirrors[key[:2]] = _room_for(tensor, self._devices[device])
-                tensor = self._mirrors[key[:2]]
-            self._values[key] = ort.OrtValue.from_dlpack(tensor.view(port.shape))
-        return self._values[key]
+    def _mirror(self, place: Place, device: int) -> Tensor:
+        if (place, device) not in self._mirrors:
+            self._mirrors[place, device] = _room_for(self._tensor_at(place), self._devices[device])
+        return self._mirrors[place, device]
 
 
 def _room_for(tensor: Tensor, device: Device) -> Tensor:
     with torch.inference_mode(False):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device.memory)
-
-
-def _bind(binding: ort.IOBinding, port: _Port, value: ort.OrtValue) -> None:
-    bind = binding.bind_ortvalue_output if port.is_output else binding.bind_ortvalue_input
-    bind(port.name, value)
 
 
 def _between_copies(
@@ -151,28 +136,24 @@ def _between_copies(
 ) -> None:
     for target, source in fetches:
         target.copy_(source)
-    device.synchronize()
+    device.engine.synchronize()
     run()
     for target, source in returns:
         target.copy_(source)
-    device.synchronize()
+    device.engine.synchronize()
 
 
 def _with_visitors(
-    session: ort.InferenceSession,
+    session: Loaded,
     device: Device,
-    staying: Sequence[tuple[_Port, ort.OrtValue]],
+    staying: Mapping[str, Tensor],
     visitors: Sequence[tuple[_Port, Tensor]],
 ) -> None:
     """Run with copies of the host's tensors, which are on the device for this run alone."""
-    binding = session.io_binding()
     copies = {port.place: _room_for(host, device) for port, host in visitors}
-    values = [(p, ort.OrtValue.from_dlpack(copies[p.place].view(p.shape))) for p, _ in visitors]
-    for port, value in (*staying, *values):
-        _bind(binding, port, value)
     _between_copies(
         device,
         [(copies[port.place], host) for port, host in visitors if not port.is_output],
-        functools.partial(session.run_with_iobinding, binding),
+        session.bind({**staying, **{port.name: copies[port.place] for port, _ in visitors}}),
         [(host, copies[port.place]) for port, host in visitors if port.is_output],
     )

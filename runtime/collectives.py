@@ -71,8 +71,8 @@ class Peers:
         size = self._terms.size
         if not dist.is_initialized() and all(name in os.environ for name in _LAUNCH_VARIABLES):
             with self._waiting():
-                backend = "nccl" if self._device.provider == "cuda" else "gloo"
-                dist.init_process_group(backend, timeout=self._timeout)
+                settings = self._device.engine.group_settings()
+                dist.init_process_group(**settings, timeout=self._timeout)
         found = dist.get_world_size() if dist.is_initialized() else None
         if found != size:
             group = f"its group has {found}" if found else "it has no process group"

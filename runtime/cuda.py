@@ -52,6 +52,14 @@ def problem() -> str | None:
     return provider_problem()
 
 
+def own_ordinals() -> range:
+    """The visible GPUs, or under `torchrun` this process's share of them."""
+    count, rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", "0"))
+    processes = os.environ.get("LOCAL_WORLD_SIZE") or (count if "LOCAL_RANK" in os.environ else 1)
+    each = max(count // int(processes), 1)
+    return range(rank * each % count, rank * each % count + each)
+
+
 def provider_problem() -> str | None:
     """Runs a convolution, since cuDNN is loaded only on first use."""
     if PROVIDER not in ort.get_available_providers():
@@ -79,17 +87,21 @@ def provider_problem() -> str | None:
 class CudaEngine(Engine):
     """Programs and torch share one stream. A second one brings the inputs."""
 
-    is_queued = True
+    kind, is_queued = "cuda", True
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.memory = ordinal, torch.device("cuda", ordinal)
         # ONNX Runtime takes torch's default stream, whose handle is 0, for none at all.
         self._stream, self._uploads = torch.cuda.Stream(ordinal), torch.cuda.Stream(ordinal)
         self.stream_handle = self._stream.cuda_stream
+        # A capture would swallow the work that another thread queued on the stream meanwhile.
+        self._turn = threading.RLock()
 
     def load(self, program: Tuned, threads: int, *, replayed: bool) -> Loaded:
         if not replayed:
-            return self.load_plain(program, "the call spans several stages, devices or threads")
+            return self.load_plain(program, "there are several stages, or tensors kept on the host")
+        if program.profile:
+            return self.load_plain(program, "a replay would show no ops in the profile")
         if os.environ.get("POPTORCH_CUDA_GRAPHS") == "0":
             return self.load_plain(program, "POPTORCH_CUDA_GRAPHS is 0")
         try:
@@ -98,8 +110,7 @@ class CudaEngine(Engine):
             return self.load_plain(program, str(error))
 
     def load_plain(self, program: Tuned, reason: str) -> Loaded:
-        """Its runs launch each kernel, and wait for the stream."""
-        loaded = Loaded(self.session(program, captured=False), ("cuda", self.ordinal))
+        loaded = Launched(self, program)
         loaded.note = f"not replayed as a CUDA graph: {reason}"
         if strays := ", ".join(_on_the_cpu(loaded.session)):
             if os.environ.get("POPTORCH_ALLOW_CPU_FALLBACK") != "1":
@@ -118,7 +129,8 @@ class CudaEngine(Engine):
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(captured)))
         options.log_severity_level = 4  # Its errors are raised, and its warnings are ours to give.
         settings = {
-            "device_id": self.ordinal,
+            # Naming GPU 0 draws a warning about plugins.
+            **({"device_id": self.ordinal} if self.ordinal else {}),
             "user_compute_stream": str(self.stream_handle),
             "enable_cuda_graph": int(captured),
             "use_tf32": int(_allows_tf32(program)),
@@ -132,10 +144,16 @@ class CudaEngine(Engine):
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         outer = torch.cuda.current_stream(self.ordinal)
-        self._stream.wait_stream(outer)
-        self._uploads.wait_stream(outer)
-        with torch.cuda.stream(self._stream):
-            yield
+        with self._turn, torch.cuda.stream(self._stream):
+            self._stream.wait_stream(outer)
+            self._uploads.wait_stream(outer)
+            try:
+                yield
+            finally:
+                outer.wait_stream(self._stream)
+
+    def group_settings(self) -> dict[str, Any]:
+        return {"backend": "nccl", "device_id": self.memory}
 
     def pinned(self, like: Tensor) -> Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
@@ -147,6 +165,9 @@ class CudaEngine(Engine):
 
     def wait(self) -> None:
         self._stream.synchronize()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.ordinal)
 
 
 engine = functools.cache(CudaEngine)
@@ -168,6 +189,27 @@ def _allows_tf32(program: Tuned) -> bool:
     return all(x.fp32_precision == "tf32" for ops, x in switches if ops & program.op_counts.keys())
 
 
+def _read_on_the_host(session: ort.InferenceSession) -> list[str]:
+    """ONNX Runtime copies these inputs to the host when they are bound, and not on each run."""
+    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    return [port.name for port, place in places if place.name.lower() != "cuda"]
+
+
+class Launched(Loaded):
+    """A program whose runs launch each kernel, and wait for the stream."""
+
+    def __init__(self, engine: CudaEngine, program: Tuned) -> None:
+        super().__init__(engine.session(program, captured=False), (engine.kind, engine.ordinal))
+        self._engine = engine
+
+    def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
+        def bind_and_run() -> None:
+            self._engine.wait()
+            self.session.run_with_iobinding(self._binding(tensors))
+
+        return bind_and_run if _read_on_the_host(self.session) else super().bind(tensors)
+
+
 class Replayed(Loaded):
     """A program that is captured on its first run and replayed afterwards.
 
@@ -178,7 +220,9 @@ class Replayed(Loaded):
     note = "replayed as a CUDA graph"
 
     def __init__(self, engine: CudaEngine, program: Tuned) -> None:
-        super().__init__(engine.session(program, captured=True), ("cuda", engine.ordinal))
+        super().__init__(engine.session(program, captured=True), (engine.kind, engine.ordinal))
+        if ports := _read_on_the_host(self.session):
+            raise Error(f"a kernel reads {', '.join(ports)} on the host")
         self._engine, self._program = engine, program
         self._buffers: dict[str, Tensor] = {}
         self._graphs: dict[tuple[int, ...], str] = {}
@@ -191,7 +235,8 @@ class Replayed(Loaded):
         for port in (port for port in tensors if port in streamed):
             slot, row = port.removeprefix(NEXT), tensors[port].view(-1)
             if slot not in self._buffers:
-                self._buffers[slot] = torch.empty_like(row)
+                with torch.inference_mode(False):
+                    self._buffers[slot] = torch.empty_like(row)
             buffer = fixed[port] = self._buffers[slot]
             if port in self._program.inputs:
                 inward.append((buffer, row))

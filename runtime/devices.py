@@ -4,10 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnxruntime as ort
 import torch
 
-from poptorch_like.compiler.executable import Tuned
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 from poptorch_like.runtime import cuda
@@ -30,22 +28,14 @@ class Device:
     def memory(self) -> torch.device:
         return self.engine.memory
 
-    def session(self, program: Tuned) -> ort.InferenceSession:
-        return self.engine.load(program, self.threads, replayed=False).session
-
-    def synchronize(self) -> None:
-        """Wait for torch's copies, which run on another stream than the sessions."""
-        if self.provider == "cuda":
-            torch.cuda.synchronize(self.ordinal)
-
 
 def choose_devices(names: Sequence[str] | None) -> list[Device]:
-    """The named devices; by default the visible GPUs if CUDA works, else the CPU."""
+    """The named devices; by default this process's GPUs if CUDA works, else the CPU."""
     if names is None:
         problem = cuda.problem()
         if problem and cuda.has_gpu():
             warn(f"Running on the CPU although there is a GPU: {problem}.")
-        names = ["cpu"] if problem else [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+        names = ["cpu"] if problem else [f"cuda:{i}" for i in cuda.own_ordinals()]
     threads = max(torch.get_num_threads() // len(names), 1)
     return [_device(name, threads) for name in names]
 

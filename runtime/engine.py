@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnxruntime as ort
@@ -27,6 +27,8 @@ def session_options(program: Tuned, threads: int) -> ort.SessionOptions:
     options.log_severity_level = 3
     # Left spinning, one session's threads would slow the next session's, and torch's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if program.profile:
+        options.enable_profiling, options.profile_file_prefix = True, program.profile
     for library in (*LIBRARIES, *([program.library] if program.library else [])):
         options.register_custom_ops_library(str(library))
     return options
@@ -50,6 +52,7 @@ class Loaded:
         for is_output, port, kind, shape in self._ports:
             bind = binding.bind_output if is_output else binding.bind_input
             bind(port, *self._place, kind, shape, tensors[port].data_ptr())
+        assert all(tensor.is_contiguous() for tensor in tensors.values())
         binding.tensors = tensors  # It holds addresses alone.
         return binding
 
@@ -68,6 +71,8 @@ class Engine:
     """A device's sessions, memory and order of work. On the CPU all work is done on return."""
 
     memory = torch.device("cpu")
+    kind = "cpu"
+    """ONNX Runtime's name for the memory."""
     is_queued = False
     """Whether work is only queued on return, and inputs and results travel by `pinned` memory."""
 
@@ -77,8 +82,12 @@ class Engine:
         return Loaded(ort.InferenceSession(program.model, options, providers, enable_fallback=0))
 
     def working(self) -> contextlib.AbstractContextManager[object]:
-        """Inside, torch's work on the device is in order with the programs'."""
+        """Surrounds a call. Inside, torch's work on the device is in order with the programs'."""
         return contextlib.nullcontext()
+
+    def group_settings(self) -> dict[str, Any]:
+        """The arguments with which `torch.distributed` connects such devices."""
+        return {"backend": "gloo"}
 
     def pinned(self, like: Tensor) -> Tensor:
         """Host memory that the device can copy to and from on its own."""
@@ -89,4 +98,16 @@ class Engine:
         target.copy_(pinned)
 
     def wait(self) -> None:
-        """Return once all queued work is done."""
+        """Return once the work that was queued while `working` is done."""
+
+    def synchronize(self) -> None:
+        """Return once all work on the device is done, whoever queued it."""
+
+
+@contextlib.contextmanager
+def all_working(engines: Sequence[Engine]) -> Iterator[None]:
+    """Every caller takes the devices in the same order, so none waits for another forever."""
+    with contextlib.ExitStack() as stack:
+        for engine in sorted(engines, key=lambda engine: str(engine.memory)):
+            stack.enter_context(engine.working())
+        yield

@@ -1,5 +1,8 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
+import functools
+import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -17,11 +20,13 @@ from poptorch_like.compiler.executable import (
     Tuned,
 )
 from poptorch_like.options.errors import Error, IndexOutOfRangeError, RecoverableError
-from poptorch_like.runtime import store, transfer
-from poptorch_like.runtime.binding import Binder, HostCall, Run
+from poptorch_like.runtime import behind, store, transfer
+from poptorch_like.runtime.binding import Binder, HostCall
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
+from poptorch_like.runtime.engine import Run, all_working
+from poptorch_like.runtime.staging import Staging
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
 
@@ -39,12 +44,18 @@ class Runner:
         """`host_calls` has a callable for each of the executable's host steps but the exchange."""
         self._executable, self._programs, self._devices = executable, programs, devices
         tasks = executable.schedule
-        self._used = [devices[i] for i in {task.device for task in tasks}]
-        if any(device.provider != devices[0].provider for device in self._used):
+        used = [devices[i] for i in sorted({task.device for task in tasks})] or devices[:1]
+        if any(device.provider != devices[0].provider for device in used):
             raise Error("One model cannot run on CPUs and GPUs at once.", fix="List one kind.")
+        is_spread = any(task.device or task.commit for task in tasks)
+        self._queues = queues_of(tasks) if is_spread else []
+        engines = [device.engine for device in used]
+        self._working = functools.partial(all_working, engines) if is_spread else engines[0].working
+        # One thread queues all the work, on memory that stays put.
+        in_line = not is_spread and all(x.device != HOST for x in executable.slots.values())
         self._sessions = {
-            (name, device): devices[device].session(programs[name])
-            for name, device in {task[:2] for task in tasks}
+            (name, i): devices[i].engine.load(programs[name], devices[i].threads, replayed=in_line)
+            for name, i in dict.fromkeys(task[:2] for task in tasks)
             if name in programs and programs[name].outputs
         }
         self._host_calls = dict(host_calls or {})
@@ -52,8 +63,8 @@ class Runner:
         if executable.processes:
             self._peers = Peers(executable.processes, devices[0], len(executable.checks))
             self._host_calls[EXCHANGE] = self._peers.exchange
-        is_spread = any(task.device or task.commit for task in tasks)
-        self._queues = queues_of(tasks) if is_spread else []
+        self.fed_at = self.ran_at = 0.0
+        """When the latest call had taken its inputs, and had run, by `time.perf_counter`."""
         self.timeline: Sequence[Span] = ()
         """Of the latest call, if it had several stages or devices."""
         with torch.inference_mode(False):
@@ -64,16 +75,19 @@ class Runner:
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
             }
+            carrier = Staging if in_line and engines[0].is_queued else transfer.Transfer
+            self._transfer = carrier(executable, self._memory, engines)
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
-        self._inputs = [transfer.feeder(self._memory[name]) for name in executable.inputs]
-        self._results = [transfer.collector(self._memory[r.slot], r) for r in executable.results]
-        self._fault = self._memory[FAULT]
         self._numbers: Mapping[str, float] = {}
         self._runs: list[Run] = []
         self._unjoined: list[Tensor] = []
         self._shadowed: list[store.Resident] = []
         self._written_shadows: list[store.Resident] = []
         self._written_hosts: list[Tensor] = []
+        self._unshadowed: list[Tensor] = []
+        self._written_owners: list[Tensor] = []
+        # Without this, the shadows would stay on the device until their tensors are read.
+        weakref.finalize(self, behind.fetch, self._written_owners).atexit = False
 
     def bind(self, state: Mapping[str, Tensor]) -> None:
         """Point the programs at the host tensors of the weights, moments and private state."""
@@ -90,18 +104,21 @@ class Runner:
             return tensors[place.slot] if place.slot in tensors else memory[place.slot][place.row]
 
         binder = Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
-        self._runs = [
+        work = executable.host_steps
+        tasks = [x for x in executable.schedule if x.program in work or x[:2] in self._sessions]
+        runs = [
             binder.host_step(task, self._host_calls[task.program])
-            if task.program in executable.host_steps
+            if task.program in work
             else binder.program(task)
-            for task in executable.schedule
-            if task.program in executable.host_steps or task[:2] in self._sessions
+            for task in tasks
         ]
-        self._binder, self._residents = binder, residents
+        self._runs, self._residents = self._transfer.with_uploads(tasks, runs), residents
         shadows = {name: item for name, item in residents.items() if item.shadowed}
         self._shadowed = list(shadows.values())
         self._written_shadows = [item for k, item in shadows.items() if k in binder.written]
         self._written_hosts = [tensors[k] for k in binder.written & state.keys() - shadows.keys()]
+        self._unshadowed = [state[name] for name in state.keys() - shadows.keys()]
+        self._written_owners[:] = [state[name] for name in binder.written & shadows.keys()]
         self._unjoined = [state[name] for name in sorted(state)] if self._peers else []
         self.upload()
 
@@ -109,6 +126,15 @@ class Runner:
         """Copy the host's state to the device, whether or not it is known to have changed."""
         for item in self._shadowed:
             item.upload()
+
+    def notes(self) -> list[str]:
+        """For a summary: how the device runs each program, if there is more than one way."""
+        notes = {name: loaded.note for (name, _), loaded in self._sessions.items() if loaded.note}
+        return [f"CUDA: {name} is {note}" for name, note in notes.items()]
+
+    def end_profiles(self) -> list[str]:
+        """Write each session's profile, and return the paths."""
+        return [loaded.session.end_profiling() for loaded in self._sessions.values()]
 
     def set_numbers(self, numbers: Mapping[str, float]) -> None:
         """Set the hyperparameter slots, by name. `numbers` must not change afterwards."""
@@ -126,12 +152,19 @@ class Runner:
         if self._unjoined and self._peers:
             self._memory[PROCESS].fill_(self._peers.join(self._unjoined))
             self._unjoined = []
+        behind.fetch(self._unshadowed)
         for item in self._shadowed:
             item.upload_if_changed()
-        for feed, given in zip(self._inputs, inputs, strict=True):
-            feed(given.detach() if given.requires_grad else given)
-        for device in self._used:
-            device.synchronize()
+        with self._working():
+            self._transfer.feed(inputs)
+            self.fed_at = time.perf_counter()
+            self._run_schedule()
+            self.ran_at = time.perf_counter()
+            for index, slot in self._executable.written_inputs.items():
+                inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
+        return self._transfer.results()
+
+    def _run_schedule(self) -> None:
         try:
             if self._queues:
                 self.timeline = Crew(self._executable.schedule, self._runs).run(self._queues)
@@ -141,21 +174,21 @@ class Runner:
         except RuntimeError as error:
             raise _translated(error) from error
         finally:
-            store.note_writes(self._written_hosts)
-            for item in self._written_shadows:
-                item.download()
+            try:
+                self._transfer.finish()
+            finally:
+                store.note_writes(self._written_hosts)
+                for item in self._written_shadows:
+                    item.note_write()
             fault = self._take_fault() if self._executable.checks else None
         if fault:
             raise fault
-        for index, slot in self._executable.written_inputs.items():
-            inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
-        return [collect() for collect in self._results]
 
     def _take_fault(self) -> Error | None:
-        number = next(filter(None, self._fault.tolist()), 0)
+        number = next(filter(None, self._transfer.fault.tolist()), 0)
         if not number:
             return None
-        self._fault.zero_()
+        self._memory[FAULT].zero_()
         check = self._executable.checks[number - 1]
         kind = IndexOutOfRangeError if check.is_index else Error
         return kind(

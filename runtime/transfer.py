@@ -1,12 +1,13 @@
 """Moves a call's inputs into their slots, and its results out of theirs."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from poptorch_like.compiler.executable import Result
+from poptorch_like.compiler.executable import FAULT, Executable, Result, Task
+from poptorch_like.runtime.engine import Engine, Run
 
 _THREADED = 1 << 15
 """From this many elements torch copies on its own threads. They then spin for milliseconds, on
@@ -35,12 +36,47 @@ def feeder(rows: Tensor) -> Callable[[Tensor], object]:
     return staged.copy_
 
 
+def returned(rows: Tensor, result: Result) -> Tensor:
+    """What a call returns of these rows, on their device."""
+    if result.summed:
+        return joined(rows.unflatten(0, (-1, result.pieces)).sum(0, dtype=rows.dtype))
+    return joined(rows[: result.pieces])
+
+
 def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     """Makes a fresh host tensor of a result."""
     if result.summed:
-        grouped = rows.unflatten(0, (-1, result.pieces))
-        return lambda: joined(grouped.sum(0, dtype=rows.dtype)).cpu()
-    kept = joined(rows[: result.pieces])
+        return lambda: returned(rows, result).cpu()
+    kept = returned(rows, result)
     if kept.is_cpu and kept.numel() >= _THREADED:
         return lambda: _copy_alone(torch.empty_like(kept), kept)
     return kept.clone if kept.is_cpu else kept.cpu
+
+
+class Transfer:
+    """Copies that are done on return. `staging` has the way for a device that queues its work."""
+
+    def __init__(
+        self, executable: Executable, memory: Mapping[str, Tensor], engines: Sequence[Engine]
+    ) -> None:
+        self._feeders = [feeder(memory[name]) for name in executable.inputs]
+        self._collectors = [collector(memory[x.slot], x) for x in executable.results]
+        self._queues = [engine for engine in engines if engine.is_queued]
+        self.fault = memory[FAULT]
+        """Has the call's fault numbers after `finish`."""
+
+    def feed(self, inputs: Sequence[Tensor]) -> None:
+        for feed, given in zip(self._feeders, inputs, strict=True):
+            feed(given.detach() if given.requires_grad else given)
+        for engine in self._queues:
+            engine.synchronize()
+
+    def with_uploads(self, tasks: Sequence[Task], runs: list[Run]) -> list[Run]:
+        """The tasks' runs, and between them what is left to do of feeding."""
+        return runs
+
+    def finish(self) -> None:
+        """Return once the call's work is done."""
+
+    def results(self) -> list[Tensor]:
+        return [collect() for collect in self._collectors]

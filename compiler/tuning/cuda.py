@@ -20,7 +20,8 @@ def launchable_form(graph: Graph) -> Graph:
 def fused_form(graph: Graph) -> Graph:
     """The graph in fewer nodes, some of them ONNX Runtime's own."""
     graph = native.fuse_layers(products.turn_products(sums.join_sums(graph)))
-    graph = flat.flatten_update(products.fold_transposes(legalize.expand_composites(graph)))
+    graph = products.fold_transposes(legalize.expand_composites(graph))
+    graph = flat.flatten_keys(flat.flatten_update(graph))
     for rewrite in (native.batched_product, native.in_half, native.counted):
         graph = Builder().rebuild(graph, rewrite)
     return graph
@@ -64,7 +65,7 @@ def _way_round(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         return _rough_atan(g, inputs[0])
     # The kernel has no integers, and reads its fill on the host.
     if node.op == "Pad" and (not is_float or inputs[1].number is None):
-        return _padded(g, *inputs, node.attrs["pads"])
+        return _padded(g, inputs[0], inputs[1], node.attrs["pads"])
     if node.op == "MatMul" and not is_float:
         a, b = inputs
         terms = g.unsqueeze(a, a.rank) * g.unsqueeze(b, b.rank - 2)

@@ -1,25 +1,24 @@
-"""Runs the optimizer's arithmetic once for many small parameters, on flat buffers.
+"""Runs the same arithmetic on many small tensors at once: concatenated, computed, sliced back.
 
-Their weights, gradients and moments are concatenated, updated together and sliced back. A large
-parameter is left alone: its time goes into memory traffic, not into launches.
+A large tensor is left alone: its time goes into memory traffic, not into launches.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.tuning.writes import memory_of
-from poptorch_like.ops.ir import Builder, Graph, Origin, Value
+from poptorch_like.ops.ir import Builder, Graph, Node, Origin, Value
 from poptorch_like.ops.ir.graph import NEXT, POINTWISE
 
 _LARGEST, _BUFFER = 1 << 18, 1 << 21
 """The most elements in a parameter that joins a flat buffer, and in the buffer."""
 
 Lanes = tuple[Value, ...]
-"""The same step of the update, for each of several parameters."""
+"""The same step of a computation, for each of several tensors."""
 
 
 def flatten_update(graph: Graph) -> Graph:
@@ -37,6 +36,36 @@ def flatten_update(graph: Graph) -> Graph:
             for port, lane, start in zip(ports, lanes, starts, strict=False):
                 outputs[port] = g.reshape(g.slice(packed, 0, start, lane.numel), lane.shape)
     return min(graph, g.finish(outputs), key=_launches)
+
+
+def flatten_keys(graph: Graph) -> Graph:
+    """Afterwards the keys of all random draws are hashed together, each a lane of one vector."""
+    read = (x for node in graph.nodes if node.output.numel > 1 for x in node.inputs)
+    hashed = (x for x in read if x.dtype == torch.uint32 and x.numel == 1 and x.number is None)
+    keys = {str(i): key for i, key in enumerate(dict.fromkeys(hashed))}
+    if not keys:
+        return graph
+    g = Builder()
+    first = g.rebuild(Graph(graph.inputs, _ancestors(graph, keys.values()), keys))
+    structure, packer = _structures(graph), _Packer(g)
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for name, key in keys.items():
+        alike[structure[key]].append(name)
+    new = {}
+    for group in alike.values():
+        packed = packer.pack(tuple(first.outputs[name] for name in group))
+        for lane, key in enumerate(keys[name] for name in group):
+            new[key] = g.reshape(g.slice(packed, 0, lane, 1), key.shape)
+    return min(graph, g.rebuild(graph, lambda _g, node, _: new.get(node.output)), key=_launches)
+
+
+def _ancestors(graph: Graph, values: Iterable[Value]) -> list[Node]:
+    needed, nodes = set(values), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return nodes[::-1]
 
 
 def _launches(graph: Graph) -> int:
@@ -59,8 +88,8 @@ def _ports_by_parameter(graph: Graph) -> dict[str, list[str]]:
     return found
 
 
-def _buckets(graph: Graph) -> Iterator[list[list[str]]]:
-    """The ports of parameters whose updates have the same structure."""
+def _structures(graph: Graph) -> dict[Value, Hashable]:
+    """Equal for values that come from the same pointwise ops and hyperparameters."""
     hyper = names.LOSS_SCALE.partition("/")[0]
     ids: dict[Hashable, int] = {}
     structure: dict[Value, Hashable] = {
@@ -70,8 +99,14 @@ def _buckets(graph: Graph) -> Iterator[list[list[str]]]:
     for node in graph.nodes:
         parts = (structure[memory_of(x)] for x in node.inputs)
         for out in node.outputs:
-            key = (node.op, out.dtype, *(parts if node.op in POINTWISE else [out.number]))
+            key = (node.op, out.dtype, *(parts if node.op in POINTWISE else ()))
             structure[out] = ids.setdefault(key, len(ids))
+    return structure
+
+
+def _buckets(graph: Graph) -> Iterator[list[list[str]]]:
+    """The ports of parameters whose updates have the same structure."""
+    structure = _structures(graph)
     alike: dict[Hashable, list[tuple[int, list[str]]]] = defaultdict(list)
     for ports in _ports_by_parameter(graph).values():
         values = [memory_of(graph.outputs[port]) for port in ports]

@@ -16,6 +16,9 @@ from poptorch_like.runtime import cuda
 from poptorch_like.runtime.engine import Engine
 from tests.cuda import mock
 
+HAS_PROVIDER = (mock.LIBRARIES / "libonnxruntime_providers_cuda.so").exists()
+CAN_MOCK = HAS_PROVIDER and not torch.version.cuda
+"""A torch for CUDA has loaded the real libraries."""
 # These call cuDNN, or ask the driver for more than the mock knows.
 NEED_A_GPU = {"Conv", "ConvTranspose", "ReduceMax", "ReduceMin", "ReduceProd", "TopK"}
 
@@ -38,6 +41,8 @@ class HostEngine(cuda.CudaEngine):
 
     def wait(self):
         self.events.append("wait")
+
+    synchronize = wait
 
 
 @functools.cache
@@ -73,6 +78,8 @@ def without_a_kernel(model):
 def assert_fit_for_cuda(program):
     """Each node has a kernel, none is placed on the CPU, and a capture never touches the host."""
     assert not (missing := without_a_kernel(program.model)), f"No CUDA kernel: {missing}"
+    if not CAN_MOCK:
+        return
     stubs = mock.load()
     loaded = HostEngine().load(program, 1, replayed=True)
     assert isinstance(loaded, cuda.Replayed), loaded.note
@@ -96,8 +103,9 @@ def for_the_cpu(graph):
     return lowering.own_outputs(legalize.legalize(Builder().rebuild(graph, rewrite), "cpu"))
 
 
-def lower_for_cuda(monkeypatch):
-    """From now on the CPU runs what a GPU would. Returns a list of the GPU's programs."""
+@contextlib.contextmanager
+def lowered_for_cuda(monkeypatch):
+    """Inside, the CPU runs what a GPU would. Yields the GPU's programs, and then checks them."""
     programs = []
 
     def standard_form(graph, _provider):
@@ -108,4 +116,7 @@ def lower_for_cuda(monkeypatch):
     monkeypatch.setenv("POPTORCH_FUSION", "never")
     monkeypatch.setenv("POPTORCH_DEVICES", "cpu")
     monkeypatch.setattr(tune, "standard_form", standard_form)
-    return programs
+    yield programs
+    for program in programs:
+        if program.outputs:
+            assert_fit_for_cuda(program)

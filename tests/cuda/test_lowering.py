@@ -170,6 +170,19 @@ def test_adam_costs_a_small_parameter_one_launch_for_each_tensor_of_its_state(cu
     assert launches(5) - launches(2) == 6 * len(["weight", "step", "exp_avg", "exp_avg_sq"])
 
 
+def test_draws_hash_their_keys_together_and_give_the_cpus_numbers(request):
+    def draws(count):
+        def run(x):
+            return [torch.rand_like(x) for _ in range(count)]
+
+        return poptorch.inferenceModel(run, poptorch.Options().randomSeed(7))(X)
+
+    expected, programs = draws(6), request.getfixturevalue("cuda_programs")
+    torch.testing.assert_close(draws(6), expected, rtol=0, atol=0)
+    draws(5)
+    assert programs[0].op_counts["BitwiseXor"] - programs[2].op_counts["BitwiseXor"] == 3
+
+
 def planted():
     """A program with a determinant, for which there is only a CPU kernel."""
     g = Builder()
