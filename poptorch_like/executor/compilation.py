@@ -26,6 +26,7 @@ from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import UnsupportedOpError
 from poptorch_like.options.settings import Settings
+from poptorch_like.runtime import behind
 from poptorch_like.runtime.devices import Device, choose_devices
 
 
@@ -41,6 +42,7 @@ def compile_variant(
     inputs = arguments.micro_batch(shape, settings)
     devices = target_devices(settings, options.connection_type == ConnectionType.Never)
     root = state.model.root
+    behind.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
 
     def call(tensors: list[Tensor]) -> Any:
         bound = binder.rebuild(shape, tensors)

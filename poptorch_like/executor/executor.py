@@ -26,6 +26,7 @@ from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
+from poptorch_like.runtime import behind
 
 MAX_VARIANTS = 32
 """The executables that one executor keeps. The least recently used one goes first."""
@@ -238,12 +239,15 @@ class PoplarExecutor:
             return self._model.public.load_state_dict(state_dict, *args, **kwargs)
 
     def copyWeightsToHost(self) -> None:
-        """The host is always current, so there is nothing to copy."""
+        """Fetch the weights from a GPU now. Otherwise each is fetched when it is read."""
         self._compiled()
+        self.copyWeightsToHostIfNeeded()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         """Whether anything had to be copied."""
-        return False
+        with self._lock:
+            root = self._model.root
+            return behind.fetch(itertools.chain(root.parameters(), root.buffers()))
 
     def copyWeightsToDevice(self) -> None:
         """Upload the host's weights. Only writes through `.data` go unnoticed without this."""

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from poptorch_like.runtime.behind import unnoticed
+
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -38,16 +40,18 @@ class MemoryWatch:
         self._weights = list(weights)
         self._tensors = [*self._weights, *moments]
         # Kept, so that new memory cannot come to lie at an old address.
-        self._memory = [tensor.detach() for tensor in self._tensors]
+        with unnoticed():
+            self._memory = [tensor.untyped_storage() for tensor in self._tensors]
         self._facts = self._current_facts()
 
     def holds(self) -> bool:
         return self._facts == self._current_facts()
 
     def _current_facts(self) -> list[Any]:
-        return [
-            *map(Tensor.data_ptr, self._tensors),
-            *map(Tensor.stride, self._weights),
-            *map(Tensor.numel, self._weights),
-            *map(_requires_grad, self._weights),
-        ]
+        with unnoticed():
+            return [
+                *map(Tensor.data_ptr, self._tensors),
+                *map(Tensor.stride, self._weights),
+                *map(Tensor.numel, self._weights),
+                *map(_requires_grad, self._weights),
+            ]
