@@ -104,6 +104,36 @@ class Result(NamedTuple):
     """All rows are first added into `pieces` of them, row i into piece i mod `pieces`."""
 
 
+class Anchored(NamedTuple):
+    """How a slot becomes an anchored tensor."""
+
+    result: Result
+    updates: tuple[int, ...] = ()
+    """If the slot stacks the results of several updates, the one that each row stands for."""
+
+
+class PrintFormat(NamedTuple):
+    """As `ipu_print_tensor` takes them."""
+
+    summarise_threshold: int
+    edge_items: int
+    max_line_width: int
+    digits: int
+    float_format: str
+    separator: str
+    open_bracket: str
+    close_bracket: str
+
+
+class Print(NamedTuple):
+    """A slot that is printed for each micro-batch in which all `conditions` slots are true."""
+
+    slot: str
+    title: str
+    layout: PrintFormat
+    conditions: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Executable:
     """A compiled call, in standard ONNX for any machine."""
@@ -121,6 +151,10 @@ class Executable:
     """Empty for a model without blocks."""
     host_steps: Mapping[str, HostStep] = field(default_factory=dict)
     processes: Processes | None = None
+    tensor_names: Sequence[str] = ()
+    anchors: Mapping[str, Anchored] = field(default_factory=dict)
+    """By short name."""
+    prints: Sequence[Print] = ()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ CLIP_THRESHOLD = "hyper/clip_threshold"
 SMOOTHING = "hyper/smoothing"
 MASTER, AVERAGE = "<master>", "<average>"
 """The keys of the moments that are a weight's float32 master and its moving average."""
+GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
+"""What PopTorch puts before a tensor's name."""
 
 
 def input_(index: int) -> str:
@@ -25,6 +27,30 @@ def output(index: int) -> str:
 def written_input(index: int) -> str:
     """An input after forward wrote to it."""
     return f"written/{index}"
+
+
+def anchor(index: int) -> str:
+    return f"anchor/{index}"
+
+
+def printed(index: int) -> str:
+    return f"print/{index}"
+
+
+def host_step(index: int) -> str:
+    """A call of Python. The names of its slots start with this."""
+    return f"host/{index}"
+
+
+def activation(name: str) -> str:
+    """The output of a trace that an anchor asks for by `name`."""
+    return f"tensor/{name}"
+
+
+def spellings(name: str) -> tuple[str, str]:
+    """A tensor's name as given, and without the `model.` that PopTorch 2.3 adds."""
+    prefix = next((each for each in (GRADIENT, UPDATED) if name.startswith(each)), "")
+    return name, prefix + name.removeprefix(prefix).removeprefix("model.")
 
 
 def weight(name: str) -> str:

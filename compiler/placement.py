@@ -19,6 +19,7 @@ from poptorch_like.compiler.executable import (
     Task,
 )
 from poptorch_like.compiler.partition import lanes, stages
+from poptorch_like.compiler.partition.host import around_host_steps
 from poptorch_like.compiler.partition.ordering import concurrent_schedule
 from poptorch_like.compiler.partition.plan import Plan, written_by
 from poptorch_like.compiler.partition.recompute import recompute
@@ -28,9 +29,12 @@ from poptorch_like.compiler.schedule import UPDATE
 from poptorch_like.ops.ir import Builder, TensorType
 from poptorch_like.ops.registry import Check
 from poptorch_like.options.enums import ReductionType
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
 
 _FAULT_ELSEWHERE = Check("Another process found bad data.", "See its error.", None, False)
+_HOST_OPS = "poptorch.CPU or ctc_beam_search_decoder"
 _SEED_STRIDE = 0x1E3779B97F4A7C15
 """Keeps the seeds of processes far apart."""
 
@@ -42,13 +46,23 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
     if graph is not executable.programs[name]:
         executable = dataclasses.replace(executable, programs={**executable.programs, name: graph})
     executable = _with_input_groups(executable, settings)
+    calls_python = bool(executable.host_steps)
     if settings.training and settings.parallel.processes > 1 and UPDATE in executable.programs:
+        if calls_python:
+            raise Error(
+                f"A model that uses {_HOST_OPS} cannot train in several processes.",
+                fix="Return what that call needs, and make it after the step.",
+            )
         executable = _among_processes(executable, name, settings)
     sites = stages.sites_of(graph)
     stages.check_pipeline(graph, sites, settings)
     segments = stages.segments_of(sites, settings, devices)
     layout = lanes.Lanes(settings.replication_factor, max(s.ipu for s in sites) + 1, devices)
     is_spread = len(segments) > 1 or layout.size > 1 or sites[0].ipu % devices
+    if calls_python:
+        if is_spread:
+            warn(f"A model that uses {_HOST_OPS} runs all its stages and replicas on one device.")
+        return around_host_steps(executable, name)
     if graph.outputs and (is_spread or executable.processes):
         executable = _spread(executable, name, settings, segments, layout)
     if any(site.visit for site in sites):

@@ -10,7 +10,9 @@ from poptorch_like.options.settings import Settings
 GRADIENT, FORWARD, UPDATE = "gradient", "forward", "update"
 
 
-def output_layout(slot: str, mode: OutputMode, settings: Settings) -> tuple[list[int], Result]:
+def output_layout(
+    slot: str, mode: OutputMode, period: int, settings: Settings
+) -> tuple[list[int], Result]:
     """The row that each micro-batch writes, and how the rows are returned."""
     pieces, replicas = range(settings.pieces), settings.replication_factor
     if mode == OutputMode.Final:
@@ -18,10 +20,7 @@ def output_layout(slot: str, mode: OutputMode, settings: Settings) -> tuple[list
     if mode == OutputMode.Sum:
         return list(pieces), Result(slot, replicas, summed=True)
     # An iteration that is not returned writes the rows of the next one that is.
-    period, step = (
-        settings.output_period if mode == OutputMode.EveryN else 1,
-        settings.micro_batches,
-    )
+    period, step = period if mode == OutputMode.EveryN else 1, settings.micro_batches
     rows = [piece // (step * period) * step + piece % step for piece in pieces]
     return rows, Result(slot, settings.pieces // period)
 

@@ -42,7 +42,7 @@ def constant_of(node: Node) -> torch.Tensor:
 
 
 def tensor_proto(name: str, tensor: torch.Tensor) -> TensorProto:
-    data = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
+    data = tensor.cpu().contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
     return TensorProto(
         name=name,
         data_type=ELEMENT_TYPES[tensor.dtype],
@@ -127,11 +127,10 @@ class Writer:
             attrs["to"] = ELEMENT_TYPES[attrs["to"]]
         elif node.op == "Identity":
             attrs = {}
-        scope = node.origin.module.replace(".", "/")
         proto = self._proto.node.add(
             op_type=op,
             domain=domain,
-            name=f"{scope}{'/' if scope else ''}{op}_{len(self._proto.node)}",
+            name=f"{node.origin.prefix}{op}_{len(self._proto.node)}",
             input=inputs,
             output=[self.names[value] for value in node.outputs],
             doc_string=str(node.origin.source or ""),

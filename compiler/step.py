@@ -3,6 +3,7 @@
 import torch
 
 from poptorch_like.compiler import names, schedule
+from poptorch_like.compiler.anchors import Anchors
 from poptorch_like.compiler.capture.model import Capture
 from poptorch_like.compiler.executable import Executable, Result, Role, Slot
 from poptorch_like.compiler.lower import Lowerer
@@ -34,7 +35,8 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     """One program runs a micro-batch and writes only scratch; another commits the step."""
     produced = captured.trace.outputs
     written = [name for name in captured.weights if names.working(name) in produced]
-    first, checks = _micro_batch_program(captured, written, plan, settings)
+    anchors = Anchors(captured, plan, settings)
+    first, checks = _micro_batch_program(captured, written, plan, settings, anchors)
     gradients = {
         name: TensorType.of(first.outputs[NEXT + names.gradient(name)])
         for name in captured.weights
@@ -44,7 +46,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     update = update_program(plan, settings, captured.weights, gradients, written, draws)
     programs = {schedule.GRADIENT if settings.training else schedule.FORWARD: first}
     if update.outputs:
-        programs[schedule.UPDATE] = update
+        programs[schedule.UPDATE] = anchors.in_update(update)
 
     slots = _state_slots(programs, written, settings)
     rows: dict[str, list[int]] = {}
@@ -54,7 +56,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         rows[slot] = list(range(settings.pieces))
 
     def stream(slot: str, mode: OutputMode) -> Result:
-        rows[slot], result = schedule.output_layout(slot, mode, settings)
+        rows[slot], result = schedule.output_layout(slot, mode, settings.output_period, settings)
         slots[slot] = Slot(Role.OUTPUT, produced[slot].meta["type"], max(rows[slot]) + 1)
         return result if produced[slot].meta["varies"] else Result(slot, 1)
 
@@ -66,13 +68,33 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         for i in range(len(inputs))
         if names.written_input(i) in produced
     }
+    for slot in (slot for each in captured.prints for slot in (each.slot, *each.conditions)):
+        stream(slot, OutputMode.All)
+    anchored = anchors.lay_out(slots, rows)
+    host_steps = {name: host.step for name, host in captured.host_functions.items()}
+    for host in captured.host_functions.values():
+        kinds = (*(produced[slot].meta["type"] for slot in host.step.inputs), *host.results)
+        for slot, kind in zip((*host.step.inputs, *host.step.outputs), kinds, strict=True):
+            slots[slot] = Slot(Role.SCRATCH, kind)
     per_replica = [slot(name) for name in written for slot in (names.weight, names.working)]
     tasks = schedule.in_turn(settings, rows, per_replica, schedule.UPDATE in programs)
-    return Executable(programs, slots, tasks, inputs, results, written_inputs, checks)
+    return Executable(
+        programs,
+        slots,
+        tasks,
+        inputs,
+        results,
+        written_inputs,
+        checks,
+        host_steps=host_steps,
+        tensor_names=anchors.names,
+        anchors=anchored,
+        prints=captured.prints,
+    )
 
 
 def _micro_batch_program(
-    captured: Capture, written: list[str], plan: OptimizerPlan, settings: Settings
+    captured: Capture, written: list[str], plan: OptimizerPlan, settings: Settings, anchors: Anchors
 ) -> tuple[Graph, list[Check]]:
     lowerer = Lowerer()
     g = lowerer.g
@@ -88,6 +110,7 @@ def _micro_batch_program(
         return g.input(slot, *kind)
 
     outputs = lowerer.lower(captured.trace, read)
+    anchors.in_micro_batch(g, read, outputs)
     if settings.precision.exceptions:
         _trap_results(g, outputs, scale_rule(plan, settings))
     for name in captured.weights:

@@ -230,7 +230,8 @@ class _Update:
         return g.finish(self._outputs)
 
     def _turn_to(self, name: str) -> None:
-        self._g.origin = Origin(module=name.rpartition(".")[0])
+        scope = None if self._settings.module_namescope else ""
+        self._g.origin = Origin(module=name.rpartition(".")[0], scope=scope)
 
     def _commit(self, slot: str, value: Value, gate: Value) -> None:
         g = self._g

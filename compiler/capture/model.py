@@ -10,13 +10,15 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import fingerprint, internals, nest
+from poptorch_like.compiler.capture import activations, fingerprint, internals, nest
 from poptorch_like.compiler.capture.calls import Calls
+from poptorch_like.compiler.capture.effects import Effects, HostFunction
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.origins import Origins
 from poptorch_like.compiler.capture.recorder import Recorder
 from poptorch_like.compiler.capture.trace import Trace, clean_slate
 from poptorch_like.compiler.capture.weights import Outside, Weights
+from poptorch_like.compiler.executable import Print
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error, MissingOp
@@ -50,6 +52,9 @@ class Capture:
     outside: Outside
     missing: Sequence[MissingOp]
     """If there are any, the trace serves only to find the others."""
+    activations: Sequence[str]
+    prints: Sequence[Print]
+    host_functions: Mapping[str, HostFunction]
 
 
 Lookup = Callable[[Callable[[], fingerprint.Fingerprint], Mapping[str, TensorType]], bool]
@@ -63,21 +68,33 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
     """
     paths = {id(module): path for path, module in subject.root.named_modules()}
     recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(Origins(paths, settings))
+    recorder.keeps_tensors = bool(settings.anchors)
     with clean_slate(), contextlib.ExitStack() as undo:
         inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
         weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
         _refuse_shared_statistics(subject.root, settings)
         calls = Calls(recorder, weights, settings)
+        effects = Effects(recorder, weights)
         try:
-            with _recording(calls):
-                structure, outputs = _run(subject, inputs, calls, settings.training, lookup)
+            with _recording(calls), effects.collected():
+                structure, outputs, named = _run(subject, inputs, calls, effects, lookup)
         except Exception:
             # The shapes that a missing op left behind were a guess, and may be the cause.
             if recorder.missing:
                 raise recorder.refusal() from None
             raise
     trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
-    return Capture(trace, subject.inputs, weights.kinds, structure, weights.outside, missing)
+    return Capture(
+        trace,
+        subject.inputs,
+        weights.kinds,
+        structure,
+        weights.outside,
+        missing,
+        named,
+        effects.prints,
+        effects.functions,
+    )
 
 
 def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
@@ -91,18 +108,24 @@ def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
 
 
 def _run(
-    subject: Subject, inputs: list[Tensor], calls: Calls, training: bool, lookup: Lookup | None
-) -> tuple[nest.Nest, dict[str, fx.Node]]:
-    recorder, weights = calls.recorder, calls.weights
+    subject: Subject, inputs: list[Tensor], calls: Calls, effects: Effects, lookup: Lookup | None
+) -> tuple[nest.Nest, dict[str, fx.Node], list[str]]:
+    """The structure of the result, the trace's outputs, and the names of the activations."""
+    recorder, weights, settings = calls.recorder, calls.weights, calls.settings
     # These keep the caller's view of the inputs, whatever `t_()` or `resize_()` forward calls.
     given = [fake.detach() for fake in inputs]
     hooks = fingerprint.hooks_made()
+    if settings.synthetic_data:
+        # Nothing is fed, so other inputs are zero, which is a valid index.
+        inputs = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
     result = subject.call(inputs)
     results: list[Tensor] = []
     structure = nest.flatten(result, results)
     results = [weights.twin(tensor) for tensor in results]
     outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
-    loss = find_loss(recorder, calls.marks, result, results) if training else None
+    loss = find_loss(recorder, calls.marks, result, results) if settings.training else None
+    named = activations.named(recorder.graph)
+    activations.anchor(recorder, named, (each.long_name for each in settings.anchors), outputs)
     outline = None
     if lookup and loss and loss.edge and hooks == fingerprint.hooks_made():
         outline = fingerprint.backward_outline(recorder, loss.edge, subject.weights.values())
@@ -113,13 +136,13 @@ def _run(
         if recorder.memory.version(fake):
             outputs[names.written_input(i)] = recorder.node(fake)
     if lookup and not recorder.missing:
-        facts = (outputs, outline, loss and loss.node)
+        facts = (outputs | effects.outputs(), outline, loss and loss.node, effects.prints)
         with internals.real_tensors():
             known = lookup(lambda: fingerprint.fingerprint(recorder.graph, facts), weights.kinds)
         outline = None if known else outline
     if loss and outline is not None:
         outputs |= _gradients(recorder, loss, subject.trained, weights)
-    return structure, outputs
+    return structure, outputs | effects.outputs(), list(named)
 
 
 @contextlib.contextmanager

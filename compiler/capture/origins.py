@@ -30,20 +30,41 @@ class Origins:
         self._excludes = settings.source_excludes
         self._sites = Sites(settings.parallel)
         self._forward: dict[int, Origin] = {}
+        self._names_modules = settings.module_namescope
+        self._scopes: list[tuple[str, str]] = []
+        """Each open `NameScope`, after the module that opened it."""
+
+    def open_scope(self, name: str) -> None:
+        self._scopes.append((self._from_stack()[1] or "", name))
+
+    def close_scope(self) -> None:
+        self._scopes.pop()
 
     def here(self) -> Origin:
         number = internals.backward_number()
         if number is None:
             source, module = self._from_stack()
-            origin = Origin(source, module or "", site=self._sites.here(source, module is not None))
+            site = self._sites.here(source, module is not None)
+            origin = Origin(source, module or "", site=site, scope=self._scope(module or ""))
         else:
             origin = self._forward.get(number, Origin())._replace(backward=True, recomputed=False)
             if not _is_recomputing():
                 return origin
             source, module = self._from_stack()
-            origin = Origin(source, module or origin.module, True, origin.site, recomputed=True)
+            module = module or origin.module
+            origin = Origin(source, module, True, origin.site, True, self._scope(module))
         self._forward.setdefault(internals.forward_number(), origin)
         return origin
+
+    def _scope(self, module: str) -> str | None:
+        """The module's path, with each open scope after the part that opened it."""
+        if self._names_modules and not self._scopes:
+            return None
+        parts = module.split(".") if module and self._names_modules else []
+        for opener, name in reversed(self._scopes):
+            is_inside = self._names_modules and f"{module}.".startswith(f"{opener}.")
+            parts.insert(opener.count(".") + 1 if opener and is_inside else 0, name)
+        return "/".join(parts)
 
     def _from_stack(self) -> tuple[SourceLine | None, str | None]:
         source = module = None

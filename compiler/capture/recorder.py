@@ -62,11 +62,14 @@ class Recorder(internals.DispatchMode):
         self.graph = fx.Graph()
         self.fakes = internals.fake_mode()
         self._shapes = Shapes(self.fakes)
-        self._origins = origins
+        self.origins = origins
         self._origin = Origin()
         self.memory = Memory(self._add, lambda: self.origin().source)
         self.missing: dict[str, MissingOp] = {}
         """Ops that cannot be traced. The trace goes on to find more, but is of no use."""
+        self.tensors: list[Tensor] = []
+        """All that were traced, if `keeps_tensors` is set."""
+        self.keeps_tensors = False
         self._values: dict[fx.Node, Any] = {}
         # Each entry holds its real tensor, so that no id is used twice.
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -114,7 +117,7 @@ class Recorder(internals.DispatchMode):
             return self.memory.read(self.twin(tensor))
 
     def origin(self) -> Origin:
-        return self._origins.here() if self._origins else Origin()
+        return self.origins.here() if self.origins else Origin()
 
     def constant_value(self, node: fx.Node) -> Any:
         """Compute a node that only constants lead to."""
@@ -251,6 +254,8 @@ class Recorder(internals.DispatchMode):
             self._note_missing(node.target, "complex, sparse and quantized tensors are left out")
             raise self.refusal()
         self.memory.track(tensor, node)
+        if self.keeps_tensors:
+            self.tensors.append(tensor)
 
     def _add_several(
         self, op: Any, inputs: Sequence[Any], results: Sequence[Any]

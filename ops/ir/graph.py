@@ -74,6 +74,15 @@ class Origin(NamedTuple):
     """None for the compiler's own nodes, which may run in any stage."""
     recomputed: bool = False
     """The node repeats a forward one to save memory, so the two must never merge."""
+    scope: str | None = None
+    """The path in its name, where that is not the module's."""
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its nodes and tensors start with."""
+        path = self.module.replace(".", "/") if self.scope is None else self.scope
+        return path and f"{path}/"
+
     kept: bool = False
     """The node is the Identity that stands for a `recomputationCheckpoint`."""
 

@@ -69,9 +69,11 @@ def compile_variant(
     if outside.modes or outside.weights:
         watches += ItemWatch(outside.registries()), MemoryWatch(outside.weights.values(), [])
     provenance = f"Cache: {cached.outcome}"
-    return Variant(
+    variant = Variant(
         shape, *compiled, captured.result, devices, seconds, outside, watches, provenance
     )
+    variant.host_functions = captured.host_functions
+    return variant
 
 
 def fitted(portable: Executable, settings: Settings, devices: Sequence[Device]) -> Compiled:

@@ -15,6 +15,7 @@ from poptorch_like.executor import arguments, exchange, marks, saving
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import compile_variant
 from poptorch_like.executor.exchange import PathLike
+from poptorch_like.executor.inspection import Inspection
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.executor.summary import Report, summarize
@@ -33,7 +34,7 @@ MAX_VARIANTS = 32
 _SHAPES_BEFORE_WARNING = 3
 
 
-class PoplarExecutor:
+class PoplarExecutor(Inspection):
     """A wrapped model. Call it like the model; unknown attributes are read from the model.
 
     Make one with `trainingModel` or `inferenceModel`.
@@ -69,7 +70,7 @@ class PoplarExecutor:
         self._seed: int | None = None
         self._variants: dict[tuple[CallShape, int, int], Variant] = {}
         self._latest: Variant | None = None
-        self._shapes_seen = 0
+        self._shapes_seen: set[CallShape] = set()
         self._nanoseconds = 0
         self._lock = threading.RLock()
         options._mark_used()
@@ -134,8 +135,9 @@ class PoplarExecutor:
             variant = compile_variant(
                 self._state, survey, self._binder, shape, settings, self.options
             )
-            if changes:
-                self._note_recompile(changes)
+            variant.follow(settings)
+            if settings is self._settings and shape not in self._shapes_seen:
+                self._note_shape(shape, changes)
         if variant is not self._latest:
             self._variants.pop(key, None)
             self._variants[key] = variant
@@ -150,9 +152,11 @@ class PoplarExecutor:
         found = arguments.differences(self._latest.shape, shape) if self._latest else ()
         return "; ".join(itertools.islice(found, 3))
 
-    def _note_recompile(self, changes: str) -> None:
-        self._shapes_seen += 1
-        if self._shapes_seen == _SHAPES_BEFORE_WARNING - 1:
+    def _note_shape(self, shape: CallShape, changes: str) -> None:
+        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
+            return
+        self._shapes_seen.add(shape)
+        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
             warn(
                 f"The model keeps recompiling because its arguments change: {changes}. Pad that "
                 "dimension to a few sizes, for example F.pad(x, (0, -x.shape[-1] % 64)) or a "
@@ -174,8 +178,10 @@ class PoplarExecutor:
     def _run_short_tail(self, shape: CallShape, tensors: Sequence[Tensor], survey: Survey) -> Any:
         assert self._latest is not None
         rows = self._latest.shape.tensors[0][1][0] // self._settings.pieces
-        single = dataclasses.replace(self._settings, device_iterations=1, replication_factor=1)
-        results = []
+        single = dataclasses.replace(
+            self._settings, device_iterations=1, replication_factor=1, anchors=()
+        )
+        self._latest.anchored, results = {}, []
         for piece in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
             part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in piece))
             variant = self._variant(part, survey, single)
@@ -320,7 +326,7 @@ class PoplarExecutor:
         with self._lock:
             self._variants.clear()
             self._latest = self._options = None
-            self._shapes_seen = self._nanoseconds = 0
+            self._shapes_seen, self._nanoseconds = set(), 0
             marks.unmark(self._model.root, self)
 
     def _compiled(self) -> Variant:
@@ -366,6 +372,7 @@ class PoplarExecutor:
     def _adopt(self, saved: saving.SavedFile) -> None:
         survey = self._prepare()
         variant = saved.variant(self._settings, self._offline)
+        variant.follow(self._settings)
         if self.options.connection_type == ConnectionType.Always:
             variant.attach(self._state, survey)
         self._variants[variant.shape, survey.layout, self._settings.pieces] = self._latest = variant
@@ -394,10 +401,11 @@ class PoplarExecutor:
     # Reports
 
     def summary(self) -> Report:
-        """A printable report on the latest executable: devices, memory, ops and fused kernels."""
+        """A printable report on the latest executable: devices, memory, ops, and any profile."""
         if self._latest is None:
             return Report("Not compiled yet: call the model, or compile(), first.")
-        return summarize(self._latest, self._settings, len(self._variants))
+        with self._lock:
+            return summarize(self._latest, self._settings, len(self._variants))
 
     def compilationTime(self) -> datetime.timedelta:
         """How long the latest executable took to compile."""

@@ -48,5 +48,13 @@ def summarize(variant: Variant, settings: Settings, count: int) -> Report:
             f"kernels; activations {size(program.activation_bytes)}",
             "  " + ", ".join(f"{op} {number}" for op, number in counts.items()),
         ]
+    lines += variant.runner.notes() if variant.runner else []
     lines += precision_report.lines(variant) + stage_report.lines(variant)
+    if settings.hints:
+        lines.append(f"Hints that had no effect: {', '.join(settings.hints)}")
+    if settings.synthetic_data:
+        lines.append("Synthetic data: the inputs are ignored, and the results mean nothing")
+    if variant.profile:
+        variant.read_profile()
+        lines += variant.profile.lines()
     return Report("\n".join(lines))

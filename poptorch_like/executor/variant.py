@@ -1,16 +1,22 @@
 """One compiled form of a wrapped model: for one shape of call and one layout of state."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.nest import Nest
 from poptorch_like.compiler.capture.weights import Outside
-from poptorch_like.compiler.executable import Executable, Tuned
-from poptorch_like.executor import arguments
+from poptorch_like.compiler.executable import Executable, Result, Tuned
+from poptorch_like.executor import arguments, host
+from poptorch_like.executor.profile import Profile
 from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.executor.watch import ItemWatch, MemoryWatch
+from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices import Device
 from poptorch_like.runtime.runner import Runner
 
@@ -33,6 +39,20 @@ class Variant:
     """What the cache did, or which file it was loaded from."""
     runner: Runner | None = None
     bound_to: Survey | None = field(default=None, repr=False)
+    host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
+    profile: Profile | None = None
+    is_fed: bool = True
+    """False with synthetic data."""
+    stamps: tuple[float, ...] = ()
+    """When the latest call began, had fed its inputs, had run, and had fetched its outputs."""
+    anchored: Mapping[str, Tensor] = field(default_factory=dict)
+    """The latest call's anchored tensors."""
+
+    def follow(self, settings: Settings) -> None:
+        """Take the settings that act at run time."""
+        self.is_fed = not settings.synthetic_data
+        if settings.profile_dir is not None:
+            self.profile = Profile(settings.profile_dir, settings.model_name)
 
     def is_stale(self) -> bool:
         """Whether what forward reaches outside the model has been replaced or switched mode."""
@@ -46,17 +66,34 @@ class Variant:
 
     def attach(self, state: LiveState, survey: Survey) -> Runner:
         """The runner, started if need be, and bound to the state of `survey`."""
-        if self.runner is None:
-            self.runner, self.bound_to = (
-                Runner(self.executable, self.programs, self.devices),
-                None,
-            )
+        if self.runner is None or (self.profile and not self.profile.is_recording):
+            self.runner, self.bound_to = self._new_runner(), None
         if self.bound_to is not survey:
             self.runner.bind(state.tensors(self.with_outside(survey), self.executable))
             self.bound_to = survey
         return self.runner
 
+    def _new_runner(self) -> Runner:
+        executable = self.executable
+        results = [*executable.results, *self._hidden]
+        executable = dataclasses.replace(executable, results=results)
+        if not self.is_fed:
+            executable = dataclasses.replace(executable, inputs=(), written_inputs={})
+        programs = self.profile.started(self.programs) if self.profile else self.programs
+        calls = {k: functools.partial(host.call, each) for k, each in self.host_functions.items()}
+        return Runner(executable, programs, self.devices, calls)
+
+    @functools.cached_property
+    def _hidden(self) -> list[Result]:
+        return host.hidden_results(self.executable)
+
+    def read_profile(self) -> None:
+        """A session cannot record again once it is read, so the next call starts new ones."""
+        if self.runner and self.profile and self.profile.is_recording:
+            self.profile.read(self.runner.end_profiles())
+
     def detach(self) -> None:
+        self.read_profile()
         self.runner = self.bound_to = None
 
     def run(self, state: LiveState, survey: Survey, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -67,7 +104,16 @@ class Variant:
             )
         runner.set_numbers(state.numbers)
         state.broadcast()
+        self.anchored, start = {}, time.perf_counter()
         try:
-            return runner.run(tensors)
+            outputs = runner.run(tensors if self.is_fed else ())
         finally:
             state.note_run()
+        if self.is_fed:
+            self.stamps = (start, runner.fed_at, runner.ran_at, time.perf_counter())
+        if hidden := self._hidden:
+            values = dict(zip((x.slot for x in hidden), outputs[-len(hidden) :], strict=True))
+            del outputs[-len(hidden) :]
+            self.anchored = host.anchored(self.executable, values)
+            host.print_all(self.executable, values)
+        return outputs

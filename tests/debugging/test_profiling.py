@@ -1,0 +1,92 @@
+import json
+import math
+import time
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+
+
+def test_counters_have_a_time_for_each_piece_of_each_tensor():
+    options = poptorch.Options().deviceIterations(3).outputMode(poptorch.OutputMode.Final)
+    model = poptorch.inferenceModel(lambda x, y: x + y, options)
+    assert list(model.getPerfCounters().values()) == [[[]]] * 4
+    assert model.getLatency() == (0, 0, 0)
+    before = time.perf_counter()
+    model(torch.ones(3), torch.ones(3))
+    counters = model.getPerfCounters()
+    assert [list(map(len, each)) for each in counters.values()] == [[3, 3], [3, 3], [1], [1]]
+    times = [before, *(each[0][0] for each in counters.values()), time.perf_counter()]
+    assert times == sorted(set(times))
+    parts = model.getHostIpuLatency(), model.getComputeLatency(), model.getIpuHostLatency()
+    assert model.getLatency() == pytest.approx(list(map(sum, zip(*parts, strict=True))))
+
+
+def test_synthetic_data_replaces_the_inputs():
+    options = poptorch.Options().deviceIterations(2).enableSyntheticData(True)
+    model = poptorch.inferenceModel(lambda x, labels: (x, labels.add_(1)), options)
+    given = torch.full((2,), 9)
+    noise, labels = model(torch.full((2, 5000), 9.0), given)
+    assert_close(torch.std_mean(noise), (torch.tensor(1.0), torch.tensor(0.0)), atol=0.05, rtol=0)
+    assert (labels.tolist(), given.tolist()) == ([1, 1], [9, 9])
+    assert model.getPerfCounters()["input"] == [[], []]
+
+
+@pytest.mark.parametrize("by_environment", [False, True])
+def test_a_profile_shows_ops_and_modules(by_environment, tmp_path, monkeypatch):
+    options = poptorch.Options().modelName("../net").autoRoundNumIPUs()
+    if by_environment:
+        engine = {"autoReport.all": "true", "autoReport.directory": str(tmp_path)}
+        monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", json.dumps(engine))
+    else:
+        options.enableProfiling(tmp_path)
+    net, x = nn.Sequential(nn.Sequential(nn.Linear(64, 64)), nn.Tanh()), torch.randn(64, 64)
+    model, totals = poptorch.inferenceModel(net, options), []
+    for _ in range(2):
+        assert_close(model(x), net(x))
+        summary = model.summary()
+        totals.append(float(summary.partition("Profile: ")[2].split()[0]))
+    assert 0 < totals[0] < totals[1]
+    ops, _, modules = summary.partition("Time per op kind:")[2].partition("Time per module:")
+    assert "ms  Tanh" in ops and "ms  0.0" in modules
+    assert "Hints that had no effect: autoRoundNumIPUs" in summary
+    (folder,) = tmp_path.iterdir()
+    assert onnx.load(folder / "forward.onnx").graph.node[-1].name.startswith("1/")
+    assert list(folder.glob("forward*.json"))
+
+
+def test_an_exception_names_the_first_bad_op_and_spares_a_mask():
+    def attention(x, mask):
+        weights = (x.masked_fill(x > 5, -math.inf) + mask).softmax(0)
+        roots = (x - 1).sqrt()
+        return weights * roots.log1p()
+
+    options = poptorch.Options()
+    options.Precision.enableFloatingPointExceptions(True)
+    model, mask = poptorch.inferenceModel(attention, options), torch.tensor([0, -math.inf, 0])
+    x = torch.tensor([2.0, 3, 9])
+    assert_close(model(x, mask), attention(x, mask))
+    with pytest.raises(poptorch.Error, match=r"(?s)sqrt yields NaN.*roots = \(x - 1\)"):
+        model(x - 2, mask)
+
+
+def test_only_new_shapes_count_toward_the_recompile_warning(recwarn):
+    model = poptorch.inferenceModel(nn.Dropout())
+    for switch in (model.eval, model.train):
+        switch()
+        for size in (1, 2):
+            model(torch.ones(size))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="keeps recompiling"):
+        model(torch.ones(3))
+
+
+def test_weights_cannot_differ_between_replica_groups():
+    group = poptorch.inferenceModel(nn.Linear(2, 2)).weight.replicaGrouping
+    group(poptorch.CommGroupType.All, 1, poptorch.VariableRetrievalMode.OnePerGroup)
+    with pytest.raises(poptorch.Error, match="not supported"):
+        group(poptorch.CommGroupType.Consecutive, 2, poptorch.VariableRetrievalMode.OnePerGroup)
