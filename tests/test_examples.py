@@ -16,7 +16,7 @@ SMALL_SIZES = {
     "fashion_mnist.py": "--data . --epochs 1",
     "recipes.py": "--data . --epochs 1",
 }
-LEARNERS = {"config_file.py", "custom_op.py"}
+LEARNERS = {"config_file.py", "ctc_decoding.py", "custom_op.py"}
 LAST_WORDS = {"control_flow.py": "From 0: 1 2 3\nFrom 1: 2 3 4\nFrom 2: 0 0 0\n"}
 
 
