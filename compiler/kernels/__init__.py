@@ -38,7 +38,7 @@ def _assemble(graph: Graph, steps: list[Kernel | Node], kernels: list[Kernel]) -
         kinds = [TensorType.of(value) for value in step.outputs]
         if isinstance(step, Kernel):
             kinds.append(TensorType(torch.uint8, scratch_shape(step)))
-            results = g.emit(f"{DOMAIN}::Kernel", inputs, kinds, number=len(kernels))
+            results = g.emit(f"{DOMAIN}::Kernel", inputs, kinds, number=len(kernels), work=step.op)
             kernels.append(step)
         else:
             results = g.emit(step.op, inputs, kinds, **step.attrs)

@@ -24,6 +24,8 @@ class Kernel:
     scratch_bytes: int
     stored: Container[Value]
     origin: Origin
+    op: str
+    """The op that does most of its work. Profiles show it, and `origin` is that op's."""
 
 
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
@@ -77,6 +79,7 @@ def _kernel(step: Step, shared: set[Value], stored: set[Value], threads: int) ->
         scratch_bytes=size,
         stored=stored,
         origin=heaviest.node.origin,
+        op=heaviest.node.op.replace("PanelProduct", "MatMul"),
     )
 
 
