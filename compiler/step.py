@@ -2,7 +2,7 @@
 
 import torch
 
-from poptorch_like.compiler import names, schedule
+from poptorch_like.compiler import names, schedule, traps
 from poptorch_like.compiler.anchors import Anchors
 from poptorch_like.compiler.capture.model import Capture
 from poptorch_like.compiler.executable import Executable, Result, Role, Slot
@@ -18,7 +18,6 @@ from poptorch_like.ops.casting import casting_disabled
 from poptorch_like.ops.ir import Graph, Origin, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.registry import Check, Lowering, compute_type
-from poptorch_like.ops.scaling import ScaleRule
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.settings import Settings
 
@@ -112,7 +111,9 @@ def _micro_batch_program(
     outputs = lowerer.lower(captured.trace, read)
     anchors.in_micro_batch(g, read, outputs)
     if settings.precision.exceptions:
-        _trap_results(g, outputs, scale_rule(plan, settings))
+        traps.trap_outputs(g, outputs)
+        if not ((rule := scale_rule(plan, settings)) and rule.dynamic):
+            traps.trap_gradients(g, outputs)
     for name in captured.weights:
         slot = names.gradient(name)
         if slot in outputs and settings.micro_batches > 1:
@@ -121,19 +122,6 @@ def _micro_batch_program(
         outputs[names.FAULT] = _fault(g)
     kept = {NEXT + slot: value for slot, value in outputs.items() if value.numel}
     return g.finish(kept), list(g.checks.values())
-
-
-def _trap_results(g: Lowering, outputs: dict[str, Value], rule: ScaleRule | None) -> None:
-    """The trace checks each forward call. NaN may also come with the data, or from backward."""
-    for slot, value in outputs.items():
-        kind, _, name = slot.partition("/")
-        g.origin = value.node.origin if value.node else Origin()
-        if kind == "output" and value.dtype.is_floating_point:
-            message = f"Floating point exception: output {name} is NaN."
-            g.check(g.apply("IsNaN", value), message, "Look for NaN in the inputs and weights.")
-        elif kind == "gradient" and not (rule and rule.dynamic):
-            message = f"Floating point exception: the gradient of {name} is not finite."
-            g.check(g.apply("IsNaN", value * 0), message, "Try a lower or an automatic loss scale.")
 
 
 def _accumulated(

@@ -37,12 +37,11 @@ def ipu_print_tensor(
     """
     require_tensors("ipu_print_tensor", tensor)
     numbers = (summarise_threshold, edge_items, max_line_width, digits)
-    texts = (float_format, separator, open_bracket, close_bracket)
-    layout = PrintFormat(*numbers, *texts)
-    for name, value in (("title", title), *layout._asdict().items()):
-        is_number = name in layout._fields[: len(numbers)]
-        checked(f"ipu_print_tensor's {name}", value, int if is_number else str)
-        require(not is_number or value >= 0, f"ipu_print_tensor's {name} is negative: {value}")
+    layout = PrintFormat(*numbers, float_format, separator, open_bracket, close_bracket)
+    checked("ipu_print_tensor's title", title, str)
+    for name, value in layout._asdict().items():
+        checked(f"ipu_print_tensor's {name}", value, PrintFormat.__annotations__[name])
+    require(min(numbers) >= 0, f"ipu_print_tensor's sizes cannot be negative, got {numbers}")
     require(float_format in _FLOAT_FORMATS, f"float_format must be one of {_FLOAT_FORMATS}")
     copy = tensor.clone()
     if trace := effects.current():
@@ -91,15 +90,13 @@ class CPU:
         return results[0] if len(results) == 1 else results
 
     def _traced(self, trace: effects.Effects, inputs: Sequence[Tensor]) -> list[Tensor]:
-        example = trace.try_on_zeros(self._title, self._function, inputs)
-        examples = [] if example is None else listed(example)
-        if not all(isinstance(each, Tensor) for each in examples):
-            raise misuse(f"{self._title} must return a tensor, a sequence of tensors, or None.")
-        results = trace.call(self._title, self._function, inputs, [*map(TensorType.of, examples)])
-        if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+        kinds, is_trained = trace.try_on_zeros(self._title, self._function, inputs)
+        results = trace.call(self._title, self._function, inputs, kinds)
+        if not (is_trained or any(x.requires_grad for x in inputs)):
             return results
         refusal = (self._title, trace.recorder.origin().source)
-        return [_NoGradient.apply(refusal, result, *inputs) for result in results]
+        leaf = torch.zeros((), requires_grad=True)
+        return [_NoGradient.apply(refusal, result, leaf) for result in results]
 
 
 class _NoGradient(torch.autograd.Function):
@@ -116,7 +113,7 @@ class _NoGradient(torch.autograd.Function):
         raise Error(
             f"A gradient cannot pass through {title}: it is only supported in inference.",
             source,
-            "Detach its inputs, or write it in torch ops.",
+            "Detach its results, or call the function directly.",
         )
 
 

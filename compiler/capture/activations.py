@@ -13,7 +13,7 @@ from poptorch_like.compiler.capture.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import aten
 
-_UNNAMED = (aten.detach.default, aten.alias.default, aten.t.default)
+_UNNAMED = (aten.detach.default, aten.alias.default, aten.t.default, aten.empty.memory_format)
 
 
 def named(graph: fx.Graph) -> dict[str, fx.Node]:
@@ -34,7 +34,7 @@ def named(graph: fx.Graph) -> dict[str, fx.Node]:
 @functools.cache
 def _title(op: Any) -> str:
     words = op.__name__.partition(".")[0].split("_")
-    return "".join(word.title() for word in words if word != "native")
+    return "".join(word.capitalize() for word in words if word != "native")
 
 
 def anchor(

@@ -18,6 +18,7 @@ from poptorch_like.compiler.capture import internals
 from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
 from poptorch_like.compiler.capture.weights import Weights
 from poptorch_like.compiler.executable import HostStep, Print, PrintFormat
+from poptorch_like.ops.arguments import listed
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error, SourceLine
@@ -102,18 +103,22 @@ class Effects:
 
     def try_on_zeros(
         self, title: str, function: Callable[..., Any], inputs: Sequence[Tensor]
-    ) -> Any:
-        """A result of `function` that has the right shapes. The trace does not see the call."""
-        before = self._weights.changed()
-        with _OnZeros(), torch.no_grad():
+    ) -> tuple[list[TensorType], bool]:
+        """The types of the results of `function`, and whether a trained weight leads to any.
+
+        The trace does not see the call.
+        """
+        before, source = self._weights.changed(), self.recorder.origin().source
+        with _OnZeros():
             result = function(*(torch.zeros(x.shape, dtype=x.dtype) for x in inputs))
         if self._weights.changed() != before:
-            raise Error(
-                f"{title} replaces a buffer of the model.",
-                self.recorder.origin().source,
-                "Return the new value, and assign it in forward.",
-            )
-        return result
+            fix = "Return the new value, and assign it in forward."
+            raise Error(f"{title} replaces a buffer of the model.", source, fix)
+        results = [] if result is None else listed(result)
+        if not all(isinstance(each, Tensor) for each in results):
+            raise Error(f"{title} must return a tensor, a sequence of tensors, or None.", source)
+        with internals.real_tensors():
+            return list(map(TensorType.of, results)), any(x.requires_grad for x in results)
 
     def outputs(self) -> dict[str, fx.Node]:
         """What the host needs, by slot."""
@@ -155,7 +160,7 @@ class _OnZeros(TorchFunctionMode):
         traced: dict[int, Tensor] = {}
 
         def zeros(fake: Tensor) -> Tensor:
-            real = torch.zeros(fake.shape, dtype=fake.dtype)
+            real = torch.zeros(fake.shape, dtype=fake.dtype, requires_grad=fake.requires_grad)
             traced[id(real)] = fake
             return real
 

@@ -185,9 +185,10 @@ def _gradients(
         )
     seed = seed_for(loss)
     kind = loss.node.meta["type"]
-    seed = seed * recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ())).to(
-        kind.dtype
-    )
+    # These calls are ours: no casting policy or floating-point trap is meant for them.
+    with internals.no_function_modes():
+        scale = recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ()))
+        seed = seed * scale.to(kind.dtype)
     internals.run_backward(loss.edge, seed)
     grads = {name: weights.gradient(name) for name in trained}
     return {names.gradient(k): recorder.node(grad) for k, grad in grads.items() if grad is not None}

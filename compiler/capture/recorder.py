@@ -83,7 +83,8 @@ class Recorder(internals.DispatchMode):
         fake = internals.fake_like(self.fakes, *kind)
         node = self.graph.create_node("placeholder", name, name="input")
         node.meta.update(type=kind, varies=True)
-        self._track(fake, node)
+        with internals.no_function_modes():
+            self._track(fake, node)
         if real is not None:
             self._twins[id(real)] = (real, fake)
         return fake
@@ -104,7 +105,8 @@ class Recorder(internals.DispatchMode):
             fake = internals.fake_like(self.fakes, value.dtype, value.shape)
             node = self.graph.create_node("get_attr", "constant")
             node.meta.update(type=TensorType.of(value), varies=False, value=value)
-            self._track(fake, node)
+            with internals.no_function_modes():
+                self._track(fake, node)
             self._twins[id(tensor)] = (tensor, fake)
         return self._twins[id(tensor)][1]
 

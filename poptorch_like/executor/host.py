@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.capture.effects import HostFunction
+from poptorch_like.compiler.capture.internals import FakeTensor
 from poptorch_like.compiler.executable import Executable, PrintFormat, Result
 from poptorch_like.ops.arguments import listed
 from poptorch_like.ops.ir import TensorType
@@ -24,6 +25,12 @@ def call(host: HostFunction, tensors: Mapping[str, Tensor]) -> None:
         except Exception as error:
             raise Error(f"{host.title} raised {error!r}.", host.source) from error
         results = [] if result is None else listed(result)
+        if any(isinstance(x, FakeTensor) for x in results):
+            raise Error(
+                f"{host.title} uses a tensor of the model that is not among its arguments.",
+                host.source,
+                "Pass it as an argument.",
+            )
         found = [TensorType.of(x) if isinstance(x, Tensor) else type(x).__name__ for x in results]
         if tuple(found) != host.results:
             raise Error(

@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
+
+import onnx
 
 from poptorch_like.compiler.executable import Tuned
 from poptorch_like.options.errors import Error
@@ -19,6 +22,8 @@ class Profile:
     def __init__(self, directory: str, model_name: str) -> None:
         self.folder = Path(directory, _file_name(model_name)).absolute()
         self.is_recording = False
+        self._kinds: dict[tuple[str, str], str] = {}
+        """What each fused kernel mostly does, by its program's path and its events' name."""
         self._by_op: Counter[str] = Counter()
         self._by_module: Counter[str] = Counter()
 
@@ -34,16 +39,25 @@ class Profile:
                 f"Cannot write the profile to {self.folder}: {error}.",
                 fix="Give enableProfiling another folder.",
             ) from error
+        self._kinds = {
+            (str(stems[name]), f"{node.name}_kernel_time"): f"fused {attribute.s.decode()}"
+            for name, program in programs.items()
+            for node in onnx.load_model_from_string(program.model).graph.node
+            for attribute in node.attribute
+            if node.op_type == "Kernel" and attribute.name == "work"
+        }
         self.is_recording = True
         return {k: dataclasses.replace(v, profile=str(stems[k])) for k, v in programs.items()}
 
     def read(self, files: Iterable[str]) -> None:
         self.is_recording = False
         for file in filter(None, files):
+            stem = re.sub(r"(_[\d-]+)+\.json$", "", file)  # Without the time of its start.
             for event in json.loads(Path(file).read_bytes()):
                 if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
                     module = event["name"].rpartition("/")[0].replace("/", ".")
-                    self._by_op[event["args"]["op_name"]] += event["dur"]
+                    kind = self._kinds.get((stem, event["name"]), event["args"]["op_name"])
+                    self._by_op[kind] += event["dur"]
                     self._by_module[module or "(top level)"] += event["dur"]
 
     def lines(self) -> list[str]:

@@ -81,6 +81,12 @@ def test_what_cpu_cannot_do_is_refused(tmp_path):
     x = torch.ones(3)
     with pytest.raises(poptorch.Error, match="gradient cannot pass"):
         poptorch.trainingModel(Frozen(detach=False))(x)
+    net = Frozen()
+    net.first = poptorch.CPU(lambda x: net.stem(x), "has trained weights")
+    with pytest.raises(poptorch.Error, match="gradient cannot pass"):
+        poptorch.trainingModel(net)(x)
+    with pytest.raises(poptorch.Error, match="not among its arguments"):
+        poptorch.inferenceModel(lambda x: poptorch.CPU(lambda: x, "closure")())(x)
     host = poptorch.CPU(lambda x: x[x > 0], "positives")
     with pytest.raises(poptorch.Error, match="branch of cond"):
         poptorch.inferenceModel(lambda x: poptorch.cond(x[0] > 0, host, [x], host, [x]))(x)

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import time
@@ -72,6 +73,44 @@ def test_an_exception_names_the_first_bad_op_and_spares_a_mask():
     assert_close(model(x, mask), attention(x, mask))
     with pytest.raises(poptorch.Error, match=r"(?s)sqrt yields NaN.*roots = \(x - 1\)"):
         model(x - 2, mask)
+
+
+def test_an_exception_in_the_backward_pass_names_its_line():
+    class Net(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            roots = hidden.abs().sqrt()
+            weights = roots.masked_fill(x > 5, -math.inf).softmax(0)
+            return poptorch.identity_loss(weights * roots, "sum")
+
+    options = poptorch.Options()
+    options.Precision.enableFloatingPointExceptions(True)
+    trainer = poptorch.trainingModel(Net(2, 2, bias=False), options)
+    assert trainer(torch.tensor([1.0, 9])).isfinite()
+    with pytest.raises(poptorch.Error, match=r"(?s)backward pass yields NaN.*roots = hidden"):
+        trainer(torch.zeros(2))
+
+
+def test_exceptions_leave_a_healthy_step_as_it_is():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm = nn.Embedding(5, 4), nn.BatchNorm1d(3)
+            self.layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+            self.mask = nn.Transformer.generate_square_subsequent_mask(3)
+
+        def forward(self, tokens):
+            x = self.layer(self.norm(self.embed(tokens)) * torch.tensor(2.0), self.mask)
+            x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+            return nn.functional.cross_entropy(x.flatten(1), tokens[:, 0])
+
+    net, tokens = Net(), torch.randint(5, (2, 3))
+    eager, options = copy.deepcopy(net), poptorch.Options()
+    options.Precision.enableFloatingPointExceptions(True)
+    poptorch.trainingModel(net, options)(tokens)
+    eager(tokens).backward()
+    torch.optim.SGD(eager.parameters(), lr=0.01).step()
+    assert_close(net.state_dict(), eager.state_dict())
 
 
 def test_only_new_shapes_count_toward_the_recompile_warning(recwarn):

@@ -1,0 +1,60 @@
+"""Floating-point exceptions, beyond the checks that the trace puts around each forward call."""
+
+import functools
+import operator
+from collections.abc import Mapping
+
+from poptorch_like.compiler import names
+from poptorch_like.ops.ir import Graph, Origin, Value
+from poptorch_like.ops.registry import Lowering
+
+_FIX = (
+    "Look for a point where the derivative is infinite, as for sqrt at 0. In half precision, try "
+    "a lower or an automatic loss scale."
+)
+
+
+def trap_outputs(g: Lowering, outputs: Mapping[str, Value]) -> None:
+    """NaN may also come with the data."""
+    for slot, value in outputs.items():
+        kind, _, index = slot.partition("/")
+        if kind == "output" and value.dtype.is_floating_point:
+            g.origin = _origin(value)
+            message = f"Floating point exception: output {index} is NaN."
+            g.check(g.apply("IsNaN", value), message, "Look for NaN in the inputs and weights.")
+
+
+def trap_gradients(g: Lowering, outputs: Mapping[str, Value]) -> None:
+    """If a gradient is not finite, blame the first line whose backward pass hands on the like."""
+    grads = {k: value for k, value in outputs.items() if k.startswith(names.gradient(""))}
+    if not grads:
+        return
+    graph = g.finish(grads)
+    bad = {slot: _is_bad(g, value) for slot, value in grads.items()}
+    g.origin = Origin()
+    any_bad = functools.reduce(operator.or_, bad.values())
+    message = "Floating point exception: this line's backward pass yields NaN or infinity."
+    for value in _handed_on(graph):
+        g.check(_is_bad(g, value) & any_bad, message, _FIX)
+    for slot, value in grads.items():
+        g.origin, name = _origin(value), slot.removeprefix(names.gradient(""))
+        g.check(bad[slot], f"Floating point exception: the gradient of {name} is not finite.", _FIX)
+
+
+def _handed_on(graph: Graph) -> list[Value]:
+    """The floats that one line's backward pass gives to another's, in running order."""
+    return [
+        value
+        for value, users in graph.users().items()
+        if value.dtype.is_floating_point and (origin := _origin(value)).backward
+        if origin.source and any(user.origin != origin for user in users)
+    ]
+
+
+def _origin(value: Value) -> Origin:
+    return value.node.origin if value.node else Origin()
+
+
+def _is_bad(g: Lowering, value: Value) -> Value:
+    g.origin = _origin(value)
+    return g.reshape(g.any(g.apply("IsNaN", value * 0), range(value.rank)), ())
