@@ -171,10 +171,12 @@ class Options(DebuggingOptions, ParallelOptions):
         return self._store(stable_norm=checked("enableStableNorm", enabled, bool))
 
     def _resolved(self, training: bool) -> Self:
-        """A frozen copy whose output mode is the wrapper's default, if none was chosen."""
+        """A frozen copy whose output mode and name are the wrapper's defaults, unless chosen."""
         twin = self.clone()
         if twin.defaultOutputMode():
             twin.outputMode(OutputMode.Final if training else OutputMode.All)
+        if not twin.exists("model_name"):
+            twin.modelName("training" if training else "inference")
         return twin._freeze()
 
     def _check_wrapper(self, training: bool) -> None:
@@ -216,7 +218,7 @@ class Options(DebuggingOptions, ParallelOptions):
             module_namescope=self.module_namescope,
             cache_dir=self.cache_dir,
             profile_dir=self._profile_dir(),
-            model_name=self._values.get("model_name", "training" if training else "inference"),
+            model_name=self.model_name,
             hints=tuple(self._hint_names()),
         )
 

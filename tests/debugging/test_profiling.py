@@ -60,6 +60,20 @@ def test_a_profile_shows_ops_and_modules(by_environment, tmp_path, monkeypatch):
     assert list(folder.glob("forward*.json"))
 
 
+def test_a_profile_names_a_fused_kernel_by_its_main_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "always")
+    model = poptorch.inferenceModel(
+        lambda x: x.tanh() + 1, poptorch.Options().enableProfiling(tmp_path)
+    )
+    model(torch.randn(10_000))
+    assert "ms  fused " in model.summary()
+    assert (
+        [folder.name for folder in tmp_path.iterdir()]
+        == [model.options.model_name]
+        == ["inference"]
+    )
+
+
 def test_an_exception_names_the_first_bad_op_and_spares_a_mask():
     def attention(x, mask):
         weights = (x.masked_fill(x > 5, -math.inf) + mask).softmax(0)
