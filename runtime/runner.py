@@ -1,6 +1,5 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
-import functools
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -50,7 +49,7 @@ class Runner:
         is_spread = any(task.device or task.commit for task in tasks)
         self._queues = queues_of(tasks) if is_spread else []
         engines = [device.engine for device in used]
-        self._working = functools.partial(all_working, engines) if is_spread else engines[0].working
+        self._queued = [engine for engine in engines if engine.is_queued]
         # One thread queues all the work, on memory that stays put.
         in_line = not is_spread and all(x.device != HOST for x in executable.slots.values())
         self._sessions = {
@@ -75,7 +74,7 @@ class Runner:
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
             }
-            carrier = Staging if in_line and engines[0].is_queued else transfer.Transfer
+            carrier = Staging if in_line and self._queued else transfer.Transfer
             self._transfer = carrier(executable, self._memory, engines)
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._numbers: Mapping[str, float] = {}
@@ -155,16 +154,14 @@ class Runner:
         behind.fetch(self._unshadowed)
         for item in self._shadowed:
             item.upload_if_changed()
-        with self._working():
-            self._transfer.feed(inputs)
-            self.fed_at = time.perf_counter()
-            self._run_schedule()
-            self.ran_at = time.perf_counter()
-            for index, slot in self._executable.written_inputs.items():
-                inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
-        return self._transfer.results()
+        if not self._queued:
+            return self._call(inputs)
+        with all_working(self._queued):
+            return self._call(inputs)
 
-    def _run_schedule(self) -> None:
+    def _call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self._transfer.feed(inputs)
+        self.fed_at = time.perf_counter()
         try:
             if self._queues:
                 self.timeline = Crew(self._executable.schedule, self._runs).run(self._queues)
@@ -177,12 +174,17 @@ class Runner:
             try:
                 self._transfer.finish()
             finally:
-                store.note_writes(self._written_hosts)
+                if self._written_hosts:
+                    store.note_writes(self._written_hosts)
                 for item in self._written_shadows:
                     item.note_write()
             fault = self._take_fault() if self._executable.checks else None
         if fault:
             raise fault
+        self.ran_at = time.perf_counter()
+        for index, slot in self._executable.written_inputs.items():
+            inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
+        return self._transfer.results()
 
     def _take_fault(self) -> Error | None:
         number = next(filter(None, self._transfer.fault.tolist()), 0)

@@ -78,7 +78,7 @@ def test_an_entry_of_the_sweep_follows_eager(cuda_programs, name, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int64"])
 @pytest.mark.parametrize("name", [name for name in ENTRIES if not scope.left_out(name)])
 def test_no_entry_of_the_sweep_is_wrong_or_leaves_the_gpu(cuda_programs, name, dtype):
     if not applies(name, dtype):
