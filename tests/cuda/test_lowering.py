@@ -77,14 +77,27 @@ def test_an_entry_of_the_sweep_follows_eager(cuda_programs, name, dtype):
     assert outcome.status <= Status.PASS, outcome.detail
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int64"])
-@pytest.mark.parametrize("name", [name for name in ENTRIES if not scope.left_out(name)])
+def slow_whole(*dtypes):
+    cases = ((name, t) for name in ENTRIES for t in dtypes if applies(name, t))
+    return [pytest.param(*x, marks=pytest.mark.slow) for x in cases if not scope.left_out(x[0])]
+
+
+@pytest.mark.parametrize(("name", "dtype"), slow_whole("float32", "int64"))
 def test_no_entry_of_the_sweep_is_wrong_or_leaves_the_gpu(cuda_programs, name, dtype):
-    if not applies(name, dtype):
-        pytest.skip(f"torch has no {dtype} {name}")
     outcome = run_entry(name, dtype, limit=1)
     assert outcome.status <= Status.REFUSED, outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*seeded_part("float16", 8), *seeded_part("bfloat16", 8), *slow_whole("float16", "bfloat16")],
+)
+def test_an_entry_in_half_fares_as_it_does_lowered_for_the_cpu(request, name, dtype):
+    """Eager's half kernels round at places of their own, so some entries miss on the CPU too."""
+    expected = run_entry(name, dtype, limit=1)
+    request.getfixturevalue("cuda_programs")
+    outcome = run_entry(name, dtype, limit=1)
+    assert outcome.status <= expected.status, outcome.detail
 
 
 def curves(x):
