@@ -159,6 +159,10 @@ class Runner:
         with all_working(self._queued):
             return self._call(inputs)
 
+    def results(self) -> list[Tensor]:
+        """Of the latest call that ran to its end, even if a check failed."""
+        return self._transfer.results()
+
     def _call(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._transfer.feed(inputs)
         self.fed_at = time.perf_counter()
@@ -179,9 +183,9 @@ class Runner:
                 for item in self._written_shadows:
                     item.note_write()
             fault = self._take_fault() if self._executable.checks else None
+        self.ran_at = time.perf_counter()
         if fault:
             raise fault
-        self.ran_at = time.perf_counter()
         for index, slot in self._executable.written_inputs.items():
             inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
         return self._transfer.results()

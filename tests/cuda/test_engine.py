@@ -139,13 +139,14 @@ TF32 = [("l", 0, 1, 0), ("l", 1, 0, 1), ("c", 0, 1, 1), ("cl", 0, 1, 0), ("cl", 
 
 @pytest.mark.parametrize(("layers", "matmul", "conv", "expected"), TF32)
 def test_tf32_is_used_only_where_torch_allows(mocked, request, layers, matmul, conv, expected):
-    for switch, is_on in ((torch.backends.cuda.matmul, matmul), (torch.backends.cudnn, conv)):
-        request.addfinalizer(partial(setattr, switch, "allow_tf32", switch.allow_tf32))
-        switch.allow_tf32 = bool(is_on)
+    before = torch.get_float32_matmul_precision()
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, before))
+    torch.backends.cuda.matmul.allow_tf32 = bool(matmul)
     kinds = {"c": nn.Conv1d(4, 4, 3, padding=1), "l": nn.Linear(4, 4)}
     scorer = poptorch.inferenceModel(nn.Sequential(*map(kinds.get, layers)))
     scorer.compile(torch.ones(2, 4, 4))
-    session = mocked.session(scorer._latest.programs["forward"], captured=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(conv)):
+        session = mocked.session(scorer._latest.programs["forward"], captured=True)
     assert session.get_provider_options()[cuda.PROVIDER]["use_tf32"] == str(expected)
 
 
