@@ -16,6 +16,7 @@ from poptorch_like.executor import arguments, host
 from poptorch_like.executor.profile import Profile
 from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.executor.watch import ItemWatch, MemoryWatch
+from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices import Device
 from poptorch_like.runtime.runner import Runner
@@ -107,13 +108,21 @@ class Variant:
         self.anchored, start = {}, time.perf_counter()
         try:
             outputs = runner.run(tensors if self.is_fed else ())
+        except Error:
+            # A check has failed after a whole run, and the prints may show why.
+            if self.executable.prints and runner.ran_at > start:
+                host.print_all(self.executable, self._take_hidden(runner.results()))
+            raise
         finally:
             state.note_run()
         if self.is_fed:
             self.stamps = (start, runner.fed_at, runner.ran_at, time.perf_counter())
-        if hidden := self._hidden:
-            values = dict(zip((x.slot for x in hidden), outputs[-len(hidden) :], strict=True))
-            del outputs[-len(hidden) :]
+        if self._hidden:
+            values = self._take_hidden(outputs)
             self.anchored = host.anchored(self.executable, values)
             host.print_all(self.executable, values)
         return outputs
+
+    def _take_hidden(self, outputs: list[Tensor]) -> dict[str, Tensor]:
+        """Afterwards `outputs` has the model's alone."""
+        return {result.slot: outputs.pop() for result in reversed(self._hidden)}

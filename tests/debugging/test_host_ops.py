@@ -159,3 +159,10 @@ def test_only_the_branch_that_is_taken_prints(capsys):
 
     poptorch.inferenceModel(model, poptorch.Options().deviceIterations(2))(torch.tensor([1, -1]))
     assert capsys.readouterr().err == "7\nyes: <1>\n7\nno: <-1>\n"
+
+
+def test_a_call_with_bad_data_still_prints(capsys):
+    model = poptorch.inferenceModel(lambda x, i: x[poptorch.ipu_print_tensor(i, "index")])
+    with pytest.raises(IndexError):
+        model(torch.ones(3), torch.tensor([5]))
+    assert capsys.readouterr().err == "index: (5)\n"
