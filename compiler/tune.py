@@ -12,12 +12,12 @@ from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.tuning import cuda, legalize, products, sums, writes
 from poptorch_like.compiler.tuning.fusible import fusible_form
-from poptorch_like.ops.ir import Graph, TensorType, Value
+from poptorch_like.ops.ir import Graph, Node, TensorType, Value
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 
 _WORTH_FUSING = 200_000
-"""Elements touched in a step, a node counting as 1000, below which no compiler is started."""
+"""Arithmetic operations in a step, a node counting as 1000, below which no compiler is started."""
 
 
 def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str, Tuned]:
@@ -49,8 +49,12 @@ def wants_kernels(programs: Mapping[str, Graph]) -> bool:
     if choice not in ("auto", "always", "never"):
         raise Error(f"POPTORCH_FUSION is {choice!r}.", fix="Set it to auto, always or never.")
     nodes = (node for graph in programs.values() for node in graph.nodes if node.inputs)
-    work = sum(1000 + node.output.numel for node in nodes)
+    work = sum(1000 + node.output.numel * _steps_per_element(node) for node in nodes)
     return choice == "always" or (choice == "auto" and work >= _WORTH_FUSING)
+
+
+def _steps_per_element(node: Node) -> int:
+    return 2 * node.inputs[0].shape[-1] if node.op == "MatMul" else 1
 
 
 @functools.cache

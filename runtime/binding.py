@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class Binder:
         self._programs, self._sessions, self._devices = programs, sessions, devices
         self._tensor_at = tensor_at
         self._forced = store._shadows_forced()
-        self._runs: dict[object, tuple[Run, list[_Port]]] = {}
+        self._runs: dict[tuple[Any, ...], tuple[Run, list[_Port]]] = {}
         self._mirrors: dict[tuple[Place, int], Tensor] = {}
         """Copies, on other devices, of places that tasks use from there."""
         self._fresh: dict[Place, set[int]] = defaultdict(set)
@@ -82,6 +82,19 @@ class Binder:
         if not fetches and not returns:
             return run
         return functools.partial(_between_copies, self._devices[task.device], fetches, run, returns)
+
+    def redirect(self, slot: str) -> Callable[[Tensor], None] | None:
+        """A function that moves a slot, if one plain run on the CPU writes it and none reads it."""
+        users = [
+            (key, run, port)
+            for key, (run, ports) in self._runs.items()
+            for port in ports
+            if port.place.slot == slot
+        ]
+        if len(users) != 1 or self._mirrors or self._host_steps or self._slots[slot].device:
+            return None
+        (program, device, *_), run, port = users[0]
+        return self._sessions[program, device].redirect(run, port.name) if port.is_output else None
 
     def _note_write(self, place: Place) -> None:
         self.written.add(place.slot)

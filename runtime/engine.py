@@ -47,6 +47,13 @@ class Loaded:
         """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""
         return functools.partial(self.session.run_with_iobinding, self._binding(tensors))
 
+    def redirect(self, run: Run, output: str) -> Callable[[Tensor], None]:
+        """A function that moves one output of `run`, which `bind` made, to another tensor."""
+        assert isinstance(run, functools.partial)
+        _, _, kind, shape = next(port for port in self._ports if port[:2] == (True, output))
+        bind = functools.partial(run.args[0].bind_output, output, *self._place, kind, shape)
+        return lambda tensor: bind(tensor.data_ptr())
+
     def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
         binding = self.session.io_binding()
         for is_output, port, kind, shape in self._ports:

@@ -52,6 +52,7 @@ class Runner:
         self._queued = [engine for engine in engines if engine.is_queued]
         # One thread queues all the work, on memory that stays put.
         in_line = not is_spread and all(x.device != HOST for x in executable.slots.values())
+        self._is_plain = in_line and not engines[0].is_queued
         self._sessions = {
             (name, i): devices[i].engine.load(programs[name], devices[i].threads, replayed=in_line)
             for name, i in dict.fromkeys(task[:2] for task in tasks)
@@ -112,6 +113,8 @@ class Runner:
             for task in tasks
         ]
         self._runs, self._residents = self._transfer.with_uploads(tasks, runs), residents
+        if self._is_plain:
+            self._transfer.give_large_results(executable.results, memory, binder.redirect)
         shadows = {name: item for name, item in residents.items() if item.shadowed}
         self._shadowed = list(shadows.values())
         self._written_shadows = [item for k, item in shadows.items() if k in binder.written]

@@ -53,6 +53,26 @@ def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     return kept.clone if kept.is_cpu else kept.cpu
 
 
+def _giver(
+    memory: dict[str, Tensor], slot: str, move: Callable[[Tensor], None]
+) -> Callable[[], Tensor]:
+    """Hands over a result's own memory, and gives the program new memory for its next run."""
+
+    def give() -> Tensor:
+        filled = memory[slot]
+        with torch.inference_mode(False):
+            fresh = torch.empty_like(filled)
+            try:
+                memory[slot] = fresh
+                move(fresh)
+            except BaseException:
+                move(memory[slot])  # An interrupt must not leave the program on other memory.
+                raise
+            return filled[0].detach()
+
+    return give
+
+
 class Transfer:
     """Copies that are done on return. `staging` has the way for a device that queues its work."""
 
@@ -74,6 +94,21 @@ class Transfer:
     def with_uploads(self, tasks: Sequence[Task], runs: list[Run]) -> list[Run]:
         """The tasks' runs, and between them what is left to do of feeding."""
         return runs
+
+    def give_large_results(
+        self,
+        results: Sequence[Result],
+        memory: dict[str, Tensor],
+        redirect: Callable[[str], Callable[[Tensor], None] | None],
+    ) -> None:
+        """Spare the copy of each large result whose slot `redirect` can move."""
+        for i, result in enumerate(results):
+            rows = memory[result.slot]
+            if len(rows) == 1 and rows.numel() >= _THREADED and not result.summed:
+                move = redirect(result.slot)
+                self._collectors[i] = (
+                    _giver(memory, result.slot, move) if move else collector(rows, result)
+                )
 
     def finish(self) -> None:
         """Return once the call's work is done."""

@@ -3,6 +3,7 @@
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import POINTWISE, contiguous_strides
 
+_CHEAP = POINTWISE | {"Reshape", "Transpose"}
 _LONG = 4
 """With this many keys for each feature of a head, the scores outweigh the other activations."""
 
@@ -38,9 +39,8 @@ def forget_scores(graph: Graph) -> Graph:
                 redone.update([*chain, node])
             else:
                 kept.add(node.output)
-        elif node.op in POINTWISE or node.op in ("Reshape", "Transpose"):
-            if any(x in kept or x.node in redone for x in node.inputs):
-                redone.add(node)
+        elif node.op in _CHEAP and any(x in kept or x.node in redone for x in node.inputs):
+            redone.add(node)
     if not redone:
         return graph
     operands: dict[Node, list[Value]] = {}

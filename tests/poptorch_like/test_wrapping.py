@@ -122,6 +122,7 @@ def test_marks_reach_the_executor_and_go_with_it():
     trainer = poptorch.trainingModel(model)
     trainer(*batch())
     assert type(model) is Loss
+    trainer.copyWeightsToHost()
     assert model.copyWeightsToHostIfNeeded() is False
     model.destroy()
     assert not trainer.isCompiled()
@@ -160,6 +161,7 @@ def test_marks_neither_keep_the_executor_alive_nor_hide_the_models_own_methods()
     gc.collect()
     assert alive() is None
     assert model.destroy() == "own"
+    trainer.copyWeightsToHost()
     assert model.copyWeightsToHostIfNeeded() is False
 
 

@@ -55,3 +55,15 @@ def test_devices_come_from_the_options_before_the_environment(monkeypatch):
     assert run(poptorch.Options()) == -1
     with pytest.raises(poptorch.Error, match="Cannot use cuda:99"):
         run(poptorch.Options().useDevices(["cuda:99"]))
+
+
+def test_large_results_are_the_callers_to_keep():
+    layer = torch.nn.Linear(4, 300)
+    scorer, inputs = poptorch.inferenceModel(layer), torch.randn(4, 200, 4)
+    kept = [scorer(inputs[0])]
+    with torch.inference_mode():
+        kept.append(scorer(inputs[1]))
+    layer.weight.data = layer.weight.data.clone()  # Binds again.
+    kept += [scorer(inputs[2]), scorer(inputs[3])]
+    torch.testing.assert_close(torch.stack(kept), layer(inputs))
+    assert not kept[2].is_inference()
