@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 BENCHMARK_ARGS ?=
 
-.PHONY: demo test test-slow test-mock test-gpu lint benchmark
+.PHONY: demo test test-slow test-mock test-gpu lint docs benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -32,6 +32,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
+
 benchmark: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
@@ -39,6 +42,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each extra of pyproject.toml that is installed.
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

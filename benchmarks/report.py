@@ -43,11 +43,15 @@ def markdown(results: Results, sections: Mapping[str, Section], device: str) -> 
 
 
 def chart(results: Results, path: Path) -> None:
-    """One panel for each section that has speed-ups, if any has."""
+    """One panel for each section that races the peers, if any has."""
     panels = {
         key: timed
         for key, by_workload in results.items()
-        if (timed := {name: result for name, result in by_workload.items() if "speedup" in result})
+        if (
+            timed := {
+                name: result for name, result in by_workload.items() if "fastest_peer" in result
+            }
+        )
     }
     if not panels:
         return

@@ -1,5 +1,6 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
+import re
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,12 @@ from poptorch_like.compiler.executable import (
     Role,
     Tuned,
 )
-from poptorch_like.options.errors import Error, IndexOutOfRangeError, RecoverableError
+from poptorch_like.options.errors import (
+    Error,
+    IndexOutOfRangeError,
+    RecoverableError,
+    UnrecoverableError,
+)
 from poptorch_like.runtime import behind, store, transfer
 from poptorch_like.runtime.binding import Binder, HostCall
 from poptorch_like.runtime.collectives import Peers
@@ -112,6 +118,7 @@ class Runner:
             else binder.program(task)
             for task in tasks
         ]
+        store.refuse_shared_memory({name: state[name] for name in binder.written & state.keys()})
         self._runs, self._residents = self._transfer.with_uploads(tasks, runs), residents
         if self._is_plain:
             self._transfer.give_large_results(executable.results, memory, binder.redirect)
@@ -216,4 +223,6 @@ def _translated(error: RuntimeError) -> Error:
             f"The device ran out of memory: {text}",
             fix="Try a smaller micro-batch, with gradientAccumulation to keep the batch size.",
         )
+    if re.search(r"CUDA (failure|error)", text):
+        return UnrecoverableError(f"The GPU failed: {text}", fix="Start the program again.")
     return Error(f"ONNX Runtime failed while running the model: {text}")

@@ -1,12 +1,15 @@
 """The one owner of each weight's and moment's device memory, found by the host tensor."""
 
+import itertools
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from poptorch_like.options.errors import Error
 from poptorch_like.runtime import behind
 
 
@@ -108,3 +111,19 @@ def resident(host: torch.Tensor, device: torch.device) -> Resident:
 def note_writes(tensors: Iterable[torch.Tensor]) -> None:
     """Tell autograd of a program's writes, so that it refuses a graph saved before them."""
     torch.autograd.graph.increment_version(tensors)
+
+
+def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:
+    """Programs write each slot on its own, so two in one place would lose each other's updates."""
+    with behind.unnoticed():
+        spans = sorted(
+            (x.data_ptr(), x.nbytes if x.is_contiguous() else 1, name)
+            for name, x in written.items()
+            if x.numel()
+        )
+    for (start, size, first), (later, _, second) in itertools.pairwise(spans):
+        if later < start + size:
+            raise Error(
+                f"{first} and {second} are different tensors that share memory, and both change.",
+                fix="Tie them by assigning the parameter (b.weight = a.weight), or clone one.",
+            )

@@ -147,3 +147,8 @@ def overloads_of(op: Any) -> list[Any]:
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether `vmap` or `torch.func.grad` made `tensor`. It is unwrapped before it is recorded."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_in_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -48,7 +48,7 @@ class TracedScope(casting.Scope):
             return
         super().move_to(region)
         # A region within a checkpoint is entered again by the recomputation itself.
-        if not _is_in_checkpoint():
+        if not internals.is_in_checkpoint():
             self._starts.append(internals.forward_number() + 1)
             self._history.append(region)
 
@@ -68,11 +68,6 @@ class TracedScope(casting.Scope):
         # An operator that is called by its schema may mean its mix of dtypes.
         mixing = None if internals.overloads_of(function) else self._mixing
         return casting.cast_call(mode, function, run, args, kwargs, mixing)
-
-
-def _is_in_checkpoint() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def _with_half_statistics(

@@ -161,7 +161,6 @@ def test_marks_neither_keep_the_executor_alive_nor_hide_the_models_own_methods()
     gc.collect()
     assert alive() is None
     assert model.destroy() == "own"
-    trainer.copyWeightsToHost()
     assert model.copyWeightsToHostIfNeeded() is False
 
 

@@ -7,16 +7,17 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.models import batch, normed
-from tests.oracle import eager_step, sgd
+from tests.oracle import Loss, eager_step, sgd
 
 FAILURES = [
     (KeyboardInterrupt(), KeyboardInterrupt),
     (RuntimeError("Failed to allocate memory"), poptorch.RecoverableError),
+    (RuntimeError("CUDA failure 700: an illegal memory access"), poptorch.UnrecoverableError),
 ]
 
 
 @pytest.mark.parametrize("shadows", "01")
-@pytest.mark.parametrize(("failure", "raised"), FAILURES, ids=["interrupt", "memory"])
+@pytest.mark.parametrize(("failure", "raised"), FAILURES, ids=["interrupt", "memory", "context"])
 def test_a_call_that_is_stopped_leaves_the_last_whole_update(monkeypatch, shadows, failure, raised):
     def run(session, *args):
         runs.append(session)
@@ -67,3 +68,12 @@ def test_large_results_are_the_callers_to_keep():
     kept += [scorer(inputs[2]), scorer(inputs[3])]
     torch.testing.assert_close(torch.stack(kept), layer(inputs))
     assert not kept[2].is_inference()
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.t])
+def test_two_trained_parameters_in_one_memory_are_refused(view):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    net[1].weight.data, x = view(net[0].weight.data), torch.randn(2, 3)
+    torch.testing.assert_close(poptorch.inferenceModel(net)(x), net(x))
+    with pytest.raises(poptorch.Error, match="share memory"):
+        poptorch.trainingModel(Loss(net))(x, x)
