@@ -15,6 +15,7 @@ from poptorch_like.options.errors import Error
 
 _MAX_DEPTH = 50
 _OPAQUE = (torch.nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
+_PLAIN = (int, float, str, bytes, type, enum.Enum, np.generic, torch.dtype)
 
 
 class ICustomArgParser(abc.ABC):
@@ -126,9 +127,10 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
         return tuple([flatten(item, tensors, parents) for item in items])
 
     if _parsers and (parser := next((_parsers[k] for k in kind.__mro__ if k in _parsers), None)):
-        return Nest(
-            "custom", kind, None, children(parser.yieldTensors(value)), Aside((parser, value))
-        )
+        parts = list(parser.yieldTensors(value))
+        # What the parser passes on beside the tensors is compiled in, so it tells nests apart.
+        passed_on = tuple(_plain_values(parser.reconstruct(value, iter(parts)), "", set()))
+        return Nest("custom", kind, passed_on, children(parts), Aside((parser, value)))
     if isinstance(value, tuple | list):
         return Nest("sequence", kind, None, children(value))
     attributes = _attributes(value)
@@ -143,6 +145,21 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
     if len(tensors) == count:
         return Nest("constant", kind, inside, (), Aside(value))
     return Nest("object", kind, None, inside, Aside(None))
+
+
+def _plain_values(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The path and a comparable form of each number, string or array inside `value`."""
+    if value is None or isinstance(value, _PLAIN):
+        yield path, repr(value)
+    elif isinstance(value, np.ndarray):
+        yield path, _constant(value).keys
+    elif id(value) not in seen and not isinstance(value, (torch.Tensor, *_OPAQUE)):
+        seen.add(id(value))
+        items = dict(enumerate(value)) if isinstance(value, tuple | list) else value
+        for key in sorted(items, key=repr) if isinstance(items, dict) else ():
+            yield from _plain_values(items[key], f"{path}[{key!r}]", seen)
+        for name, item in sorted(_attributes(value).items()):
+            yield from _plain_values(item, f"{path}.{name}", seen)
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -170,6 +170,12 @@ def _nest_differences(path: str, old: Nest, new: Nest) -> Iterator[str]:
         yield f"Type mismatch for {path}: expected {old.kind} but got {new.kind}"
     elif old.form == "constant" and old.aside and new.aside:
         yield f"Value mismatch for {path}: expected {old.aside.value!r} but got {new.aside.value!r}"
+    elif old.form == "custom" and old.keys != new.keys:
+        was, now = dict(old.keys), dict(new.keys)
+        for key in was | now:
+            if was.get(key) != now.get(key):
+                before, after = (f"{each.get(key, 'nothing')!s:.80}" for each in (was, now))
+                yield f"Value mismatch for {path}{key}: expected {before} but got {after}"
     elif old.keys != new.keys:
         yield from _key_differences(path, old.keys, new.keys)
     elif len(old.children) != len(new.children):
