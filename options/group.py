@@ -101,7 +101,7 @@ class OptionGroup:
                 "These options are frozen: an executor uses them. Change a clone() and wrap again."
             )
         if self._used and any(self._values.get(name) != value for name, value in values.items()):
-            vars(self)["_used"] = False
+            self._used.clear()
             warn(
                 f"Changed {', '.join(values)} after the options were used. Executors that are "
                 "compiled and existing DataLoaders keep the old value; change a clone() instead."
@@ -124,8 +124,9 @@ class OptionGroup:
         return sorted(self._hints) + inner
 
     def _mark_used(self) -> None:
+        unwarned = [True]  # One list for all the groups, so that only the first change warns.
         for group in self._tree():
-            vars(group)["_used"] = True
+            vars(group)["_used"] = unwarned
 
     def _freeze(self) -> Self:
         for group in self._tree():

@@ -20,6 +20,13 @@ from poptorch_like.options.settings import Settings
 from poptorch_like.options.training import TrainingOptions
 
 _OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
+# These options have no value until they are set, so assigning to one goes through its setter.
+_SETTERS = {
+    "random_seed": "randomSeed",
+    "use_model": "useIpuModel",
+    "ipu_id": "useIpuId",
+    "model_name": "modelName",
+}
 
 
 class Options(DebuggingOptions, ParallelOptions):
@@ -51,7 +58,18 @@ class Options(DebuggingOptions, ParallelOptions):
         return super().__getattr__(_OLD_NAMES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(_OLD_NAMES.get(name, name), value)
+        if name in _SETTERS:
+            getattr(self, _SETTERS[name])(value)
+        else:
+            super().__setattr__(_OLD_NAMES.get(name, name), value)
+
+    def exists(self, name: str) -> bool:
+        """Whether the option `name` has a value."""
+        return super().exists(_OLD_NAMES.get(name, name))
+
+    def set(self, **values: Any) -> Self:
+        """Change options that already have a value."""
+        return super().set(**{_OLD_NAMES.get(name, name): value for name, value in values.items()})
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Apply a config file: one call on each line, such as `deviceIterations(4)`."""
