@@ -63,7 +63,8 @@ def serializedMatMul(
     keep_precision: bool = False,
 ) -> Tensor:
     """`lhs @ rhs` as `factor` smaller products. `keep_precision` adds half parts in float32."""
-    require_tensors("serializedMatMul", lhs, rhs)
+    checked("serializedMatMul's lhs", lhs, Tensor)
+    checked("serializedMatMul's rhs", rhs, Tensor)
     checked("serializedMatMul's mode", mode, MatMulSerializationMode)
     checked("serializedMatMul's keep_precision", keep_precision, bool)
     require(checked("serializedMatMul's factor", factor, int) >= 0, "factor cannot be negative")
