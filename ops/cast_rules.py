@@ -96,6 +96,15 @@ def call_in(
     return run(*cast_all(tuple(args), dtype), **cast_all(kwargs, dtype))
 
 
+def call_widened(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`run` in float32 if its operands share a half dtype, to which only its result is rounded."""
+    found = {x.dtype for x in floats_in((args, kwargs))}
+    if len(found) != 1:
+        return run(*args, **kwargs)
+    wide_args, wide_kwargs = cast_all((args, kwargs), torch.float32)
+    return cast_all(run(*wide_args, **wide_kwargs), found.pop())
+
+
 def _normalize(
     dtype: torch.dtype, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:

@@ -16,6 +16,7 @@ from torch.nn.modules import module as module_hooks
 from torch.overrides import TorchFunctionMode
 
 from poptorch_like.ops import cast_rules
+from poptorch_like.ops.marks import LOSS_FUNCTIONS
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.policy import Casting, Entry, op_name
 from poptorch_like.options.precision import PrecisionSettings
@@ -210,6 +211,10 @@ def cast_call(
     elif dtype is None and mixed and mixing and not region.as_eager:
         # The user's own `torch.autocast` reconciles the operands in its own way.
         dtype = None if torch.is_autocast_enabled("cpu") else mixing.dtype_for(name, operands)
+    # A distance function is the user's own code, which may need the dtype that it is given.
+    is_loss = function in LOSS_FUNCTIONS and not kwargs.get("distance_function")
+    if is_loss and casting and not region.as_eager:
+        run = functools.partial(cast_rules.call_widened, run)
     if dtype is None or found == {dtype}:
         return run(*args, **kwargs)
     if region.verbose:

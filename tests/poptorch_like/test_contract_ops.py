@@ -224,6 +224,16 @@ def test_reductions_norms_and_losses_on_half_work_in_float32_inside():
     assert_close(poptorch.inferenceModel(model)(x, labels), expected)
 
 
+def test_in_a_region_a_loss_whose_terms_overflow_half_is_finite():
+    @poptorch.autocast()
+    def model(x):
+        poisson = F.poisson_nll_loss(x / 50, 0 * x)
+        return poisson, F.mse_loss(x, 0 * x), F.kl_div(-x, x + 1, reduction="batchmean")
+
+    x = F.pad(torch.tensor([600.0]), (0, 63))
+    assert_close(poptorch.inferenceModel(model)(x.half()), tuple(y.half() for y in model(x)))
+
+
 def test_half_attention_drops_its_share_and_uses_what_it_kept():
     layer, x = nn.MultiheadAttention(8, 1, dropout=0.25).half(), torch.randn(64, 8).half()
     y, weights = poptorch.inferenceModel(layer)(x, x, x)
@@ -359,6 +369,7 @@ UNARY = (
     "reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc t squeeze zero"
 )
 BINARY = "add sub mul div true_divide fmod remainder pow clamp_min clamp_max copy eq ge gt le lt ne"
+INTEGER_OPERATORS = "add sub mul floordiv mod pow and or xor lshift rshift"
 
 
 def test_in_place_methods_and_their_gradients():
@@ -381,7 +392,7 @@ def test_in_place_methods_and_their_gradients():
 
 def test_operators_and_their_in_place_forms():
     def model(a, b):
-        names = "add sub mul floordiv mod pow and or xor lshift rshift".split()
+        names = INTEGER_OPERATORS.split()
         plain = [getattr(operator, f"__{name}__") for name in names]
         written = [getattr(operator, f"i{name}")(a.clone(), b) for name in names]
         logical = (a > 0).logical_and_(b > 1), (a > 0).logical_or_(b > 1), a.clone().bitwise_not_()
