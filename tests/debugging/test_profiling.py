@@ -39,6 +39,7 @@ def test_synthetic_data_replaces_the_inputs():
 
 @pytest.mark.parametrize("by_environment", [False, True])
 def test_a_profile_shows_ops_and_modules(by_environment, tmp_path, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")  # Each op keeps its own line.
     options = poptorch.Options().modelName("../net").autoRoundNumIPUs()
     if by_environment:
         engine = {"autoReport.all": "true", "autoReport.directory": str(tmp_path)}
