@@ -12,6 +12,7 @@ from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.tuning import cuda, legalize, products, sums, writes
 from poptorch_like.compiler.tuning.fusible import fusible_form
+from poptorch_like.compiler.tuning.passes import quick_collections
 from poptorch_like.ops.ir import Graph, Node, TensorType, Value
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
@@ -27,8 +28,9 @@ def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str
     if wants_kernels(programs):
         try:
             lanes = toolchain.find().lanes
-            ready = {name: fusible_form(graph, lanes) for name, graph in programs.items()}
-            fused, library = kernels.fuse(ready, threads)
+            with quick_collections(programs.values()):
+                ready = {name: fusible_form(graph, lanes) for name, graph in programs.items()}
+                fused, library = kernels.fuse(ready, threads)
             return {name: _tuned(name, graph, library) for name, graph in fused.items()}
         except toolchain.CompilerError as error:
             _warn_once(str(error))

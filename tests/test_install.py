@@ -47,7 +47,7 @@ def test_installs_and_trains(sources, kind, tmp_path):
     site = tmp_path / "site"
     offline = ("--no-deps", "--no-index", "--no-build-isolation")
     python("-m", "pip", "install", *offline, "--target", site, sources[kind], cwd=tmp_path)
-    assert [path.name for path in site.iterdir() if not path.suffix] == ["poptorch_like"]
+    assert {path.name for path in site.iterdir() if not path.suffix} == {"bin", "poptorch_like"}
     assert (site / "poptorch_like" / "py.typed").exists()
     environment = os.environ | {"PYTHONPATH": str(site), "POPTORCH_FUSION": "always"}
     imported = python("-W", "error::UserWarning", "-c", TRAIN, cwd=tmp_path, env=environment)

@@ -7,12 +7,10 @@ import torch
 
 from poptorch_like.compiler.kernels.c.library import DOMAIN, build_library, scratch_shape
 from poptorch_like.compiler.kernels.plan import Kernel, plan
-from poptorch_like.compiler.tuning.passes import quick_collections
 from poptorch_like.compiler.tuning.writes import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 
 
-@quick_collections()
 def fuse(programs: Mapping[str, Graph], threads: int) -> tuple[dict[str, Graph], Path | None]:
     """The programs with `Kernel` nodes for all that is fusible, and the library that they call."""
     plans = {name: plan(graph, threads) for name, graph in programs.items()}

@@ -14,12 +14,11 @@ from poptorch_like.compiler.tuning import (
     sums,
     writes,
 )
-from poptorch_like.compiler.tuning.passes import quick_collections, rewritten
+from poptorch_like.compiler.tuning.passes import rewritten
 from poptorch_like.ops.ir import Graph, Node
 from poptorch_like.ops.ir.graph import REDUCTIONS
 
 
-@quick_collections()
 def fusible_form(graph: Graph, lanes: int) -> Graph:
     """The graph in the forms from which the best kernels come."""
     graph = attention.forget_scores(products.transposed_as_plain(graph))

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+
+_MANY_NODES = 2000
 
 Rule = Callable[[Builder, Node, list[Value]], Value | None]
 
@@ -24,10 +26,12 @@ def sole_users(graph: Graph) -> dict[Value, Node]:
 
 
 @contextlib.contextmanager
-def quick_collections() -> Iterator[None]:
+def quick_collections(graphs: Iterable[Graph]) -> Iterator[None]:
     """Passes make many objects, and each full garbage collection would walk all of torch's too."""
-    is_ours = gc.get_freeze_count() == 0
+    is_large = sum(len(graph.nodes) for graph in graphs) > _MANY_NODES
+    is_ours = is_large and gc.isenabled() and gc.get_freeze_count() == 0
     if is_ours:
+        gc.collect()  # Freezing restarts the collector's counts, so garbage would pile up.
         gc.freeze()
     try:
         yield
