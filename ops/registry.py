@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from poptorch_like.ops.ir import Builder, Origin, TensorType, Value
+from poptorch_like.ops.ir import Builder, TensorType, Value
 from poptorch_like.options.errors import SourceLine
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,10 +56,6 @@ class Lowering(Builder):
         """A number for one more stream of the call's random numbers."""
         self.draw += 1
         return self.draw - 1
-
-    def at(self, origin: Origin) -> "Lowering":
-        self.origin = origin
-        return self
 
 
 def lowers(*ops: Any) -> Callable[[F], F]:

@@ -39,7 +39,7 @@ class Binder:
         self._slots, self._host_steps = executable.slots, executable.host_steps
         self._programs, self._sessions, self._devices = programs, sessions, devices
         self._tensor_at = tensor_at
-        self._forced = store._shadows_forced()
+        self._forced = store.shadows_forced()
         self._runs: dict[tuple[Any, ...], tuple[Run, list[_Port]]] = {}
         self._mirrors: dict[tuple[Place, int], Tensor] = {}
         """Copies, on other devices, of places that tasks use from there."""

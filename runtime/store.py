@@ -20,7 +20,7 @@ class Resident:
         self.host = host.detach()
         """Shares the memory and the version counter, and does not keep the user's object alive."""
         self._owner = weakref.ref(host)
-        self._is_far = host.device != device or _shadows_forced()
+        self._is_far = host.device != device or shadows_forced()
         self.shadowed = self._is_far or not host.is_contiguous()
         self.tensor = self.host
         if self.shadowed:
@@ -90,7 +90,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _shadows_forced() -> bool:
+def shadows_forced() -> bool:
     """Lets tests run on the CPU what a GPU does."""
     return os.environ.get("POPTORCH_FORCE_SHADOWS") == "1"
 

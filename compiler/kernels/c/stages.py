@@ -46,6 +46,7 @@ class _LoopNest(Addressing):
                 return call
         self._before: list[list[str]] = [[] for _ in range(len(self.loops) + 1)]
         self._after: list[list[str]] = [[] for _ in self._before]
+        self._copies_out: list[str] = []
         self._clauses: list[str] = []
         self._independent = True
         self._names: list[str] = []
@@ -72,7 +73,9 @@ class _LoopNest(Addressing):
         for level in range(len(self.loops), 0, -1):
             lines += [*self._after[level], "}"]
         return Function(
-            "\n".join(lines + self._after[0]), self.pointers, self.loops[0].size if lone else 0
+            "\n".join(lines + self._after[0] + self._copies_out),
+            self.pointers,
+            self.loops[0].size if lone else 0,
         )
 
     def _level(self, index: Index) -> int:
@@ -123,21 +126,16 @@ class _LoopNest(Addressing):
             return
         if level < deepest:
             value = self._accumulate(op, target.dtype, value, level)
-        count, visits = (
-            target.numel // self.kernel.tasks,
-            math.prod(x.size for x in self.loops[:level]),
-        )
-        is_fold = target.made_by("Fold") is not None
-        if statement.fresh and (visits != count or is_fold):
+        count = target.numel // self.kernel.tasks
+        visits = math.prod(loop.size for loop in self.loops[:level])
+        # A reduction along rows finishes each element in one visit, so it needs no start value.
+        in_one_visit = statement.fresh and visits == count and not target.made_by("Fold")
+        if statement.fresh and not in_one_visit:
             pointer = self._start_fresh(op, target.dtype, pointer, count)
         element = f"{pointer}[{self.text(rest)}]"
-        if not statement.fresh or visits != count or is_fold:
+        if not in_one_visit:
             value = c.expression(op, target.dtype, target.dtype, [element, value], {})
-        self._after[level].insert(self._accumulated_lines(level), f"{element} = {value};")
-
-    def _accumulated_lines(self, level: int) -> int:
-        """Where a store goes: at level 0, ahead of the copies out of local arrays."""
-        return sum(not line.startswith("for") for line in self._after[level])
+        self._after[level].append(f"{element} = {value};")
 
     def _start_fresh(self, op: str, dtype: torch.dtype, pointer: str, count: int) -> str:
         """Fill a task's share of the target with the neutral element; return where it grows."""
@@ -145,7 +143,7 @@ class _LoopNest(Addressing):
         if count <= _IN_REGISTERS:
             pointer = f"local_{home}"
             self.head.append(f"{c.value_type(dtype)} {pointer}[{count}];")
-            self._after[0].append(f"{each} {home}[j] = {pointer}[j];")
+            self._copies_out.append(f"{each} {home}[j] = {pointer}[j];")
         self.head.append(f"{each} {pointer}[j] = {c.literal(neutral(op, dtype), dtype)};")
         return pointer
 
