@@ -1,11 +1,12 @@
 # Each target sets up what it needs in .venv, from the versions in constraints.txt.
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 PYTEST_ARGS ?=
 BENCHMARK_ARGS ?=
 
-.PHONY: demo test test-slow test-mock test-gpu lint docs benchmark
+.PHONY: demo test test-slow test-mock test-gpu test-versions test-oldest test-newest lint docs benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
@@ -26,6 +27,12 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python -m poptorch_like doctor --device cuda
 	POPTORCH_DEVICES=cuda NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --ignore tests/compiler/kernels $(PYTEST_ARGS)
 
+test-versions: test-oldest test-newest
+
+# Each has a venv of its own, of several GB. Delete it to see later releases.
+test-oldest test-newest: test-%:
+	$(MAKE) test VENV=$(VENV)-$* CONSTRAINTS=.ci/$*.txt
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -42,6 +49,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each extra of pyproject.toml that is installed.
-$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$*]"
 	touch $@
