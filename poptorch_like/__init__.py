@@ -1,23 +1,17 @@
 """PopTorch's API without an IPU: whole training steps, compiled for ONNX Runtime."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-from poptorch_like import enums, optim, poptorch_core, testing
+from poptorch_like import enums, optim, poptorch_core, replica_groups, testing
 from poptorch_like._version import __version__
-from poptorch_like.compiler.capture.extension import register_decomposition, register_lowering
 from poptorch_like.compiler.capture.nest import ICustomArgParser, registerCustomArgParser
-from poptorch_like.data import DataLoader
-from poptorch_like.executables import *  # noqa: F403
-from poptorch_like.executor import PoplarExecutor, inferenceModel, trainingModel
-from poptorch_like.executor.hooks import registerPostCompileHook, registerPreCompileHook
-from poptorch_like.executor.wrapped import module_repr
+from poptorch_like.data import AsynchronousDataAccessor, DataLoader
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
-from poptorch_like.operations import *  # noqa: F403
 from poptorch_like.ops.context import isRunningOnIpu
 from poptorch_like.ops.marks import identity_loss
 from poptorch_like.optim.recipes import register_update_rule
-from poptorch_like.options import Options
+from poptorch_like.options import Options, TensorLocationSettings
 from poptorch_like.options.enums import (
     AnchorMode,
     AutoStage,
@@ -44,12 +38,17 @@ from poptorch_like.options.errors import (
     UnsupportedOpError,
 )
 from poptorch_like.options.log import setLogLevel
-from poptorch_like.parallel import *  # noqa: F403
-from poptorch_like.precision import *  # noqa: F403
+from poptorch_like.precision import *
 
 __all__ = [
+    "CPU",
     "AnchorMode",
+    "AsynchronousDataAccessor",
+    "Attribute",
     "AutoStage",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
     "CommGroupType",
     "ConfigFileError",
     "ConnectionType",
@@ -61,48 +60,92 @@ __all__ = [
     "Liveness",
     "MatMulSerializationMode",
     "MeanReductionStrategy",
+    "MixedPrecisionStats",
+    "MixedPrecisionTrainer",
+    "MultiConv",
     "MultiConvPlanType",
+    "NameScope",
     "Options",
     "OutputMode",
     "OverlapMode",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
     "PoplarExecutor",
     "RecoverableError",
     "ReductionType",
+    "SerialPhasedExecution",
+    "ShardedExecution",
     "SharingStrategy",
+    "Stage",
     "SyncPattern",
+    "TensorCoreConfig",
+    "TensorCoreInfo",
+    "TensorCoreOperationType",
+    "TensorCorePrecision",
+    "TensorLocationSettings",
     "UnrecoverableError",
     "UnsupportedOpError",
     "VariableRetrievalMode",
     "__version__",
+    "autocast",
+    "cond",
+    "ctc_beam_search_decoder",
+    "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
     "enums",
+    "for_loop",
+    "fps",
     "identity_loss",
     "inferenceModel",
     "ipuHardwareIsAvailable",
     "ipuHardwareVersion",
+    "ipu_print_tensor",
     "isRunningOnIpu",
+    "load",
     "module_repr",
+    "nearest",
+    "nop",
     "optim",
     "poptorch_core",
+    "recomputationCheckpoint",
     "registerCustomArgParser",
     "registerPostCompileHook",
     "registerPreCompileHook",
+    "register_custom_op",
+    "register_custom_op_library",
     "register_decomposition",
     "register_lowering",
     "register_update_rule",
+    "removeBlocks",
+    "saveTimeline",
+    "serializedMatMul",
     "setLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+    "suggestSplit",
     "testing",
     "trainingModel",
 ]
 
-_FACES = ("executables", "operations", "parallel", "precision")
-for _face in _FACES:
-    __all__ += importlib.import_module(f"{__name__}.{_face}").__all__
-
 _COMPANIONS = ("apex", "compat", "functional", "profiling", "torch_core")
+_FACES = ("operations", "parallel", "precision")
 
+if TYPE_CHECKING:
+    from poptorch_like import apex, compat, functional, profiling, torch_core
+    from poptorch_like._deferred import *
+else:
 
-def __getattr__(name: str) -> Any:
-    """The companion APIs load on first use."""
-    if name in _COMPANIONS:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        """The compiler and the companion APIs load on first use, which keeps the import quick."""
+        if name in _COMPANIONS:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in __all__:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}._deferred"), name)
+            return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

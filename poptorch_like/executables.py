@@ -9,8 +9,6 @@ from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
 
-__all__ = ["load"]
-
 
 def load(
     filename: exchange.PathLike, edit_opts_fn: Callable[[Options], object] | None = None

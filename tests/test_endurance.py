@@ -6,7 +6,6 @@ import gc
 import random
 import re
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -144,10 +143,3 @@ def test_bad_input_gives_eagers_result_or_an_error_that_loses_nothing(position):
         else:
             assert_close(result, reference(*data), equal_nan=True)
         assert trainer(*batch(4))[1].isfinite()
-
-
-def test_importing_prints_nothing_and_loads_no_companion():
-    unwanted = {"poptorch_like.apex", "poptorch_like.functional", "poptorch_like.torch_core"}
-    script = f"import sys, poptorch_like; sys.exit(bool({unwanted} & set(sys.modules)))"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -3,9 +3,12 @@
 import enum
 import importlib
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import poptorch_like as poptorch
+from poptorch_like import operations, parallel, precision
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = (
@@ -54,6 +57,35 @@ def public_api():
 
 def test_the_public_api_is_the_snapshot():
     assert list(public_api()) == SNAPSHOT.read_text().splitlines()
+
+
+def test_the_package_lists_the_names_of_its_parts():
+    parts = {*operations.__all__, *parallel.__all__, *precision.__all__}
+    assert parts <= set(poptorch.__all__) <= set(dir(poptorch))
+
+
+IMPORT = """
+import sys, torch
+before = set(sys.modules)
+import poptorch_like as poptorch
+
+assert torch.nn.Module.autocast and torch.nn.Parameter.replicaGrouping
+poptorch.DataLoader(poptorch.Options(), range(4))
+added = set(sys.modules) - before
+assert {name.split(".")[0] for name in added} <= {"poptorch_like", *sys.stdlib_module_names}, added
+heavy = "apex executor functional runtime torch_core ops.aten compiler.tuning compiler.lower"
+assert added.isdisjoint(f"poptorch_like.{name}" for name in heavy.split()), added
+
+# The rest must not mind what is switched on when it loads.
+with torch.inference_mode(), torch.device("meta"):
+    poptorch.inferenceModel
+assert poptorch.inferenceModel(lambda x: x + 1)(torch.ones(1)) == 2
+"""
+
+
+def test_importing_prints_nothing_and_leaves_the_compiler_for_later():
+    done = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 if __name__ == "__main__":
