@@ -6,6 +6,7 @@ __all__ = ["FAULT", "LOSS_SCALE", "MAX_GRAD_NORM", "POSITION", "RANDOM"]
 
 FAULT = "fault"
 """0, or the number of the first check that failed since the host last cleared it."""
+INPUT = "input/"
 LOSS_SCALE = "hyper/loss_scaling"
 MAX_GRAD_NORM = "hyper/max_grad_norm"
 CLIP_THRESHOLD = "hyper/clip_threshold"
@@ -17,7 +18,7 @@ GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
 
 
 def input_(index: int) -> str:
-    return f"input/{index}"
+    return f"{INPUT}{index}"
 
 
 def output(index: int) -> str:

@@ -2,26 +2,17 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from poptorch_like.ops import context
-from poptorch_like.ops.arguments import (
-    listed,
-    misuse,
-    note_portability,
-    require_tensors,
-    traced_settings,
-)
+from poptorch_like.ops.arguments import listed, misuse, note_portability, require_tensors
 from poptorch_like.ops.aten.markers import NOP
-from poptorch_like.options.enums import MultiConvPlanType, OutputMode, OverlapMode
+from poptorch_like.options.enums import MultiConvPlanType
 from poptorch_like.options.group import checked, require
-from poptorch_like.options.strategies import Mode
-
-T = TypeVar("T")
 
 
 def nop(tensor: Tensor) -> Tensor:
@@ -36,42 +27,6 @@ def set_available_memory(tensor: Tensor, available_memory_proportion: float) -> 
     share = checked("available_memory_proportion", available_memory_proportion, float, int)
     require(0 <= share <= 1, f"available_memory_proportion must lie in [0, 1], got {share}")
     return tensor
-
-
-def set_overlap_for_input(
-    input_tensors: Any = None, mode: OverlapMode | None = None, *, input_tensor: Any = None
-) -> Any:
-    """Return the inputs. On an IPU their transfer overlaps the step. 2.3 says `input_tensor`."""
-    tensors = input_tensor if input_tensors is None else input_tensors
-    return _overlapped("set_overlap_for_input", tensors, mode)
-
-
-def set_overlap_for_output(output_tensors: T, mode: OverlapMode) -> T:
-    """Return the outputs. On an IPU their transfer overlaps the step."""
-    return _overlapped("set_overlap_for_output", output_tensors, mode)
-
-
-def _overlapped(name: str, tensors: T, mode: OverlapMode | None) -> T:
-    if not isinstance(tensors, list | tuple | Mapping):
-        require_tensors(name, tensors)
-    checked(f"{name}'s mode", mode, OverlapMode)
-    settings = traced_settings()
-    if settings is None or mode == OverlapMode.NoOverlap:
-        return tensors
-    if settings.parallel.strategy.mode == Mode.PIPELINED:
-        note_portability(
-            "Overlapped IO is not supported with poptorch.PipelinedExecution.",
-            "Use setExecutionStrategy(poptorch.ShardedExecution()).",
-        )
-    elif "TensorLocations.numIOTiles" not in settings.hints:
-        note_portability(
-            "No IO tiles allocated for overlapped IO.", "Set TensorLocations.numIOTiles."
-        )
-    elif settings.output_mode not in (OutputMode.All, OutputMode.Sum):
-        note_portability(
-            "Unable to use overlapped IO with this output mode.", "Use OutputMode.All or Sum."
-        )
-    return tensors
 
 
 class Attribute:

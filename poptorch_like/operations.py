@@ -1,20 +1,12 @@
-"""The `poptorch.*` operations and helpers that the package exports on first use."""
+"""The `poptorch.*` operations and helpers that the package exports."""
 
 import poptorch_like.replica_groups  # noqa: F401
+from poptorch_like.compiler.capture.overlap import set_overlap_for_input, set_overlap_for_output
 from poptorch_like.control_flow import cond, for_loop
 from poptorch_like.data import AsynchronousDataAccessor
 from poptorch_like.host_ops import CPU, NameScope, ctc_beam_search_decoder, ipu_print_tensor
 from poptorch_like.ops.custom import custom_op, register_custom_op, register_custom_op_library
-from poptorch_like.ops.hints import (
-    Attribute,
-    MultiConv,
-    fps,
-    nearest,
-    nop,
-    set_available_memory,
-    set_overlap_for_input,
-    set_overlap_for_output,
-)
+from poptorch_like.ops.hints import Attribute, MultiConv, fps, nearest, nop, set_available_memory
 from poptorch_like.ops.pieces import dynamic_slice, dynamic_update, serializedMatMul
 from poptorch_like.options.hints import TensorLocationSettings
 

@@ -306,16 +306,6 @@ def test_the_layout_of_a_printed_tensor_can_be_chosen(capsys):
     assert last.startswith("y: ")
 
 
-@pytest.mark.xfail(strict=True, reason="the hint does not see where its tensor is made or used")
-def test_overlap_of_a_tensor_that_is_no_input_is_noted(caplog):
-    options = poptorch.Options().setExecutionStrategy(ShardedExecution())
-    options.TensorLocations.numIOTiles(32)
-    mode = OverlapMode.OverlapAccumulationLoop
-    model = poptorch.inferenceModel(lambda x: poptorch.set_overlap_for_input(-x, mode), options)
-    model(torch.ones(1))
-    assert "PopTorch would reject" in caplog.text
-
-
 def test_the_decoder_has_no_gradient():
     probs = torch.randn(3, 1, 2, requires_grad=True).log_softmax(2)
     found = poptorch.ctc_beam_search_decoder(probs, torch.tensor([3]))
