@@ -1,14 +1,19 @@
 """Chooses the dtype of one torch call, and makes the call with its operands cast to it."""
 
+import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
+from poptorch_like.ops.marks import LOSS_FUNCTIONS
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.enums import HalfFloatCastingBehavior
-from poptorch_like.options.policy import CONVOLUTIONS, RECURRENT
+from poptorch_like.options.policy import CONVOLUTIONS, RECURRENT, Casting, Entry, op_name
 
 CAST_TYPES = (*HALF_TYPES, torch.float32)
 
@@ -24,8 +29,26 @@ _FOLLOW_INPUT = {
     *f"linear convolution {CONVOLUTIONS} {RECURRENT}".split(),
     "multi_head_attention_forward",
 }
+# In-place operations for which torch refuses an operand of another dtype.
+_STRICT_WRITES = {
+    *("__setitem__", "index_put_", "index_add_", "index_copy_", "index_reduce_", "put_", "lerp_"),
+    *("scatter_", "scatter_add_", "scatter_reduce_", "masked_scatter_"),
+    *("addmm_", "addmv_", "addbmm_", "baddbmm_"),
+}
 _KEEP_STATISTICS = {"batch_norm", "instance_norm"}
 _NORMS = {"layer_norm", "group_norm", *_KEEP_STATISTICS}
+
+
+class Region(NamedTuple):
+    """What holds at one point of a forward pass."""
+
+    casting: Casting | None = None
+    """None while casting is off."""
+    inside: tuple[Entry, ...] = ()
+    """The policy's module classes whose instances are running, innermost first."""
+    as_eager: bool = False
+    """An enclosing region also acts eagerly, so unlisted operations must follow torch."""
+    verbose: bool = False
 
 
 def cast_all(value: Any, dtype: torch.dtype) -> Any:
@@ -34,8 +57,8 @@ def cast_all(value: Any, dtype: torch.dtype) -> Any:
         return value.to(dtype) if value.dtype in CAST_TYPES else value
     if type(value) is dict:
         return {key: cast_all(item, dtype) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(cast_all(item, dtype) for item in value)
+    if _is_sequence(value):
+        return getattr(type(value), "_make", type(value))(cast_all(item, dtype) for item in value)
     return value
 
 
@@ -43,15 +66,12 @@ def floats_in(value: Any) -> list[Tensor]:
     """The tensors that `cast_all` would cast."""
     if isinstance(value, Tensor):
         return [value] if value.dtype in CAST_TYPES else []
-    if type(value) not in (list, tuple, dict):
-        return []
-    items = value.values() if isinstance(value, dict) else value
+    items = value.values() if type(value) is dict else value if _is_sequence(value) else ()
     return [tensor for item in items for tensor in floats_in(item)]
 
 
-def is_castable(name: str, kwargs: Mapping[str, Any]) -> bool:
-    is_internal = name.startswith(("_", "native_", "fake_quantize", "fused_"))
-    return name not in _NEVER_CAST and not is_internal and kwargs.get("out") is None
+def _is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make"))
 
 
 class Mixing(NamedTuple):
@@ -83,20 +103,74 @@ class Mixing(NamedTuple):
         return halves.pop() if all(map(self.is_weight, wide)) else torch.float32
 
 
-def call_in(
-    dtype: torch.dtype,
-    name: str,
+def cast_call(
+    mode: TorchFunctionMode,
+    region: Region,
+    function: Callable[..., Any],
     run: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
+    mixing: Mixing | None = None,
 ) -> Any:
-    """`run(*args, **kwargs)` on operands of `dtype`."""
+    """`run`, which computes `function`, in the dtype that `region` or else `mixing` chooses."""
+    if region.casting and function is functional.multi_head_attention_forward:
+        with mode:
+            return _open_attention(*args, **kwargs)
+    # A distance function is the user's own code, which may need the dtype that it is given.
+    is_loss = function in LOSS_FUNCTIONS and not kwargs.get("distance_function")
+    if is_loss and region.casting and not region.as_eager:
+        run = functools.partial(_call_widened, run)
+    name = op_name(function)
+    operands = floats_in((args, kwargs)) if _is_castable(name, kwargs) else []
+    dtype = _dtype_for(name, operands, args, kwargs, region, mixing) if operands else None
+    if dtype is None or all(x.dtype == dtype for x in operands):
+        return run(*args, **kwargs)
+    if region.verbose:
+        print(f"Casting the inputs of {name} to {dtype}")
     if name in _KEEP_STATISTICS and args:
         return _normalize(dtype, run, args, kwargs)
     return run(*cast_all(tuple(args), dtype), **cast_all(kwargs, dtype))
 
 
-def call_widened(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _is_castable(name: str, kwargs: Mapping[str, Any]) -> bool:
+    is_internal = name.startswith(("_", "native_", "fake_quantize", "fused_"))
+    stays = name in _NEVER_CAST or is_internal or kwargs.get("out") is not None
+    return name in _STRICT_WRITES or not stays
+
+
+def _dtype_for(
+    name: str,
+    operands: Sequence[Tensor],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    region: Region,
+    mixing: Mixing | None,
+) -> torch.dtype | None:
+    """None leaves the operands to torch."""
+    is_mixed, listed = len({x.dtype for x in operands}) > 1, None
+    if casting := region.casting:
+        if name in casting.refused and operands[0].dtype in HALF_TYPES:
+            raise NotImplementedError(_refusal(name))
+        listed = casting.dtype_for(name.removesuffix("_"), region.inside, is_mixed)
+    if name.endswith("_") or kwargs.get("inplace") is True:
+        follows_destination = (listed or name in _STRICT_WRITES) and args and args[0] is operands[0]
+        return operands[0].dtype if follows_destination else None
+    # The user's own `torch.autocast` reconciles the operands in its own way.
+    if listed or not (is_mixed and mixing) or region.as_eager or torch.is_autocast_enabled("cpu"):
+        return listed
+    return mixing.dtype_for(name, operands)
+
+
+def _refusal(name: str) -> str:
+    if name == "binary_cross_entropy":
+        return (
+            "binary_cross_entropy is unsafe on a half input: its gradient overflows. Drop the "
+            "sigmoid and use binary_cross_entropy_with_logits or nn.BCEWithLogitsLoss."
+        )
+    return f"{name} needs float32, which a half tensor cannot take in place. Use {name[:-1]}."
+
+
+def _call_widened(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`run` in float32 if its operands share a half dtype, to which only its result is rounded."""
     found = {x.dtype for x in floats_in((args, kwargs))}
     if len(found) != 1:
@@ -120,3 +194,12 @@ def _normalize(
             if kept is not moved:
                 kept.data.copy_(moved)
     return result
+
+
+def _opened(function: Any) -> Callable[..., Any]:
+    """A copy of a function of `torch.nn.functional` that does not hand itself to a mode whole."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+_open_attention = _opened(functional.multi_head_attention_forward)

@@ -3,38 +3,23 @@
 import contextlib
 import functools
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules import module as module_hooks
 from torch.overrides import TorchFunctionMode
 
 from poptorch_like.ops import cast_rules
-from poptorch_like.ops.marks import LOSS_FUNCTIONS
-from poptorch_like.ops.registry import HALF_TYPES
-from poptorch_like.options.policy import Casting, Entry, op_name
+from poptorch_like.ops.cast_rules import Region
+from poptorch_like.options.policy import Casting
 from poptorch_like.options.precision import PrecisionSettings
 
 ANNOTATION = "_poptorch_autocast"
 """The attribute in which `module.autocast(enabled)` keeps its argument."""
-
-
-class Region(NamedTuple):
-    """What holds at one point of a forward pass."""
-
-    casting: Casting | None = None
-    """None while casting is off."""
-    inside: tuple[Entry, ...] = ()
-    """The policy's module classes whose instances are running, innermost first."""
-    as_eager: bool = False
-    """An enclosing region also acts eagerly, so unlisted operations must follow torch."""
-    verbose: bool = False
 
 
 class Scope:
@@ -103,6 +88,8 @@ _latest_regions: weakref.WeakKeyDictionary[nn.Module, Region] = weakref.WeakKeyD
 
 
 class _EagerScope(Scope):
+    """Notes each module's region, for a checkpoint that runs it again during backward."""
+
     def __init__(self) -> None:
         super().__init__()
         self.is_watching = True
@@ -113,6 +100,8 @@ class _EagerScope(Scope):
 
 
 class _RecomputingScope(Scope):
+    """Puts each module back in the region where it last ran."""
+
     def _enter_module(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
         if module in _latest_regions and not self.region().as_eager:
             undo.enter_context(self.entered(_latest_regions[module]))
@@ -183,54 +172,6 @@ def policy_region(casting: Casting, *, verbose: bool = False) -> Iterator[None]:
         yield
 
 
-def cast_call(
-    mode: TorchFunctionMode,
-    function: Callable[..., Any],
-    run: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    mixing: cast_rules.Mixing | None = None,
-) -> Any:
-    """`run`, which computes `function`, in the dtype that the region or else `mixing` chooses."""
-    region, name = current(), op_name(function)
-    casting = region.casting
-    if casting and function is functional.multi_head_attention_forward:
-        with mode:
-            return _open_attention(*args, **kwargs)
-    operands = cast_rules.floats_in((args, kwargs)) if cast_rules.is_castable(name, kwargs) else []
-    found = {x.dtype for x in operands}
-    mixed, in_place = len(found) > 1, name.endswith("_") or kwargs.get("inplace") is True
-    dtype = None
-    if casting and operands:
-        if name in casting.refused and operands[0].dtype in HALF_TYPES:
-            raise NotImplementedError(_refusal(name))
-        dtype = casting.dtype_for(name.removesuffix("_"), region.inside, mixed)
-    if in_place:
-        is_destination = dtype is not None and args and args[0] is operands[0]
-        dtype = operands[0].dtype if is_destination else None
-    elif dtype is None and mixed and mixing and not region.as_eager:
-        # The user's own `torch.autocast` reconciles the operands in its own way.
-        dtype = None if torch.is_autocast_enabled("cpu") else mixing.dtype_for(name, operands)
-    # A distance function is the user's own code, which may need the dtype that it is given.
-    is_loss = function in LOSS_FUNCTIONS and not kwargs.get("distance_function")
-    if is_loss and casting and not region.as_eager:
-        run = functools.partial(cast_rules.call_widened, run)
-    if dtype is None or found == {dtype}:
-        return run(*args, **kwargs)
-    if region.verbose:
-        print(f"Casting the inputs of {name} to {dtype}")
-    return cast_rules.call_in(dtype, name, run, args, kwargs)
-
-
-def _refusal(name: str) -> str:
-    if name == "binary_cross_entropy":
-        return (
-            "binary_cross_entropy is unsafe on a half input: its gradient overflows. Drop the "
-            "sigmoid and use binary_cross_entropy_with_logits or nn.BCEWithLogitsLoss."
-        )
-    return f"{name} needs float32, which a half tensor cannot take in place. Use {name[:-1]}."
-
-
 class _EagerCalls(TorchFunctionMode):
     def __init__(self, scope: Scope) -> None:
         super().__init__()
@@ -245,13 +186,4 @@ class _EagerCalls(TorchFunctionMode):
     ) -> Any:
         if _thread.scope is not self._scope or not casting_is_active():
             return function(*args, **kwargs or {})
-        return cast_call(self, function, function, args, dict(kwargs or {}))
-
-
-def _opened(function: Any) -> Callable[..., Any]:
-    """A copy of a function of `torch.nn.functional` that does not hand itself to a mode whole."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
-
-
-_open_attention = _opened(functional.multi_head_attention_forward)
+        return cast_rules.cast_call(self, current(), function, function, args, dict(kwargs or {}))

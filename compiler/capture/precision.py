@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from poptorch_like.compiler.capture import internals
 from poptorch_like.compiler.capture.recorder import map_tensors
 from poptorch_like.ops import cast_rules, casting
-from poptorch_like.ops.casting import Region
+from poptorch_like.ops.cast_rules import Region
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.policy import op_name
 from poptorch_like.options.precision import PrecisionSettings
@@ -67,7 +67,7 @@ class TracedScope(casting.Scope):
             run = functools.partial(_trapped, op_name(function), run)
         # An operator that is called by its schema may mean its mix of dtypes.
         mixing = None if internals.overloads_of(function) else self._mixing
-        return casting.cast_call(mode, function, run, args, kwargs, mixing)
+        return cast_rules.cast_call(mode, casting.current(), function, run, args, kwargs, mixing)
 
 
 def _with_half_statistics(

@@ -164,6 +164,21 @@ def test_one_policy_gives_one_dtype_eager_and_compiled():
     assert_close(poptorch.inferenceModel(model)(x), eager, **CLOSE[HALF])
 
 
+def test_a_write_takes_the_dtype_of_its_destination():
+    def writes(f, h):
+        rows, copies = torch.tensor([1, 0]), [f.clone() for _ in range(4)]
+        copies[0][rows] = h
+        copies[1].index_add_(0, rows, h)
+        copies[2].scatter_add_(0, rows.expand(2, 2), h)
+        copies[3].lerp_(h, 0.5)
+        return copies
+
+    f, h = torch.randn(2, 2), torch.randn(2, 2).half()
+    expected = writes(f, h.float())
+    assert_close(poptorch.autocast(policy=o1_policy())(writes)(f, h), expected)
+    assert_close(poptorch.inferenceModel(writes)(f, h), expected)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_recomputes_in_its_region(reentrant):
     def train(call):
