@@ -17,6 +17,16 @@ def master_for(weight: Tensor) -> Tensor:
     return next((each.master_of[weight] for each in _live if weight in each.master_of), weight)
 
 
+def unrounded(weight: Tensor, master: Tensor | None = None) -> Tensor:
+    """A half weight's value in float32, with the bits that only its master has."""
+    if weight.dtype not in HALF_TYPES:
+        return weight.detach()
+    value = weight.detach()
+    wide = (master_for(weight) if master is None else master).detach().to(value.device).float()
+    # Where the weight was written since the last step, its master is out of date.
+    return wide.where(wide.to(value.dtype) == value, value.float())
+
+
 class MasterWeights:
     """The masters of some half parameters. Several optimizers may share them."""
 
@@ -29,16 +39,19 @@ class MasterWeights:
         _live.add(self)
 
     def take_over(
-        self, optimizer: torch.optim.Optimizer, unrounded: Mapping[Tensor, Tensor] | None = None
+        self, optimizer: torch.optim.Optimizer, originals: Mapping[Tensor, Tensor] | None = None
     ) -> None:
-        """Put masters in the place of the optimizer's trainable half parameters."""
+        """Put masters in the place of the optimizer's trainable half parameters.
+
+        A new master starts from `originals`, the values before they were halved, if it is there.
+        """
         _live.add(self)
         for group in optimizer.param_groups:
             for i, weight in enumerate(group["params"]):
                 if weight.dtype not in HALF_TYPES or not weight.requires_grad:
                     continue
                 if weight not in self.master_of:
-                    start = (unrounded or {}).get(weight, weight).detach()
+                    start = (originals or {}).get(weight, weight).detach()
                     master = nn.Parameter(start.to(torch.float32, copy=True))
                     self.master_of[weight], self.model_of[master] = master, weight
                 group["params"][i] = self.master_of[weight]

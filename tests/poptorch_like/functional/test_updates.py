@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import functional as cf
+from poptorch_like.apex import amp
 from tests.oracle import Loss, eager_step, sgd
 
 CLIPPED = {  # With a threshold of 1, where the gradients have the joint norm 13.
@@ -23,6 +24,10 @@ def with_gradients():
     layer.load_state_dict({"weight": torch.tensor([[2, 0], [0, 0]]), "bias": torch.tensor([3, 4])})
     layer.weight.grad, layer.bias.grad = torch.tensor([[3.0, -4], [0, 0]]), torch.tensor([0.0, 12])
     return layer
+
+
+def under_o2(model):
+    return amp.initialize(model, sgd(model.parameters()), opt_level="O2", verbosity=0)[0]
 
 
 def normed():
@@ -80,6 +85,34 @@ def test_the_average_covers_buffers_and_truncates_integers(weight, average, coun
     ema = filled(10)
     cf.compute_ema(filled(weight), ema, 0.9)
     assert [t.item() for t in ema.state_dict().values()] == pytest.approx([average] * 4 + [count])
+
+
+@pytest.mark.parametrize("halve", [nn.Module.half, under_o2], ids=["half", "O2"])
+def test_a_half_average_takes_steps_that_half_would_lose(halve):
+    model = halve(nn.Linear(1, 1, bias=False))
+    model.load_state_dict({"weight": torch.ones(1, 1)})
+    ema = copy.deepcopy(model)
+    model.load_state_dict({"weight": torch.full((1, 1), 1.25)})
+    for _ in range(200):
+        cf.compute_ema(model, ema, 0.999)
+    assert ema.weight == torch.tensor(1.25 - 0.25 * 0.999**200).half()
+
+
+@pytest.mark.parametrize("in_graph", [False])
+def test_the_average_of_a_constant_is_that_constant(in_graph):
+    model = Loss(nn.Linear(3, 3))
+    model.register_buffer("positions", torch.cat([torch.arange(2048), torch.tensor([2**31 - 5])]))
+    model.register_buffer("mask", torch.tensor([-torch.inf, torch.finfo().min]))
+    trainer = poptorch.trainingModel(model, poptorch.Options().deviceIterations(50))
+    ema = copy.deepcopy(model)
+    for smoothing in (0.9, 0):
+        if in_graph:
+            cf.track_ema(trainer, smoothing)
+            trainer(*torch.randn(2, 50, 3))
+            cf.copy_ema(trainer, ema)
+        else:
+            cf.compute_ema(trainer, ema, smoothing)
+        assert_close([*ema.buffers()], [*model.buffers()], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("other", [nn.BatchNorm1d(2), nn.LayerNorm(1)], ids=["shape", "name"])
