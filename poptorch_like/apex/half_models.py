@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from poptorch_like.compiler.capture.internals import BatchNorm
 from poptorch_like.ops.casting import policy_region
 from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.optim.masters import master_for, unrounded
 from poptorch_like.options.policy import Casting
 
 
@@ -77,27 +78,25 @@ class CastingForward:
         return cast_batch(result, self.outputs)
 
 
-@dataclass(eq=False)
-class FloatCheckpoints:
-    """Hooks by which a half model's state dict is float32, and holds and loads its masters."""
+def checkpoint_in_float(model: nn.Module) -> None:
+    """Make the state dicts of a half model, and of its parts, hold and load the masters."""
+    for module in model.modules():
+        # The root also answers for the layers that surgery adds later.
+        if module is model or [*module.parameters(False), *module.buffers(False)]:
+            module.register_state_dict_post_hook(_save_unrounded)
+            module.register_load_state_dict_pre_hook(_load_masters)
 
-    master_of: Mapping[Tensor, Tensor]
 
-    def attach(self, model: nn.Module) -> None:
-        model.register_state_dict_post_hook(self)
-        model.register_load_state_dict_pre_hook(self.load)
-
-    def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        listings = model.named_parameters, model.named_buffers
-        for key, weight in (x for named in listings for x in named(prefix[:-1], True, False)):
+def _save_unrounded(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for named in (module.named_parameters, module.named_buffers):
+        for key, weight in named(prefix[:-1], remove_duplicate=False):
             if key in state and weight.dtype in HALF_TYPES:
-                value = weight.detach()
-                master = self.master_of.get(weight, value).detach().float()
-                # Where the weight was written since the last step, its master is out of date.
-                state[key] = master.where(master.to(value.dtype) == value, value.float())
+                state[key] = unrounded(weight)
 
-    @torch.no_grad()
-    def load(self, model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-        for key, weight in model.named_parameters(prefix[:-1], remove_duplicate=False):
-            if key in state and weight in self.master_of and state[key].shape == weight.shape:
-                self.master_of[weight].copy_(state[key])
+
+@torch.no_grad()
+def _load_masters(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for key, weight in module.named_parameters(prefix[:-1], remove_duplicate=False):
+        master = master_for(weight)
+        if master is not weight and key in state and state[key].shape == weight.shape:
+            master.copy_(state[key])

@@ -36,8 +36,8 @@ def add_parameters(
         group["params"].extend(new.values())
         group.get("param_names", []).extend(new)
     for optimizer in optimizers:
-        if (mixed := mixed_step_of(optimizer)) and mixed.keeps_masters:
-            mixed.masters.take_over(optimizer)
+        if mixed := mixed_step_of(optimizer):
+            mixed.complete_masters()
 
 
 def remove_parameters(optimizers: Sequence[Optimizer], gone: Set[Tensor]) -> None:

@@ -1,16 +1,19 @@
-"""What `amp.initialize` attaches to an optimizer: scalers, masters, and a step that can skip."""
+"""What `amp.initialize` gives an optimizer: scalers, masters, and a step that can skip."""
 
 import functools
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from poptorch_like.ops.casting import casting_disabled
-from poptorch_like.optim.masters import MasterWeights
+from poptorch_like.optim.masters import MasterWeights, master_for
+from poptorch_like.optim.recipes import innermost, reader_for
 from poptorch_like.optim.scaler import LossScaler
+from poptorch_like.options.errors import Error
 
 _ATTRIBUTE = "_poptorch_amp"
 _METHODS = ("step", "zero_grad", "add_param_group", "__getstate__")
@@ -20,22 +23,60 @@ def mixed_step_of(optimizer: object) -> "MixedStep | None":
     return vars(optimizer).get(_ATTRIBUTE)
 
 
+@dataclass(eq=False)
+class Setup:
+    """What the models and the optimizers of one `amp.initialize` share."""
+
+    scalers: Sequence[LossScaler]
+    masters: MasterWeights | None = None
+    verbose: bool = False
+
+    def mark(self, model: nn.Module) -> None:
+        """Let `follow_amp` find this."""
+        vars(model)[_ATTRIBUTE] = self
+
+    def affects_training(self) -> bool:
+        return bool(self.masters) or any(s.rule.dynamic or s.scale != 1 for s in self.scalers)
+
+
+def follow_amp(model: nn.Module, given: torch.optim.Optimizer) -> None:
+    """Give an optimizer that amp never saw the scaler and the masters of the model it trains."""
+    reader_for(given)  # An optimizer that cannot be compiled is refused as it is.
+    optimizer = innermost(given)
+    if mixed_step_of(optimizer):
+        return
+    held = {weight for group in optimizer.param_groups for weight in group["params"]}
+    setups = {
+        setup
+        for module in model.modules()
+        if (setup := vars(module).get(_ATTRIBUTE)) and setup.affects_training()
+        if any(p in held or master_for(p) in held for p in module.parameters())
+    }
+    if len(setups) > 1:
+        raise Error(
+            "Two loss scalers on one model: its parts come from separate calls of amp.initialize.",
+            fix="Pass them to one call, as a list, together with the optimizer.",
+        )
+    if setups:
+        MixedStep(optimizer, setups.pop())
+
+
 class MixedStep:
     """Takes over methods of one optimizer object. Its class is left as it is."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        scalers: Sequence[LossScaler],
-        masters: MasterWeights | None,
-        verbose: bool,
-    ) -> None:
-        self.optimizer, self.scalers, self.verbose = optimizer, scalers, verbose
-        self.keeps_masters, self.masters = masters is not None, masters or MasterWeights()
+    def __init__(self, optimizer: torch.optim.Optimizer, setup: Setup) -> None:
+        self.optimizer, self.scalers, self.verbose = optimizer, setup.scalers, setup.verbose
+        self.keeps_masters, self.masters = bool(setup.masters), setup.masters or MasterWeights()
         self.skips_next = False
         self.aside: dict[Tensor, Tensor | None] | None = None
         """The true-sized gradients from before, while `.grad` holds scaled ones."""
+        self.complete_masters()
         self._install()
+
+    def complete_masters(self) -> None:
+        """Give masters to the parameters that were added or unfrozen since the last time."""
+        if self.keeps_masters:
+            self.masters.take_over(self.optimizer)
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return list(self.masters.pairs(self.optimizer))
@@ -92,8 +133,7 @@ class MixedStep:
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         self._plain["add_param_group"](param_group)
-        if self.keeps_masters:
-            self.masters.take_over(self.optimizer)
+        self.complete_masters()
 
 
 def _bound(owner: object, method: Callable[..., Any], like: Any) -> types.MethodType:

@@ -14,9 +14,10 @@ import poptorch_like as poptorch
 from poptorch_like.apex import amp, fp16_utils
 from tests.oracle import Loss, sgd
 
-HALF, FLOAT = torch.float16, torch.float32
+HALF, FLOAT, LONG = torch.float16, torch.float32, torch.int64
 EXACT = {"rtol": 0, "atol": 0}
 LEVELS = ["O0", "O1", "O2", "O3"]
+Pair = collections.namedtuple("Pair", "x name")
 
 
 def net():
@@ -161,6 +162,27 @@ def test_masters_start_unrounded_and_cover_later_groups():
     assert [p.dtype for p in masters] == [FLOAT] * 4
 
 
+def test_a_part_of_an_o2_model_saves_and_loads_its_masters():
+    (model, optimizer), trained = initialized("O2"), net().net
+    model.net.load_state_dict(trained.state_dict())
+    optimizer.step()
+    assert_close(model.net.state_dict(), trained.state_dict(), **EXACT)
+
+
+@pytest.mark.parametrize("compiled", [False])
+def test_a_parameter_that_is_unfrozen_gets_a_master(compiled):
+    model = net()
+    model.net[0].requires_grad_(False)
+    model, optimizer = initialized("O2", model, loss_scale=8)
+    step = stepper(model, optimizer, compiled)
+    for batch in stream(2):
+        step(*batch)
+        model.net[0].requires_grad_(True)
+    master = next(amp.master_params(optimizer))
+    assert torch.equal(master.half(), model.net[0].weight)
+    assert not torch.equal(master, model.net[0].weight.float())
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_an_eager_checkpoint_recomputes_under_o1(reentrant):
     class Chain(nn.Sequential):
@@ -214,8 +236,8 @@ def test_inputs_are_cast_through_any_nest():
         def to(self, dtype):
             return dtype
 
-    x, pair = torch.ones(1), collections.namedtuple("pair", "x name")
-    given = collections.OrderedDict(pair=pair(x, "a"), rest=[x.long(), Batch()])
+    x = torch.ones(1)
+    given = collections.OrderedDict(pair=Pair(x, "a"), rest=[x.long(), Batch()])
     seen = []
     amp.initialize(Calls(), opt_level="O2", verbosity=0)(seen.append, given)
     assert type(seen[0]) is collections.OrderedDict and given["pair"].x is x
@@ -238,13 +260,14 @@ def test_user_functions(compiled):
             h, promoted = f.half(), amp.promote_function(kinds)
             seen.extend(amp.half_function(kinds)(f) + amp.float_function(kinds)(h) + mine.kinds(f))
             seen.extend(promoted(h, f) + promoted(h) + kinds(h.mm(h), f.exp()))
+            seen.extend(amp.half_function(lambda pair: kinds(*pair))(Pair(f, f.long())))
             with amp.disable_casts():
                 seen.extend(mine.kinds(f) + kinds(f @ f))
             return f @ f
 
     model, x = amp.initialize(Model(), verbosity=0), torch.ones(2, 2)
     (poptorch.inferenceModel(model) if compiled else model)(x)
-    assert seen == [HALF, FLOAT, HALF, FLOAT, FLOAT, HALF, FLOAT, HALF, FLOAT, FLOAT]
+    assert seen == [HALF, FLOAT, HALF, FLOAT, FLOAT, HALF, FLOAT, HALF, HALF, LONG, FLOAT, FLOAT]
     assert kinds(x @ x) == mine.kinds(x) == [FLOAT]
     assert under_o1(lambda: x.mm(x).dtype) == HALF
 
@@ -315,8 +338,13 @@ def test_the_old_handle_casts_everywhere_until_deactivated():
             for batch in batches:
                 with optimizer.scale_loss(model(*batch)[1] / 100) as scaled:
                     scaled.backward()
+            with pytest.raises(RuntimeError, match="num_loss=3"), optimizer.scale_loss(before):
+                pass
             optimizer.step()
             assert torch.equal(model.net[0].weight, before) == is_skipped
+        several = [sgd(layer.parameters()) for layer in (model.net[0], model.net[3])]
+        with handle.scale_loss(torch.ones(()), several, delay_unscale=True) as scaled:
+            assert scaled == 65536
     finally:
         handle._deactivate()
     assert not handle.is_active() and model(*good)[0].dtype == FLOAT
@@ -345,6 +373,19 @@ def test_fp16_optimizer_equals_o2_across_a_checkpoint():
         optimizer.load_state_dict(saved[1])
     assert_close([*amp.master_params(optimizer)], [*amp.master_params(plain)], **EXACT)
     assert optimizer.loss_scale == 32
+
+
+@pytest.mark.filterwarnings("ignore:FP16_Optimizer is deprecated")
+def test_fp16_optimizer_accumulates_half_and_float32_gradients_while_the_scale_moves():
+    plain = net().half().float()
+    model = fp16_utils.FP16Model(copy.deepcopy(plain))
+    moving = {"init_scale": 64, "scale_window": 1}
+    optimizer = fp16_utils.FP16_Optimizer(sgd(model.parameters()), 1, True, moving)
+    for batch in stream(3):
+        optimizer.backward(model(*batch)[1])
+        plain(*batch)[1].backward()
+    expected = [[p.grad for p in plain.parameters()]]
+    assert_close(optimizer.inspect_master_grad_data(), expected, rtol=1e-2, atol=3e-3)
 
 
 @pytest.mark.parametrize("flat", [False, True])

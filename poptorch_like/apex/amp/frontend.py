@@ -11,12 +11,12 @@ from torch import nn
 from poptorch_like.apex.amp import levels
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
-from poptorch_like.apex.half_models import CastingForward, FloatCheckpoints, convert
+from poptorch_like.apex.half_models import CastingForward, checkpoint_in_float, convert
 from poptorch_like.autocasting import Policy
 from poptorch_like.executor import PoplarExecutor
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
-from poptorch_like.optim.mixed import MixedStep, mixed_step_of
+from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of
 from poptorch_like.optim.recipes import innermost
 from poptorch_like.optim.scaler import LossScaler, is_compiled
 from poptorch_like.options.log import warn
@@ -79,14 +79,16 @@ def initialize(
     ]
 
     casting = take_casting(policy)
-    masters = MasterWeights()
-    unrounded = {p: p.detach() for model in listed(models) for p in model.parameters()}
+    speaks = verbosity > 0 and _is_first_process()
+    setup = Setup([*latest_scalers], MasterWeights() if chosen.master_weights else None, speaks)
+    originals = {p: p.detach() for model in listed(models) for p in model.parameters()}
     for model in listed(models):
         own, dtype = vars(model).get("forward"), chosen.cast_model_type
         if dtype:
             convert(model, dtype, spare_batch_norm=bool(chosen.keep_batchnorm_fp32))
         if dtype in HALF_TYPES:
-            FloatCheckpoints(masters.master_of).attach(model)
+            checkpoint_in_float(model)
+        setup.mark(model)
         vars(model)["forward"] = CastingForward(
             model,
             own.own_forward if isinstance(own, CastingForward) else own,
@@ -95,11 +97,10 @@ def initialize(
             casting=casting if chosen.patch_torch_functions else None,
             verbose=verbosity > 1,
         )
-    speaks = verbosity > 0 and _is_first_process()
     for optimizer in map(innermost, all_optimizers):
-        if chosen.master_weights:
-            masters.take_over(optimizer, unrounded)
-        MixedStep(optimizer, [*latest_scalers], masters if chosen.master_weights else None, speaks)
+        if setup.masters:
+            setup.masters.take_over(optimizer, originals)
+        MixedStep(optimizer, setup)
     if speaks:
         print(f"amp {opt_level}: " + ", ".join(f"{k}={v}" for k, v in chosen._asdict().items()))
     return result

@@ -11,7 +11,7 @@ from torch import Tensor
 from poptorch_like.apex.amp import frontend, levels, loop
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.ops.casting import policy_region
-from poptorch_like.optim.mixed import MixedStep, mixed_step_of
+from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of
 from poptorch_like.optim.recipes import innermost
 from poptorch_like.options.log import warn
 
@@ -45,20 +45,21 @@ class AmpHandle:
         return self._active
 
     def scale_loss(
-        self, loss: Tensor, optimizer: torch.optim.Optimizer, loss_id: int = 0
+        self, loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any
     ) -> AbstractContextManager[Tensor]:
         """As `amp.scale_loss`."""
         if not self._active:
             return contextlib.nullcontext(loss)
-        if not mixed_step_of(innermost(optimizer)):
-            MixedStep(innermost(optimizer), [self._scaler], None, self._verbose)
-        return loop.scale_loss(loss, optimizer, loss_id)
+        for each in map(innermost, frontend.listed(optimizer)):
+            if not mixed_step_of(each):
+                MixedStep(each, Setup([self._scaler], verbose=self._verbose))
+        return loop.scale_loss(loss, optimizer, *args, **kwargs)
 
     def wrap_optimizer(self, optimizer: torch.optim.Optimizer, num_loss: int = 1) -> "OptimWrapper":
         """An optimizer with a scaler for each of the losses that lead to one step."""
         scalers = [levels.make_scaler(self._loss_scale) for _ in range(num_loss)]
-        MixedStep(innermost(optimizer), scalers, None, self._verbose)
-        return OptimWrapper(optimizer, self)
+        MixedStep(innermost(optimizer), Setup(scalers, verbose=self._verbose))
+        return OptimWrapper(optimizer, self, num_loss)
 
     def _deactivate(self) -> None:
         self._active = False
@@ -73,11 +74,17 @@ _open_handles: set[AmpHandle] = set()
 class OptimWrapper:
     """Gives each successive loss of a step its own scaler. The rest is the optimizer's."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, handle: AmpHandle) -> None:
-        self._optimizer, self._handle, self._losses = optimizer, handle, 0
+    def __init__(self, optimizer: torch.optim.Optimizer, handle: AmpHandle, num_loss: int) -> None:
+        self._optimizer, self._handle = optimizer, handle
+        self._num_loss, self._losses = num_loss, 0
 
     @contextlib.contextmanager
     def scale_loss(self, loss: Tensor) -> Iterator[Tensor]:
+        if self._handle.is_active() and self._losses == self._num_loss:
+            raise RuntimeError(
+                f"This is loss {self._losses + 1} since the last step. Pass "
+                f"num_loss={self._losses + 1} to wrap_optimizer."
+            )
         with self._handle.scale_loss(loss, self._optimizer, self._losses) as scaled:
             yield scaled
         self._losses += 1

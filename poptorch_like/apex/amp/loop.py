@@ -50,6 +50,8 @@ def scale_loss(
     if not 0 <= loss_id < len(steps[0].scalers):
         raise RuntimeError(f"For loss_id={loss_id}, pass num_losses={loss_id + 1} to initialize.")
     scaler = steps[0].scalers[loss_id]
+    for step in steps:
+        step.complete_masters()
     _set_aside(steps)
     try:
         with recomputing_alike():

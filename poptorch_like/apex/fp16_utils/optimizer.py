@@ -48,6 +48,8 @@ class FP16_Optimizer:
         )
         self.overflow = False
         self.first_closure_call_this_step = True
+        self._scale_of_earlier: float | None = None
+        """The scale by which `update_master_grads` has divided the present gradients, if it has."""
         self._masters = MasterWeights()
         self._masters.take_over(init_optimizer)
 
@@ -76,6 +78,7 @@ class FP16_Optimizer:
         self.optimizer.param_groups = groups
 
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
+        self._scale_of_earlier = None
         for pair in self._masters.pairs(self.optimizer):
             for weight in (weight for weight in pair if weight.grad is not None):
                 weight.grad = None if set_grads_to_None else torch.zeros_like(weight)
@@ -83,7 +86,8 @@ class FP16_Optimizer:
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
-        """The scaled backward pass. With several, update the masters' gradients after the last."""
+        """The scaled backward pass. Gradients add up until `zero_grad`."""
+        self._rescale_earlier_gradients()
         (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
@@ -92,6 +96,7 @@ class FP16_Optimizer:
         """Overwrite the masters' gradients with the unscaled ones, and update the scaler."""
         for weight, master in self._masters.pairs(self.optimizer):
             master.grad = None if weight.grad is None else unscaled(weight.grad, self.loss_scale)
+        self._scale_of_earlier = self.loss_scale
         self.overflow = self.loss_scaler.overflows(
             p.grad for p in self._parameters() if p.grad is not None
         )
@@ -140,6 +145,16 @@ class FP16_Optimizer:
         for own, saved in zip(self._master_groups(), state_dict["fp32_from_fp16"], strict=True):
             for master, value in zip(own, saved, strict=True):
                 master.detach().copy_(value)
+
+    def _rescale_earlier_gradients(self) -> None:
+        """To the present scale. A float32 weight is its own master, so its gradient has none."""
+        earlier, self._scale_of_earlier = self._scale_of_earlier, None
+        if earlier is None:
+            return
+        for weight, master in self._masters.pairs(self.optimizer):
+            factor = self.loss_scale if weight is master else self.loss_scale / earlier
+            if weight.grad is not None and factor != 1:
+                weight.grad = weight.grad * factor
 
     def _until_clean(self, closure: Callable[[], Any]) -> Any:
         # An optimizer such as L-BFGS moves the masters between its calls of the closure.
