@@ -109,9 +109,14 @@ class _RecomputingScope(Scope):
         super()._enter_module(module, undo)
 
 
-def recomputing_alike() -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def recomputing_alike() -> Iterator[None]:
     """For an eager backward pass: a module that a checkpoint runs again gets its region back."""
-    return _RecomputingScope().installed()
+    with _RecomputingScope().installed(), contextlib.ExitStack() as stack:
+        if _latest_regions:
+            # A scope belongs to one thread, and autograd would give a GPU's work to another.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
 
 
 def _check_all_but_dtype(layer: nn.RNNBase, x: Tensor, batch_sizes: Tensor | None) -> None:
@@ -138,11 +143,9 @@ def casting_is_active() -> bool:
     return current().casting is not None
 
 
-@contextlib.contextmanager
-def casting_disabled() -> Iterator[None]:
+def casting_disabled() -> AbstractContextManager[None]:
     """A region in which no policy casts."""
-    with autocast_region(False):
-        yield
+    return autocast_region(False)
 
 
 @contextlib.contextmanager

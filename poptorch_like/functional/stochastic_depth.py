@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like.functional.checks import check_range, optional_import
-from poptorch_like.functional.surgery import check_operable, operate
+from poptorch_like.functional.surgery import check_operable, operate, report_lost_forward
 
 _BRANCH = ("conv1", "bn1", "relu", "conv2", "bn2", "relu", "conv3", "bn3")
 
@@ -61,6 +61,7 @@ def apply_stochastic_depth(
         is_converted = vars(block).get("stochastic_method") == stochastic_method
         if is_converted and block.drop_rate == rate.to(block.drop_rate):
             return None
+        report_lost_forward(block, bottleneck)
         block.register_buffer("drop_rate", rate, persistent=False)
         block.stochastic_method = stochastic_method
         block.forward = functools.partial(_forward, block)  # Unlike a closure, it copies and saves.

@@ -103,6 +103,12 @@ def snapshot(model: nn.Module) -> ExitStack:
     return undo
 
 
+def report_lost_forward(old: nn.Module, kind: type[nn.Module]) -> None:
+    """A subclass of `kind` matches too, but what takes its place computes as `kind` does."""
+    if type(old).forward is not kind.forward:
+        logger.warning("%s is replaced, and its own forward is lost.", type(old).__name__)
+
+
 def _preorder(module: nn.Module, spared: tuple[type, ...]) -> Iterator[nn.Module]:
     if not isinstance(module, spared):
         yield module
@@ -152,8 +158,8 @@ def _substitute(
 ) -> None:
     if old not in parents:
         raise TypeError(f"The model itself, a {type(old).__name__}, cannot be replaced. Edit it.")
-    if type(old).forward is not kind.forward and old not in new.modules():
-        logger.warning("%s is replaced, and its own forward is lost.", type(old).__name__)
+    if old not in new.modules():
+        report_lost_forward(old, kind)
     for parent, name in parents[old]:
         parent._modules[name] = new
     # Autocast annotations are attributes, and pipeline annotations are hooks.

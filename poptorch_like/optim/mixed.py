@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from poptorch_like.ops.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, master_for
 from poptorch_like.optim.recipes import innermost, reader_for
-from poptorch_like.optim.scaler import LossScaler
+from poptorch_like.optim.scaler import LossScaler, until_clean
 from poptorch_like.options.errors import Error
 
 _ATTRIBUTE = "_poptorch_amp"
@@ -114,7 +114,7 @@ class MixedStep:
         skips, self.skips_next, result = self.skips_next, False, None
         vars(self.optimizer)["_opt_called"] = True  # A scheduler may follow a skipped step.
         if not skips and closure is not None:
-            result = self._plain["step"](closure)
+            result = self._plain["step"](lambda: until_clean(closure, self._discard, self.scalers))
         elif not skips:
             with casting_disabled():
                 result = self._plain["step"]()
@@ -123,6 +123,13 @@ class MixedStep:
             if weight is not master:
                 master.grad = None
         return result
+
+    def _discard(self) -> bool:
+        """Drop the gradients if they overflowed, and say whether they did."""
+        overflowed, self.skips_next = self.skips_next, False
+        if overflowed:
+            self._zero_grad()
+        return overflowed
 
     def _zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._plain["zero_grad"](*args, **kwargs)

@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ class LossScaler:
     def update(self, overflow: bool) -> None:
         """Apply the rule after one step."""
         if self.rule.dynamic:
-            self.load_state_dict(self.rule.advance(self.state, torch.tensor(bool(overflow))))
+            self._assign(self.rule.advance(self.state, torch.tensor(bool(overflow))))
             self.warn_if_low()
 
     def warn_if_low(self) -> None:
@@ -85,5 +86,34 @@ class LossScaler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Missing entries keep their value."""
+        self.check_state(state)
+        self._assign(state)
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        is_known = state.keys() <= self.state.keys()
+        are_numbers = all(isinstance(value, Real | Tensor) for value in state.values())
+        if not (is_known and are_numbers and 0 < state.get("scale", 1) < math.inf):
+            raise ValueError(
+                "A loss scaler needs a positive, finite scale and numbers for counts, got "
+                f"{dict(state)}. Load a state as state_dict() returned it."
+            )
+
+    def _assign(self, state: Mapping[str, Any]) -> None:
         for key, value in state.items():
             self.state[key].fill_(value)
+
+
+def until_clean(
+    closure: Callable[[], Any], overflowed: Callable[[], bool], scalers: Sequence[LossScaler]
+) -> Any:
+    """Run an optimizer's closure again after each overflow, since its step cannot be skipped."""
+    while True:
+        before = [scaler.scale for scaler in scalers]
+        loss = closure()
+        if not overflowed():
+            return loss
+        if before == [scaler.scale for scaler in scalers]:
+            raise RuntimeError(
+                "The gradients overflow at every loss scale. Look for NaN or infinity in the "
+                "closure's forward pass."
+            )

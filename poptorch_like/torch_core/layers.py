@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from poptorch_like.apex.parallel import DistributedDataParallel
 from poptorch_like.executor import PoplarExecutor
@@ -70,8 +71,10 @@ def last_layer(m: nn.Module) -> nn.Module:
 
 def in_channels(m: nn.Module) -> int:
     """The input width of the first leaf that has a weight of 2 dimensions or more."""
-    for layer in flatten_model(m):
-        weight = getattr(layer, "weight", None)
+    for layer in m.modules():
+        # The children of a parametrized layer only compute its weight.
+        is_leaf = parametrize.is_parametrized(layer) or not num_children(layer)
+        weight = getattr(layer, "weight", None) if is_leaf else None
         if isinstance(weight, Tensor) and weight.dim() > 1:
             return weight.shape[1] * getattr(layer, "groups", 1)
     raise Exception("No weight layer")

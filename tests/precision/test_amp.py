@@ -223,6 +223,33 @@ def test_leaving_amps_optimizer_is_not_silent():
         trainer.setOptimizer(sgd(trainer.parameters()))
 
 
+@pytest.mark.parametrize("make", [sgd, lambda weights: torch.optim.LBFGS(weights, 0.1, 2)])
+def test_a_closure_that_overflows_runs_again(make):
+    def train(loss_scale):
+        model = copy.deepcopy(start)
+        optimizer = make(model.parameters())
+        amp.initialize(model, optimizer, loss_scale=loss_scale, verbosity=0)
+        for _ in range(2):
+            optimizer.step(lambda: optimizer.zero_grad() or backward(model, optimizer, (x, y)))
+        return model.state_dict()
+
+    start, x, y = Loss(nn.Linear(4, 2)), torch.randn(8, 4), 10 * torch.randn(8, 2)
+    assert_close(train(64), train("dynamic"), **EXACT)
+    assert amp.state_dict()["loss_scaler0"]["loss_scale"] < 65536
+    y[0, 0] = torch.nan
+    with pytest.raises(RuntimeError, match="every loss scale"), pytest.warns(match="below 1"):
+        train("dynamic")
+
+
+@pytest.mark.parametrize("damaged", [{}, {"loss_scale": 0.0, "unskipped": 0}])
+def test_a_damaged_state_loads_nothing(damaged):
+    initialized("O1", num_losses=2)
+    before, good = amp.state_dict(), {"loss_scale": 8.0, "unskipped": 3}
+    with pytest.raises(ValueError, match="positive, finite scale"):
+        amp.load_state_dict({"loss_scaler0": good, "loss_scaler1": damaged})
+    assert amp.state_dict() == before
+
+
 def test_disabled_changes_nothing():
     model, optimizer = initialized("O2", enabled=False)
     loss = model(*stream(1)[0])[1]

@@ -124,8 +124,14 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
             f"The state has {len(state_dict)} loss scalers, but amp has {len(latest_scalers)}. "
             "Call amp.initialize first, with the num_losses of the saved run."
         )
-    for scaler, saved in zip(latest_scalers, state_dict.values(), strict=False):
-        scaler.load_state_dict({"scale": saved["loss_scale"], "good_steps": saved["unskipped"]})
+    loads = [
+        (scaler, {"scale": saved.get("loss_scale"), "good_steps": saved.get("unskipped")})
+        for scaler, saved in zip(latest_scalers, state_dict.values(), strict=False)
+    ]
+    for scaler, state in loads:
+        scaler.check_state(state)
+    for scaler, state in loads:
+        scaler.load_state_dict(state)
 
 
 def listed(items: Any) -> list[Any]:

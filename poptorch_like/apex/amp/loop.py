@@ -45,7 +45,8 @@ def scale_loss(
     if any(map(is_compiled, optimizers)):
         raise RuntimeError(
             "This optimizer belongs to a trainingModel, whose step scales the loss, runs backward "
-            "and updates by itself. Remove the scale_loss block, and just call the wrapped model."
+            "and updates by itself. Remove the scale_loss block, and just call the wrapped model. "
+            "To go on eagerly, delete the executor first."
         )
     if not 0 <= loss_id < len(steps[0].scalers):
         raise RuntimeError(f"For loss_id={loss_id}, pass num_losses={loss_id + 1} to initialize.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from poptorch_like.ops.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, unscaled
-from poptorch_like.optim.scaler import LossScaler
+from poptorch_like.optim.scaler import LossScaler, until_clean
 from poptorch_like.options.log import warn
 
 _ARGUMENTS = {
@@ -159,15 +159,7 @@ class FP16_Optimizer:
     def _until_clean(self, closure: Callable[[], Any]) -> Any:
         # An optimizer such as L-BFGS moves the masters between its calls of the closure.
         self._masters.copy_to_model(self.optimizer)
-        loss = closure()
-        while self.overflow:
-            if self.loss_scale <= self.loss_scaler.rule.min_scale:
-                raise RuntimeError(
-                    "The gradients overflow at every loss scale. Look for NaN or infinity in the "
-                    "closure's forward pass."
-                )
-            loss = closure()
-        return loss
+        return until_clean(closure, lambda: self.overflow, [self.loss_scaler])
 
     def _parameters(self) -> list[Tensor]:
         return [master for _, master in self._masters.pairs(self.optimizer)]

@@ -46,6 +46,15 @@ def deepened(*blocks, **settings):
     return cf.apply_stochastic_depth(nn.Sequential(*blocks), "ResNetBottleneck", **settings)
 
 
+def test_losing_a_subclasses_forward_is_logged(caplog):
+    class Doubling(Bottleneck):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    deepened(Bottleneck(), Doubling())
+    assert caplog.messages == ["Doubling is replaced, and its own forward is lost."]
+
+
 @pytest.fixture(params=["eager", "compiled"])
 def wrap(request):
     return poptorch.inferenceModel if request.param == "compiled" else lambda model: model

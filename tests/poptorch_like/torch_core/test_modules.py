@@ -35,6 +35,8 @@ def test_leaves_include_lone_parameters(model, layers):
 
 
 def test_in_channels(model):
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 1))
+    assert tc.in_channels(nn.Sequential(normed, nn.Conv2d(4, 5, 1))) == 3
     assert tc.in_channels(model) == 6
     with pytest.raises(Exception, match="No weight layer"):
         tc.in_channels(nn.Sequential(nn.LayerNorm(3)))
