@@ -5,7 +5,7 @@ import contextlib
 import copy
 import types
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -43,6 +43,13 @@ def cast_batch(value: Any, dtype: torch.dtype) -> Any:
         for key, item in items.items():
             rebuilt[key] = item
         return rebuilt
+    if is_dataclass(value) and not isinstance(value, type | nn.Module):
+        given = {field.name: getattr(value, field.name, None) for field in fields(value)}
+        changed = {k: new for k, old in given.items() if (new := cast_batch(old, dtype)) is not old}
+        record = copy.copy(value) if changed else value
+        for name, item in changed.items():
+            object.__setattr__(record, name, item)  # It may be frozen.
+        return record
     if isinstance(value, list | tuple | set | frozenset | collections.deque):
         parts = [cast_batch(item, dtype) for item in value]
         if all(new is old for new, old in zip(parts, value, strict=True)):

@@ -48,6 +48,7 @@ def copy_ema(trainer: Model, ema_model: Model) -> None:
     if not averages:
         raise ValueError("There is no average yet. Call track_ema(trainer), and then train.")
     destinations, weights = _tensors(ema_model), _tensors(trainer)
+    averages = {name: averages[name] for name in weights if name in averages}  # Surgery renames.
     _check_alike(destinations, averages)
     for name, average in averages.items():
         if _is_integer(weights[name]):  # float32 cannot hold a large constant, such as a seed.

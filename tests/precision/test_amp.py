@@ -1,5 +1,6 @@
 import collections
 import copy
+import dataclasses
 import pickle
 import types
 
@@ -263,13 +264,14 @@ def test_inputs_are_cast_through_any_nest():
         def to(self, dtype):
             return dtype
 
-    x = torch.ones(1)
-    given = collections.OrderedDict(pair=Pair(x, "a"), rest=[x.long(), Batch()])
+    x, record = torch.ones(1), dataclasses.make_dataclass("Record", ["x"], frozen=True)
+    given = collections.OrderedDict(pair=Pair(x, "a"), rest=[x.long(), Batch()], record=record(x))
     seen = []
     amp.initialize(Calls(), opt_level="O2", verbosity=0)(seen.append, given)
     assert type(seen[0]) is collections.OrderedDict and given["pair"].x is x
     assert (seen[0]["pair"].x.dtype, seen[0]["pair"].name) == (HALF, "a")
-    assert (seen[0]["rest"][0].dtype, seen[0]["rest"][1]) == (torch.int64, HALF)
+    assert (seen[0]["rest"][0].dtype, seen[0]["rest"][1]) == (LONG, HALF)
+    assert (seen[0]["record"].x.dtype, given["record"].x.dtype) == (HALF, FLOAT)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

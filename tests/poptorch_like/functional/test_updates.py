@@ -145,6 +145,18 @@ def test_the_average_in_the_graph_follows_every_update_and_survives_freezing():
     assert_close(found.state_dict(), expected.state_dict())
 
 
+def test_the_average_goes_on_after_surgery():
+    model, batch = normed(), torch.randn(2, 8, 3)
+    trainer = poptorch.trainingModel(model)
+    cf.track_ema(trainer, 0)
+    trainer(*batch)
+    trainer.destroy()
+    ema = copy.deepcopy(cf.apply_ghost_batchnorm(model, 4))
+    trainer(*batch)
+    cf.copy_ema(trainer, ema)
+    assert_close(ema.state_dict(), model.state_dict())
+
+
 def test_an_average_resumes_and_the_host_reads_current_weights():
     trainer, on_host, in_graph = poptorch.trainingModel(normed()), normed(), normed()
     scorer, (x, y) = poptorch.inferenceModel(in_graph.net.eval()), torch.randn(2, 8, 3)
