@@ -3,8 +3,8 @@
 import builtins
 import copy
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from poptorch_like.options.log import warn
 
@@ -47,6 +47,9 @@ def hint(setter: Setter) -> Setter:
 class OptionGroup:
     """Values that are attributes too. A value keeps the type of its default."""
 
+    _SETTERS: ClassVar[Mapping[str, str]] = {}
+    """For the values that need more than a check of their type, the setter that takes a write."""
+
     _values: dict[str, Any]
     _hints: "builtins.set[str]"
 
@@ -60,8 +63,10 @@ class OptionGroup:
         return values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_values", {}):
+        if name in self._SETTERS or name in vars(self).get("_values", {}):
             self.set(**{name: value})
+        elif callable(getattr(type(self), name, None)) and not callable(value):
+            warn(f"Assigning to the method {name} sets no option. Call it: {name}({value!r}).")
         else:
             super().__setattr__(name, value)
 
@@ -70,12 +75,14 @@ class OptionGroup:
         return name in self._values
 
     def set(self, **values: Any) -> Self:
-        """Change options that already have a value."""
+        """Change options by the names of their attributes."""
         for name, value in values.items():
+            if name in self._SETTERS:
+                getattr(self, self._SETTERS[name])(value)
+                continue
             require(self.exists(name), f"Invalid option {name}; valid: {', '.join(self._values)}")
-            if self._values[name] is not None:
-                checked(name, value, type(self._values[name]))
-        return self._store(**values)
+            self._store(**{name: checked(name, value, type(self._values[name]))})
+        return self
 
     def toDict(self) -> dict[str, Any]:
         """Every value, those of the groups included."""
@@ -84,6 +91,8 @@ class OptionGroup:
     def clone(self) -> Self:
         """An independent copy that can be changed."""
         return copy.deepcopy(self)
+
+    __copy__ = clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = object.__new__(type(self))

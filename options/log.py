@@ -44,17 +44,33 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+class _StandardStream(logging.Handler):
+    """Looks the stream up for each line, so that it follows redirection and capture."""
+
+    def __init__(self, stream: str) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=getattr(sys, self._stream), flush=True)
+        except Exception:
+            self.handleError(record)
+
+
 def _configure() -> None:
-    destination = os.environ.get("POPTORCH_LOG_DEST", "stderr")
-    streams = {"stderr": sys.stderr, "stdout": sys.stdout}
+    destination = os.environ.get("POPTORCH_LOG_DEST") or "stderr"
     handler = (
-        logging.StreamHandler(streams[destination])
-        if destination in streams
-        else logging.FileHandler(destination, delay=True)
+        _StandardStream(destination)
+        if destination in ("stderr", "stdout")
+        else logging.FileHandler(destination, encoding="utf-8", delay=True)
     )
     handler.setFormatter(logging.Formatter("[%(asctime)s] [%(name)s] [%(levelname)s] %(message)s"))
     logger.addHandler(handler)
-    setLogLevel(os.environ.get("POPTORCH_LOG_LEVEL", "WARN").upper())
+    try:
+        setLogLevel((os.environ.get("POPTORCH_LOG_LEVEL") or "WARN").upper())
+    except ValueError as error:
+        raise ValueError(f"POPTORCH_LOG_LEVEL: {error}") from None
 
 
 _configure()

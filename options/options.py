@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -20,17 +20,22 @@ from poptorch_like.options.settings import Settings
 from poptorch_like.options.training import TrainingOptions
 
 _OLD_NAMES = {"anchor_mode": "output_mode", "anchor_return_period": "output_return_period"}
-# These options have no value until they are set, so assigning to one goes through its setter.
-_SETTERS = {
-    "random_seed": "randomSeed",
-    "use_model": "useIpuModel",
-    "ipu_id": "useIpuId",
-    "model_name": "modelName",
-}
 
 
 class Options(DebuggingOptions, ParallelOptions):
     """Settings for `trainingModel`, `inferenceModel` and `DataLoader`. Setters chain."""
+
+    _SETTERS: ClassVar = {
+        "cache_dir": "enableExecutableCaching",
+        "device_iterations": "deviceIterations",
+        "execution_strategy": "setExecutionStrategy",
+        "ipu_id": "useIpuId",
+        "max_repeat_logs": "maxRepeatLogs",
+        "model_name": "modelName",
+        "random_seed": "randomSeed",
+        "replication_factor": "replicationFactor",
+        "use_model": "useIpuModel",
+    }
 
     def __init__(self) -> None:
         super().__init__(
@@ -52,23 +57,23 @@ class Options(DebuggingOptions, ParallelOptions):
         self.Training = TrainingOptions()
         self.Precision = PrecisionOptions()
         self.enableExecutableCaching(os.environ.get("POPTORCH_CACHE_DIR") or None)
-        config.load_json(self, json_variable("POPTORCH_DEFAULT_OPTIONS"))
+        try:
+            config.load_json(self, json_variable("POPTORCH_DEFAULT_OPTIONS"))
+        except (AssertionError, AttributeError, TypeError, ValueError) as error:
+            raise Error(f"POPTORCH_DEFAULT_OPTIONS holds a mistake: {error}") from None
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(_OLD_NAMES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTERS:
-            getattr(self, _SETTERS[name])(value)
-        else:
-            super().__setattr__(_OLD_NAMES.get(name, name), value)
+        super().__setattr__(_OLD_NAMES.get(name, name), value)
 
     def exists(self, name: str) -> bool:
         """Whether the option `name` has a value."""
         return super().exists(_OLD_NAMES.get(name, name))
 
     def set(self, **values: Any) -> Self:
-        """Change options that already have a value."""
+        """Change options by the names of their attributes."""
         return super().set(**{_OLD_NAMES.get(name, name): value for name, value in values.items()})
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
@@ -110,7 +115,9 @@ class Options(DebuggingOptions, ParallelOptions):
 
     def randomSeed(self, random_seed: int) -> Self:
         """Seed the compiled model's random draws, and torch's own at once."""
-        self._store(random_seed=checked("randomSeed", random_seed, int))
+        fits = -(2**63) <= checked("randomSeed", random_seed, int) < 2**64
+        require(fits, f"randomSeed must fit in 64 bits, got {random_seed}")
+        self._store(random_seed=random_seed)
         torch.manual_seed(random_seed)
         return self
 
@@ -152,7 +159,8 @@ class Options(DebuggingOptions, ParallelOptions):
     def updatableNamedBuffers(self, buffers: list[str]) -> Self:
         """Name the buffers that `copyNamedBuffersToDevice` uploads."""
         checked("updatableNamedBuffers", buffers, list, tuple)
-        return self._store(updatable_named_buffers=list(buffers))
+        names = [checked("updatableNamedBuffers", name, str) for name in buffers]
+        return self._store(updatable_named_buffers=names)
 
     def strictMode(self, strict: bool = True) -> Self:
         """Raise where PopTorch would: changed arguments are an error, not a recompile."""
@@ -208,7 +216,7 @@ class Options(DebuggingOptions, ParallelOptions):
     def _settings(self, training: bool) -> Settings:
         """The snapshot of resolved options, checked against each other."""
         self._check_wrapper(training)
-        iterations = positive("deviceIterations", self.device_iterations)
+        iterations = self.device_iterations
         period = self.output_return_period if self.output_mode == OutputMode.EveryN else 1
         anchors = self._anchors(self.output_mode, period)
         for each in (period, *(anchor.output_period for anchor in anchors)):
@@ -221,8 +229,8 @@ class Options(DebuggingOptions, ParallelOptions):
         return Settings(
             training=training,
             device_iterations=iterations,
-            gradient_accumulation=positive("gradientAccumulation", group.gradient_accumulation),
-            replication_factor=positive("replicationFactor", self.replication_factor),
+            gradient_accumulation=group.gradient_accumulation,
+            replication_factor=self.replication_factor,
             output_mode=self.output_mode,
             output_period=period,
             reduction=group.accumulation_and_replication_reduction_type,

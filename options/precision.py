@@ -7,7 +7,7 @@ import torch
 
 from poptorch_like.options import policy
 from poptorch_like.options.enums import HalfFloatCastingBehavior
-from poptorch_like.options.group import OptionGroup, hint
+from poptorch_like.options.group import OptionGroup, checked, hint
 from poptorch_like.options.training import TrainingOptions
 
 
@@ -25,6 +25,7 @@ class PrecisionSettings:
 
 
 def _expect(method: str, value: Any, kind: type) -> Any:
+    """Like `checked`, for the setters that raise `ValueError` in PopTorch."""
     if not isinstance(value, kind):
         raise ValueError(f"{method} must be set to a {kind.__name__}, got {value!r}")
     return value
@@ -72,11 +73,11 @@ class PrecisionOptions(OptionGroup):
 
     def enableStochasticRounding(self, enabled: bool) -> Self:
         """Let the update round half weights up or down at random, without bias."""
-        return self._store(stochastic_rounding=_expect("enableStochasticRounding", enabled, bool))
+        return self._store(stochastic_rounding=checked("enableStochasticRounding", enabled, bool))
 
     def enableFloatingPointExceptions(self, enabled: bool) -> Self:
         """Raise an `Error` that points at the operation which first yields NaN or infinity."""
-        _expect("enableFloatingPointExceptions", enabled, bool)
+        checked("enableFloatingPointExceptions", enabled, bool)
         return self._store(floating_point_exceptions=enabled)
 
     def _settings(self, training: TrainingOptions) -> PrecisionSettings:

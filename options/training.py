@@ -1,6 +1,6 @@
 """`Options.Training`."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from poptorch_like.options.enums import MeanReductionStrategy, ReductionType
 from poptorch_like.options.group import OptionGroup, checked, hint, positive
@@ -8,6 +8,11 @@ from poptorch_like.options.group import OptionGroup, checked, hint, positive
 
 class TrainingOptions(OptionGroup):
     """Options that concern only training."""
+
+    _SETTERS: ClassVar = {
+        "accumulation_and_replication_reduction_type": "accumulationAndReplicationReductionType",
+        "gradient_accumulation": "gradientAccumulation",
+    }
 
     def __init__(self) -> None:
         super().__init__(

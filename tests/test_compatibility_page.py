@@ -1,7 +1,6 @@
 """docs/compatibility.md names all that is public, and gives each name its true status."""
 
 import functools
-import importlib
 import re
 from pathlib import Path
 
@@ -35,11 +34,7 @@ def lookup(owner, name):
 
 
 def public_names(owner):
-    if owner is poptorch:
-        faces = (importlib.import_module(f"poptorch_like.{face}") for face in poptorch._FACES)
-        names = {name for module in (poptorch, *faces) for name in module.__all__}
-    else:
-        names = set(dir(owner))
+    names = set(poptorch.__all__) if owner is poptorch else set(dir(owner))
     names = {name for name in names if name[0] != "_"}
     if isinstance(owner, poptorch.Options):
         for prefix, group in owner._groups().items():

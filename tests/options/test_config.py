@@ -70,6 +70,8 @@ def test_loads_accumulate(load):
         ("deviceIterations(0)", "at least 1"),
         ("deviceIterations", "one call on each line"),
         ("poptorch.ShardedExecution()", "one call on each line"),
+        ("\x1b[1mdeviceIterations(2)", "non-printable character"),
+        ("deviceIterations(2)\0", "null bytes"),
         ("import os", "one call on each line"),
         ("deviceIterations(2 ** 2)", "Only literals"),
         ("logDir(open('x'))", "Unknown name 'open'"),
@@ -104,6 +106,7 @@ def test_json_and_the_default_options(monkeypatch):
         assert (options.output_mode, options.output_return_period) == (OutputMode.EveryN, 2)
         assert options.Training.gradient_accumulation == 3
     assert given.model_name == "a.b"
-    monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", "{oops")
-    with pytest.raises(poptorch.Error, match="POPTORCH_DEFAULT_OPTIONS"):
-        Options()
+    for mistake in ("{oops", '{"deviceIteration": 2}', '{"deviceIterations": 0}'):
+        monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", mistake)
+        with pytest.raises(poptorch.Error, match="POPTORCH_DEFAULT_OPTIONS"):
+            Options()

@@ -20,6 +20,11 @@ def test_log_levels():
         logger.setLevel(before)
 
 
+def test_the_log_follows_a_redirected_stderr(capsys):
+    logging.getLogger("poptorch::python").warning("Hello.")
+    assert capsys.readouterr().err.endswith("[poptorch::python] [WARNING] Hello.\n")
+
+
 def test_errors_keep_their_fields_through_pickling():
     line = SourceLine("model.py", 3, "forward")
     for error in (

@@ -37,6 +37,8 @@ def test_both_spellings_share_one_value():
         ("outputMode", 2),
         ("outputMode", OutputMode.EveryN),
         ("randomSeed", 1.5),
+        ("randomSeed", 2**64),
+        ("updatableNamedBuffers", [1]),
         ("useDevices", []),
     ],
 )
@@ -47,13 +49,46 @@ def test_a_wrong_value_is_refused_and_changes_nothing(setter, value):
     assert options.toDict() == Options().toDict()
 
 
+def test_a_write_to_an_attribute_is_checked_as_its_setter_is():
+    options = Options().setExecutionStrategy(poptorch.ShardedExecution())
+    options.execution_strategy = poptorch.SerialPhasedExecution("a")
+    options.enableExecutableCaching("folder").set(cache_dir=None, max_repeat_logs=None)
+    assert options.cache_dir is options.max_repeat_logs is None
+    with pytest.raises(AssertionError, match="at least 1"):
+        options.device_iterations = 0
+    with pytest.raises(ValueError, match="Mean or"):
+        options.Training.accumulation_and_replication_reduction_type = ReductionType.NoReduction
+
+
+def test_assigning_to_a_setter_warns_and_leaves_it_in_place():
+    options = Options()
+    with pytest.warns(UserWarning, match=r"Call it: gradientAccumulation\(4\)"):
+        options.Training.gradientAccumulation = 4
+    assert options.Training.gradientAccumulation(2).gradient_accumulation == 2
+
+
+@pytest.mark.parametrize("setter", ["enableStochasticRounding", "enableFloatingPointExceptions"])
+def test_a_precision_switch_needs_a_bool(setter):
+    with pytest.raises(AssertionError, match=setter):
+        getattr(Options().Precision, setter)(1)
+
+
+def test_an_ipu_id_names_a_gpu_if_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    chosen, beyond = (settings_of(Options().useIpuId(number)) for number in (1, 2))
+    assert (chosen.devices, chosen.hints) == (("cuda:1",), ())
+    assert (beyond.devices, beyond.hints) == (None, ("useIpuId",))
+    assert settings_of(Options().useIpuId(1).useIpuModel(True)).devices == ("cpu",)
+    assert settings_of(Options().useIpuId(1).useDevices(["cuda:0"])).devices == ("cuda:0",)
+
+
 def test_gradients_are_summed_or_averaged():
     with pytest.raises(ValueError, match="Mean or"):
         Options().Training.accumulationAndReplicationReductionType(ReductionType.NoReduction)
 
 
 @pytest.mark.parametrize(
-    "twin_of", [Options.clone, copy.deepcopy, lambda options: pickle.loads(pickle.dumps(options))]
+    "twin_of", [Options.clone, copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
 def test_copies_are_independent(twin_of):
     options = Options().deviceIterations(2)
