@@ -10,7 +10,12 @@ from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from poptorch_like.data.accessor import AsynchronousDataAccessor
 from poptorch_like.data.rebatch import Rebatched
 from poptorch_like.data.rows import TensorRows
-from poptorch_like.data.samplers import CombinedBatches, ProcessShare
+from poptorch_like.data.samplers import (
+    CombinedBatches,
+    PrivateShuffle,
+    ProcessShare,
+    private_generator,
+)
 from poptorch_like.options import Options
 from poptorch_like.options.enums import DataLoaderMode
 from poptorch_like.options.errors import Error
@@ -18,6 +23,15 @@ from poptorch_like.options.group import checked, positive, require
 from poptorch_like.options.log import logger
 
 _PARTITION_YOURSELF = "partition the data yourself, and pass auto_distributed_partitioning=False"
+
+
+def _draw_privately(dataset: Any, arguments: dict[str, Any]) -> None:
+    """Change torch's arguments, so that the order and the workers' seeds depend on no timing."""
+    seeds = arguments["generator"] = private_generator()
+    # torch refuses to shuffle a stream, or beside a sampler.
+    may_shuffle = arguments.get("sampler") is None and not isinstance(dataset, IterableDataset)
+    if arguments.get("shuffle") and may_shuffle:
+        arguments.update(sampler=PrivateShuffle(dataset, seeds), shuffle=False)
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -66,13 +80,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 kwargs["sampler"], shuffle = share, False
             dropping = drop_last and batch_size is not None
             kwargs.update(batch_size=self._combined, shuffle=shuffle, drop_last=dropping)
+        if mode != DataLoaderMode.Sync and kwargs.get("generator") is None:
+            _draw_privately(dataset, kwargs)
         persistent = num_workers > 0 if persistent_workers is None else persistent_workers
         super().__init__(dataset, num_workers=num_workers, persistent_workers=persistent, **kwargs)
         options._mark_used()
         self._warn_of_surprises()
         if mode != DataLoaderMode.Sync:
             asked = async_options or {}
-            source = self._background_source(mode, rebatched_worker_size, "rebatched_size" in asked)
+            is_resized = asked.get("rebatched_size") is not None
+            source = self._background_source(mode, rebatched_worker_size, is_resized)
             self._accessor = AsynchronousDataAccessor(source, **asked)
 
     def __iter__(self) -> Any:

@@ -1,7 +1,7 @@
 """Which samples go into a batch, and which to this process."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 
 import torch
 
@@ -21,6 +21,29 @@ class CombinedBatches:
     def __len__(self) -> int:
         whole, rest = divmod(len(self.sampler), self._count)  # type: ignore[arg-type]
         return whole + bool(rest and not self._drop_last)
+
+
+def private_generator() -> torch.Generator:
+    """It goes on as torch's own would. A thread that shared that one would race the program."""
+    generator = torch.Generator().set_state(torch.get_rng_state())
+    _draw_seed(torch.default_generator)  # Or the next loader would shuffle alike.
+    return generator
+
+
+def _draw_seed(generator: torch.Generator) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+class PrivateShuffle(torch.utils.data.RandomSampler):
+    """torch's shuffle, with each epoch's seed drawn from `seeds` and not from torch's generator."""
+
+    def __init__(self, dataset: Sized, seeds: torch.Generator) -> None:
+        super().__init__(dataset)
+        self._seeds = seeds
+
+    def __iter__(self) -> Iterator[int]:
+        self.generator = torch.Generator().manual_seed(_draw_seed(self._seeds))
+        yield from super().__iter__()
 
 
 class ProcessShare(torch.utils.data.Sampler[int]):

@@ -161,3 +161,18 @@ def test_deleting_the_loader_ends_its_thread():
     del loader
     gc.collect()
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_seed_fixes_the_shuffle_whatever_the_program_draws_meanwhile(workers):
+    def epochs(mode, draws):
+        torch.manual_seed(1)
+        loader = loader_of(range(16), shuffle=True, num_workers=workers, mode=mode)
+        return [[(batch.tolist(), torch.rand(draws))[0] for batch in loader] for _ in range(3)]
+
+    assert epochs(ASYNC, 0) == epochs(ASYNC, 7) == epochs(DataLoaderMode.Sync, 0)
+
+
+def test_two_loaders_shuffle_differently():
+    first, second = (loader_of(range(16), shuffle=True, mode=ASYNC) for _ in range(2))
+    assert rows(first) != rows(second)
