@@ -8,6 +8,7 @@ from torch import nn
 
 from poptorch_like.ops import context
 from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
 from poptorch_like.options.strategies import checked_ipu
 
 P = ParamSpec("P")
@@ -103,6 +104,11 @@ def BeginBlock(
             f"This {type(module).__name__} has already been assigned to a block.",
             fix="Call poptorch.removeBlocks on it first.",
         )
+    if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+        warn(
+            f"A {type(module).__name__} has no forward and is never called, so this BeginBlock "
+            "opens no block. Mark the first layer inside it."
+        )
     # First, so that what other hooks compute, such as a normalized weight, is in the block.
     module.register_forward_pre_hook(BlockMark(user_id, ipu_id), prepend=True)
     return module
@@ -119,6 +125,8 @@ def BlockFunction(
     user_id: BlockId = None, ipu_id: int | None = None
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """A decorator that runs the function inside a `Block`."""
+    if callable(user_id):
+        raise Error("BlockFunction needs parentheses.", fix="Write @BlockFunction(ipu_id=1).")
     block = Block(user_id, ipu_id)
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:

@@ -1,5 +1,7 @@
 """Loss marks. They are made when a loss function is called; later nothing tells a loss apart."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
@@ -13,6 +15,7 @@ LOSS_FUNCTIONS = frozenset(
     if not name.startswith("_") and (name.endswith("_loss") or "cross_entropy" in name)
 ) | {functional.kl_div}
 
+_REDUCTIONS: dict[str, Callable[..., torch.Tensor]]
 _REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "none": torch.clone}
 
 
@@ -20,10 +23,9 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     """Mark `x` as a loss, after reducing it by `"sum"`, `"mean"` or `"none"`."""
     if not isinstance(x, torch.Tensor):
         raise Error(f"identity_loss needs a torch.Tensor, got {type(x).__name__}.")
-    require(
-        reduction in _REDUCTIONS, f"Unsupported reduction type {reduction!r}: use sum, mean or none"
-    )
-    loss: torch.Tensor = _REDUCTIONS[reduction](x)  # type: ignore[operator]
+    is_known = isinstance(reduction, str) and reduction in _REDUCTIONS
+    require(is_known, f"Unsupported reduction type {reduction!r}: use 'sum', 'mean' or 'none'")
+    loss = _REDUCTIONS[reduction](x)
     if trace := context.current():
         trace.mark_loss(loss, explicit=True)
     return loss

@@ -16,8 +16,10 @@ from poptorch_like.ops.arguments import (
     traced_settings,
 )
 from poptorch_like.options.group import checked, require
+from poptorch_like.options.log import logger
 
 Body = Callable[..., Any]
+_LONG_LOOP = 1000
 
 
 def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
@@ -28,6 +30,12 @@ def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
             raise ValueError(f"Object contained in inputs at index {i} is not torch.tensor.")
     require(checked("for_loop's count", count, int) >= 0, f"for_loop's count is negative: {count}")
     _note_training("for_loop")
+    if count > _LONG_LOOP and context.isRunningOnIpu():
+        logger.warning(
+            "for_loop is unrolled, so compiling its %d turns takes time and memory in proportion. "
+            "Consider a shorter loop that is called several times, with its values in buffers.",
+            count,
+        )
     values = list(inputs)
     for _ in range(count):
         values = _call("for_loop", body, values)

@@ -1,4 +1,4 @@
-"""Makes `import poptorch`, `popart` and `apex` resolve to this library, on request."""
+"""Makes `poptorch`, `poptorch_core`, `popart` and `apex` resolve to this library, on request."""
 
 import importlib
 import importlib.abc
@@ -12,6 +12,7 @@ from types import ModuleType
 
 _ALIASES = {
     "poptorch": "poptorch_like",
+    "poptorch_core": "poptorch_like.poptorch_core",
     "popart": "poptorch_like.compat.popart",
     "apex": "poptorch_like.apex",
 }
@@ -54,7 +55,7 @@ _FINDER = _Aliases()
 
 
 def install() -> None:
-    """Alias the three packages, here and in child processes. One that is installed is kept."""
+    """Alias the packages, here and in child processes. One that is installed is kept."""
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     # Children of `multiprocessing` inherit the first list, and all others the second.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from poptorch_like.compiler.capture.borrow import weight_places
 from poptorch_like.ops.blocks import block_mark
@@ -14,13 +14,37 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 def module_repr(module: nn.Module) -> str:
     """The model's layers, as an executor's `repr` shows them, with their `BeginBlock` marks."""
-    text = repr(module)
-    for name, child in module.named_children():
-        if any(map(block_mark, child.modules())):
-            plain, marked = (f"({name}): {r(child)}" for r in (repr, module_repr))
-            plain, marked = (f"\n{part}".replace("\n", "\n  ") for part in (plain, marked))
-            text = text.replace(plain, marked, 1)
-    return f"{block_mark(module) or ''}{text}"
+    return repr(_Marked(module))
+
+
+class _Marked:
+    """Stands in for a module while it is printed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __repr__(self) -> str:
+        # The module's own repr does the layout: a ModuleList folds the layers that print alike.
+        twin = _shallow_copy(self._module)
+        vars(twin)["_modules"] = {
+            name: _Marked(child) if child is not None and _has_marks(child) else child
+            for name, child in self._module._modules.items()
+        }
+        return f"{block_mark(self._module) or ''}{twin!r}"
+
+
+def _has_marks(module: nn.Module) -> bool:
+    return any(map(block_mark, module.modules()))
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """`copy.copy` would go through `__getstate__`, which a parametrized module refuses."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
 
 
 class _Function(nn.Module):
@@ -33,16 +57,25 @@ class _Function(nn.Module):
         self.owner = owner if isinstance(owner, nn.Module) else None
 
 
+def _refuse_torchscript(root: nn.Module) -> None:
+    for name, module in root.named_modules():
+        if isinstance(module, jit.ScriptModule):
+            raise Error(
+                f"{name or 'The model'} is a TorchScript module, whose weights cannot be traced.",
+                fix="Use the nn.Module that it was made from: remove torch.jit.script or trace.",
+            )
+
+
 class WrappedModel:
     def __init__(self, model: nn.Module | Callable[..., Any], training: bool) -> None:
         if not isinstance(model, nn.Module) and (training or not callable(model)):
             wrapper = "trainingModel needs" if training else "inferenceModel needs a callable or"
             raise Error(f"{wrapper} a torch.nn.Module, got {type(model).__name__}.")
         self.root = model if isinstance(model, nn.Module) else _Function(model)
+        _refuse_torchscript(self.root)
         self._training = training
         # Holds the root's plain attributes as they are now, and shares the rest.
-        self._snapshot = object.__new__(type(self.root))
-        vars(self._snapshot).update(vars(self.root))
+        self._snapshot = _shallow_copy(self.root)
         self._modes = {module: module.training for module in self.root.modules()}
         self._mode_handed_out: bool | None = None
 
@@ -70,8 +103,9 @@ class WrappedModel:
         others = {module: module.training for module in self.root.modules()}
         self.public.train(mode)
         self._adopt_modes()
-        for module, flag in () if self._training else others.items():
-            module.training = flag
+        if not self._training:
+            for module, flag in others.items():
+                module.training = flag
 
     def follow_frozen_submodules(self) -> None:
         """Submodules set to eval since wrapping, as for a frozen batch norm, compile that way."""

@@ -142,3 +142,30 @@ def test_training_is_noted_once_and_refused_in_strict_mode(caplog):
     assert caplog.text.count("only supported in inference") == 1
     with pytest.raises(poptorch.Error, match="only supported in inference"):
         poptorch.trainingModel(Loss(Looped()), poptorch.Options().strictMode())(*batch)
+
+
+def test_a_very_long_loop_is_announced_before_it_is_unrolled(caplog):
+    def stop(x):
+        raise KeyError("first turn")
+
+    with pytest.raises(KeyError, match="first turn"):
+        poptorch.inferenceModel(lambda x: for_loop(10**6, stop, [x]))(torch.ones(1))
+    assert "compiling its 1000000 turns" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_loop_of_a_thousand_turns():
+    layer = nn.Linear(3, 3)
+    assert_infers_as_eager(
+        lambda x: for_loop(1000, lambda y: layer(y).tanh() + x, [x]), torch.randn(2, 3)
+    )
+
+
+def test_a_branch_not_taken_may_divide_by_zero_and_overrun():
+    def risky(x, i):
+        return x // i + x[i[0] + 9 : i[0] + 11] + poptorch.dynamic_slice(x, 0, i[0] - 1, 2, 1)
+
+    def model(x, i):
+        return cond(i.all(), risky, [x, i], torch.add, [x, i])
+
+    assert_infers_as_eager(model, torch.tensor([4, 5]), torch.tensor([0, 1]))

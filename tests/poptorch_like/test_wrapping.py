@@ -196,3 +196,10 @@ def test_eval_between_wrap_and_compile_freezes_a_submodule_but_not_the_model(swi
     model.get_submodule(switched).eval()
     trainer(*batch())
     assert model.net[1].num_batches_tracked == updates
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_module_is_named_and_refused():
+    model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(2, 2)))
+    with pytest.raises(poptorch.Error, match="1 is a TorchScript module"):
+        poptorch.inferenceModel(model)
