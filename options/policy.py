@@ -24,6 +24,7 @@ _SPELLINGS = {
     "multiply": "mul",
     "linalg_matmul": "matmul",
     "linalg_cross": "cross",
+    "vdot": "dot",
 }
 _ALSO_COUNTS_AS = {"linear": ("addmm", "matmul")}
 

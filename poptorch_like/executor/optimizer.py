@@ -120,6 +120,8 @@ class LinkedOptimizer:
 
     def parameters(self) -> list[Tensor]:
         """The optimizer's parameters, with the model's own in the place of each master."""
+        if mixed := mixed_step_of(self.optimizer):
+            mixed.complete_masters()  # A parameter may have been unfrozen.
         return [weight for weight, _ in self._masters().pairs(self.optimizer)]
 
     def refuse_second_scaler(self, automatic: bool) -> None:
