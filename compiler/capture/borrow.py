@@ -13,6 +13,12 @@ from poptorch_like.compiler.capture import internals
 from poptorch_like.ops.stand_ins.batch_norm import CumulativeMomentum
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def module_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that run with `module`."""
+    return [vars(module)[name] for name in _HOOKS]
 
 
 def own_places(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
@@ -30,15 +36,17 @@ def weight_places(root: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def borrow(module: nn.Module, attributes: Mapping[str, Any], undo: ExitStack) -> None:
-    """Give `module` these `attributes`. `undo` puts back all of them, and its weights."""
-    for holder in (vars(module), *(vars(module)[name] for name in REGISTRIES)):
+    """Give `module` these `attributes`. `undo` puts back all of them, its weights and its hooks."""
+    # Hooks too, or a model that installs them once, behind a flag, would do so on every trace.
+    registries = (vars(module)[name] for name in REGISTRIES)
+    for holder in (vars(module), *registries, *module_hooks(module)):
         undo.callback(_restore, holder, dict(holder.items()))
     vars(module).update(attributes)
     if isinstance(module, internals.BatchNorm) and module.momentum is None:
         module.momentum = CumulativeMomentum.of(module)
 
 
-def _restore(holder: dict[str, Any], content: dict[str, Any]) -> None:
+def _restore(holder: dict[Any, Any], content: dict[Any, Any]) -> None:
     if list(holder) != list(content):
         holder.clear()
     holder.update(content)

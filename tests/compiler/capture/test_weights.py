@@ -155,6 +155,23 @@ class Untidy(nn.Module):
         return y * y.sum().item() if self.fails else y
 
 
+def test_a_hook_that_forward_installs_once_is_there_once():
+    class Lazy(nn.Sequential):
+        def forward(self, x):
+            if not hasattr(self, "hooked"):
+                self.hooked = self[0].register_forward_hook(lambda _, args, y: y + 1)
+            return super().forward(x)
+
+    model = Lazy(nn.Identity())
+    runner = poptorch.inferenceModel(model)
+    assert [run(torch.zeros(n)).tolist() for n, run in ((1, runner), (2, runner), (1, model))] == [
+        [1],
+        [1, 1],
+        [1],
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:forward reads and then assigns")
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_trace_leaves_the_model_and_the_globals_as_they_were(fails):
     def switches():
