@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from poptorch_like.compiler.capture import internals, schemas
 from poptorch_like.compiler.capture.calls import Calls
-from poptorch_like.compiler.capture.recorder import map_tensors
+from poptorch_like.compiler.capture.recorder import tensors_in
 from poptorch_like.ops import context
 from poptorch_like.ops.arguments import misuse, require_alike
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
@@ -93,7 +93,7 @@ class _GuardedWrites(internals.DispatchMode):
             return op(*args, **(kwargs or {}))
         with internals.no_function_modes():
             named = schemas.by_name(op, args, kwargs or {})
-            targets = _tensors([named[name] for name in _written(op)])
+            targets = tensors_in([named[name] for name in _written(op)])
             older = [x for x in targets if internals.storage_id(x) not in self._own]
             before = [tensor.clone() for tensor in older]
             result = op(*args, **(kwargs or {}))
@@ -101,8 +101,8 @@ class _GuardedWrites(internals.DispatchMode):
                 tensor.copy_(torch.where(self._taken, tensor, value))
             self.older += older
             if op is aten.lift_fresh.default or not (op.is_view or targets):
-                given = set(map(internals.storage_id, _tensors(named)))
-                made = {internals.storage_id(tensor): tensor for tensor in _tensors(result)}
+                given = set(map(internals.storage_id, tensors_in(named)))
+                made = {internals.storage_id(tensor): tensor for tensor in tensors_in(result)}
                 self._own |= {key: tensor for key, tensor in made.items() if key not in given}
             return result
 
@@ -111,12 +111,6 @@ def _written(op: Any) -> Sequence[str]:
     if op is aten.native_batch_norm.default:  # Its schema does not say so.
         return ("running_mean", "running_var")
     return () if torch.Tag.inplace_view in op.tags else schemas.written(op)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
 
 
 def _autograd_nodes(results: Sequence[Tensor], start: int) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from poptorch_like.compiler.capture import internals, schemas
+from poptorch_like.compiler.capture import guards, internals, schemas
 from poptorch_like.compiler.capture.memory import Memory
 from poptorch_like.compiler.capture.origins import Origins
 from poptorch_like.compiler.capture.shapes import Shapes
@@ -34,6 +34,12 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor)
         items = [map_tensors(function, item, kind) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
 
 
 def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -199,6 +205,9 @@ class Recorder(internals.DispatchMode):
             return self._skip(op, named, "its output shape depends on the data")
         if internals.is_guessing_causality():
             return False
+        with self:
+            if (answer := guards.checked_answer(op, named)) is not None:
+                return answer
         raise Error(
             "Python reads a tensor's value here, in a branch, as a size or through .item() or "
             ".tolist(), so the compiled graph would be right for one input only.",
@@ -226,8 +235,7 @@ class Recorder(internals.DispatchMode):
         return map_tensors(lambda k: self.placeholder(f"missing {k}", k), kinds, TensorType)
 
     def _write_through(self, op: Any, named: dict[str, Any]) -> Any:
-        targets: list[Tensor] = []
-        map_tensors(targets.append, [named[name] for name in schemas.written(op)])
+        targets = tensors_in([named[name] for name in schemas.written(op)])
         twin = schemas.functional_twin(op)
         if twin is None:
             return self._write_by_rule(op, named, targets)

@@ -1,6 +1,8 @@
 """Python that looks at tensors' values, or draws its own."""
 
+import math
 import random
+import types
 import warnings
 
 import numpy as np
@@ -81,6 +83,49 @@ def test_a_value_check_is_made_on_every_run(check):
     assert runner(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(poptorch.Error, match="failed"):
         runner(torch.tensor([1.0, -1.0]))
+
+
+def raises_if_negative(x):
+    if x is not None and x.min() < 0:
+        raise ValueError(f"{x.min().item()} is negative")
+
+
+def raises_unless_small(x):
+    if not 0 <= x.min() <= 1 or (x > 5).any().item():
+        raise ValueError
+
+
+def returns_if_unchanged(x):
+    if torch.equal(x, x.abs()):
+        return
+    raise ValueError
+
+
+GUARDS = [
+    *(raises_if_negative, raises_unless_small, returns_if_unchanged),
+    # Compiled here, since pytest rewrites the asserts of this file.
+    types.FunctionType(
+        compile("def f(x): assert x.allclose(x.abs())", "", "exec").co_consts[0], {}
+    ),
+]
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_branch_that_only_raises_is_checked_on_every_run(guard):
+    runner = poptorch.inferenceModel(lambda x: (guard(x), x + 1)[1])
+    assert runner(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(poptorch.Error, match=rf"(?s)own check.*{guard.__name__}"):
+        runner(torch.tensor([1.0, -1.0]))
+
+
+def test_a_number_is_not_guessed_for_a_branch_that_raises():
+    def model(x):
+        if math.isnan(x.sum()):
+            raise ValueError
+        return x
+
+    with pytest.raises(poptorch.Error, match="reads a tensor's value"):
+        poptorch.inferenceModel(model)(torch.ones(2))
 
 
 def assigned(x, i):
