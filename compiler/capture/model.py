@@ -13,6 +13,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import activations, fingerprint, internals, nest
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
+from poptorch_like.compiler.capture.frozen import Frozen, Snapshot
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.origins import Origins
 from poptorch_like.compiler.capture.recorder import Recorder
@@ -50,6 +51,7 @@ class Capture:
     weights: Mapping[str, TensorType]
     result: nest.Nest
     outside: Outside
+    frozen: Frozen
     missing: Sequence[MissingOp]
     """If there are any, the trace serves only to find the others."""
     activations: Sequence[str]
@@ -70,6 +72,8 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
     recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(Origins(paths, settings))
     recorder.keeps_tensors = bool(settings.anchors)
     with clean_slate(), contextlib.ExitStack() as undo:
+        trained = (subject.weights[name] for name in subject.trained)
+        snapshot = Snapshot(subject.root, subject.attributes, trained)
         inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
         weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
         _refuse_shared_statistics(subject.root, settings)
@@ -83,6 +87,7 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
             if recorder.missing:
                 raise recorder.refusal() from None
             raise
+        frozen = snapshot.frozen_by(recorder)
     trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
     return Capture(
         trace,
@@ -90,6 +95,7 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
         weights.kinds,
         structure,
         weights.outside,
+        frozen,
         missing,
         named,
         effects.prints,

@@ -1,0 +1,139 @@
+"""Warns when Python state that a trace has frozen does not stay as it was."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from poptorch_like.compiler.capture import bytecode, internals
+from poptorch_like.compiler.capture.borrow import module_hooks
+from poptorch_like.compiler.capture.reads import MOST_ITEMS, Place, Reads
+from poptorch_like.compiler.capture.recorder import Recorder, tensors_in
+from poptorch_like.compiler.capture.trace import TRACING
+from poptorch_like.options.log import warn
+
+_PLAIN = (bool, int, float, str, np.generic)
+_gradient_hooks = operator.attrgetter("_backward_hooks")
+
+
+class Frozen:
+    """What a trace relied on: the objects in `places`, and the `contents` of those that change."""
+
+    def __init__(
+        self, places: Sequence[tuple[Place, Any]] = (), contents: Sequence[tuple[Place, Any]] = ()
+    ) -> None:
+        self._watch(places, contents)
+
+    def _watch(
+        self, places: Sequence[tuple[Place, Any]], contents: Sequence[tuple[Place, Any]]
+    ) -> None:
+        self._places, self._contents = places, contents
+        # Laid out so that `check`, which runs on every call, loops in C.
+        self._readers = [[place.read for place, _ in each] for each in (places, contents)]
+        self._values = [[value for _, value in each] for each in (places, contents)]
+
+    def check(self) -> None:
+        """Warn, once for each, of the values that have changed."""
+        objects, contents = (map(operator.call, readers) for readers in self._readers)
+        if all(map(operator.is_, objects, self._values[0])) and [*contents] == self._values[1]:
+            return
+        with TRACING:  # Another thread's trace may have the model on loan.
+            changed = {p.name for p, old in self._places if not _is_same(p.read(), old)}
+            changed |= {p.name for p, old in self._contents if p.read() != old}
+            self._watch(
+                *(
+                    [(place, place.read()) for place, _ in each if place.name not in changed]
+                    for each in (self._places, self._contents)
+                )
+            )
+        if changed:
+            warn(
+                f"The compiled model does not follow the change of {', '.join(sorted(changed))}: "
+                "Python runs only while a model is traced. Wrap the model again, or keep a value "
+                "that changes in a buffer and set it with fill_() or copy_()."
+            )
+
+
+class Snapshot:
+    """The Python state that `forward` can read, as a trace is about to find it."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        attributes: Mapping[nn.Module, Mapping[str, Any]],
+        trained: Iterable[Tensor],
+    ) -> None:
+        reads = Reads(root)
+        self._codes = reads.codes
+        self._modules = [(p, m, {**vars(m), **attributes.get(m, {})}) for p, m in reads.modules]
+        wrapped = {(id(vars(root)), key): value for key, value in attributes.get(root, {}).items()}
+        self._places = [(p, wrapped.get(key, p.read())) for key, p in reads.places.items()]
+        self._contents = [_content(value) for _, value in self._places]
+        tables = [table for _, module in reads.modules for table in module_hooks(module)]
+        hooks = Place("its hooks", functools.partial(_hook_numbers, tables, list(trained)))
+        self._hooks = (hooks, hooks.read())
+
+    def frozen_by(self, recorder: Recorder) -> Frozen:
+        """What the finished trace relied on. The model must still be as `forward` left it."""
+        self._warn_of_lost_state(recorder)
+        places = [
+            (place, value)
+            for (place, value), content in zip(self._places, self._contents, strict=True)
+            # What `forward` changes itself is its scratch, and no setting.
+            if place.read() is value and _content(value) == content
+            if not isinstance(value, Tensor) or recorder.knows(value)
+        ]
+        contents = [
+            (Place(place.name, functools.partial(_content, value)), content)
+            for place, value in places
+            if not (isinstance(value, Tensor) and recorder.node(value).meta["varies"])
+            if (content := _content(value)) is not None
+        ]
+        return Frozen(places, [*contents, self._hooks])
+
+    def _warn_of_lost_state(self, recorder: Recorder) -> None:
+        for prefix, module, before in self._modules:
+            for key, value in vars(module).items():
+                if _is_same(value, before.get(key)):
+                    continue
+                is_count = isinstance(value, _PLAIN) and isinstance(before.get(key), _PLAIN)
+                varies = is_count or any(_varies(x, recorder) for x in tensors_in(value))
+                if varies and any(bytecode.carries_over(code, key) for code in self._codes):
+                    warn(
+                        f"forward reads and then assigns the attribute {prefix}{key}, but Python "
+                        "runs only while a model is traced, so each call starts from its present "
+                        "value again. Keep it with register_buffer, or pass it in and return it."
+                    )
+
+
+def _varies(tensor: Tensor, recorder: Recorder) -> bool:
+    is_traced = isinstance(tensor, internals.FakeTensor)
+    return is_traced and recorder.node(tensor).meta["varies"]
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    if type(new) in (list, tuple) and type(old) is type(new):
+        return len(new) == len(old) and all(map(_is_same, new, old))
+    return new is old or (isinstance(new, _PLAIN) and isinstance(old, _PLAIN) and new == old)
+
+
+def _content(value: Any) -> Any:
+    """What shows a write in place to `value`, or None if nothing cheap does."""
+    if isinstance(value, Tensor):
+        with internals.no_function_modes():
+            return None if value.is_inference() else value._version
+    if isinstance(value, np.ndarray) and value.size <= MOST_ITEMS:
+        return value.tobytes()
+    if type(value) is list and 0 < len(value) <= MOST_ITEMS:
+        return [item if isinstance(item, _PLAIN) else id(item) for item in value]
+    return None
+
+
+def _hook_numbers(tables: list[dict[int, Any]], weights: list[Tensor]) -> list[int]:
+    with internals.no_function_modes():
+        filled = filter(None, itertools.chain(tables, map(_gradient_hooks, weights)))
+        return [*itertools.chain.from_iterable(filled)]
