@@ -168,3 +168,15 @@ def test_an_own_optimizer_gets_a_rule():
         )
 
     assert_trains_as_eager(model, data, SignMomentum)
+
+
+def test_another_packages_native_operator_is_named_until_it_has_a_decomposition():
+    """`torch_spline_conv` registers its operators like this: a kernel, and no rule for shapes."""
+    library = torch.library.Library("splines", "DEF")
+    library.define("weighting(Tensor x, Tensor basis) -> Tensor")
+    library.impl("weighting", torch.outer, "CPU")
+    weighting, inputs = torch.ops.splines.weighting, torch.randn(2, 3)
+    with pytest.raises(poptorch.UnsupportedOpError, match=r"splines\.weighting"):
+        poptorch.inferenceModel(lambda x, basis: weighting(x, basis))(*inputs)
+    poptorch.register_decomposition(weighting)(lambda x, basis: x[:, None] * basis)
+    assert_infers_as_eager(lambda x, basis: weighting(x, basis), *inputs)

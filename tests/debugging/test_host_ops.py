@@ -1,6 +1,7 @@
 import collections
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -166,3 +167,26 @@ def test_a_call_with_bad_data_still_prints(capsys):
     with pytest.raises(IndexError):
         model(torch.ones(3), torch.tensor([5]))
     assert capsys.readouterr().err == "index: (5)\n"
+
+
+def test_the_layout_of_a_printed_tensor_can_be_chosen(capsys):
+    class Net(nn.Linear):
+        def forward(self, x):
+            poptorch.ipu_print_tensor(x.long(), "short", True, 10, 1, separator=";")
+            poptorch.ipu_print_tensor(x.long(), "whole", True, 0, max_line_width=0)
+            poptorch.ipu_print_tensor(x[9], "e", digits=2, float_format="scientific")
+            y = poptorch.ipu_print_tensor(super().forward(x), "y", print_gradient=False)
+            return poptorch.identity_loss(y, "sum")
+
+    poptorch.trainingModel(Net(1001, 1))(torch.arange(1001.0))
+    short, whole, scientific, last = capsys.readouterr().err.splitlines()
+    assert (short.replace(" ", ""), scientific) == ("short:(0;...;1000)", "e: 9.00e+00")
+    assert re.findall(r"\d+", whole) == list(map(str, range(1001)))
+    assert last.startswith("y: ")
+
+
+def test_the_decoder_has_no_gradient():
+    probs = torch.randn(3, 1, 2, requires_grad=True).log_softmax(2)
+    found = poptorch.ctc_beam_search_decoder(probs, torch.tensor([3]))
+    assert [x.dtype for x in found] == [torch.float32, torch.int32, torch.int32]
+    assert not found[0].requires_grad

@@ -144,3 +144,11 @@ def test_weights_cannot_differ_between_replica_groups():
     group(poptorch.CommGroupType.All, 1, poptorch.VariableRetrievalMode.OnePerGroup)
     with pytest.raises(poptorch.Error, match="not supported"):
         group(poptorch.CommGroupType.Consecutive, 2, poptorch.VariableRetrievalMode.OnePerGroup)
+
+
+def test_tracepoints_do_nothing_unless_tracing_is_on(monkeypatch):
+    monkeypatch.delenv("PVTI_OPTIONS", raising=False)
+    channel, layer = poptorch.profiling.Channel("mine"), nn.Identity()
+    with channel.tracepoint("block"):
+        assert channel.instrument(layer, "forward") is layer
+    assert "forward" not in vars(layer)

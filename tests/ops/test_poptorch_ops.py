@@ -8,7 +8,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like import MatMulSerializationMode, MultiConv, OverlapMode
+from poptorch_like import (
+    MatMulSerializationMode,
+    MultiConv,
+    OverlapMode,
+)
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
 
 STRICT = poptorch.Options().strictMode
@@ -169,3 +173,47 @@ def test_overlap_needs_io_tiles_and_all_outputs():
     options.outputMode(poptorch.OutputMode.Final)
     with pytest.raises(poptorch.Error, match="output mode"):
         run()
+
+
+IDENTITIES = {
+    "nop": poptorch.nop,
+    "print": poptorch.ipu_print_tensor,
+    "memory": lambda x: poptorch.set_available_memory(x, 0.3),
+    "input": lambda x: poptorch.set_overlap_for_input(input_tensor=x, mode=OverlapMode.NoOverlap),
+    "output": lambda x: poptorch.set_overlap_for_output(x, OverlapMode.NoOverlap),
+    "loss": lambda x: poptorch.identity_loss(x, "none"),
+}
+
+
+@pytest.mark.parametrize("identity", IDENTITIES.values(), ids=list(IDENTITIES))
+def test_an_identity_runs_eagerly_with_its_gradient_and_wants_a_tensor(identity):
+    x, seed = torch.randn(3, requires_grad=True), torch.randn(3)
+    assert_close((identity(x), *torch.autograd.grad(identity(x), x, seed)), (x, seed))
+    with pytest.raises(poptorch.Error, match=r"torch\.Tensor"):
+        identity(1.0)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: poptorch.identity_loss(x, "max"),
+        lambda x: poptorch.set_available_memory(x, 1.5),
+        lambda x: poptorch.serializedMatMul(x, x, "input_channels", 2),
+        lambda x: poptorch.serializedMatMul(x, x, MatMulSerializationMode.ReducingDim, 2.0),
+        lambda x: poptorch.serializedMatMul(x, 2.0, MatMulSerializationMode.Disabled),
+        lambda x: poptorch.ipu_print_tensor(x, float_format="hex"),
+    ],
+)
+def test_a_wrong_argument_is_an_assertion_error(misuse):
+    with pytest.raises(AssertionError):
+        misuse(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("mode", MatMulSerializationMode)
+def test_a_serialized_product_is_split_as_asked(mode):
+    executor = poptorch.inferenceModel(lambda a, b: poptorch.serializedMatMul(a, b, mode, 2))
+    executor.compile(torch.ones(4, 6), torch.ones(6, 10))
+    (graph,) = executor._latest.executable.programs.values()
+    parts = [(*n.inputs[0].shape, n.output.shape[1]) for n in graph.nodes if n.op == "MatMul"]
+    split = {"InputChannels": (2, 6, 10), "ReducingDim": (4, 3, 10), "OutputChannels": (4, 6, 5)}
+    assert parts == ([split[mode.name]] * 2 if mode.name in split else [(4, 6, 10)])

@@ -7,13 +7,17 @@ import poptorch_like as poptorch
 from poptorch_like.options.errors import MissingOp, SourceLine
 
 
-def test_log_levels():
+def test_every_log_level_by_name_and_by_number():
     logger = logging.getLogger("poptorch::python")
     before = logger.level
+
+    def thresholds(*levels):
+        return [poptorch.setLogLevel(level) or logger.level for level in levels]
+
     try:
-        for level, threshold in (("DEBUG", logging.DEBUG), (4, logging.ERROR)):
-            poptorch.setLogLevel(level)
-            assert logger.level == threshold
+        named = thresholds("TRACE", "DEBUG", "INFO", "WARN", "ERR", "OFF")
+        assert named == sorted(set(named)) == thresholds(0, 1, 2, 3, 4, 6)
+        assert thresholds("TRACE_ALL", "DEBUG_IR") == named[:2]
         with pytest.raises(ValueError, match="Invalid log level"):
             poptorch.setLogLevel(5)
     finally:

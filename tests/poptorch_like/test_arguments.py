@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like import Options
 from tests.models import Custom, batch, linear, normed
 from tests.oracle import assert_infers_as_eager, assert_trains_as_eager
 
@@ -177,3 +178,16 @@ def test_backward_on_an_output_is_refused_and_outputs_save_as_plain_tensors():
     torch.save(loss, file)
     file.seek(0)
     assert torch.load(file, weights_only=True) == copy.deepcopy(loss) == loss
+
+
+def test_an_unused_input_passes_and_a_single_tuple_stays_one():
+    result = poptorch.inferenceModel(lambda x, unused: (-x,))(torch.ones(2), [torch.ones(2).long()])
+    assert type(result) is tuple
+    assert_close(result, (-torch.ones(2),))
+
+
+def test_strict_mode_refuses_another_count_of_arguments():
+    scorer = poptorch.inferenceModel(lambda x, y=None: -x, Options().strictMode())
+    scorer(torch.ones(2))
+    with pytest.raises(poptorch.Error, match=r"Unexpected arguments.*y"):
+        scorer(torch.ones(2), torch.ones(2))

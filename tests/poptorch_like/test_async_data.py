@@ -3,6 +3,7 @@ import threading
 
 import pytest
 import torch
+from torch.testing import assert_close
 from torch.utils.data import IterableDataset, get_worker_info
 
 import poptorch_like as poptorch
@@ -176,3 +177,19 @@ def test_a_seed_fixes_the_shuffle_whatever_the_program_draws_meanwhile(workers):
 def test_two_loaders_shuffle_differently():
     first, second = (loader_of(range(16), shuffle=True, mode=ASYNC) for _ in range(2))
     assert rows(first) != rows(second)
+
+
+@pytest.mark.parametrize("strategy", poptorch.SharingStrategy)
+def test_the_accessors_hints_change_no_batch_and_nothing_has_to_pickle(strategy):
+    class Local(list):
+        pass
+
+    source = Local([{"x": torch.ones(2)}, {"x": -torch.ones(2)}])
+    accessor = poptorch.AsynchronousDataAccessor(source, 2, 5, False, False, strategy)
+    assert len(accessor) == 2
+    assert_close(list(accessor), list(source))
+
+
+def test_a_rebatched_size_must_exceed_one():
+    with pytest.raises(AssertionError, match="greater than 1"):
+        poptorch.AsynchronousDataAccessor([torch.ones(2)], rebatched_size=1)

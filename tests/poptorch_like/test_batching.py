@@ -3,12 +3,18 @@ import random
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like import MeanReductionStrategy, OutputMode, ReductionType
+from poptorch_like import (
+    CommGroupType,
+    MeanReductionStrategy,
+    OutputMode,
+    ReductionType,
+)
 from tests.models import batch, normed
-from tests.oracle import sgd
+from tests.oracle import Loss, eager_step, sgd
 
 MODES = [OutputMode.All, OutputMode.Final, OutputMode.Sum, OutputMode.EveryN]
 
@@ -101,3 +107,23 @@ def test_inference_scores_every_row_of_a_short_last_batch():
     scorer = poptorch.inferenceModel(lambda x: (-x, x.sum()), options_for(2, 1, 2, OutputMode.All))
     for rows, sums in ((12, [3, 3, 3, 3]), (7, [3, 3, 1]), (1, [1]), (12, [3, 3, 3, 3])):
         assert_close(scorer(torch.ones(rows)), (-torch.ones(rows), torch.tensor(sums).float()))
+
+
+def test_input_groups_shrink_the_batch_and_train_as_eager():
+    options = poptorch.Options().replicationFactor(4)
+    options.inputReplicaGrouping(2, CommGroupType.Consecutive)
+    assert poptorch.DataLoader(options, range(12), 3).combinedBatchSize == 6
+    model, batch = Loss(nn.Linear(3, 3)), torch.randn(2, 6, 3)
+    reference = copy.deepcopy(model)
+    poptorch.trainingModel(model, options, sgd(model.parameters()))(*batch)
+    eager_step(reference, sgd(reference.parameters()), *batch)
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_input_groups_must_divide_the_replicas():
+    options = poptorch.Options().replicationFactor(4)
+    for size, kind in ((4, CommGroupType.All), (3, CommGroupType.Orthogonal)):
+        with pytest.raises(ValueError, match="replicationFactor"):
+            options.inputReplicaGrouping(size, kind)
+    options.inputReplicaGrouping(2, CommGroupType.NoGrouping)
+    assert poptorch.DataLoader(options, range(12), 3).combinedBatchSize == 12

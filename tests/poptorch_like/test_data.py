@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.testing import assert_close
 from torch.utils.data import BatchSampler, IterableDataset, Subset, TensorDataset
 
 import poptorch_like as poptorch
@@ -133,3 +134,19 @@ def test_what_cannot_be_partitioned_is_refused():
             next(shares(9, **arguments))
     with pytest.raises(poptorch.Error, match="auto_distributed_partitioning"):
         next(shares(9, batch_size=1, batch_sampler=[[0]]))
+
+
+def test_shuffled_shares_shift_on_alternate_epochs_and_streams_are_refused():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    options = poptorch.Options().randomSeed(5)
+    group = options.Distributed.configureProcessId(1, 2)
+    assert (group.distributed_process_id, group.num_distributed_processes) == (1, 2)
+    loader = poptorch.DataLoader(options, range(11), 4, shuffle=True)
+    generator = torch.Generator().manual_seed(5)
+    for start in (4, 7, 4):
+        assert_close(list(loader), [torch.randperm(11, generator=generator)[start : start + 4]])
+    with pytest.raises(AssertionError, match="auto_distributed_partitioning"):
+        poptorch.DataLoader(options, Stream())

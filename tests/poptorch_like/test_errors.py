@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like import Options
 from tests.models import normed
 from tests.oracle import eager_step
 
@@ -84,3 +85,15 @@ def test_a_label_out_of_range_stops_at_the_last_whole_update():
             eager_step(run.twin, run.theirs, x[:4], labels[:4])
         run.assert_whole()
         run.assert_goes_on()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda x: x / x, lambda x: 1 / x, lambda x: x * torch.inf, lambda x: (100 - x).exp()],
+    ids=["0/0", "x/0", "0*inf", "overflow"],
+)
+def test_each_kind_of_floating_point_exception(fault):
+    options = Options()
+    options.Precision.enableFloatingPointExceptions(True)
+    with pytest.raises(poptorch.Error, match="Floating point exception"):
+        poptorch.inferenceModel(fault, options)(torch.zeros(2))

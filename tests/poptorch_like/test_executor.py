@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like import Options
 from tests.models import Custom, batch, linear, normed
 
 NEED_AN_EXECUTABLE = [
@@ -164,3 +165,50 @@ def test_small_utilities():
     assert poptorch.testing.allclose((one, [one]), [one, (one,)])
     assert not poptorch.testing.allclose((one, [one]), (one, [-one]))
     assert not poptorch.testing.allclose((one, one), (one,))
+
+
+def test_the_constructor_takes_poptorchs_arguments():
+    model, data = linear(), batch()
+    executor = poptorch.PoplarExecutor(model, Options(), False, poptorch.__version__, None, model)
+    assert_close(executor(*data), model(*data))
+
+
+def test_compile_leaves_an_input_that_the_model_writes_and_destroy_ends_the_executable():
+    scorer, x = poptorch.inferenceModel(lambda x: x.add_(1)), torch.zeros(2)
+    scorer.compile(x)
+    assert x.tolist() == [0, 0]
+    scorer.destroy()
+    with pytest.raises(poptorch.Error, match="not been compiled or has been destroyed"):
+        scorer.copyWeightsToHost()
+
+
+def test_a_loaded_executor_is_linked_to_no_other(tmp_path):
+    model, data = linear(), batch()
+    trainer, before = poptorch.trainingModel(model), copy.deepcopy(model.state_dict())
+    trainer.compileAndExport(tmp_path, *data)
+    assert (tmp_path / "model.poptorch").is_file()
+    loaded = poptorch.load(tmp_path, edit_opts_fn=lambda options: options.logCycleCount(True))
+    loaded(*data)
+    assert loaded.cycleCount() > 0
+    assert not torch.equal(loaded.model.net.bias, model.net.bias)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_each_micro_batch_replica_and_call_draws_afresh_and_a_seed_repeats_them():
+    def masks(seed):
+        options = Options().deviceIterations(2).replicationFactor(2).randomSeed(seed)
+        scorer = poptorch.inferenceModel(nn.Dropout(), options)
+        return torch.cat([scorer(torch.ones(4, 64)) for _ in range(2)])
+
+    first = masks(1)
+    assert torch.equal(first, masks(1))
+    assert len(torch.cat([first, masks(2)]).unique(dim=0)) == 16
+
+
+def test_a_removed_compile_hook_no_longer_runs():
+    calls = []
+    handle = poptorch.registerPostCompileHook(lambda: calls.append(None))
+    poptorch.inferenceModel(torch.neg)(torch.ones(2))
+    handle.remove()
+    poptorch.inferenceModel(torch.neg)(torch.ones(2))
+    assert len(calls) == 1

@@ -5,13 +5,16 @@ import types
 
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import l1_loss, mse_loss
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like import identity_loss
+from poptorch_like import (
+    identity_loss,
+)
 from tests.models import Custom, batch, batches, normed
-from tests.oracle import assert_trains_as_eager, eager_step, sgd
+from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
 
 
 def assert_trains_on(returned, loss):
@@ -120,3 +123,59 @@ def test_hooks_and_a_custom_backward_are_compiled_in():
     model = Custom(lambda self, x, t: mse_loss(Reverse.apply(self.fc(x)), t))
     model.fc.register_forward_hook(lambda _module, _inputs, output: output.tanh())
     assert_trains_as_eager(model, batches(2))
+
+
+def test_a_loss_that_is_only_a_metric_is_refused():
+    model = Custom(lambda self, x, t: (l1_loss(self.fc(x), t).detach(), mse_loss(self.fc(x), t)))
+    with pytest.raises(poptorch.Error, match="Multiple independent losses"):
+        poptorch.trainingModel(model)(*batch())
+
+
+def test_identity_loss_outranks_a_value_named_loss():
+    def body(self, x, t):
+        y = self.fc(x)
+        return {"loss": y.sum(), "marked": poptorch.identity_loss((y - t).abs(), "mean")}
+
+    model, (x, t) = Custom(body), batch()
+    reference = copy.deepcopy(model)
+    poptorch.trainingModel(model)(x, t)
+    l1_loss(reference.fc(x), t).backward()
+    torch.optim.SGD(reference.parameters(), lr=0.01).step()
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_no_grad_stops_the_gradient():
+    def body(self, x, t):
+        with torch.no_grad():
+            gate = self.fc(x)
+        return mse_loss(self.fc(x) * gate, t)
+
+    assert_trains_as_eager(Custom(body), batches(2))
+
+
+SIGNS, LABELS = torch.tensor([1.0, -1, 1]), torch.tensor([2, 0, 1])
+ELEMENTWISE = (
+    "L1Loss MSELoss SmoothL1Loss HuberLoss PoissonNLLLoss BCELoss BCEWithLogitsLoss SoftMarginLoss "
+    "MultiLabelSoftMarginLoss"
+)
+LOSSES = {
+    **{name: getattr(nn, name)() for name in ELEMENTWISE.split()},
+    "KLDivLoss": nn.KLDivLoss(reduction="batchmean"),
+    "CrossEntropyLoss": lambda y, t: nn.CrossEntropyLoss(t[0])(y, LABELS),
+    "NLLLoss": lambda y, t: nn.NLLLoss(t[0], ignore_index=1)(y[None], LABELS[None]),
+    "MultiMarginLoss": lambda y, t: nn.MultiMarginLoss()(y, LABELS),
+    "MultiLabelMarginLoss": lambda y, t: nn.MultiLabelMarginLoss()(y[0], LABELS - 1),
+    "GaussianNLLLoss": lambda y, t: nn.GaussianNLLLoss()(y, t, t + 1),
+    "HingeEmbeddingLoss": lambda y, t: nn.HingeEmbeddingLoss()(y, SIGNS),
+    "CosineEmbeddingLoss": lambda y, t: nn.CosineEmbeddingLoss()(y, t, SIGNS),
+    "MarginRankingLoss": lambda y, t: nn.MarginRankingLoss(1)(y[0], t[0], SIGNS),
+    "TripletMarginLoss": lambda y, t: nn.TripletMarginLoss()(y, t, t.T),
+    "CTCLoss": lambda y, t: nn.CTCLoss()(y[:, None].log_softmax(2), LABELS[None, :1], [3], [1]),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=list(LOSSES))
+def test_every_torch_loss_is_a_mark(loss, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    model = Loss(nn.Sequential(nn.Linear(3, 3), nn.Sigmoid()), loss)
+    assert_trains_as_eager(model, [torch.rand(2, 3, 3)])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import poptorch_like as poptorch
 from poptorch_like.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -86,3 +87,10 @@ def test_a_missing_script_is_named(capsys):
     with pytest.raises(SystemExit):
         main(["run", "nowhere.py"])
     assert "no file 'nowhere.py'" in capsys.readouterr().err
+
+
+def test_the_submodules_import_and_the_exception_hook_is_not_ours():
+    for name in ("optim", "options", "enums", "ops", "profiling", "autocasting", "testing"):
+        assert importlib.import_module(f"poptorch_like.{name}") is getattr(poptorch, name)
+    assert poptorch.options.ConfigFileError is poptorch.ConfigFileError
+    assert not sys.excepthook.__module__.startswith("poptorch")

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import poptorch_like as poptorch
 from tests.models import Custom, batch, batches, linear, normed
-from tests.oracle import Loss, eager_step
+from tests.oracle import Loss, assert_trains_as_eager, eager_step
 
 
 def test_wrapping_compiles_nothing_and_the_default_optimizer_is_sgd(traces):
@@ -203,3 +203,17 @@ def test_a_torchscript_module_is_named_and_refused():
     model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(2, 2)))
     with pytest.raises(poptorch.Error, match="1 is a TorchScript module"):
         poptorch.inferenceModel(model)
+
+
+def test_a_model_wrapped_in_eval_mode_trains_in_it():
+    model = normed().eval()
+    assert_trains_as_eager(model, batches(2))
+    assert not model.training
+    assert model.net[1].num_batches_tracked == 0
+
+
+def test_a_scorer_follows_an_eval_between_wrap_and_compile():
+    net = nn.Sequential(nn.Dropout())
+    scorer = poptorch.inferenceModel(net)
+    net.eval()
+    assert_close(scorer(torch.ones(2)), torch.ones(2))
