@@ -5,7 +5,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -143,9 +142,11 @@ def casting_is_active() -> bool:
     return current().casting is not None
 
 
-def casting_disabled() -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def casting_disabled() -> Iterator[None]:
     """A region in which no policy casts."""
-    return autocast_region(False)
+    with autocast_region(False):
+        yield
 
 
 @contextlib.contextmanager
