@@ -35,9 +35,6 @@ class Setup:
         """Let `follow_amp` find this."""
         vars(model)[_ATTRIBUTE] = self
 
-    def affects_training(self) -> bool:
-        return bool(self.masters) or any(s.rule.dynamic or s.scale != 1 for s in self.scalers)
-
 
 def follow_amp(model: nn.Module, given: torch.optim.Optimizer) -> None:
     """Give an optimizer that amp never saw the scaler and the masters of the model it trains."""
@@ -49,8 +46,8 @@ def follow_amp(model: nn.Module, given: torch.optim.Optimizer) -> None:
     setups = {
         setup
         for module in model.modules()
-        if (setup := vars(module).get(_ATTRIBUTE)) and setup.affects_training()
-        if any(p in held or master_for(p) in held for p in module.parameters())
+        if (setup := vars(module).get(_ATTRIBUTE))
+        and any(p in held or master_for(p) in held for p in module.parameters())
     }
     if len(setups) > 1:
         raise Error(

@@ -170,7 +170,7 @@ def test_a_part_of_an_o2_model_saves_and_loads_its_masters():
     assert_close(model.net.state_dict(), trained.state_dict(), **EXACT)
 
 
-@pytest.mark.parametrize("compiled", [False])
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_parameter_that_is_unfrozen_gets_a_master(compiled):
     model = net()
     model.net[0].requires_grad_(False)
@@ -200,6 +200,11 @@ def test_an_eager_checkpoint_recomputes_under_o1(reentrant):
     assert_close(*grads, **EXACT)
 
 
+def test_spectral_norm_runs_under_o1():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 2)), torch.randn(3, 4)
+    assert_close(under_o1(copy.deepcopy(layer), x), layer(x), rtol=5e-3, atol=2e-3)
+
+
 def test_one_verdict_covers_all_stages_and_replicas():
     start, runs = Loss(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))), []
     batches = stream(3, overflows=[1])
@@ -219,7 +224,8 @@ def test_one_verdict_covers_all_stages_and_replicas():
 
 
 def test_leaving_amps_optimizer_is_not_silent():
-    trainer, _ = wrapped()
+    whole, optimizer = initialized("O1", nn.Sequential(net()))
+    trainer = poptorch.trainingModel(whole[0], optimizer=optimizer)
     with pytest.warns(UserWarning, match="without amp's loss scale"):
         trainer.setOptimizer(sgd(trainer.parameters()))
 
