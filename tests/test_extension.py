@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+import poptorch_like.compiler.capture.model  # Fills the tables before they are saved.
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES
 from poptorch_like.optim import Moment, Recipe
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
