@@ -25,16 +25,18 @@ def load(
         options.connectionType(ConnectionType.Always)
     if edit_opts_fn is not None:
         _edit(options, edit_opts_fn, saved.training)
-    for path, module in model.named_modules():
-        module.training = saved.modes[path] == "train"
-    executor = PoplarExecutor(model, options, saved.training, optimizer=optimizer)
-    # What the executor itself owns did not come with the pickle.
-    if (link := executor._state.optimizer) and saved.clipping:
-        link.clip_with(saved.clipping, tensors[names.CLIP_THRESHOLD].item())
-    if link and names.SMOOTHING in tensors:
-        link.average_weights(tensors[names.SMOOTHING].item())
+    with saved.reading():
+        for path, module in model.named_modules():
+            module.training = saved.modes[path] == "train"
+        executor = PoplarExecutor(model, options, saved.training, optimizer=optimizer)
+        # What the executor itself owns did not come with the pickle.
+        if (link := executor._state.optimizer) and saved.clipping:
+            link.clip_with(saved.clipping, tensors[names.CLIP_THRESHOLD].item())
+        if link and names.SMOOTHING in tensors:
+            link.average_weights(tensors[names.SMOOTHING].item())
     executor._adopt(saved)
-    exchange.assign(tensors, executor._state, executor._state.survey())
+    with saved.reading():
+        exchange.assign(tensors, executor._state, executor._state.survey())
     return executor
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import stat
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -43,15 +44,19 @@ def write(file: BinaryIO, manifest: Mapping[str, Any], members: Mapping[str, byt
 
 def read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest and the other members, all checked. Nothing is unpacked to a path."""
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        raise DamagedError("it is not a regular file")
     try:
         with zipfile.ZipFile(file) as archive:
             listed = archive.infolist()
             packed = any(item.compress_type != zipfile.ZIP_STORED for item in listed)
             claimed = sum(max(item.file_size, item.compress_size) for item in listed)
-            if packed or claimed > os.fstat(file.fileno()).st_size:
+            if packed or claimed > status.st_size:
                 raise DamagedError("it claims to hold more than its own size")
-            members = {item.filename: archive.read(item) for item in listed}
-        sums = dict(json.loads(members.pop(_CHECKSUMS)))
+            # First, so that a large ZIP of another kind, such as torch's, is not read.
+            sums = dict(json.loads(archive.read(_CHECKSUMS)))
+            members = {x.filename: archive.read(x) for x in listed if x.filename != _CHECKSUMS}
         for name in sums.keys() | members.keys():
             if name not in members or hashlib.sha256(members[name]).hexdigest() != sums.get(name):
                 raise DamagedError(f"its part {name!r} is missing or altered")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -88,7 +89,10 @@ def import_state(path: PathLike, state: LiveState, survey: Survey, variant: Vari
     path = Path(path)
     path = path / STATE_FILE if path.is_dir() else path
     try:
-        values = safetensors.torch.load(path.read_bytes())
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FormatError("it is not a regular file")
+        # This maps the file, so another model's tensors are refused without being read.
+        values = safetensors.torch.load_file(path)
     except Exception as error:  # safetensors raises several kinds on bad bytes.
         raise Error(f"Cannot read the state file {path}: {error}.") from error
     fault = values.pop(names.FAULT, None)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import pickle
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,10 +13,9 @@ import torch
 from torch import Tensor
 
 from poptorch_like._version import __version__
-from poptorch_like.compiler import names, records, stored
+from poptorch_like.compiler import names, records, soundness, stored
 from poptorch_like.compiler.capture.stored_nest import read_nest, write_nest
 from poptorch_like.compiler.capture.weights import Outside
-from poptorch_like.compiler.executable import NEXT, Executable, Place
 from poptorch_like.compiler.key import versions
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor import exchange, fit, pickling
@@ -34,10 +32,6 @@ from poptorch_like.runtime import archive
 
 KIND, FORMAT = "poptorch_like executable", 1
 _DEFAULT_NAME, _PICKLE = "model.poptorch", "model.pickle"
-_MALFORMED = (
-    *(LookupError, TypeError, ValueError, AttributeError, RuntimeError),
-    safetensors.SafetensorError,
-)
 
 
 class InvalidFileError(Error, AssertionError):
@@ -107,7 +101,7 @@ class SavedFile:
 
     def __init__(self, filename: PathLike) -> None:
         self.path = _file_in(filename)
-        with self._reading():
+        with self.reading():
             with self.path.open("rb") as file:
                 self.manifest, self._members = archive.read(file)
             if self.manifest.get("kind") != KIND:
@@ -116,7 +110,7 @@ class SavedFile:
                 raise FormatError(f"it has format {version!r:.20}, which needs a later release")
             executable = stored.restore(self.manifest["executable"], self._members)
             self.executable = dataclasses.replace(executable, programs=dict(executable.programs))
-            _check_bindings(self.executable)
+            soundness.check_executable(self.executable)
             self.inputs = records.decode(dict[str, TensorType], self.manifest["inputs"])
             self.versions = records.decode(dict[str, str], self.manifest["versions"])
             self.training = bool(self.manifest["compiled_for"]["options"]["training"])
@@ -125,18 +119,21 @@ class SavedFile:
         self.has_model = _PICKLE in self._members
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
+        """Inside, a failure is the file's fault, and the error says so."""
         try:
             yield
         except OSError as error:
             raise Error(f"Cannot read {self.path}: {error}.") from error
         except (FormatError, archive.DamagedError) as error:
             raise InvalidFileError(f"Invalid file {self.path}: {error}.") from error
-        except _MALFORMED as error:
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
             raise InvalidFileError(f"Invalid file {self.path}: {error!r:.300}.") from error
 
     def state(self) -> dict[str, Tensor]:
-        with self._reading():
+        with self.reading():
             tensors = safetensors.torch.load(self._members[STATE_FILE])
         # As read, they are views of buffers, and could not be resized or shared.
         with torch.inference_mode(False):
@@ -151,15 +148,15 @@ class SavedFile:
             )
         try:
             return pickling.loads(self._members[_PICKLE], tensors)
-        except (ImportError, AttributeError, pickle.UnpicklingError) as error:
+        except Exception as error:  # A pickle runs the code of the classes that it names.
             raise Error(
-                f"The model in {self.path} cannot be unpickled: {error}",
+                f"The model in {self.path} cannot be unpickled: {error!r:.300}",
                 fix="Make its classes importable under the names that they had when it was saved.",
             ) from error
 
     def require_fit(self, state: LiveState, survey: Survey, settings: Settings) -> None:
         """Refuse an executor that was not set up like the one that saved."""
-        with self._reading():
+        with self.reading():
             saved, present = self.manifest["compiled_for"], fit.facts(state, survey, settings)
             misfits = [*fit.misfits(saved, present), *fit.misfit_weights(self.executable, survey)]
         if misfits:
@@ -170,38 +167,16 @@ class SavedFile:
 
     def variant(self, settings: Settings, offline: bool) -> Variant:
         """The executable, placed and tuned for this machine."""
-        start = time.perf_counter()
-        with self._reading():
+        start, devices = time.perf_counter(), target_devices(settings, offline)
+        with self.reading():
             arguments = self.manifest["arguments"]
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
             shape = CallShape(tuple(arguments), tuple(map(read_nest, arguments.values())), tensors)
             result = read_nest(self.manifest["result"])
-        devices = target_devices(settings, offline)
-        compiled = fitted(self.executable, settings, devices)
-        with self._reading():
-            _check_inputs(compiled.placed, self.inputs)
+            counts = len(shape.paths()), len(list(result.paths()))
+            if counts != (len(tensors), len(self.executable.results)):
+                raise FormatError("its arguments or its result do not fit its programs")
+            compiled = fitted(self.executable, settings, devices)
+            soundness.check_inputs(compiled.placed, self.inputs)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
         return Variant(shape, *compiled, result, devices, seconds, Outside({}, []), [], provenance)
-
-
-def _check_inputs(executable: Executable, given: Mapping[str, TensorType]) -> None:
-    """A batch is copied into its slot byte for byte."""
-    for name, (path, kind) in zip(executable.inputs, given.items(), strict=True):
-        slot = executable.slots[name]
-        if (kind.dtype, kind.nbytes) != (slot.type.dtype, slot.rows * slot.type.nbytes):
-            raise FormatError(f"the input {path:.200} does not fit its slot")
-
-
-def _check_bindings(executable: Executable) -> None:
-    """Ports are bound by address, so each must be as large as its slot."""
-    for name, slot in executable.slots.items():
-        if not 0 < slot.rows <= len(executable.schedule):
-            raise FormatError(f"{name:.200} has {slot.rows} rows, which its schedule cannot use")
-    for task in executable.schedule:
-        program = executable.programs[task.program]
-        for port, value in (*program.inputs.items(), *program.outputs.items()):
-            name = port.removeprefix(NEXT)
-            place = task.places.get(name) or Place(name)
-            slot = executable.slots[place.slot]
-            if slot.type.nbytes != value.nbytes or not 0 <= place.row < slot.rows:
-                raise FormatError(f"{port:.200} does not fit its slot")
