@@ -24,5 +24,8 @@ plugins:
         python:
           options:
             filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            show_if_no_docstring: true
             show_root_heading: true
             show_source: false
