@@ -1,4 +1,4 @@
-"""Checks that an executable from a file stays inside its memory, since ports are bound by address."""
+"""Checks that an executable from a file stays inside its memory: ports are bound by address."""
 
 from collections.abc import Mapping
 

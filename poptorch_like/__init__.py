@@ -131,7 +131,6 @@ __all__ = [
 ]
 
 _COMPANIONS = ("apex", "compat", "functional", "profiling", "torch_core")
-_FACES = ("operations", "parallel", "precision")
 
 if TYPE_CHECKING:
     from poptorch_like import apex, compat, functional, profiling, torch_core

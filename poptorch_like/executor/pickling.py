@@ -4,6 +4,7 @@ import importlib
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like.executor.wrapped import _Function
+from poptorch_like.optim.recipes import innermost
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import OptionGroup
 
-_PUBLIC_MODULES = ("poptorch_like", "poptorch_like.optim", "poptorch_like.autocasting")
+_PUBLIC_MODULES = tuple(
+    f"poptorch_like{suffix}"
+    for suffix in (
+        *("", ".optim", ".autocasting", ".functional", ".torch_core"),
+        *(".apex.normalization", ".apex.optimizers", ".apex.parallel"),
+    )
+)
 _OF_THIS_RUN = ("cache_dir", "distributed_process_id", "num_distributed_processes")
 
 
@@ -32,10 +40,11 @@ def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
         content["model"] = objects.model.forward
     if objects.optimizer is not None:
         # torch's own pickle drops these, although the step reads some: `max_grad_norm`, say.
-        kept = objects.optimizer.__getstate__()
+        owner = innermost(objects.optimizer)
+        kept = owner.__getstate__()
         content["optimizer attributes"] = {
             name: value
-            for name, value in vars(objects.optimizer).items()
+            for name, value in vars(owner).items()
             if not (name in kept or name.startswith("_") or inspect.isroutine(value))
         }
     buffer = io.BytesIO()
@@ -55,7 +64,7 @@ def loads(data: bytes, tensors: Mapping[str, Tensor]) -> Objects:
     _restore(options, content["options"])
     model, optimizer = content["model"], content["optimizer"]
     for name, value in content.get("optimizer attributes", {}).items():
-        vars(optimizer)[name] = value
+        vars(innermost(optimizer))[name] = value
     return Objects(model if isinstance(model, nn.Module) else _Function(model), optimizer, options)
 
 
@@ -91,7 +100,7 @@ class _Pickler(pickle.Pickler):
         # Our classes go by their public names, which stay when their modules move.
         if isinstance(value, type) and value.__module__.startswith("poptorch_like."):
             for module in _PUBLIC_MODULES:
-                if getattr(importlib.import_module(module), name := value.__name__, None) is value:
+                if getattr(sys.modules.get(module), name := value.__name__, None) is value:
                     return module, name
         return None
 

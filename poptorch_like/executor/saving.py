@@ -78,7 +78,7 @@ def save(
         }
         members[STATE_FILE] = exchange.as_safetensors(tensors)
         if pickled_options:
-            optimizer = state.optimizer.optimizer if state.optimizer else None
+            optimizer = state.optimizer._given if state.optimizer else None
             objects = pickling.Objects(state.model.public, optimizer, pickled_options)
             members[_PICKLE] = pickling.dumps(objects, tensors)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.apex import amp
+from poptorch_like.apex.parallel import LARC
 from poptorch_like.cli import main
 from poptorch_like.executor.saving import SavedFile
 from poptorch_like.runtime import archive
@@ -104,6 +105,12 @@ def with_clipping_and_an_average():
     return trainer
 
 
+def inside_larc():
+    model = models.linear()
+    optimizer = LARC(poptorch.optim.SGD(model.parameters(), 0.1, 0.9, max_grad_norm=0.1))
+    return poptorch.trainingModel(model, optimizer=optimizer)
+
+
 def in_two_stages():
     model, options = dropping(), poptorch.Options().useDevices(["cpu:0", "cpu:1"])
     poptorch.BeginBlock(model.net[4], ipu_id=1)
@@ -111,7 +118,9 @@ def in_two_stages():
     return poptorch.trainingModel(model, options)
 
 
-@pytest.mark.parametrize("wrap", [with_masters, with_clipping_and_an_average, in_two_stages])
+@pytest.mark.parametrize(
+    "wrap", [with_masters, with_clipping_and_an_average, inside_larc, in_two_stages]
+)
 def test_every_kind_of_state_resumes_also_from_a_cache_hit(file, tmp_path, monkeypatch, wrap):
     monkeypatch.setenv("POPTORCH_CACHE_DIR", str(tmp_path / "cache"))
     batches = models.batches(6)
