@@ -17,6 +17,8 @@ _LEVELS = {
     "OFF": (6, logging.CRITICAL + 1),
 }
 
+_FORMAT = logging.Formatter("[%(asctime)s] [%(name)s] [%(levelname)s] %(message)s")
+
 logger = logging.getLogger("poptorch::python")
 
 _HERE = Path(__file__).parent
@@ -58,19 +60,31 @@ class _StandardStream(logging.Handler):
             self.handleError(record)
 
 
-def _configure() -> None:
-    destination = os.environ.get("POPTORCH_LOG_DEST") or "stderr"
-    handler = (
-        _StandardStream(destination)
-        if destination in ("stderr", "stdout")
-        else logging.FileHandler(destination, encoding="utf-8", delay=True)
-    )
-    handler.setFormatter(logging.Formatter("[%(asctime)s] [%(name)s] [%(levelname)s] %(message)s"))
-    logger.addHandler(handler)
-    try:
-        setLogLevel((os.environ.get("POPTORCH_LOG_LEVEL") or "WARN").upper())
-    except ValueError as error:
-        raise ValueError(f"POPTORCH_LOG_LEVEL: {error}") from None
+_applied: dict[str, str] = {}
 
 
-_configure()
+def follow_environment() -> None:
+    """Apply those of the log's variables that have changed since the last call."""
+    if destination := _changed("POPTORCH_LOG_DEST", "stderr"):
+        handler = (
+            _StandardStream(destination)
+            if destination in ("stderr", "stdout")
+            else logging.FileHandler(destination, encoding="utf-8", delay=True)
+        )
+        handler.setFormatter(_FORMAT)
+        logger.handlers = [each for each in logger.handlers if each.formatter is not _FORMAT]
+        logger.addHandler(handler)
+    if level := _changed("POPTORCH_LOG_LEVEL", "WARN"):
+        try:
+            setLogLevel(level.upper())
+        except ValueError as error:
+            raise ValueError(f"POPTORCH_LOG_LEVEL: {error}") from None
+
+
+def _changed(variable: str, default: str) -> str | None:
+    before = _applied.get(variable)
+    value = _applied[variable] = os.environ.get(variable) or default
+    return None if value == before else value
+
+
+follow_environment()

@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from poptorch_like.options import log
+
 _ALIASES = {
     "poptorch": "poptorch_like",
     "poptorch_core": "poptorch_like.poptorch_core",
@@ -37,6 +39,8 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
+        # A script may set the log's variables before its import, but after the runner's.
+        log.follow_environment()
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
 
     def _installed(self, name: str) -> ModuleSpec | None:

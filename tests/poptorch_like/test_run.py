@@ -14,7 +14,8 @@ from poptorch_like.cli import main
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
-import multiprocessing, subprocess, sys, threading
+import logging, multiprocessing, os, subprocess, sys, threading
+os.environ["POPTORCH_LOG_LEVEL"] = "ERR"
 import apex.part, neighbour, popart, poptorch, poptorch.optim, poptorch_core, torch
 from poptorch.ops import identity_loss
 from poptorch.options import ConfigFileError
@@ -29,6 +30,7 @@ def stuck():
 if __name__ == "__main__":
     import poptorch_like
     assert poptorch is poptorch_like and sys.modules["poptorch.optim"] is poptorch_like.optim
+    assert logging.getLogger("poptorch::python").level == logging.ERROR
     assert poptorch_core.Error is poptorch.Error
     print(sys.argv[1:], int(popart.RecomputationType.Pipeline), apex.part.WHO, flush=True)
     channel = poptorch.profiling.Channel("mine")
