@@ -85,10 +85,8 @@ class Anchors:
                 latest = {row: i // settings.micro_batches - dropped for i, row in enumerate(order)}
                 found[anchor.short_name] = Anchored(result, tuple(latest.values()))
             else:
-                slots[slot], rows[slot] = (
-                    Slot(Role.OUTPUT, self._types[slot], max(order) + 1),
-                    order,
-                )
+                slots[slot] = Slot(Role.OUTPUT, self._types[slot], max(order) + 1)
+                rows[slot] = order
                 found[anchor.short_name] = Anchored(result)
         return found
 
@@ -112,6 +110,9 @@ class Anchors:
         def rate(group: int) -> Value:
             return g.input(names.hyper(group, "lr"), torch.float64)
 
+        def scaled_rate(group: int) -> Value:
+            return rate(group) / scale()
+
         def shrinkage(group: int, decays: bool) -> Value:
             slot = names.hyper(group, "weight_decay")
             return 1 - rate(group) * (g.input(slot, torch.float64) if decays else 0)
@@ -119,7 +120,7 @@ class Anchors:
         found: dict[str, Callable[[], Value]] = {"finalLossScale": scale} if trained else {}
         reached = set(trained)
         for group, (update, members) in enumerate(self._plan.groups):
-            scaled = functools.partial(lambda group: rate(group) / scale(), group)
+            scaled = functools.partial(scaled_rate, group)
             shrunk = functools.partial(shrinkage, group, "weight_decay" in update.numbers)
             for name in (x for x in members if x in reached and update.rule is updates.sgd):
                 found[f"scaledLearningRate0___specific___{name}"] = scaled

@@ -125,7 +125,6 @@ class DebuggingOptions(OptionGroup):
     def _profile_dir(self) -> str | None:
         """The environment outranks `enableProfiling`."""
         engine = json_variable("POPLAR_ENGINE_OPTIONS")
-        asked = self._values.get(
-            "profile_dir", "." if is_on(engine.get("autoReport.all")) else None
-        )
-        return asked and str(engine.get("autoReport.directory", asked))
+        if not (self.exists("profile_dir") or is_on(engine.get("autoReport.all"))):
+            return None
+        return str(engine.get("autoReport.directory", self._values.get("profile_dir", ".")))

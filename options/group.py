@@ -104,11 +104,14 @@ class OptionGroup:
         listed = ", ".join(f"{name}={value!r}" for name, value in (self._values | groups).items())
         return f"{type(self).__name__}({listed})"
 
-    def _store(self, **values: Any) -> Self:
+    def _refuse_if_frozen(self) -> None:
         if self._frozen:
             raise AttributeError(
                 "These options are frozen: an executor uses them. Change a clone() and wrap again."
             )
+
+    def _store(self, **values: Any) -> Self:
+        self._refuse_if_frozen()
         if self._used and any(self._values.get(name) != value for name, value in values.items()):
             self._used.clear()
             warn(

@@ -37,7 +37,7 @@ class TensorLocationSettings(OptionGroup):
     def useOnChipStorage(self, use: bool | None = True) -> Self:
         """Keep the tensors on the chip, or off it. None leaves the choice open."""
         if use is None:
-            self._store()._values.pop("onChip", None)
+            self._values.pop("onChip", None)
             return self
         return self._store(onChip=checked("useOnChipStorage", use, bool))
 

@@ -78,7 +78,8 @@ class Options(DebuggingOptions, ParallelOptions):
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Apply a config file: one call on each line, such as `deviceIterations(4)`."""
-        config.load_file(self._store(), checked("loadFromFile", filepath, str, os.PathLike))
+        self._refuse_if_frozen()
+        config.load_file(self, checked("loadFromFile", filepath, str, os.PathLike))
         return self
 
     def from_json(self, string: str) -> Self:
@@ -249,8 +250,10 @@ class Options(DebuggingOptions, ParallelOptions):
         )
 
     def _hint_names(self) -> list[str]:
-        is_idle = self.exists("ipu_id") and self._device_names() != (f"cuda:{self.ipu_id}",)
-        return ["useIpuId"] * is_idle + super()._hint_names()
+        """`useIpuId` is a hint unless it chose a GPU."""
+        if self.exists("ipu_id") and self._device_names() != (f"cuda:{self.ipu_id}",):
+            return ["useIpuId", *super()._hint_names()]
+        return super()._hint_names()
 
     def _device_names(self) -> tuple[str, ...] | None:
         if self.exists("devices"):

@@ -6,7 +6,8 @@ from poptorch_like.control_flow import cond, for_loop
 from poptorch_like.data import AsynchronousDataAccessor
 from poptorch_like.host_ops import CPU, NameScope, ctc_beam_search_decoder, ipu_print_tensor
 from poptorch_like.ops.custom import custom_op, register_custom_op, register_custom_op_library
-from poptorch_like.ops.hints import Attribute, MultiConv, fps, nearest, nop, set_available_memory
+from poptorch_like.ops.hints import Attribute, fps, nearest, nop, set_available_memory
+from poptorch_like.ops.multi_conv import MultiConv
 from poptorch_like.ops.pieces import dynamic_slice, dynamic_update, serializedMatMul
 from poptorch_like.options.hints import TensorLocationSettings
 

@@ -56,6 +56,7 @@ class Channel:
 
     def instrument(self, obj: T, *methods: str) -> T:
         """Put a tracepoint around each of these methods of `obj`, and return `obj`."""
-        for name in methods if self._events is not None else ():
-            setattr(obj, name, self.tracepoint(name)(getattr(obj, name)))
+        if self._events is not None:
+            for name in methods:
+                setattr(obj, name, self.tracepoint(name)(getattr(obj, name)))
         return obj

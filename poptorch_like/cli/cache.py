@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise Error(f"Cannot clear {cache.folder}: {error}.") from error
         print(f"Removed {total} from {cache.folder}")
         return
-    for path, status in entries if arguments.action == "list" else ():
-        used = datetime.datetime.fromtimestamp(status.st_mtime)
-        print(f"{used:%Y-%m-%d %H:%M}  {size(status.st_size):>10}  {path.name}")
+    if arguments.action == "list":
+        for path, status in entries:
+            used = datetime.datetime.fromtimestamp(status.st_mtime)
+            print(f"{used:%Y-%m-%d %H:%M}  {size(status.st_size):>10}  {path.name}")
     print(f"{total} in {cache.folder}; the limit is {size(size_limit())}")

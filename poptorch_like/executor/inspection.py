@@ -48,11 +48,12 @@ class Inspection:
         executable, stamps = variant.executable, variant.stamps
         inputs = [executable.slots[slot].rows for slot in executable.inputs]
         outputs = [result.pieces for result in executable.results]
+        if not stamps:
+            inputs, outputs, stamps = [0] * len(inputs), [0] * len(outputs), (0.0,) * len(_EVENTS)
+        pieces = (inputs, inputs, outputs, outputs)
         return {
-            event: [
-                [stamps[i]] * count if stamps else [] for count in (outputs if i > 1 else inputs)
-            ]
-            for i, event in enumerate(_EVENTS)
+            event: [[stamp] * count for count in counts]
+            for event, stamp, counts in zip(_EVENTS, stamps, pieces, strict=True)
         }
 
     def getHostIpuLatency(self) -> Latency:

@@ -107,3 +107,8 @@ def test_hints_are_checked_recorded_and_change_no_result(monkeypatch):
 def test_a_wrong_precision_value_is_a_value_error(setter):
     with pytest.raises(ValueError, match=setter):
         getattr(Options().Precision, setter)("wrong")
+
+
+def test_location_excludes_can_be_extended():
+    options = Options().sourceLocationExcludes(["a"]).appendToLocationExcludes("b", "c")
+    assert options._resolved(False)._settings(False).source_excludes == ("a", "b", "c")

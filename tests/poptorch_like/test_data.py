@@ -150,3 +150,15 @@ def test_shuffled_shares_shift_on_alternate_epochs_and_streams_are_refused():
         assert_close(list(loader), [torch.randperm(11, generator=generator)[start : start + 4]])
     with pytest.raises(AssertionError, match="auto_distributed_partitioning"):
         poptorch.DataLoader(options, Stream())
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader")
+def test_several_workers_on_a_stream_are_warned_of_unless_they_are_set_up(caplog):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    poptorch.DataLoader(poptorch.Options(), Stream(), num_workers=2, worker_init_fn=abs)
+    assert not caplog.text
+    poptorch.DataLoader(poptorch.Options(), Stream(), num_workers=2)
+    assert "duplicates" in caplog.text
