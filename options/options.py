@@ -10,7 +10,12 @@ import torch
 
 from poptorch_like.options import config
 from poptorch_like.options.debugging import DebuggingOptions, json_variable
-from poptorch_like.options.enums import ConnectionType, OutputMode, SyncPattern
+from poptorch_like.options.enums import (
+    ConnectionType,
+    MeanReductionStrategy,
+    OutputMode,
+    SyncPattern,
+)
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import checked, hint, positive, require
 from poptorch_like.options.hints import JitOptions, PopartOptions, TensorLocationOptions
@@ -197,9 +202,16 @@ class Options(DebuggingOptions, ParallelOptions):
         """Norms are always computed in the stable way."""
         return self._store(stable_norm=checked("enableStableNorm", enabled, bool))
 
-    def _resolved(self, training: bool) -> Self:
-        """A frozen copy whose output mode and name are the wrapper's defaults, unless chosen."""
+    def _resolved(self, training: bool, running_mean: bool = False) -> Self:
+        """A frozen copy whose output mode and name are the wrapper's defaults, unless chosen.
+
+        An optimizer may force a `running_mean`.
+        """
         twin = self.clone()
+        if running_mean:
+            twin.Training.setMeanAccumulationAndReplicationReductionStrategy(
+                MeanReductionStrategy.Running
+            )
         if twin.defaultOutputMode():
             twin.outputMode(OutputMode.Final if training else OutputMode.All)
         if not twin.exists("model_name"):

@@ -77,6 +77,11 @@ class LinkedOptimizer(UpdateExtras):
         own = own_scaler(self.optimizer)
         refuse_two_scalers(automatic, own.rule if own else None)
 
+    def forces_running_mean(self) -> bool:
+        """PopTorch's rule: half accumulators do, unless they are SGD's velocity too."""
+        is_combined = vars(self.optimizer).get("use_combined_accum", False)
+        return _has_half_accumulators(self.optimizer) and not is_combined
+
     def _outdate(self) -> None:
         self._watch = None
 
