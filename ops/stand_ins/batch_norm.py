@@ -1,5 +1,6 @@
-"""Batch norm with `momentum=None`, which torch computes by reading its counter into Python."""
+"""Batch norm, where its operator does not say all."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,10 @@ from poptorch_like.ops.registry import stands_in_for
 
 
 class CumulativeMomentum(float):
-    """Set as a layer's `momentum` while it is traced, so that the counter stays in the graph."""
+    """Set as a layer's `momentum` while it is traced, so that the counter stays in the graph.
+
+    With `momentum=None`, torch reads the counter into Python.
+    """
 
     layer: torch.nn.Module
 
@@ -40,3 +44,12 @@ def batch_norm(
     for kept, new in zip((running_mean, running_var), seen, strict=True):
         kept.data.add_((new - kept) / momentum.layer.get_buffer("num_batches_tracked"))
     return y
+
+
+@stands_in_for(torch.native_batch_norm, torch._native_batch_norm_legit)
+def native_batch_norm(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The gradient uses float32 statistics, but the caller gets them in the parameters' dtype."""
+    y, *statistics = function(*args, **kwargs)
+    given = (x.dtype for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+    dtype = functools.reduce(torch.promote_types, given)
+    return y, *(each.to(dtype) for each in statistics)

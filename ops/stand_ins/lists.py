@@ -20,9 +20,10 @@ def _stacked(data: Any) -> Tensor:
     return torch.stack([*map(_stacked, data)]) if _has_tensors(data) else torch.tensor(data)
 
 
-@stands_in_for(torch.tensor, torch.as_tensor, Tensor.new_tensor)
+@stands_in_for(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 def from_scalars(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor([a, b])` would read `a` and `b` into Python."""
+    args += (kwargs.pop("data"),) if "data" in kwargs else ()
     if not any(map(_has_tensors, args)):
         return function(*args, **kwargs)
     stacked = [_stacked(arg).detach() if _has_tensors(arg) else arg for arg in args]

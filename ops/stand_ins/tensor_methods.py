@@ -22,6 +22,19 @@ def ipu(_function: Callable[..., Any], tensor: Tensor, *_args: Any, **_kwargs: A
     return tensor
 
 
+@stands_in_for(Tensor.data_ptr)
+def data_ptr(_function: Callable[..., Any], tensor: Tensor) -> int:
+    """Models compare these to see if two tensors are one. Without data they would all be 0."""
+    return (tensor.untyped_storage()._cdata << 40) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+@stands_in_for(Tensor.__deepcopy__)
+def deep_copy(function: Callable[..., Any], tensor: Tensor, memo: dict[int, Any]) -> Any:
+    if not tensor.is_leaf:
+        return function(tensor, memo)  # torch refuses it.
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 @stands_in_for(Tensor.numpy, Tensor.__array__)
 def to_numpy(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     trace = context.running()
