@@ -1,5 +1,6 @@
 """Why an operator has neither a rule nor a decomposition."""
 
+import functools
 import re
 from typing import Any
 
@@ -12,6 +13,7 @@ _REASONS = {
 }
 
 
+@functools.cache
 def why_missing(op: Any) -> str | None:
     """The reason, for an operator that is left out on purpose."""
     name = op.overloadpacket.__name__ if op.namespace in ("aten", "prims") else ""

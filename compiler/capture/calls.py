@@ -18,7 +18,7 @@ from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
 from poptorch_like.compiler.capture.weights import Weights
 from poptorch_like.ops.marks import LOSS_FUNCTIONS
 from poptorch_like.ops.registry import STAND_INS
-from poptorch_like.options.errors import SourceLine
+from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.settings import Settings
 
 
@@ -29,7 +29,7 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.recorder, self.weights, self.settings = recorder, weights, settings
         self.marks: list[LossMark] = []
-        self._views = MovingViews(recorder, weights.twin)
+        self._views = MovingViews(recorder, weights)
         self._precision = TracedScope(settings.precision, weights.is_weight)
         weights.undo.enter_context(self._precision.installed())
 
@@ -59,6 +59,12 @@ class Calls(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            raise Error(
+                f"Cannot compile torch's higher-order operator {function.name()}.",
+                self.source(),
+                "Use poptorch.cond, poptorch.for_loop or scaled_dot_product_attention instead.",
+            )
         # A real tensor must not reach autograd, which would write to its history or its `grad`.
         args, keywords = map_tensors(self.weights.twin, (args, kwargs or {}))
         if "device" in keywords:

@@ -1,6 +1,7 @@
 """Traces one micro-batch of a model: forward, and backward if it trains."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,8 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
     If `lookup` knows the executable, the trace may lack its backward pass.
     """
     paths = {id(module): path for path, module in subject.root.named_modules()}
-    recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(Origins(paths, settings))
+    origins = Origins(paths, settings)
+    recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(origins)
     recorder.keeps_tensors = bool(settings.anchors)
     with clean_slate(), contextlib.ExitStack() as undo:
         trained = (subject.weights[name] for name in subject.trained)
@@ -82,10 +84,17 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
         try:
             with _recording(calls), effects.collected():
                 structure, outputs, named = _run(subject, inputs, calls, effects, lookup)
-        except Exception:
+        except Exception as error:
             # The shapes that a missing op left behind were a guess, and may be the cause.
             if recorder.missing:
                 raise recorder.refusal() from None
+            if re.search("its data is not allocated|Cannot access data pointer", str(error)):
+                raise Error(
+                    "This reads a tensor's memory, which a trace does not have.",
+                    origins.line_of(error),
+                    "Compute with torch operators: torch.stack([a, b]) for torch.Tensor([a, b]), "
+                    "say. poptorch.CPU runs other Python on real values.",
+                ) from None
             raise
         frozen = snapshot.frozen_by(recorder)
     trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())

@@ -10,11 +10,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from poptorch_like.compiler.capture import internals
+from poptorch_like.compiler.capture.masks import FixedMasks
 from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
+from poptorch_like.compiler.capture.weights import Weights
 from poptorch_like.ops.registry import STAND_INS, aten
 from poptorch_like.options.errors import Error
 
@@ -34,14 +37,16 @@ class _Window:
 
 
 class MovingViews:
-    def __init__(self, recorder: Recorder, twin: Callable[[Tensor], Tensor]) -> None:
-        self._recorder, self._twin = recorder, twin
+    def __init__(self, recorder: Recorder, weights: Weights) -> None:
+        self._recorder, self._twin = recorder, weights.twin
+        self._masks = FixedMasks(recorder, weights)
         self._windows: list[_Window] = []
         self._settled = 0
         self.stand_ins: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._subscript),
             **dict.fromkeys((Tensor.narrow, torch.narrow), self._narrow),
             **dict.fromkeys((Tensor.select, torch.select), self._select),
+            **dict.fromkeys((Tensor.masked_select, torch.masked_select), self._masks.masked_select),
         }
 
     def settle(self) -> None:
@@ -64,7 +69,7 @@ class MovingViews:
     def _subscript(self, function: Callable[..., Any], x: Tensor, key: Any, *value: Any) -> Any:
         parts = list(key) if isinstance(key, tuple) else [key]
         widths = [_axes_taken(part) for part in parts]
-        axis, base = 0, x
+        axis, base, selections = 0, x, {}
         for i, part in enumerate(parts):
             if part is Ellipsis:
                 axis = x.dim() - sum(widths[i:])
@@ -73,9 +78,12 @@ class MovingViews:
                 parts[i] = slice(None)
             elif widths[i] and self._varies(part) and part.dim() == 0:
                 x, parts[i] = self._window(x, axis, part.reshape(1)), 0
+            elif not value and (places := self._masks.places(part, x.shape[axis:])):
+                selections[i] = places
             axis += widths[i]
-        call = STAND_INS.get(function, operator.call)
-        return call(function, x, key if x is base else tuple(parts), *value)
+        if selections or x is not base:
+            key = tuple(each for i, part in enumerate(parts) for each in selections.get(i, [part]))
+        return STAND_INS.get(function, operator.call)(function, x, key, *value)
 
     def _narrow(
         self, function: Callable[..., Any], input: Tensor, dim: int, start: Any, length: Any
@@ -154,5 +162,7 @@ def _spelling(node: fx.Node, depth: int) -> str:
 def _axes_taken(part: Any) -> int:
     if part is None or part is Ellipsis or isinstance(part, bool):
         return 0
+    if isinstance(part, np.ndarray) and part.dtype == bool:
+        return part.ndim
     is_mask = isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8)
     return part.dim() if is_mask else 1

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Mapping
 from types import FrameType
 
@@ -77,6 +78,13 @@ class Origins:
                 source = SourceLine(code.co_filename, frame.f_lineno, code.co_qualname)
             frame = frame.f_back
         return source, module
+
+    def line_of(self, error: BaseException) -> SourceLine | None:
+        """The user's line at which `error` was raised."""
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if self._is_users(frame.f_code.co_filename):
+                return SourceLine(frame.f_code.co_filename, line, frame.f_code.co_qualname)
+        return None
 
     def _is_users(self, file: str) -> bool:
         return not file.startswith(_LIBRARIES) and not any(part in file for part in self._excludes)

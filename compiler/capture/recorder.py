@@ -17,9 +17,13 @@ from poptorch_like.compiler.capture.memory import Memory
 from poptorch_like.compiler.capture.origins import Origins
 from poptorch_like.compiler.capture.shapes import Shapes
 from poptorch_like.ops.ir import Origin, TensorType
+from poptorch_like.ops.left_out import why_missing
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
+from poptorch_like.options.log import warn
 
+TRACE_SEED = 2**63
+"""What torch's generator is seeded with for a trace. No model would pick it."""
 # Writes its running statistics although its schema does not say so.
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
 
@@ -106,6 +110,7 @@ class Recorder(internals.DispatchMode):
                 )
             return tensor
         if id(tensor) not in self._twins:
+            self.require_dense(tensor)
             with internals.real_tensors():
                 value = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             fake = internals.fake_like(self.fakes, value.dtype, value.shape)
@@ -115,6 +120,16 @@ class Recorder(internals.DispatchMode):
                 self._track(fake, node)
             self._twins[id(tensor)] = (tensor, fake)
         return self._twins[id(tensor)][1]
+
+    def require_dense(self, real: Tensor) -> None:
+        with internals.no_function_modes():
+            is_dense = real.layout == torch.strided and not (real.is_nested or real.is_quantized)
+        if not is_dense:
+            raise Error(
+                "The model uses a sparse, nested or quantized tensor, and those are left out.",
+                self.origin().source,
+                "Convert it with to_dense() or dequantize(), or pass a graph as a list of edges.",
+            )
 
     def knows(self, real: Tensor) -> bool:
         return id(real) in self._twins
@@ -127,14 +142,16 @@ class Recorder(internals.DispatchMode):
     def origin(self) -> Origin:
         return self.origins.here() if self.origins else Origin()
 
-    def constant_value(self, node: fx.Node) -> Any:
-        """Compute a node that only constants lead to."""
+    def constant_value(self, node: fx.Node, given: Mapping[fx.Node, Tensor] | None = None) -> Any:
+        """Compute a node that only constants and the `given` placeholders lead to."""
         values = self._values
         with internals.real_tensors():
             for step in sorted(ancestors([node]) - values.keys()):
                 args = map_tensors(values.__getitem__, step.args, fx.Node)
                 if step.op == "get_attr":
                     result = step.meta["value"]
+                elif given and step in given:
+                    result = given[step].detach().cpu()
                 elif step.target is operator.getitem:
                     result = args[0][args[1]]
                 else:
@@ -174,6 +191,8 @@ class Recorder(internals.DispatchMode):
             return self._write_through(op, named) if writes else self._call(op, named)
 
     def _call(self, op: Any, named: dict[str, Any]) -> Any:
+        if why_missing(op) and not any(self.node(x).meta["varies"] for x in tensors_in(named)):
+            return self._call_on_values(op, named)
         try:
             result = self._shapes.run(op, named)
         except internals.NeedsValues:
@@ -263,6 +282,9 @@ class Recorder(internals.DispatchMode):
         if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_quantized:
             self._note_missing(node.target, "complex, sparse and quantized tensors are left out")
             raise self.refusal()
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            self._note_missing(node.target, "floats of eight bits are left out")
+            raise self.refusal()
         self.memory.track(tensor, node)
         if self.keeps_tensors:
             self.tensors.append(tensor)
@@ -283,9 +305,7 @@ class Recorder(internals.DispatchMode):
         varies = any(source.meta["varies"] for source in node.all_input_nodes)
         node.meta.update(type=kind, origin=self._origin, varies=varies)
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            # Taken from torch's generator, which a checkpoint rewinds to draw the same again.
-            with internals.real_tensors():
-                node.meta.update(draw=int(torch.randint(2**32, ())), varies=True)
+            node.meta.update(draw=_next_draw(), varies=True)
         return node
 
     def _note_missing(self, op: Any, reason: str) -> None:
@@ -296,9 +316,22 @@ class Recorder(internals.DispatchMode):
         return UnsupportedOpError(list(self.missing.values()))
 
 
+def _next_draw() -> int:
+    """Taken from torch's generator, which a checkpoint rewinds to draw the same again."""
+    if torch.initial_seed() != TRACE_SEED:
+        warn(
+            "forward seeds torch's generator, but a compiled model draws new random numbers on "
+            "every call all the same. Keep fixed noise in a buffer, or use Options.randomSeed."
+        )
+    with internals.real_tensors():
+        return int(torch.randint(2**32, ()))
+
+
 def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results] * (results is not None)
 
 
 def _compact(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

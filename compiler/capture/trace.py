@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from poptorch_like.compiler.capture.quiet import no_fetching
-from poptorch_like.compiler.capture.recorder import Recorder, ancestors, map_tensors
+from poptorch_like.compiler.capture.recorder import TRACE_SEED, Recorder, ancestors, map_tensors
 from poptorch_like.ops.ir import TensorType
 
 TRACING = threading.RLock()
@@ -43,7 +43,7 @@ def clean_slate() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
     ):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(TRACE_SEED)
         yield
 
 

@@ -13,7 +13,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import internals
 from poptorch_like.compiler.capture.borrow import REGISTRIES, borrow, own_places
 from poptorch_like.compiler.capture.memory import Layout
-from poptorch_like.compiler.capture.recorder import Recorder
+from poptorch_like.compiler.capture.recorder import Recorder, ancestors
 from poptorch_like.compiler.capture.surroundings import Surroundings
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
@@ -69,6 +69,7 @@ class Weights:
             return self._recorder.twin(tensor)
         if internals.is_wrapper(tensor):
             return tensor
+        self._recorder.require_dense(tensor)
         with internals.no_function_modes():
             if id(tensor) not in self._plain and (owner := self._owner_of(tensor)) is not None:
                 self._reach(owner)
@@ -83,6 +84,19 @@ class Weights:
     def is_weight(self, fake: Tensor) -> bool:
         """Whether a traced tensor is a parameter or a buffer, or a view of one."""
         return id(fake) in self._names or id(fake._base) in self._names
+
+    def value_from_buffers(self, tensor: Tensor) -> Tensor | None:
+        """The tensor's real value in this call, if only constants and buffers lead to it."""
+        node = self._recorder.node(tensor)
+        buffers = {
+            self._first[name]: real
+            for name, real in self._real.items()
+            if not isinstance(real, nn.Parameter)
+        }
+        for step in ancestors([node]):
+            if "draw" in step.meta or (step.op == "placeholder" and step not in buffers):
+                return None
+        return self._recorder.constant_value(node, buffers)
 
     def gradient(self, name: str) -> Tensor | None:
         own = self._fakes[name].grad
@@ -104,6 +118,7 @@ class Weights:
         return {name: node for name, node in nodes.items() if node is not self._first[name]}
 
     def _add(self, name: str, real: Tensor) -> None:
+        self._recorder.require_dense(real)
         self.kinds[name] = TensorType.of(real)
         fake = self._recorder.placeholder(names.weight(name), self.kinds[name], real)
         self._real[name], self._fakes[name], self._names[id(fake)] = real, fake, name
