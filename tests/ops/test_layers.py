@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
+import poptorch_like as poptorch
 from tests.oracle import Loss, assert_trains_as_eager
 from tests.sweep.compare import Status
 from tests.sweep.modules import MODULES, run_module
@@ -26,6 +28,15 @@ def test_embedding_options(layer, options):
     shape = (4, 2, 3) if layer is nn.Embedding else (4, 3)
     batches = [(torch.randint(7, (4, 2)), torch.randn(shape)) for _ in range(3)]
     assert_trains_as_eager(model, batches)
+
+
+def test_a_bag_scales_gradients_by_frequency_as_an_embedding_does():
+    """torch's own CPU kernel is no oracle here: it gives row 1 the count of row 0."""
+    model = Loss(nn.EmbeddingBag(2, 1, mode="sum", scale_grad_by_freq=True), nn.L1Loss())
+    nn.init.ones_(model.net.weight)
+    trainer = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1))
+    trainer(torch.tensor([[0, 0, 0, 1]]), torch.zeros(1, 1))
+    assert_close(model.net.weight.detach(), torch.zeros(2, 1))
 
 
 def test_repeated_indices_lose_no_update():

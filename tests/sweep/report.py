@@ -24,6 +24,8 @@ Where results differ from eager on purpose:
 - Random operators follow torch's distributions but draw other numbers. `Options.randomSeed` seeds
   them, and a `generator=` argument is refused.
 - `empty` and its relatives give zeros.
+- `embedding_bag` with `scale_grad_by_freq` divides by each index's own count, as `embedding` does.
+  torch's CPU kernel takes the count of another index.
 - `signbit` and `copysign` take every NaN for positive, and `where` may turn -0.0 into 0.0.
 """
 

@@ -220,6 +220,13 @@ def test_a_python_draw_warns_and_is_taken_back(source):
     assert result.item() == source.random()
 
 
+def test_a_seed_in_forward_warns():
+    with pytest.warns(UserWarning, match="seeds torch's generator"):
+        poptorch.inferenceModel(lambda x: (torch.manual_seed(0), x + torch.rand(1))[1])(
+            torch.ones(1)
+        )
+
+
 def test_torchs_own_draws_do_not_warn_or_move_its_generator():
     before = torch.get_rng_state()
     with warnings.catch_warnings(action="error"):
