@@ -151,7 +151,8 @@ class Product(Statement):
         batches = [loop for loop in loops if loop.weight >= depth * panels * rows]
         self.loads = [self.loads[0]._replace(in_step=False)]
         self.loads.append(Access(right, index.shares(batches, right.numel), in_step=False))
-        self.cycles = self.size * lanes / 14
+        # Fewer than four rows wait for the right matrix to arrive.
+        self.cycles = self.size * lanes / 14 * max(4 / rows, 1)
         # Each further task reads the right matrix again, and may end in a part-filled tile.
         self.cycles_per_task = 200 + depth * panels * 3 / batch
 

@@ -13,14 +13,27 @@
 /* One panel's block stays in the first cache, and a block of rows in the second. */
 #define DEPTH_BLOCK (5120 / LANES)
 #define ROW_BLOCK (16 * TILE)
+#define GROUP 8
+/* Floats between the columns of a left matrix from which it is worth copying. */
+#define COLLIDING 192
 
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
+/* A block of the left matrix, whose element (i, k) is at[rows[i] + depth[k]]. */
 typedef struct {
-    const long *depth_offsets;
-    long depth, depth_step, columns;
+    const float *at;
+    long rows[ROW_BLOCK], depth[DEPTH_BLOCK], height, width;
+} Left;
+
+/* What a block is multiplied by, and where that goes. */
+typedef struct {
+    const float *right;
+    float *result;
+    long step, columns, lanes;
     int adds;
-} Block;
+    const char *ahead; /* The next panel, which is fetched `pace` bytes at a time meanwhile. */
+    long pace;
+} Panel;
 
 static long smaller(long a, long b) { return a < b ? a : b; }
 
@@ -44,26 +57,56 @@ static void list_offsets(const Walk *walk, long first, long count, long *offsets
     }
 }
 
-#define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < height; r++)
+/* For the last panel, which may be part-filled. */
+__attribute__((noinline)) static void store_lanes(const float *sums, int height, const Panel *panel,
+                                                  float *restrict result) {
+    const long lanes = panel->lanes;
+    for (int r = 0; r < height; r++, result += panel->columns, sums += LANES)
+        if (panel->adds) for (long j = 0; j < lanes; j++) result[j] += sums[j];
+        else __builtin_memcpy(result, sums, lanes * sizeof(float));
+}
 
-INLINE void tile(const int height, const Block *block, const float *left, const long *rows,
-                 const float *right, float *result, long lanes) {
+#define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < height; r++)
+/* Without this, compilers mix the unrolled steps and run out of registers. */
+#if defined(__x86_64__)
+#define IN_ORDER(a, b) __asm__ volatile("" : "+v"(a), "+v"(b) :: "memory")
+#else
+#define IN_ORDER(a, b)
+#endif
+/* Adds the panel's next row into the sums from `base` on. */
+#define STEP(base, position) { \
+    const Vector first = *(const Vector *)right, second = *(const Vector *)(right + WIDTH); \
+    const long offset = position; \
+    EACH_ROW { \
+        const float x = row[r][offset]; \
+        low[base + r] += first * x, high[base + r] += second * x; \
+        IN_ORDER(low[base + r], high[base + r]); \
+    } \
+    right += step; \
+}
+
+INLINE void tile(const int height, const Left *left, long top, Panel *panel) {
+    /* A low tile takes turns between two sets of sums, or it would wait for each addition. */
+    const int spare = 2 * height <= TILE ? height : 0;
+    const float *row[TILE], *right = panel->right;
+    const long step = panel->step, columns = panel->columns, pace = panel->pace;
+    const long *k = left->depth, *end = k + left->width;
+    const char *ahead = panel->ahead;
     Vector low[TILE], high[TILE];
-    const float *row[TILE];
-    EACH_ROW low[r] = high[r] = (Vector){0}, row[r] = left + rows[r];
-    const long step = block->depth_step, columns = block->columns;
-    const long *k = block->depth_offsets, *end = k + block->depth;
-    do {
-        const Vector first = *(const Vector *)right, second = *(const Vector *)(right + WIDTH);
-        const long offset = *k;
-        EACH_ROW {
-            const float x = row[r][offset];
-            low[r] += first * x, high[r] += second * x;
-        }
-        right += step;
-    } while (++k < end);
-    if (lanes == LANES) {
-        const int adds = block->adds;
+    EACH_ROW {
+        low[r] = high[r] = low[spare + r] = high[spare + r] = (Vector){0};
+        row[r] = left->at + left->rows[top + r];
+    }
+    for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
+        __builtin_prefetch(ahead, 0, 2);
+        STEP(0, k[0]) STEP(spare, k[1]) STEP(0, k[2]) STEP(spare, k[3])
+    }
+    for (; k < end; k++) STEP(0, *k)
+    if (spare) EACH_ROW low[r] += low[spare + r], high[r] += high[spare + r];
+    panel->ahead = ahead;
+    float *result = panel->result + top * columns;
+    if (panel->lanes == LANES) {
+        const int adds = panel->adds;
         EACH_ROW {
             Vector *out = (Vector *)(result + r * columns);
             if (adds) low[r] += out[0], high[r] += out[1];
@@ -73,47 +116,64 @@ INLINE void tile(const int height, const Block *block, const float *left, const 
     }
     Vector sums[TILE][2];
     EACH_ROW sums[r][0] = low[r], sums[r][1] = high[r];
-    for (int r = 0; r < height; r++, result += columns)
-        for (long j = 0; j < lanes; j++)
-            result[j] = ((const float *)sums[r])[j] + (block->adds ? result[j] : 0);
+    store_lanes((const float *)sums, height, panel, result);
 }
 
-/* Fewer than four rows cannot keep the multipliers busy, so eight go as 4 + 4. */
-static int next_height(long count) {
-    if (count >= TILE && count != 8 && count != 9) return TILE;
-    return count >= 4 ? 4 : count >= 2 ? 2 : 1;
-}
-
-static void panel(const Block *block, const float *left, const long *rows, long count,
-                  const float *right, float *result, long lanes) {
-    while (count > 0) {
-        const int height = next_height(count);
-        if (height == 6) tile(6, block, left, rows, right, result, lanes);
-        else if (height == 4) tile(4, block, left, rows, right, result, lanes);
-        else if (height == 2) tile(2, block, left, rows, right, result, lanes);
-        else tile(1, block, left, rows, right, result, lanes);
-        count -= height, rows += height, result += height * block->columns;
+/* Tiles of five or six rows keep the multipliers busy, so sixteen rows go as 6 + 5 + 5. */
+static void multiply_block(const Left *left, Panel *panel) {
+    for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
+        const unsigned tiles = (rest + TILE - 1) / TILE;
+        if (rest > 5 * tiles) tile(6, left, top, panel), top += 6;
+        else if (rest > 4 * tiles) tile(5, left, top, panel), top += 5;
+        else if (rest >= 4) tile(4, left, top, panel), top += 4;
+        else if (rest >= 2) tile(2, left, top, panel), top += 2;
+        else tile(1, left, top, panel), top += 1;
     }
 }
 
-static long even_block(long total, long most) {
+/* A transposed matrix has each step of a tile on another cache line, and those collide. The copy
+   has each group of eight rows in one run. */
+static void pack(Left *left, float *copy) {
+    const long width = left->width, whole = left->height / GROUP * GROUP;
+    for (long k = 0; k < width; k++) {
+        const float *from = left->at + left->rows[0] + left->depth[k];
+        for (long i = 0; i < whole; i += GROUP)
+            __builtin_memcpy(copy + i * (width + 2) + k * GROUP, from + i, sizeof(float[GROUP]));
+        for (long i = whole; i < left->height; i++)
+            copy[whole * (width + 2) + k * GROUP + i - whole] = from[i];
+        left->depth[k] = k * GROUP;
+    }
+    for (long i = 0; i < left->height; i++) left->rows[i] = i / GROUP * GROUP * (width + 2) + i % GROUP;
+    left->at = copy;
+}
+
+/* The size of nearly equal blocks, a multiple of `unit`. */
+static long even_block(long total, long most, long unit) {
     const long blocks = (total + most - 1) / most;
-    return (total + blocks - 1) / blocks;
+    return (total + blocks * unit - 1) / (blocks * unit) * unit;
 }
 
-void multiply(const Product *shape, const float *left, const float *right, float *result) {
-    long rows[ROW_BLOCK], depth[DEPTH_BLOCK];
-    const long columns = shape->columns, deep = even_block(shape->depth.count, DEPTH_BLOCK);
-    const long tall = (even_block(shape->rows.count, ROW_BLOCK) + TILE - 1) / TILE * TILE;
-    for (long k = 0; k < shape->depth.count; k += deep) {
-        const Block block = {depth, smaller(deep, shape->depth.count - k), shape->depth_step, columns, k > 0};
-        list_offsets(&shape->depth, k, block.depth, depth);
-        for (long i = 0; i < shape->rows.count; i += tall) {
-            const long count = smaller(tall, shape->rows.count - i);
-            list_offsets(&shape->rows, i, count, rows);
-            const float *part = right + k * shape->depth_step;
-            for (long j = 0; j < columns; j += LANES, part += shape->panel_step)
-                panel(&block, left, rows, count, part, result + i * columns + j, smaller(LANES, columns - j));
+void multiply(const Product *shape, const float *source, const float *right, float *result) {
+    const long rows = shape->rows.count, depth = shape->depth.count, columns = shape->columns;
+    const long tall = even_block(rows, ROW_BLOCK, TILE), deep = even_block(depth, DEPTH_BLOCK, 4);
+    const int is_turned = shape->rows.rank == 1 && shape->rows.dims[0].step == 1;
+    const int packs = is_turned && shape->depth.dims[0].step >= COLLIDING && columns >= 4 * LANES;
+    _Alignas(64) float copy[packs ? ROW_BLOCK * (DEPTH_BLOCK + 2) : 1];
+    Left left;
+    Panel panel = {.step = shape->depth_step, .columns = columns};
+    /* The tiles of a block share the fetching, at most a cache line for four steps. */
+    panel.pace = smaller(64, sizeof(float[4][LANES]) * TILE / tall + 1);
+    for (long k = 0; k < depth; k += deep)
+        for (long i = 0; i < rows; i += tall) {
+            left.at = source, left.height = smaller(tall, rows - i), left.width = smaller(deep, depth - k);
+            list_offsets(&shape->rows, i, left.height, left.rows);
+            if (i == 0 || packs) list_offsets(&shape->depth, k, left.width, left.depth);
+            if (packs) pack(&left, copy);
+            panel.right = right + k * panel.step, panel.adds = k > 0;
+            for (long j = 0; j < columns; j += LANES, panel.right += shape->panel_step) {
+                panel.result = result + i * columns + j, panel.lanes = smaller(LANES, columns - j);
+                panel.ahead = (const char *)(panel.right + shape->panel_step);
+                multiply_block(&left, &panel);
+            }
         }
-    }
 }
