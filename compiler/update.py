@@ -195,7 +195,8 @@ class _Update:
             state[names.MASTER] = new
         for key, value in state.items():
             self._commit(names.moment(name, key), value, self._applies)
-        rounded = self._rounded(name, new)
+        # FusedAdam keeps its own master, under this key.
+        rounded = self._rounded(name, new, name in self._plan.masters or "master_weight" in state)
         self._stepped[name] = new if name in self._plan.masters else rounded
         if name not in self._written:
             self._commit(names.weight(name), rounded, self._applies)
@@ -220,7 +221,9 @@ class _Update:
         weight = self._stepped[name] if name in self._stepped else self._precise(name)
         if weight.numel:
             old = g.input(slot, torch.float32, weight.shape)
-            self._commit(slot, old * keep + g.cast(weight, torch.float32) * take, self._applies)
+            new = g.cast(weight, torch.float32)
+            # Blending would let a constant drift, and turn an infinite one into NaN.
+            self._commit(slot, g.where(old.eq(new), old, old * keep + new * take), self._applies)
 
     def finish(self, draws: bool) -> Graph:
         g = self._g
@@ -248,9 +251,9 @@ class _Update:
             return self._g.input(names.moment(name, names.MASTER), torch.float32, shape)
         return self._g.cast(self._stored(name), compute_type(dtype))
 
-    def _rounded(self, name: str, value: Value) -> Value:
+    def _rounded(self, name: str, value: Value, has_master: bool) -> Value:
         dtype = self._weights[name].dtype
-        loses_bits = dtype in HALF_TYPES and name not in self._plan.masters
+        loses_bits = dtype in HALF_TYPES and not has_master
         if not (loses_bits and self._settings.precision.stochastic_rounding):
             return self._g.cast(value, dtype)
         self._rounds_at_random = True
