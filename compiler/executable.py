@@ -17,6 +17,8 @@ HOST = -1
 """As a slot's device: it waits in the host's memory, and visits a device for each task."""
 EXCHANGE = "exchange"
 """The host step that reduces the gradients over all processes."""
+PREPARE, PREPARED = "prepare", "prepared/"
+"""The tuned program that works on weights alone, and how the names of its outputs start."""
 PROCESS = "process"
 """The slot that holds this process's number."""
 
@@ -31,6 +33,8 @@ class Role(enum.Enum):
     """A float64 number that the host sets and the programs read."""
     PRIVATE = "executor state"
     """Lasts between calls and belongs to the executor: the random state, a replica's buffers."""
+    PREPARED = "prepared weights"
+    """Follows from weights alone. Only tuning adds such slots."""
     INPUT = "inputs"
     OUTPUT = "outputs"
     SCRATCH = "scratch"
@@ -170,3 +174,5 @@ class Tuned:
     """The generated kernels that `model` calls."""
     profile: str = ""
     """Where a session writes its profile: the start of the file's path."""
+    spins: bool = False
+    """Whether its threads stay awake for a moment after a run, since no other session follows."""

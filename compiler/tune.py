@@ -1,17 +1,19 @@
 """The order of the tuning passes, with generated kernels and without."""
 
 import functools
+import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from poptorch_like.compiler import kernels
-from poptorch_like.compiler.executable import Tuned
+from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.serialize import to_onnx
-from poptorch_like.compiler.tuning import cuda, legalize, products, sums, writes
+from poptorch_like.compiler.tuning import cuda, legalize, preparation, products, sums, writes
 from poptorch_like.compiler.tuning.fusible import fusible_form
+from poptorch_like.compiler.tuning.panels import Target
 from poptorch_like.compiler.tuning.passes import quick_collections
 from poptorch_like.ops.ir import Graph, Node, TensorType, Value
 from poptorch_like.options.errors import Error
@@ -21,15 +23,31 @@ _WORTH_FUSING = 200_000
 """Arithmetic operations in a step, a node counting as 1000, below which no compiler is started."""
 
 
-def tune(programs: Mapping[str, Graph], provider: str, threads: int) -> dict[str, Tuned]:
-    """Make the programs ready to run. `provider` is `"cpu"` or `"cuda"`."""
+def tune_executable(
+    executable: Executable, training: bool, provider: str, threads: int
+) -> dict[str, Tuned]:
+    """Training prepares no weights, not even frozen ones: it has no memory to spare."""
+    still = () if training else preparation.still_weights(executable)
+    return tune(executable.programs, provider, threads, still)
+
+
+def tune(
+    programs: Mapping[str, Graph], provider: str, threads: int, still: Collection[str] = ()
+) -> dict[str, Tuned]:
+    """Make the programs ready to run. `provider` is `"cpu"` or `"cuda"`.
+
+    Work on the `still` weights alone may move to a further program, `PREPARE`.
+    """
     if provider == "cuda":
         return {name: _tuned(name, cuda.launchable_form(g), None) for name, g in programs.items()}
     if wants_kernels(programs):
         try:
             lanes = toolchain.find().lanes
             with quick_collections(programs.values()):
-                ready = {name: fusible_form(graph, lanes) for name, graph in programs.items()}
+                target = Target(lanes, threads, still)
+                ready = {name: fusible_form(graph, target) for name, graph in programs.items()}
+                ready = preparation.split_off(ready, still)
+                ready = {k: writes.own_outputs(g, copy_state=True) for k, g in ready.items()}
                 fused, library = kernels.fuse(ready, threads)
             return {name: _tuned(name, graph, library) for name, graph in fused.items()}
         except toolchain.CompilerError as error:
@@ -56,6 +74,8 @@ def wants_kernels(programs: Mapping[str, Graph]) -> bool:
 
 
 def _steps_per_element(node: Node) -> int:
+    if node.op == "Conv":
+        return 2 * math.prod(node.inputs[1].shape[1:])
     return 2 * node.inputs[0].shape[-1] if node.op == "MatMul" else 1
 
 

@@ -25,8 +25,11 @@ def session_options(program: Tuned, threads: int) -> ort.SessionOptions:
     options.enable_mem_pattern = False
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    # Left spinning, one session's threads would slow the next session's, and torch's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if program.spins:
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
+    else:
+        # Left spinning, one session's threads would slow the next session's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if program.profile:
         options.enable_profiling, options.profile_file_prefix = True, program.profile
     for library in (*LIBRARIES, *([program.library] if program.library else [])):

@@ -1,9 +1,11 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
+import dataclasses
 import re
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +15,13 @@ from poptorch_like.compiler.executable import (
     FAULT,
     HOST,
     POSITION,
+    PREPARE,
     PROCESS,
     Executable,
     Place,
     Role,
+    Slot,
+    Task,
     Tuned,
 )
 from poptorch_like.options.errors import (
@@ -26,14 +31,25 @@ from poptorch_like.options.errors import (
     UnrecoverableError,
 )
 from poptorch_like.runtime import behind, store, transfer
-from poptorch_like.runtime.binding import Binder, HostCall
+from poptorch_like.runtime.binding import Binder, HostCall, Sessions
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
 from poptorch_like.runtime.engine import Run, all_working
+from poptorch_like.runtime.preparation import Preparation, Shelf
 from poptorch_like.runtime.staging import Staging
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
+_PREPARING = Task(PREPARE, 0, {})
+
+
+class BareSteps(NamedTuple):
+    """The parts of a call, for a caller that is in a hurry."""
+
+    inputs: list[transfer.Span]
+    runs: list[Run]
+    take_fault: Callable[[], Error | None] | None
+    collectors: list[Callable[[], Tensor]]
 
 
 class Runner:
@@ -44,9 +60,13 @@ class Runner:
         executable: Executable,
         programs: Mapping[str, Tuned],
         devices: Sequence[Device],
-        host_calls: Mapping[str, HostCall] | None = None,
+        host_calls: Mapping[str, HostCall],
+        shelf: Shelf,
     ) -> None:
         """`host_calls` has a callable for each of the executable's host steps but the exchange."""
+        prepared = programs[PREPARE].outputs if PREPARE in programs else {}
+        shelved = {name: Slot(Role.PREPARED, kind) for name, kind in prepared.items()}
+        executable = dataclasses.replace(executable, slots={**executable.slots, **shelved})
         self._executable, self._programs, self._devices = executable, programs, devices
         tasks = executable.schedule
         used = [devices[i] for i in sorted({task.device for task in tasks})] or devices[:1]
@@ -59,12 +79,8 @@ class Runner:
         # One thread queues all the work, on memory that stays put.
         in_line = not is_spread and all(x.device != HOST for x in executable.slots.values())
         self._is_plain = in_line and not engines[0].is_queued
-        self._sessions = {
-            (name, i): devices[i].engine.load(programs[name], devices[i].threads, replayed=in_line)
-            for name, i in dict.fromkeys(task[:2] for task in tasks)
-            if name in programs and programs[name].outputs
-        }
-        self._host_calls = dict(host_calls or {})
+        self._sessions = _started(tasks, programs, devices, in_line)
+        self._host_calls = dict(host_calls)
         self._peers = None
         if executable.processes:
             self._peers = Peers(executable.processes, devices[0], len(executable.checks))
@@ -83,6 +99,9 @@ class Runner:
             }
             carrier = Staging if in_line and self._queued else transfer.Transfer
             self._transfer = carrier(executable, self._memory, engines)
+        self._memory |= {name: shelf.memory(name, slot) for name, slot in shelved.items()}
+        self._shelf = shelf
+        self._preparation: Preparation | None = None
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._numbers: Mapping[str, float] = {}
         self._runs: list[Run] = []
@@ -109,7 +128,13 @@ class Runner:
         def tensor_at(place: Place) -> Tensor:
             return tensors[place.slot] if place.slot in tensors else memory[place.slot][place.row]
 
-        binder = Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
+        def new_binder() -> Binder:
+            return Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
+
+        if PREPARE in self._programs:
+            sources = {name: residents[name] for name in self._programs[PREPARE].inputs}
+            self._preparation = Preparation(new_binder().program(_PREPARING), sources, self._shelf)
+        binder = new_binder()
         work = executable.host_steps
         tasks = [x for x in executable.schedule if x.program in work or x[:2] in self._sessions]
         runs = [
@@ -135,6 +160,8 @@ class Runner:
         """Copy the host's state to the device, whether or not it is known to have changed."""
         for item in self._shadowed:
             item.upload()
+        if self._preparation:
+            self._preparation.forget()
 
     def notes(self) -> list[str]:
         """For a summary: how the device runs each program, if there is more than one way."""
@@ -169,6 +196,19 @@ class Runner:
         with all_working(self._queued):
             return self._call(inputs)
 
+    def bare_steps(self) -> BareSteps | None:
+        """None unless a call runs on this thread alone, and changes nothing but its results."""
+        executable = self._executable
+        has_effects = executable.host_steps or executable.written_inputs or self._written_hosts
+        if not self._is_plain or has_effects or self._shadowed:
+            return None
+        return BareSteps(
+            [transfer.span_of(self._memory[name]) for name in executable.inputs],
+            [self._preparation.refresh, *self._runs] if self._preparation else self._runs,
+            self._take_fault if executable.checks else None,
+            self._transfer.collectors,
+        )
+
     def results(self) -> list[Tensor]:
         """Of the latest call that ran to its end, even if a check failed."""
         return self._transfer.results()
@@ -177,6 +217,8 @@ class Runner:
         self._transfer.feed(inputs)
         self.fed_at = time.perf_counter()
         try:
+            if self._preparation:
+                self._preparation.refresh()
             if self._queues:
                 self.timeline = Crew(self._executable.schedule, self._runs).run(self._queues)
             else:
@@ -216,13 +258,34 @@ class Runner:
         return torch.device("cpu") if device == HOST else self._devices[device].memory
 
 
-def _translated(error: RuntimeError) -> Error:
+def _started(
+    tasks: Sequence[Task], programs: Mapping[str, Tuned], devices: Sequence[Device], in_line: bool
+) -> Sessions:
+    wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPARING))
+    keys = [(name, i) for name, i in wanted if name in programs and programs[name].outputs]
+    is_alone = in_line and len([name for name, _ in keys if name != PREPARE]) == 1
+    try:
+        return {
+            (name, i): devices[i].engine.load(
+                dataclasses.replace(programs[name], spins=is_alone and name != PREPARE),
+                devices[i].threads,
+                replayed=in_line,
+            )
+            for name, i in keys
+        }
+    except Error:
+        raise
+    except Exception as error:  # ONNX Runtime's own types share no other base.
+        raise _translated(error) from error
+
+
+def _translated(error: Exception) -> Error:
     text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-    if "allocate" in text.lower() or "out of memory" in text.lower():
+    if isinstance(error, MemoryError) or re.search("allocate|bad_alloc|out of memory", text, re.I):
         return RecoverableError(
             f"The device ran out of memory: {text}",
             fix="Try a smaller micro-batch, with gradientAccumulation to keep the batch size.",
         )
     if re.search(r"CUDA (failure|error)", text):
         return UnrecoverableError(f"The GPU failed: {text}", fix="Start the program again.")
-    return Error(f"ONNX Runtime failed while running the model: {text}")
+    return Error(f"ONNX Runtime failed on the model: {text}")

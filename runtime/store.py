@@ -29,10 +29,13 @@ class Resident:
         """The host's version when the two last agreed."""
         self._is_ahead = False
         """Whether the shadow has writes that the host will get when it is read."""
+        self.writes = 0
+        """Counts the writes to the shadow."""
 
     def upload(self) -> None:
         if not self._is_ahead:
             behind.fetch([self._owner()])  # Another device may be ahead.
+            self.writes += 1
             self.tensor.copy_(self.host)
             self._version = version_of(self.host)
 
@@ -48,6 +51,7 @@ class Resident:
 
     def note_write(self) -> None:
         """A program wrote the shadow. The host gets that now, or when it is read if it is far."""
+        self.writes += 1
         if self._is_ahead:
             return
         owner = self._owner()

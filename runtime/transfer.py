@@ -1,17 +1,25 @@
-"""Moves a call's inputs into their slots, and its results out of theirs."""
+"""Moves a call's inputs into their slots, and its results out of theirs.
+
+On the CPU it copies bytes itself. torch's copy is slow to start, and a large one leaves its threads
+spinning for milliseconds on the cores that the programs need.
+"""
 
 import ctypes
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import FAULT, Executable, Result, Task
 from poptorch_like.runtime.engine import Engine, Run
+from poptorch_like.runtime.internals import empty_on_cpu
 
-_THREADED = 1 << 15
-"""From this many elements torch copies on its own threads. They then spin for milliseconds, on
-the cores that the programs need."""
+Span = Any
+"""A ctypes array of bytes. Assigning to its `raw` copies."""
+_WORTH_GIVING = 1 << 15
+"""From this many elements, a result's memory is handed over instead of copied."""
 
 
 def joined(rows: Tensor) -> Tensor:
@@ -19,21 +27,30 @@ def joined(rows: Tensor) -> Tensor:
     return rows[0] if len(rows) == 1 else rows.flatten(0, min(rows.ndim - 1, 1))
 
 
-def _copy_alone(target: Tensor, source: Tensor) -> Tensor:
-    """`target.copy_(source)` on this thread alone, where the bytes can be taken as they are."""
-    is_plain = type(source) is Tensor and source.is_cpu and not source.is_neg()
-    if is_plain and source.is_contiguous():
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
-        return target
-    return target.copy_(source)
+def bare_address(tensor: Tensor) -> int:
+    """Where the elements lie, if they can be copied byte by byte; else 0."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg()
+    return tensor.data_ptr() if is_plain and tensor.is_contiguous() else 0
+
+
+def span_of(tensor: Tensor) -> Span:
+    """The bytes of a contiguous tensor on the CPU."""
+    span = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    span.owner = tensor  # type: ignore[attr-defined]
+    return span
 
 
 def feeder(rows: Tensor) -> Callable[[Tensor], object]:
     """Fills `rows` from a batch of their joined shape and their dtype."""
-    staged = joined(rows)
-    if staged.is_cpu and staged.numel() >= _THREADED:
-        return lambda batch: _copy_alone(staged, batch)
-    return staged.copy_
+    staged, span = joined(rows), span_of(rows) if rows.is_cpu else None
+
+    def feed(batch: Tensor) -> None:
+        if span and (address := bare_address(batch)):
+            span.raw = type(span).from_address(address)
+        else:
+            staged.copy_(batch.detach())
+
+    return feed
 
 
 def returned(rows: Tensor, result: Result) -> Tensor:
@@ -48,9 +65,17 @@ def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     if result.summed:
         return lambda: returned(rows, result).cpu()
     kept = returned(rows, result)
-    if kept.is_cpu and kept.numel() >= _THREADED:
-        return lambda: _copy_alone(torch.empty_like(kept), kept)
-    return kept.clone if kept.is_cpu else kept.cpu
+    if not (kept.is_cpu and kept.numel()):
+        return lambda: kept.to("cpu", copy=True)
+    span, layout = span_of(kept), (tuple(kept.shape), kept.stride(), kept.dtype)
+    span_at = type(span).from_address
+
+    def collect() -> Tensor:
+        fresh = empty_on_cpu(*layout)
+        span_at(fresh.data_ptr()).raw = span
+        return fresh
+
+    return collect
 
 
 def _giver(
@@ -80,14 +105,14 @@ class Transfer:
         self, executable: Executable, memory: Mapping[str, Tensor], engines: Sequence[Engine]
     ) -> None:
         self._feeders = [feeder(memory[name]) for name in executable.inputs]
-        self._collectors = [collector(memory[x.slot], x) for x in executable.results]
+        self.collectors = [collector(memory[x.slot], x) for x in executable.results]
         self._queues = [engine for engine in engines if engine.is_queued]
         self.fault = memory[FAULT]
         """Has the call's fault numbers after `finish`."""
 
     def feed(self, inputs: Sequence[Tensor]) -> None:
         for feed, given in zip(self._feeders, inputs, strict=True):
-            feed(given.detach() if given.requires_grad else given)
+            feed(given)
         for engine in self._queues:
             engine.synchronize()
 
@@ -104,9 +129,9 @@ class Transfer:
         """Spare the copy of each large result whose slot `redirect` can move."""
         for i, result in enumerate(results):
             rows = memory[result.slot]
-            if len(rows) == 1 and rows.numel() >= _THREADED and not result.summed:
+            if len(rows) == 1 and rows.numel() >= _WORTH_GIVING and not result.summed:
                 move = redirect(result.slot)
-                self._collectors[i] = (
+                self.collectors[i] = (
                     _giver(memory, result.slot, move) if move else collector(rows, result)
                 )
 
@@ -114,4 +139,4 @@ class Transfer:
         """Return once the call's work is done."""
 
     def results(self) -> list[Tensor]:
-        return [collect() for collect in self._collectors]
+        return [*map(operator.call, self.collectors)]

@@ -1,13 +1,16 @@
 """Convolutions as products over channels-last windows, which generated kernels read in place."""
 
 import math
+from collections.abc import Callable, Collection
 
 import torch
 
 from poptorch_like.compiler.tuning import winograd
 from poptorch_like.compiler.tuning.attention import afresh
+from poptorch_like.compiler.tuning.passes import rewritten
+from poptorch_like.compiler.tuning.preparation import still_values
 from poptorch_like.ops.composites import conv_weight_gradient, conv_windows
-from poptorch_like.ops.ir import Builder, Node, Value
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.windows import channels_first, channels_last
 
 _MIN_DEPTH = 256
@@ -15,12 +18,20 @@ _MIN_DEPTH = 256
 _MAX_PARTS = 32
 
 
-def as_products(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-    """A rewrite for the three kinds of convolution node. Half types compute in float32."""
-    form = FORMS[node.op]
-    if node.output.dtype == torch.float64 or len(inputs) != 2:
-        return None
-    return g.cast(form(g, node, *(g.cast(x, torch.float32) for x in inputs)), node.output.dtype)
+def as_products(graph: Graph, still_weights: Collection[str]) -> Graph:
+    """Afterwards no float32 or half convolution is left. Half types compute in float32."""
+    still = still_values(graph, still_weights)
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        out, form = node.output, _FORMS[node.op]
+        if out.dtype == torch.float64 or len(inputs) != 2:
+            return None
+        is_still = bool(still.get(node.inputs[1]))
+        if node.op == "Conv" and winograd.suits(node, inputs[1].shape, out.shape, is_still):
+            form = winograd.convolve
+        return g.cast(form(g, node, *(g.cast(x, torch.float32) for x in inputs)), out.dtype)
+
+    return rewritten(graph, _FORMS, rewrite)
 
 
 def _is_depthwise(node: Node, weight: Value) -> bool:
@@ -47,8 +58,6 @@ def _filters(g: Builder, weight: Value, groups: int) -> Value:
 
 def _forward(g: Builder, node: Node, x: Value, weight: Value) -> Value:
     out, groups, taps = node.output, node.attrs["group"], math.prod(weight.shape[2:])
-    if winograd.suits(node, weight.shape, out.shape):
-        return winograd.convolve(g, node, x, weight)
     windows = conv_windows(node, x.shape, out.shape, weight.shape)
     patches = windows.unfold(g, channels_last(g, x))
     if _is_depthwise(node, weight):
@@ -94,4 +103,8 @@ def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Valu
     return conv_weight_gradient(g, node, [wide, narrow], parts)  # type: ignore[call-arg, return-value]
 
 
-FORMS = {"Conv": _forward, "ConvTranspose": _transposed, "ConvWeightGrad": _weight_gradient}
+_FORMS: dict[str, Callable[[Builder, Node, Value, Value], Value]] = {
+    "Conv": _forward,
+    "ConvTranspose": _transposed,
+    "ConvWeightGrad": _weight_gradient,
+}

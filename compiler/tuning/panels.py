@@ -5,6 +5,8 @@ neighbours or from reading views in place: batched, small, and over a convolutio
 """
 
 import math
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +15,7 @@ from poptorch_like.compiler.kernels.index import VIEWS, Index, Loop, source_posi
 from poptorch_like.compiler.kernels.statements import with_cuts
 from poptorch_like.compiler.tuning.layout import turned
 from poptorch_like.compiler.tuning.passes import rewritten
+from poptorch_like.compiler.tuning.preparation import still_values
 from poptorch_like.compiler.tuning.products import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
@@ -25,6 +28,17 @@ _FEW_ROWS = 128
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
 _MAX_LOOPS = 12
+_FLAT = ((4, 400_000), (24, 900_000), (48, 2_000_000))
+"""With fewer rows for each thread, and more bytes of packed weight, threads share out columns."""
+_PARTS_PER_THREAD = 4
+
+
+class Target(NamedTuple):
+    lanes: int
+    """The columns of a panel."""
+    threads: int
+    still: Collection[str]
+    """The weights that can be packed once, ahead of the calls."""
 
 
 def _strides(x: Value) -> list[tuple[Loop, int]] | None:
@@ -55,17 +69,17 @@ def _is_windowed(x: Value) -> bool:
     return False
 
 
-def _panels(g: Builder, right: Value, lanes: int) -> Value:
+def _panels(g: Builder, right: Value, lanes: int, *, is_still: bool = False) -> Value:
     """`[*batch, depth, columns]` as `[*batch, panels, depth, lanes]`, a view if that is as fast."""
     if (node := right.made_by("Expand")) and node.inputs[0].shape[-2:] == right.shape[-2:]:
-        shared = _panels(g, node.inputs[0], lanes)
+        shared = _panels(g, node.inputs[0], lanes, is_still=is_still)
         return g.expand(shared, right.shape[:-2] + shared.shape[-3:])
     *batch, depth, columns = right.shape
     padded = g.pad(right, [(0, 0)] * (right.rank - 1) + [(0, -columns % lanes)])
     split = g.reshape(padded, (*batch, depth, -1, lanes))
     panels = g.move_axis(split, len(batch) + 1, len(batch))
     steps = _strides(padded)
-    if steps is not None and len(steps) > 1:
+    if steps is not None and len(steps) > 1 and not is_still:
         (across, along_row), (down, along_column) = steps[:2]
         is_matrix = (across.size, down.size) == (padded.shape[-1], depth)
         if is_matrix and along_row == 1 and 0 <= along_column <= _NEAR and _strides(panels):
@@ -81,9 +95,33 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     return copying + right.numel / right.shape[-1] * (-right.shape[-1] % lanes) * rows / 14
 
 
-def choose_products(graph: Graph, lanes: int) -> Graph:
+def _by_still(g: Builder, left: Value, right: Value, target: Target) -> Value:
+    """A product whose right-hand side is packed once."""
+    left = left if _strides(left) is not None else _copied(g, left)
+    shape = (*left.shape[:-1], right.shape[-1])
+    rows = left.shape[-2] / target.threads
+    is_flat = any(rows < most and right.nbytes > least for most, least in _FLAT)
+    if is_flat and math.prod(shape[:-2]) == 1 and target.threads > 1:
+        left, right = (g.reshape(x, x.shape[-2:]) for x in (left, right))
+        return g.reshape(_by_columns(g, left, right, target), shape)
+    return g.op("PanelProduct", [left, _panels(g, right, target.lanes, is_still=True)], shape)
+
+
+def _by_columns(g: Builder, left: Value, right: Value, target: Target) -> Value:
+    """With few rows the time goes on reading the weight, so each task reads a part of it."""
+    (rows, depth), columns, lanes = left.shape, right.shape[1], target.lanes
+    width = math.ceil(columns / lanes / (_PARTS_PER_THREAD * target.threads)) * lanes
+    parts = math.ceil(columns / width)
+    panels = _panels(g, g.pad(right, [(0, 0), (0, -columns % width)]), lanes, is_still=True)
+    operands = g.expand(left, (parts, rows, depth)), g.reshape(panels, (parts, -1, depth, lanes))
+    product = g.move_axis(g.op("PanelProduct", operands, (parts, rows, width)), 0, 1)
+    # As a view, its parts would break up the loops of what reads it.
+    return g.slice(g.reshape(_copied(g, product), (rows, -1)), 1, 0, columns)
+
+
+def choose_products(graph: Graph, target: Target) -> Graph:
     """Afterwards each float product that a kernel should compute is a PanelProduct."""
-    users = graph.users()
+    users, still, lanes = graph.users(), still_values(graph, target.still), target.lanes
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
@@ -91,6 +129,8 @@ def choose_products(graph: Graph, lanes: int) -> Graph:
             return None
         left, right = (g.cast(x, torch.float32) for x in inputs)
         *batch, rows, columns = out.shape
+        if still.get(node.inputs[1]):
+            return g.cast(_by_still(g, left, right, target), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.
         straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
         turning = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel

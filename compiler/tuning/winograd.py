@@ -15,6 +15,8 @@ from poptorch_like.ops.windows import Windows, channels_first, channels_last
 Transform = Callable[..., list[Value]]
 _MIN_CHANNELS, _MIN_TILES = 32, 128
 """Below these the transforms cost more than they save."""
+_MIN_TILES_STILL = 9
+"""For a weight that is transformed once, ahead of the calls."""
 _TILES_PER_TASK = 48
 
 
@@ -46,11 +48,12 @@ def _transformed(g: Builder, x: Value, axis: int, transform: Transform) -> Value
     return g.concat([y for row in zip(*columns, strict=True) for y in transform(*row)], axis)
 
 
-def suits(node: Node, weight: Shape, narrow: Shape) -> bool:
+def suits(node: Node, weight: Shape, narrow: Shape, is_still: bool = False) -> bool:
     attrs = node.attrs
     is_plain = attrs["group"] == 1 and attrs["strides"] == attrs["dilations"] == (1, 1)
     tiles = narrow[0] * math.prod(size // 2 for size in narrow[2:])
-    is_large = min(weight[:2]) >= _MIN_CHANNELS and tiles >= _MIN_TILES
+    fewest = _MIN_TILES_STILL if is_still else _MIN_TILES
+    is_large = min(weight[:2]) >= _MIN_CHANNELS and tiles >= fewest
     return is_plain and weight[2:] == (3, 3) and is_large
 
 

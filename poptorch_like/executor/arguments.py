@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from poptorch_like.compiler.capture.internals import FakeTensor
 from poptorch_like.compiler.capture.nest import TENSOR, Nest, flatten
+from poptorch_like.ops.arguments import misuse
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
@@ -53,6 +55,8 @@ class Binder:
             args = [given[name] for name in names]
         tensors: list[Tensor] = []
         nests = tuple([flatten(value, tensors) for value in args])
+        for tensor in tensors:
+            _require_data(tensor)
         return CallShape(names, nests, tuple([(t.dtype, t.shape) for t in tensors])), tensors
 
     def rebuild(self, shape: CallShape, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
@@ -76,6 +80,21 @@ class Binder:
             if name not in given and _is_mandatory(parameter):
                 raise Error(f"Mandatory parameter {name} missing: forward takes {self._signature}.")
         return given
+
+
+def _require_data(tensor: Tensor) -> None:
+    if isinstance(tensor, FakeTensor):
+        raise misuse(
+            "An executor is called inside a model that is being compiled.",
+            "Call its .model instead.",
+        )
+    if tensor.is_meta:
+        raise Error("An argument is on the meta device, so it has no data.", fix="Pass real data.")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Error(
+            "An argument is a sparse, nested or quantized tensor, which is not supported.",
+            fix="Pass it through to_dense(), to_padded_tensor() or dequantize().",
+        )
 
 
 def _is_mandatory(parameter: inspect.Parameter) -> bool:

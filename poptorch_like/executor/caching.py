@@ -11,7 +11,7 @@ from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.key import c_compiler, cache_key
-from poptorch_like.compiler.tune import tune, wants_kernels
+from poptorch_like.compiler.tune import tune_executable, wants_kernels
 from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import SourceLine
@@ -72,8 +72,8 @@ class CachedCompilation:
                     self._write(compiled)
                     return compiled
         portable, placed, programs = self._found
-        device = self._devices[0]
-        programs = programs or tune(placed.programs, device.provider, device.threads)
+        training, device = self._settings.training, self._devices[0]
+        programs = programs or tune_executable(placed, training, device.provider, device.threads)
         return Compiled(portable, placed, programs)
 
     def _give_up(self, error: Exception) -> None:

@@ -16,7 +16,7 @@ from poptorch_like.compiler.capture.model import Capture, Subject, capture
 from poptorch_like.compiler.executable import Executable
 from poptorch_like.compiler.placement import place
 from poptorch_like.compiler.step import build_executable
-from poptorch_like.compiler.tune import tune
+from poptorch_like.compiler.tune import tune_executable
 from poptorch_like.executor import arguments, exchange, hooks
 from poptorch_like.executor.caching import CachedCompilation, Compiled
 from poptorch_like.executor.state import LiveState, Survey
@@ -72,16 +72,15 @@ def compile_variant(
     variant = Variant(
         shape, *compiled, captured.result, devices, seconds, outside, watches, provenance
     )
-    variant.host_functions = captured.host_functions
+    variant.host_functions, variant.frozen = captured.host_functions, captured.frozen
     return variant
 
 
 def fitted(portable: Executable, settings: Settings, devices: Sequence[Device]) -> Compiled:
     """The executable, placed on these devices and tuned for them."""
     placed = place(portable, settings, len(devices))
-    return Compiled(
-        portable, placed, tune(placed.programs, devices[0].provider, devices[0].threads)
-    )
+    programs = tune_executable(placed, settings.training, devices[0].provider, devices[0].threads)
+    return Compiled(portable, placed, programs)
 
 
 def target_devices(settings: Settings, offline: bool) -> list[Device]:

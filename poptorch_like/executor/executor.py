@@ -1,198 +1,31 @@
 """`PoplarExecutor`: the object that both wrappers return."""
 
-import dataclasses
 import datetime
 import itertools
-import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from poptorch_like.executor import arguments, exchange, marks, saving
-from poptorch_like.executor.arguments import CallShape
-from poptorch_like.executor.compilation import compile_variant
+from poptorch_like.executor import exchange, marks, saving
+from poptorch_like.executor.dispatch import Dispatcher
 from poptorch_like.executor.exchange import PathLike
 from poptorch_like.executor.inspection import Inspection
-from poptorch_like.executor.optimizer import LinkedOptimizer
-from poptorch_like.executor.state import LiveState, Survey
 from poptorch_like.executor.summary import Report, summarize
-from poptorch_like.executor.variant import Variant
-from poptorch_like.executor.wrapped import WrappedModel, module_repr
-from poptorch_like.options import Options
-from poptorch_like.options.enums import ConnectionType, OutputMode
+from poptorch_like.executor.wrapped import module_repr
+from poptorch_like.optim.mixed import follow_amp
+from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
-from poptorch_like.options.log import logger, warn
-from poptorch_like.options.settings import Settings
-from poptorch_like.runtime import behind
-
-MAX_VARIANTS = 32
-"""The executables that one executor keeps. The least recently used one goes first."""
-_SHAPES_BEFORE_WARNING = 3
+from poptorch_like.runtime import behind, store
 
 
-class PoplarExecutor(Inspection):
+class PoplarExecutor(Dispatcher, Inspection):
     """A wrapped model. Call it like the model; unknown attributes are read from the model.
 
     Make one with `trainingModel` or `inferenceModel`.
     """
-
-    def __init__(
-        self,
-        model: nn.Module | Callable[..., Any],
-        options: Options | None,
-        training: bool,
-        poptorch_version: str = "",
-        optimizer: torch.optim.Optimizer | None = None,
-        user_model: nn.Module | None = None,
-    ) -> None:
-        options = Options() if options is None else options
-        if not isinstance(options, Options):
-            raise Error(f"Invalid type: options must be a poptorch.Options, got {type(options)}.")
-        options._check_wrapper(training)
-        self._model = WrappedModel(model, training)
-        self._training = training
-        self._user_options = options
-        self._options: Options | None = None
-        self._settings = Settings(training)
-        self._offline = False
-        self._binder = arguments.Binder(self._model.root.forward)
-        link = None
-        if training:
-            if optimizer is None:
-                optimizer = torch.optim.SGD(self._model.root.parameters(), lr=0.01)
-            link = LinkedOptimizer(optimizer, options.relax_optimizer_checks)
-            link.refuse_second_scaler(options.Training.automatic_loss_scaling)
-        self._state = LiveState(self._model, link)
-        self._seed: int | None = None
-        self._variants: dict[tuple[CallShape, int, int], Variant] = {}
-        self._latest: Variant | None = None
-        self._shapes_seen: set[CallShape] = set()
-        self._nanoseconds = 0
-        self._lock = threading.RLock()
-        options._mark_used()
-        self._mark_model()
-
-    # Running
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model on a batch: for training, forward, backward and update."""
-        with self._lock:
-            shape, tensors = self._binder.bind(args, kwargs)
-            survey = self._prepare()
-            require(
-                not self._offline,
-                "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
-                "or compileAndExport(), or another connectionType.",
-            )
-            if not self._training and self._is_short_tail(shape):
-                return self._run_short_tail(shape, tensors, survey)
-            variant = self._variant(shape, survey, self._settings)
-            start = time.perf_counter_ns()
-            outputs = variant.run(self._state, survey, tensors)
-            self._nanoseconds = time.perf_counter_ns() - start
-        for output in outputs if self._training else ():
-            # `__getstate__` keeps the attribute out of pickles, which must load without us.
-            vars(output).update(backward=_refuse_backward, __getstate__=dict)
-        return variant.result.build(iter(outputs))
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile for these full-size inputs, without running a step."""
-        with self._lock:
-            shape, _ = self._binder.bind(args, kwargs)
-            survey = self._prepare()
-            if (shape, survey.layout, self._settings.pieces) in self._variants:
-                logger.warning("Call to compile() ignored: the executable is already compiled.")
-            variant = self._variant(shape, survey, self._settings)
-            if self.options.connection_type == ConnectionType.Always:
-                variant.attach(self._state, survey)
-
-    def _prepare(self) -> Survey:
-        if self._latest is None:
-            self._options = options = self._user_options._resolved(self._training)
-            self._settings = options._settings(self._training)
-            self._offline = options.connection_type == ConnectionType.Never
-            if options.exists("random_seed") and options.random_seed != self._seed:
-                self._seed = options.random_seed
-                self._set_random_state([options.random_seed, 0])
-            self._model.follow_handed_out_mode()
-            self._model.follow_frozen_submodules()
-            self._state.forget()
-            self._check_named_buffers(options)
-            self._mark_model()
-        return self._state.survey()
-
-    def _variant(self, shape: CallShape, survey: Survey, settings: Settings) -> Variant:
-        key = (shape, survey.layout, settings.pieces)
-        variant = self._variants.get(key)
-        if variant is None or variant.is_stale():
-            changes = self._changes(shape) if settings is self._settings else ""
-            if changes and self.options.strict:
-                raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
-            variant = compile_variant(
-                self._state, survey, self._binder, shape, settings, self.options
-            )
-            variant.follow(settings)
-            if settings is self._settings and shape not in self._shapes_seen:
-                self._note_shape(shape, changes)
-        if variant is not self._latest:
-            self._variants.pop(key, None)
-            self._variants[key] = variant
-            if len(self._variants) > MAX_VARIANTS:
-                del self._variants[next(iter(self._variants))]
-        if settings is self._settings:
-            self._latest = variant
-        return variant
-
-    def _changes(self, shape: CallShape) -> str:
-        """How these arguments differ from those of the latest executable."""
-        found = arguments.differences(self._latest.shape, shape) if self._latest else ()
-        return "; ".join(itertools.islice(found, 3))
-
-    def _note_shape(self, shape: CallShape, changes: str) -> None:
-        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
-            return
-        self._shapes_seen.add(shape)
-        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
-            warn(
-                f"The model keeps recompiling because its arguments change: {changes}. Pad that "
-                "dimension to a few sizes, for example F.pad(x, (0, -x.shape[-1] % 64)) or a "
-                "tokenizer's pad_to_multiple_of=64, and pass numbers that vary as tensors."
-            )
-
-    def _is_short_tail(self, shape: CallShape) -> bool:
-        """Whether this is the end of an epoch of inference, with rows that do not divide."""
-        settings, latest = self._settings, self._latest
-        if latest is None or arguments.divides(shape, settings.pieces):
-            return False
-        regrouped = settings.output_mode != OutputMode.All or settings.parallel.input_group_size > 1
-        if regrouped or shape.nests != latest.shape.nests:
-            return False
-        pairs = zip(shape.tensors, latest.shape.tensors, strict=True)
-        rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
-        return len(rows) == 1 and all(() < new < old for new, old in rows)
-
-    def _run_short_tail(self, shape: CallShape, tensors: Sequence[Tensor], survey: Survey) -> Any:
-        assert self._latest is not None
-        rows = self._latest.shape.tensors[0][1][0] // self._settings.pieces
-        single = dataclasses.replace(
-            self._settings, device_iterations=1, replication_factor=1, anchors=()
-        )
-        self._latest.anchored, results = {}, []
-        for piece in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-            part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in piece))
-            variant = self._variant(part, survey, single)
-            results.append(variant.run(self._state, survey, piece))
-        joined = (
-            parts[0] if result.pieces == 1 else torch.cat(torch.atleast_1d(parts))
-            for parts, result in zip(
-                zip(*results, strict=True), self._latest.executable.results, strict=True
-            )
-        )
-        return variant.result.build(joined)
 
     # The model
 
@@ -204,25 +37,16 @@ class PoplarExecutor(Inspection):
     def __repr__(self) -> str:
         return module_repr(self._model.public)
 
-    def _mark_model(self) -> None:
-        if self._training:
-            marks.mark(self._model.root, self)
-
     @property
     def model(self) -> nn.Module:
         """The user's model for training; a shallow copy of it for inference."""
+        self._shortcut = None
         return self._model.hand_out()
-
-    @property
-    def options(self) -> Options:
-        """The options in force, frozen, with the output mode resolved."""
-        if self._options is None:
-            return self._user_options._resolved(self._training)
-        return self._options
 
     def train(self, mode: bool = True) -> Self:
         """Set this executor's mode. The next call recompiles if it has to."""
         with self._lock:
+            self._shortcut = None
             self._model.train(mode)
             self._state.forget()
         return self
@@ -235,6 +59,7 @@ class PoplarExecutor(Inspection):
         if self._state.optimizer is None:
             raise Error("An inference executor has no optimizer.", fix="Use trainingModel.")
         with self._lock:
+            follow_amp(self._model.root, optimizer)
             self._state.optimizer.replace(optimizer)
 
     # Weights
@@ -269,13 +94,9 @@ class PoplarExecutor(Inspection):
         self._compiled()
         if not self.options.exists("updatable_named_buffers"):
             raise Error("No buffers were named.", fix="Name them with updatableNamedBuffers.")
-        self.copyWeightsToDevice()
-
-    def _check_named_buffers(self, options: Options) -> None:
-        if options.exists("updatable_named_buffers"):
+        with self._lock:
             known = dict(self._model.root.named_buffers(remove_duplicate=False))
-            if unknown := [name for name in options.updatable_named_buffers if name not in known]:
-                raise Error(f"updatableNamedBuffers names {unknown}; the model has {list(known)}.")
+            store.note_writes([known[name] for name in self.options.updatable_named_buffers])
 
     @property
     def rng_state(self) -> list[int]:
@@ -289,10 +110,6 @@ class PoplarExecutor(Inspection):
         if len(state) != 2 or not all(isinstance(number, int) for number in state):
             raise Error(f"rng_state needs the two ints that reading it gave, got {state!r}.")
         self._set_random_state(state)
-
-    def _set_random_state(self, state: Sequence[int]) -> None:
-        with self._lock:
-            self._state.random.copy_(torch.tensor([(n + 2**63) % 2**64 - 2**63 for n in state]))
 
     # Life cycle
 
@@ -318,6 +135,7 @@ class PoplarExecutor(Inspection):
             self._compiled()
             if not self.isAttachedToDevice():
                 raise Error("Device is not attached.")
+            self._shortcut = None
             for variant in self._variants.values():
                 variant.detach()
 
@@ -325,17 +143,9 @@ class PoplarExecutor(Inspection):
         """Drop the executables. The executor stays usable: its next call compiles again."""
         with self._lock:
             self._variants.clear()
-            self._latest = self._options = None
-            self._shapes_seen, self._nanoseconds = set(), 0
+            self._latest = self._options = self._shortcut = None
+            self._shapes_seen = set()
             marks.unmark(self._model.root, self)
-
-    def _compiled(self) -> Variant:
-        if self._latest is None:
-            raise Error(
-                "The model has not been compiled or has been destroyed.",
-                fix="Call it, or compile(), first.",
-            )
-        return self._latest
 
     # Files
 
@@ -387,11 +197,6 @@ class PoplarExecutor(Inspection):
         with self._lock:
             exchange.import_state(path, self._state, self._prepare(), self._latest)
 
-    def _current(self) -> tuple[Survey, Variant]:
-        """The latest executable, compiled again if the model or the optimizer has changed."""
-        shape, survey = self._compiled().shape, self._state.survey()
-        return survey, self._variant(shape, survey, self._settings)
-
     def __reduce__(self) -> NoReturn:
         raise Error(
             "An executor cannot be copied or pickled: it holds running sessions.",
@@ -415,13 +220,6 @@ class PoplarExecutor(Inspection):
         """The last run's duration in nanoseconds. Needs `Options.logCycleCount(True)`."""
         if not self.options.log_cycle_count:
             raise Error("Cycle count logging is disabled.", fix="Set Options.logCycleCount(True).")
-        if not self._nanoseconds:
+        if not (self._latest and (times := self._latest.times)):
             raise Error("Please run the model at least once before obtaining the cycle count.")
-        return self._nanoseconds
-
-
-def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
-    raise Error(
-        "backward() cannot be called explicitly on the outputs of a PopTorch model.",
-        fix="Remove the call: the wrapper has already run the backward pass and the update.",
-    )
+        return round((times[-1] - times[0]) * 1e9)

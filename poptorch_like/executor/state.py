@@ -15,6 +15,7 @@ from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.watch import ItemWatch, MemoryWatch
 from poptorch_like.executor.wrapped import WrappedModel
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.runtime.preparation import Shelf
 from poptorch_like.runtime.store import Replica
 
 
@@ -37,6 +38,7 @@ class LiveState:
         with torch.inference_mode(False):
             self.random = torch.tensor([int.from_bytes(digest[:7]), 0])
         self._replicas: dict[str, Replica] = {}
+        self.shelf = Shelf()
         self._layouts: dict[Hashable, int] = {}
         self._survey: Survey | None = None
         self._structure: list[Any] = []

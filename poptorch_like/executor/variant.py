@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from poptorch_like.compiler.capture.effects import HostFunction
+from poptorch_like.compiler.capture.frozen import Frozen
 from poptorch_like.compiler.capture.nest import Nest
 from poptorch_like.compiler.capture.weights import Outside
 from poptorch_like.compiler.executable import Executable, Result, Tuned
@@ -19,6 +20,7 @@ from poptorch_like.executor.watch import ItemWatch, MemoryWatch
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices import Device
+from poptorch_like.runtime.preparation import Shelf
 from poptorch_like.runtime.runner import Runner
 
 
@@ -41,10 +43,11 @@ class Variant:
     runner: Runner | None = None
     bound_to: Survey | None = field(default=None, repr=False)
     host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
+    frozen: Frozen = field(default_factory=Frozen)
     profile: Profile | None = None
     is_fed: bool = True
     """False with synthetic data."""
-    stamps: tuple[float, ...] = ()
+    times: tuple[float, ...] = ()
     """When the latest call began, had fed its inputs, had run, and had fetched its outputs."""
     anchored: Mapping[str, Tensor] = field(default_factory=dict)
     """The latest call's anchored tensors."""
@@ -54,6 +57,16 @@ class Variant:
         self.is_fed = not settings.synthetic_data
         if settings.profile_dir is not None:
             self.profile = Profile(settings.profile_dir, settings.model_name)
+
+    @property
+    def stamps(self) -> tuple[float, ...]:
+        """The `times`, for the performance counters: none if nothing was transferred."""
+        return self.times if self.is_fed else ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a call is nothing but the runner's."""
+        return self.is_fed and not (self._hidden or self.watches or self.profile)
 
     def is_stale(self) -> bool:
         """Whether what forward reaches outside the model has been replaced or switched mode."""
@@ -68,13 +81,13 @@ class Variant:
     def attach(self, state: LiveState, survey: Survey) -> Runner:
         """The runner, started if need be, and bound to the state of `survey`."""
         if self.runner is None or (self.profile and not self.profile.is_recording):
-            self.runner, self.bound_to = self._new_runner(), None
+            self.runner, self.bound_to = self._new_runner(state.shelf), None
         if self.bound_to is not survey:
             self.runner.bind(state.tensors(self.with_outside(survey), self.executable))
             self.bound_to = survey
         return self.runner
 
-    def _new_runner(self) -> Runner:
+    def _new_runner(self, shelf: Shelf) -> Runner:
         executable = self.executable
         results = [*executable.results, *self._hidden]
         executable = dataclasses.replace(executable, results=results)
@@ -82,7 +95,7 @@ class Variant:
             executable = dataclasses.replace(executable, inputs=(), written_inputs={})
         programs = self.profile.started(self.programs) if self.profile else self.programs
         calls = {k: functools.partial(host.call, each) for k, each in self.host_functions.items()}
-        return Runner(executable, programs, self.devices, calls)
+        return Runner(executable, programs, self.devices, calls, shelf)
 
     @functools.cached_property
     def _hidden(self) -> list[Result]:
@@ -98,6 +111,7 @@ class Variant:
         self.runner = self.bound_to = None
 
     def run(self, state: LiveState, survey: Survey, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self.frozen.check()
         runner = self.attach(state, survey)
         if self.executable.written_inputs:
             arguments.refuse_shared_memory(
@@ -115,8 +129,7 @@ class Variant:
             raise
         finally:
             state.note_run()
-        if self.is_fed:
-            self.stamps = (start, runner.fed_at, runner.ran_at, time.perf_counter())
+        self.times = (start, runner.fed_at, runner.ran_at, time.perf_counter())
         if self._hidden:
             values = self._take_hidden(outputs)
             self.anchored = host.anchored(self.executable, values)

@@ -5,14 +5,13 @@ The checks are spelled with `map` and `chain`, which loop in C.
 
 from collections.abc import Collection, Iterable
 from itertools import chain
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 from torch import Tensor
 
 from poptorch_like.runtime.behind import unnoticed
-
-_requires_grad = attrgetter("requires_grad")
+from poptorch_like.runtime.internals import likeness_test
 
 
 class ItemWatch:
@@ -25,7 +24,7 @@ class ItemWatch:
         self._items = [*chain.from_iterable(self._filled)]
 
     def holds(self) -> bool:
-        items = [*chain.from_iterable(self._filled)]
+        items = [*chain(*self._filled)]
         same = len(items) == len(self._items) and all(map(is_, items, self._items))
         return same and not any(self._empty)
 
@@ -37,21 +36,24 @@ class MemoryWatch:
     """
 
     def __init__(self, weights: Iterable[Tensor], moments: Iterable[Tensor]) -> None:
-        self._weights = list(weights)
+        self._weights = tuple(weights)
         self._tensors = [*self._weights, *moments]
-        # Kept, so that new memory cannot come to lie at an old address.
         with unnoticed():
+            # Kept, so that new memory cannot come to lie at an old address.
             self._memory = [tensor.untyped_storage() for tensor in self._tensors]
-        self._facts = self._current_facts()
+            self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+            self._layouts = self._current_layouts()
+            self._are_alike = likeness_test(self._weights)
 
     def holds(self) -> bool:
-        return self._facts == self._current_facts()
-
-    def _current_facts(self) -> list[Any]:
         with unnoticed():
-            return [
-                *map(Tensor.data_ptr, self._tensors),
-                *map(Tensor.stride, self._weights),
-                *map(Tensor.numel, self._weights),
-                *map(_requires_grad, self._weights),
-            ]
+            if [*map(Tensor.data_ptr, self._tensors)] != self._addresses:
+                return False
+            if not self._are_alike(*self._weights):
+                if self._current_layouts() != self._layouts:
+                    return False
+                self._are_alike = likeness_test(self._weights)
+        return True
+
+    def _current_layouts(self) -> list[Any]:
+        return [(x.dtype, x.shape, x.stride(), x.requires_grad) for x in self._weights]

@@ -1,0 +1,244 @@
+"""Takes each call of an executor to the executable for it, which it compiles if need be."""
+
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from poptorch_like.executor import arguments, marks
+from poptorch_like.executor.arguments import CallShape
+from poptorch_like.executor.compilation import compile_variant
+from poptorch_like.executor.optimizer import LinkedOptimizer
+from poptorch_like.executor.shortcut import Shortcut, shortcut
+from poptorch_like.executor.state import LiveState, Survey
+from poptorch_like.executor.variant import Variant
+from poptorch_like.executor.wrapped import WrappedModel
+from poptorch_like.optim.mixed import follow_amp
+from poptorch_like.options import Options
+from poptorch_like.options.enums import ConnectionType, OutputMode
+from poptorch_like.options.errors import Error
+from poptorch_like.options.group import require
+from poptorch_like.options.log import logger, warn
+from poptorch_like.options.settings import Settings
+
+MAX_VARIANTS = 32
+"""The executables that one executor keeps. The least recently used one goes first."""
+_SHAPES_BEFORE_WARNING = 3
+
+
+class Dispatcher:
+    """The base of `PoplarExecutor`."""
+
+    def __init__(
+        self,
+        model: nn.Module | Callable[..., Any],
+        options: Options | None,
+        training: bool,
+        poptorch_version: str = "",
+        optimizer: torch.optim.Optimizer | None = None,
+        user_model: nn.Module | None = None,
+    ) -> None:
+        options = Options() if options is None else options
+        if not isinstance(options, Options):
+            raise Error(f"Invalid type: options must be a poptorch.Options, got {type(options)}.")
+        options._check_wrapper(training)
+        self._model = WrappedModel(model, training)
+        self._training = training
+        self._user_options = options
+        self._options: Options | None = None
+        self._settings = Settings(training)
+        self._offline = False
+        self._binder = arguments.Binder(self._model.root.forward)
+        link = None
+        if training:
+            if optimizer is None:
+                optimizer = torch.optim.SGD(self._model.root.parameters(), lr=0.01)
+            follow_amp(self._model.root, optimizer)
+            link = LinkedOptimizer(optimizer, options.relax_optimizer_checks)
+            link.refuse_second_scaler(options.Training.automatic_loss_scaling)
+        self._state = LiveState(self._model, link)
+        self._seed: int | None = None
+        self._variants: dict[tuple[CallShape, int, int], Variant] = {}
+        self._latest: Variant | None = None
+        self._shortcut: Shortcut | None = None
+        """For the latest executable."""
+        self._shapes_seen: set[CallShape] = set()
+        self._lock = threading.RLock()
+        options._mark_used()
+        self._mark_model()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model on a batch: for training, forward, backward and update."""
+        with self._lock:
+            variant, outputs = self._latest, None
+            if self._shortcut and not kwargs:
+                outputs = self._shortcut(args)
+            if variant is None or outputs is None:
+                variant, outputs = self._run(args, kwargs)
+        for output in outputs:
+            output.__dict__.update(_OUTPUT_ATTRIBUTES)
+        return variant.result.build(iter(outputs))
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Variant, list[Tensor]]:
+        before = self._latest
+        shape, tensors = self._binder.bind(args, kwargs)
+        survey = self._prepare()
+        require(
+            not self._offline,
+            "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
+            "or compileAndExport(), or another connectionType.",
+        )
+        if not self._training and self._is_short_tail(shape):
+            return self._run_short_tail(shape, tensors, survey)
+        variant = self._variant(shape, survey, self._settings)
+        outputs = variant.run(self._state, survey, tensors)
+        if not (self._training or kwargs) and variant is before and len(args) == len(shape.names):
+            self._shortcut = shortcut(variant, self._state, survey, args)
+        return variant, outputs
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile for these full-size inputs, without running a step."""
+        with self._lock:
+            shape, _ = self._binder.bind(args, kwargs)
+            survey = self._prepare()
+            if (shape, survey.layout, self._settings.pieces) in self._variants:
+                logger.warning("Call to compile() ignored: the executable is already compiled.")
+            variant = self._variant(shape, survey, self._settings)
+            if self.options.connection_type == ConnectionType.Always:
+                variant.attach(self._state, survey)
+
+    def _prepare(self) -> Survey:
+        self._shortcut = None
+        if self._latest is None:
+            self._options = options = self._user_options._resolved(self._training)
+            self._settings = options._settings(self._training)
+            self._offline = options.connection_type == ConnectionType.Never
+            if options.exists("random_seed") and options.random_seed != self._seed:
+                self._seed = options.random_seed
+                self._set_random_state([options.random_seed, 0])
+            self._model.follow_handed_out_mode()
+            self._model.follow_frozen_submodules()
+            self._state.forget()
+            self._check_named_buffers(options)
+            self._mark_model()
+        return self._state.survey()
+
+    def _variant(self, shape: CallShape, survey: Survey, settings: Settings) -> Variant:
+        key = (shape, survey.layout, settings.pieces)
+        variant = self._variants.get(key)
+        if variant is None or variant.is_stale():
+            changes = self._changes(shape) if settings is self._settings else ""
+            if changes and self.options.strict:
+                raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
+            variant = compile_variant(
+                self._state, survey, self._binder, shape, settings, self.options
+            )
+            variant.follow(settings)
+            if settings is self._settings and shape not in self._shapes_seen:
+                self._note_shape(shape, changes)
+        if variant is not self._latest:
+            self._variants.pop(key, None)
+            self._variants[key] = variant
+            if len(self._variants) > MAX_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+        if settings is self._settings:
+            self._latest = variant
+        return variant
+
+    def _changes(self, shape: CallShape) -> str:
+        """How these arguments differ from those of the latest executable."""
+        found = arguments.differences(self._latest.shape, shape) if self._latest else ()
+        return "; ".join(itertools.islice(found, 3))
+
+    def _note_shape(self, shape: CallShape, changes: str) -> None:
+        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
+            return
+        self._shapes_seen.add(shape)
+        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
+            warn(
+                f"The model keeps recompiling because its arguments change: {changes}. Pad that "
+                "dimension to a few sizes, for example F.pad(x, (0, -x.shape[-1] % 64)) or a "
+                "tokenizer's pad_to_multiple_of=64, and pass numbers that vary as tensors."
+            )
+
+    def _is_short_tail(self, shape: CallShape) -> bool:
+        """Whether this is the end of an epoch of inference, with rows that do not divide."""
+        settings, latest = self._settings, self._latest
+        if latest is None or arguments.divides(shape, settings.pieces):
+            return False
+        regrouped = settings.output_mode != OutputMode.All or settings.parallel.input_group_size > 1
+        if regrouped or shape.nests != latest.shape.nests:
+            return False
+        pairs = zip(shape.tensors, latest.shape.tensors, strict=True)
+        rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
+        return len(rows) == 1 and all(() < new < old for new, old in rows)
+
+    def _run_short_tail(
+        self, shape: CallShape, tensors: Sequence[Tensor], survey: Survey
+    ) -> tuple[Variant, list[Tensor]]:
+        assert self._latest is not None
+        rows = self._latest.shape.tensors[0][1][0] // self._settings.pieces
+        single = dataclasses.replace(
+            self._settings, device_iterations=1, replication_factor=1, anchors=()
+        )
+        self._latest.anchored, results = {}, []
+        for piece in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in piece))
+            variant = self._variant(part, survey, single)
+            results.append(variant.run(self._state, survey, piece))
+        joined = (
+            parts[0] if result.pieces == 1 else torch.cat(torch.atleast_1d(parts))
+            for parts, result in zip(
+                zip(*results, strict=True), self._latest.executable.results, strict=True
+            )
+        )
+        return variant, list(joined)
+
+    def _mark_model(self) -> None:
+        if self._training:
+            marks.mark(self._model.root, self)
+
+    @property
+    def options(self) -> Options:
+        """The options in force, frozen, with the output mode resolved."""
+        if self._options is None:
+            return self._user_options._resolved(self._training)
+        return self._options
+
+    def _check_named_buffers(self, options: Options) -> None:
+        if options.exists("updatable_named_buffers"):
+            known = dict(self._model.root.named_buffers(remove_duplicate=False))
+            if unknown := [name for name in options.updatable_named_buffers if name not in known]:
+                raise Error(f"updatableNamedBuffers names {unknown}; the model has {list(known)}.")
+
+    def _set_random_state(self, state: Sequence[int]) -> None:
+        with self._lock:
+            self._state.random.copy_(torch.tensor([(n + 2**63) % 2**64 - 2**63 for n in state]))
+
+    def _compiled(self) -> Variant:
+        if self._latest is None:
+            raise Error(
+                "The model has not been compiled or has been destroyed.",
+                fix="Call it, or compile(), first.",
+            )
+        return self._latest
+
+    def _current(self) -> tuple[Survey, Variant]:
+        """The latest executable, compiled again if the model or the optimizer has changed."""
+        shape, survey = self._compiled().shape, self._prepare()
+        return survey, self._variant(shape, survey, self._settings)
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Error(
+        "backward() cannot be called explicitly on the outputs of a PopTorch model.",
+        fix="Remove the call: trainingModel runs the backward pass and the update itself.",
+    )
+
+
+# `__getstate__` keeps the attributes out of pickles, which must load without us.
+_OUTPUT_ATTRIBUTES = {"backward": _refuse_backward, "__getstate__": dict}

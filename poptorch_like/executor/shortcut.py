@@ -1,0 +1,67 @@
+"""Repeats a call of inference with as little Python as can be, for models that take microseconds.
+
+Such a call changes no state. So it may give up at any point, and leave the executor to start again
+the usual way, which also reports what is wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import call
+from time import perf_counter
+
+from torch import Tensor
+
+from poptorch_like.executor.state import LiveState, Survey
+from poptorch_like.executor.variant import Variant
+from poptorch_like.runtime.internals import dict_version, likeness_test
+from poptorch_like.runtime.transfer import bare_address
+
+Shortcut = Callable[[Sequence[Tensor]], list[Tensor] | None]
+"""From a call's positional arguments to its outputs, or to None."""
+
+
+def shortcut(
+    variant: Variant, state: LiveState, survey: Survey, sample: Sequence[Tensor]
+) -> Shortcut | None:
+    """For calls like the one that `variant` has just run on `sample`, if that was a plain one.
+
+    It must be dropped when the executor's mode or its latest executable changes.
+    """
+    steps = variant.runner.bare_steps() if variant.runner and variant.is_plain else None
+    if steps is None or not all(map(bare_address, sample)):
+        return None
+    spans, runs, failed, collectors = steps
+    feeds = [(i, span, type(span).from_address) for i, span in enumerate(spans)]
+    weights = tuple(survey.weights.values())
+    registries = state.model.registries()
+    if not all(type(registry) is dict for registry in registries):
+        return None
+    count, check_frozen, address_of = len(sample), variant.frozen.check, Tensor.data_ptr
+    addresses, versions = [*map(address_of, weights)], [*map(dict_version, registries)]
+    are_alike = likeness_test((*sample, *weights))
+
+    def run(args: Sequence[Tensor]) -> list[Tensor] | None:
+        if not (
+            len(args) == count
+            and are_alike(*args, *weights)
+            and [*map(address_of, weights)] == addresses
+            and [*map(dict_version, registries)] == versions
+        ):
+            return None
+        check_frozen()
+        start = perf_counter()
+        for i, target, read in feeds:
+            target.raw = read(address_of(args[i]))
+        fed = perf_counter()
+        try:
+            for step in runs:
+                step()
+        except RuntimeError:
+            return None
+        if failed and failed():
+            return None
+        ran = perf_counter()
+        outputs = [*map(call, collectors)]
+        variant.times = (start, fed, ran, perf_counter())
+        return outputs
+
+    return run if are_alike(*sample, *weights) else None

@@ -1,0 +1,80 @@
+"""Keeps prepared weights, such as packed ones, in step with the weights that they come from.
+
+torch counts the writes to a tensor, but not those through `.data` or NumPy. So each call also
+compares a few elements of each weight, which shows any write to the whole of it.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from operator import attrgetter, call
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.executable import Slot
+from poptorch_like.runtime.engine import Run
+from poptorch_like.runtime.store import Resident, version_of
+from poptorch_like.runtime.transfer import span_of
+
+_SAMPLES, _COMPARED_WHOLE = 32, 4096
+_version = attrgetter("_version")
+
+
+class Shelf:
+    """The prepared weights of one executor. Its executables share those of the same name."""
+
+    def __init__(self) -> None:
+        self._tensors: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self._seen: dict[str, object] = {}
+        self.generation = 0
+        """Counts the times that the weights were found changed."""
+
+    def memory(self, name: str, slot: Slot) -> Tensor:
+        with torch.inference_mode(False):
+            fresh = torch.empty((1, *slot.type.shape), dtype=slot.type.dtype, device="cpu")
+        return self._tensors.setdefault(name, fresh)
+
+    def note(self, looks: Mapping[str, object]) -> None:
+        """What the weights look like, by name, as something is about to be prepared from them."""
+        self.generation += any(self._seen.get(name, now) != now for name, now in looks.items())
+        self._seen |= looks
+
+
+class Preparation:
+    """One executable's program that fills the shelf."""
+
+    def __init__(self, run: Run, weights: Mapping[str, Resident], shelf: Shelf) -> None:
+        self._run, self._weights, self._shelf = run, weights, shelf
+        self._counted = [item.host for item in weights.values() if not item.host.is_inference()]
+        self._looks = [_look_at(item) for item in weights.values()]
+        self.forget()
+
+    def forget(self) -> None:
+        self._prepared: list[object] | None = None
+
+    def refresh(self) -> None:
+        now = [*map(call, self._looks), *map(_version, self._counted), self._shelf.generation]
+        if now != self._prepared:
+            self.forget()
+            looks = zip(self._weights.items(), now, strict=False)
+            self._shelf.note({k: (look, version_of(item.host)) for (k, item), look in looks})
+            self._run()
+            self._prepared = [*now[:-1], self._shelf.generation]
+
+
+def _look_at(weight: Resident) -> Callable[[], object]:
+    """A function whose result changes with the writes that no version counts."""
+    if weight.shadowed:
+        return lambda: weight.writes
+    tensor = weight.tensor
+    elements = np.frombuffer(span_of(tensor), f"u{tensor.element_size()}")
+    step = 1 if len(elements) <= _COMPARED_WHOLE else len(elements) // _SAMPLES
+    while step > 1 and math.gcd(step, len(elements)) > 1:  # Or all would lie in a few columns.
+        step += 1
+    sample = elements[::step].tobytes
+    if weight.host.is_inference() or weight.host.is_shared():
+        # Nothing counts the writes in inference mode, or those of other processes.
+        return lambda: (sample(), elements.sum(dtype=elements.dtype))
+    return sample
