@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
+_guards: Any = torch._C._dynamo.guards
 
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 """A number that changes with each write to a dict."""

@@ -55,7 +55,8 @@ def still_values(graph: Graph, weights: Collection[str]) -> dict[Value, int]:
 
 def split_off(programs: Mapping[str, Graph], weights: Collection[str]) -> dict[str, Graph]:
     """Afterwards the programs read from `PREPARE` what they would store of `weights` alone."""
-    early, outputs, result = Builder(), {}, {}
+    early, result = Builder(), {}
+    outputs: dict[str, Value] = {}
     for name, graph in programs.items():
         ports = _worth_preparing(graph, weights)
         result[name] = rest = _reading(graph, ports) if ports else graph

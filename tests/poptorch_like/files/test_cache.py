@@ -51,7 +51,7 @@ def forbid(monkeypatch, owner, *names):
 
 def test_new_weights_and_a_new_rate_hit_and_skip_all_but_the_forward_trace(monkeypatch):
     assert trained(models.normed()) == "miss; the cache was empty"
-    forbid(monkeypatch, compilation, "build_executable", "tune")
+    forbid(monkeypatch, compilation, "build_executable", "tune_executable")
     forbid(monkeypatch, internals, "run_backward")
     faster = lambda parameters: torch.optim.SGD(parameters, lr=0.2, momentum=0.5)  # noqa: E731
     assert trained(models.normed(), make_optimizer=faster) == "hit"
