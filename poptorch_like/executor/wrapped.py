@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, jit, nn
+from torch import Tensor, jit, nn, strided
 
 from poptorch_like.compiler.capture.borrow import weight_places
 from poptorch_like.ops.blocks import block_mark
@@ -137,8 +137,14 @@ class WrappedModel:
                     f"{name} belongs to a lazy module and has no shape yet.",
                     fix="Call the model once eagerly before the wrapper's first call.",
                 )
-            if holder[key] is not None:
-                found.setdefault(id(holder[key]), (name, holder[key]))
+            if holder[key] is None:
+                continue
+            if holder[key].layout != strided:
+                raise Error(
+                    f"{name} is a sparse tensor, and those cannot be compiled.",
+                    fix="Convert it with to_dense(), or pass a graph as a list of edges.",
+                )
+            found.setdefault(id(holder[key]), (name, holder[key]))
         for i, tensor in enumerate(others):
             found.setdefault(id(tensor), (f"<outside>.{i}", tensor))
         return dict(found.values())

@@ -217,3 +217,10 @@ def test_a_scorer_follows_an_eval_between_wrap_and_compile():
     scorer = poptorch.inferenceModel(net)
     net.eval()
     assert_close(scorer(torch.ones(2)), torch.ones(2))
+
+
+def test_a_sparse_buffer_is_named_and_refused():
+    model = nn.Identity()
+    model.register_buffer("adjacency", torch.eye(2).to_sparse())
+    with pytest.raises(poptorch.Error, match="adjacency is a sparse tensor"):
+        poptorch.inferenceModel(model)(torch.ones(2))
