@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from poptorch_like.compiler.capture import internals, schemas
+from poptorch_like.compiler.capture import internals, reach, schemas
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.recorder import tensors_in
 from poptorch_like.ops import context
@@ -36,9 +36,17 @@ def trace_choice(
     results = []
     for pair in zip(first, second, strict=True):
         results.append(torch.where(taken, *pair))
+        if results[-1].grad_fn:
+            results[-1].grad_fn.metadata[reach.CHOICE] = taken
         if own := [mark for mark in marks if mark.node in map(trace.recorder.node, pair)]:
             trace.mark_loss(results[-1], explicit=any(mark.explicit for mark in own))
     return results
+
+
+def guard_sources(loss: Any) -> None:
+    """Afterwards what was computed for a branch alone is as harmless as the branch itself."""
+    for node, needed in reach.conditional_nodes(loss):
+        _guard_backward(node, needed)
 
 
 def _trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor]:

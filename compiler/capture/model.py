@@ -11,7 +11,14 @@ from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import activations, fingerprint, internals, nest
+from poptorch_like.compiler.capture import (
+    activations,
+    branches,
+    fingerprint,
+    internals,
+    nest,
+    overlap,
+)
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
 from poptorch_like.compiler.capture.frozen import Frozen, Snapshot
@@ -137,6 +144,7 @@ def _run(
     results: list[Tensor] = []
     structure = nest.flatten(result, results)
     results = [weights.twin(tensor) for tensor in results]
+    overlap.note_misplaced(recorder, results)
     outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
     loss = find_loss(recorder, calls.marks, result, results) if settings.training else None
     named = activations.named(recorder.graph)
@@ -204,6 +212,7 @@ def _gradients(
     with internals.no_function_modes():
         scale = recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ()))
         seed = seed * scale.to(kind.dtype)
+        branches.guard_sources(loss.edge.node)
     internals.run_backward(loss.edge, seed)
     grads = {name: weights.gradient(name) for name in trained}
     return {names.gradient(k): recorder.node(grad) for k, grad in grads.items() if grad is not None}
