@@ -82,9 +82,6 @@ def stands_in_for(*functions: Any) -> Callable[[F], F]:
 
 def _registers(table: dict[Any, Callable[..., Any]], keys: Sequence[Any]) -> Callable[[F], F]:
     def register(function: F) -> F:
-        if table is DECOMPOSITIONS:  # A rule would come first, and hide it.
-            for key in keys:
-                RULES.pop(key, None)
         table.update(dict.fromkeys(keys, function))
         return function
 
@@ -96,8 +93,7 @@ def _overloads(ops: Iterable[Any]) -> Iterator[Any]:
         if callable(getattr(op, "overloads", None)):
             yield from (getattr(op, name) for name in op.overloads())
         else:
-            # A function made by `torch.library.custom_op` keeps its operator here.
-            yield getattr(op, "_opoverload", op)
+            yield op
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

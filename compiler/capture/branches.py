@@ -36,8 +36,9 @@ def trace_choice(
     results = []
     for pair in zip(first, second, strict=True):
         results.append(torch.where(taken, *pair))
-        if results[-1].grad_fn:
-            results[-1].grad_fn.metadata[reach.CHOICE] = taken
+        selection: Any = results[-1].grad_fn
+        if selection:
+            selection.metadata[reach.CHOICE] = taken
         if own := [mark for mark in marks if mark.node in map(trace.recorder.node, pair)]:
             trace.mark_loss(results[-1], explicit=any(mark.explicit for mark in own))
     return results

@@ -5,7 +5,7 @@ import collections
 import copy
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterable, Iterator, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from poptorch_like.options.errors import Error
 _MAX_DEPTH = 50
 _OPAQUE = (torch.nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
 _PLAIN = (int, float, str, bytes, type, enum.Enum, np.generic, torch.dtype)
+_LAZY = (types.GeneratorType, map, zip)
+_BAGS = (collections.deque, set, frozenset, ValuesView, ItemsView)
 
 
 class ICustomArgParser(abc.ABC):
@@ -133,6 +135,11 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
         return Nest("custom", kind, passed_on, children(parts), Aside((parser, value)))
     if isinstance(value, tuple | list):
         return Nest("sequence", kind, None, children(value))
+    if isinstance(value, _LAZY) or (isinstance(value, _BAGS) and _has_tensors(value, parents)):
+        raise Error(
+            f"An argument or result is a {kind.__name__}, in which tensors cannot be followed.",
+            fix="Convert it to a list or a tuple.",
+        )
     attributes = _attributes(value)
     if isinstance(value, dict):
         keys = tuple(sorted(value, key=repr))
@@ -145,6 +152,12 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
     if len(tensors) == count:
         return Nest("constant", kind, inside, (), Aside(value))
     return Nest("object", kind, None, inside, Aside(None))
+
+
+def _has_tensors(items: Iterable[Any], parents: tuple[int, ...]) -> bool:
+    found: list[torch.Tensor] = []
+    flatten(list(items), found, parents)
+    return bool(found)
 
 
 def _plain_values(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

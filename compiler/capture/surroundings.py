@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from poptorch_like.compiler.capture import internals, nest
 from poptorch_like.compiler.capture.borrow import REGISTRIES
+from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 
 _DEPTH = 4
@@ -93,7 +94,10 @@ def _referents(item: Any) -> Iterable[Any]:
 
 def _gained_traced(container: Any, content: Any) -> bool:
     old, tensors = set(map(id, _items(content))), list[Tensor]()
-    nest.flatten([item for item in _items(container) if id(item) not in old], tensors)
+    try:
+        nest.flatten([item for item in _items(container) if id(item) not in old], tensors)
+    except Error:  # It cannot be looked into, so it may hold some.
+        return True
     return any(isinstance(tensor, internals.FakeTensor) for tensor in tensors)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir import Operand, Value
 from poptorch_like.ops.ir.graph import broadcast, inverse
-from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, decomposes, lowers
+from poptorch_like.ops.registry import Lowering, Unsupported, aten, lowers
 
 
 def in_range(
@@ -26,6 +26,25 @@ def in_range(
     return g.clamp(g.where(index < 0, index + size, index) if wrap else index, 0, size - 1)
 
 
+def scatter_elements(
+    g: Lowering, x: Value, axis: int, index: Value, source: Operand, reduction: str = "none"
+) -> Value:
+    """ONNX's operator. The indices must lie in range."""
+    if index.numel == 0:
+        return x
+    operands = [x, index, g.full(index.shape, source, x.dtype)]
+    return g.op("ScatterElements", operands, x.shape, axis=axis, reduction=reduction)
+
+
+def at_least_1d(g: Lowering, x: Value) -> Value:
+    return g.reshape(x, x.shape or (1,))
+
+
+def gather_elements(g: Lowering, x: Value, places: Value, axis: int) -> Value:
+    """ONNX's operator. The places must lie in range."""
+    return g.op("GatherElements", [x, places], places.shape, axis=axis)
+
+
 def index_add(g: Lowering, base: Value, index: Value, rows: Value) -> Value:
     """`base` with `rows[i]` added to its row `index[i]`. Repeated indices add up."""
     if index.numel == 0:
@@ -35,48 +54,16 @@ def index_add(g: Lowering, base: Value, index: Value, rows: Value) -> Value:
     return g.reshape(g.op("IndexAdd", operands, table.shape), base.shape)
 
 
-@lowers(aten.embedding.default)
-def embedding(g: Lowering, table: Value, ids: Value, *_: Any) -> Value:
-    return g.gather(table, in_range(g, ids, table.shape[0], "An embedding index"), 0)
-
-
-@lowers(aten.embedding_dense_backward.default)
-def embedding_backward(
-    g: Lowering, grad: Value, ids: Value, count: int, padding: int, by_frequency: bool
-) -> Value:
-    ids = in_range(g, ids, count, "An embedding index")
-    grad = g.cast(grad, compute_type(grad.dtype))
-    if by_frequency:
-        ones = g.full(ids.shape, 1, grad.dtype)
-        seen = index_add(g, g.full((count, 1), 0, grad.dtype), ids, ones)
-        grad = grad / g.gather(seen, ids, 0)
-    if padding >= 0:
-        grad = g.where(g.unsqueeze(ids.eq(padding), ids.rank), 0, grad)
-    return index_add(g, g.full(g.out.shape, 0, grad.dtype), ids, grad)
-
-
-@decomposes(aten.embedding_renorm_.default)
-def embedding_renorm(
-    table: torch.Tensor, ids: torch.Tensor, limit: float, norm_type: float
-) -> torch.Tensor:
-    rows = table[ids]
-    norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True)
-    return table.index_put_(
-        (ids,), torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
-    )
-
-
 @lowers(aten.index_select.default)
 def index_select(g: Lowering, x: Value, dim: int, index: Value) -> Value:
-    x = g.reshape(x, x.shape or (1,))
+    x = at_least_1d(g, x)
     return g.gather(x, in_range(g, index, x.shape[dim]), dim % x.rank)
 
 
 @lowers(aten.gather.default)
 def gather(g: Lowering, x: Value, dim: int, index: Value, _sparse_grad: bool) -> Value:
-    x, index = (g.reshape(v, v.shape or (1,)) for v in (x, index))
-    index = in_range(g, index, x.shape[dim])
-    return g.op("GatherElements", [x, index], index.shape, axis=dim % x.rank)
+    x, index = at_least_1d(g, x), at_least_1d(g, index)
+    return gather_elements(g, x, in_range(g, index, x.shape[dim]), dim % x.rank)
 
 
 @lowers(aten.take.default)
@@ -164,7 +151,5 @@ def index_put(
         table = g.reshape(at.table, (at.table.shape[0], -1))
         values = g.reshape(values, (at.rows.numel, -1))
         rows = g.expand(g.reshape(at.rows, (-1, 1)), values.shape)
-        table = g.op(
-            "ScatterElements", [table, rows, values], table.shape, axis=0, reduction="none"
-        )
+        table = scatter_elements(g, table, 0, rows, values)
     return g.transpose(g.reshape(table, at.moved.shape), inverse(at.order))

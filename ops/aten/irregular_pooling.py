@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops.aten.indexing import in_range
+from poptorch_like.ops.aten.indexing import gather_elements, in_range
 from poptorch_like.ops.aten.pooling import place_of, ranked
 from poptorch_like.ops.aten.resizing import adaptive_windows
 from poptorch_like.ops.ir import Value
@@ -30,8 +30,7 @@ def _maxima(g: Lowering, x: Value, windows: list[Value]) -> list[Value]:
     if places.shape[0] == 1:
         taps = g.gather(planes, g.reshape(places, places.shape[1:]), 1)
     else:
-        flat = _planes(g, places, 2)
-        taps = g.reshape(g.op("GatherElements", [planes, flat], flat.shape, axis=1), places.shape)
+        taps = g.reshape(gather_elements(g, planes, _planes(g, places, 2), 1), places.shape)
     best = g.reduce("ReduceMax", taps, [2])
     return [best, place_of(g, g.reduce("ReduceMin", ranked(g, taps, best, places), [2]))]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.aten.indexing import in_range
+from poptorch_like.ops.aten.indexing import gather_elements, in_range
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
 from poptorch_like.options.errors import Error
@@ -32,7 +32,7 @@ def nll_loss(
     g: Lowering, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> list[Value]:
     axis, labels, counted, weights = _labels(g, x, target, weight, ignored)
-    picked = g.op("GatherElements", [x, labels], labels.shape, axis=axis)
+    picked = gather_elements(g, x, labels, axis)
     losses = g.where(counted, -g.cast(picked, weights.dtype) * weights, 0)
     if reduction == NO_REDUCTION and x.rank > 1:
         return [losses, g.scalar(0, x.dtype)]

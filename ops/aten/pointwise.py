@@ -188,7 +188,7 @@ def minimum(g: Lowering, a: Value, b: Value) -> Value:
 
 
 def _ignoring_nan(pick: Callable[..., Value], g: Lowering, a: Value, b: Value) -> Value:
-    return g.where(_classify("IsNaN", g, a), b, g.where(_classify("IsNaN", g, b), a, pick(g, a, b)))
+    return g.where(is_nan(g, a), b, g.where(is_nan(g, b), a, pick(g, a, b)))
 
 
 pointwise(aten.fmax.default)(functools.partial(_ignoring_nan, maximum))
@@ -237,7 +237,7 @@ def _classify(op: str, g: Lowering, x: Value) -> Value:
     return g.apply(op, x) if x.dtype.is_floating_point else g.full(x.shape, False, torch.bool)
 
 
-lowers(aten.isnan.default)(functools.partial(_classify, "IsNaN"))
+is_nan = lowers(aten.isnan.default)(functools.partial(_classify, "IsNaN"))
 lowers(aten.isinf.default)(functools.partial(_classify, "IsInf"))
 
 

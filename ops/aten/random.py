@@ -7,6 +7,7 @@ import torch
 
 from poptorch_like.ops import generator
 from poptorch_like.ops.aten.cumulative import running_sum
+from poptorch_like.ops.aten.indexing import gather_elements
 from poptorch_like.ops.ir import Operand, Shape, TensorType, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
@@ -189,7 +190,7 @@ def multinomial(g: Lowering, weights: Value, count: int, replacement: bool, *_: 
     passed = g.full(g.out.shape, 0, torch.int64)
     for bit in reversed(range(last.bit_length())):
         trial = g.apply("Min", passed + 2**bit, last)
-        edge = g.op("GatherElements", [sums, trial - 1], trial.shape, axis=axis)
+        edge = gather_elements(g, sums, trial - 1, axis)
         passed = g.where(edge <= drawn, trial, passed)
     return passed
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.aten import indexing
-from poptorch_like.ops.aten.indexing import in_range, running_count
+from poptorch_like.ops.aten.indexing import at_least_1d, in_range, running_count, scatter_elements
 from poptorch_like.ops.aten.pointwise import floor_divide
 from poptorch_like.ops.ir import Operand, Value
 from poptorch_like.ops.ir.builder import neutral
@@ -18,20 +18,6 @@ _BINARY_OPS = {
     "amax": "Max",
     "amin": "Min",
 }
-
-
-def scatter_elements(
-    g: Lowering, x: Value, axis: int, index: Value, source: Operand, reduction: str = "none"
-) -> Value:
-    """ONNX's operator. The indices must lie in range."""
-    if index.numel == 0:
-        return x
-    operands = [x, index, g.full(index.shape, source, x.dtype)]
-    return g.op("ScatterElements", operands, x.shape, axis=axis, reduction=reduction)
-
-
-def _at_least_1d(g: Lowering, x: Value) -> Value:
-    return g.reshape(x, x.shape or (1,))
 
 
 @lowers(
@@ -49,7 +35,7 @@ def scatter(
 ) -> Value:
     if index.numel == 0:
         return x
-    x, index = _at_least_1d(g, x), _at_least_1d(g, index)
+    x, index = at_least_1d(g, x), at_least_1d(g, index)
     axis, index, source = dim % x.rank, in_range(g, index, x.shape[dim]), g.cast(source, x.dtype)
     for other in range(source.rank):
         source = g.slice(source, other, 0, index.shape[other])
@@ -82,7 +68,7 @@ def scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) ->
 def scatter_slices(
     g: Lowering, x: Value, dim: int, index: Value, source: Operand, *reduction: Any
 ) -> Value:
-    x = _at_least_1d(g, x)
+    x = at_least_1d(g, x)
     axis = dim % x.rank
     shape = (*x.shape[:axis], index.numel, *x.shape[axis + 1 :])
     index = g.expand(g.reshape(index, [index.numel] + [1] * (x.rank - axis - 1)), shape)
@@ -92,7 +78,7 @@ def scatter_slices(
 @lowers(aten.index_add.default)
 def index_add(g: Lowering, x: Value, dim: int, index: Value, source: Value, alpha: float) -> Value:
     dtype = torch.int32 if x.dtype == torch.bool else compute_type(x.dtype)
-    x, source = (_at_least_1d(g, g.cast(v, dtype)) for v in (x, source))
+    x, source = (at_least_1d(g, g.cast(v, dtype)) for v in (x, source))
     axis, index = dim % x.rank, in_range(g, index, x.shape[dim])
     table, rows = (g.move_axis(v, axis, 0) for v in (x, source * alpha))
     return g.move_axis(indexing.index_add(g, table, index, rows), 0, axis)
@@ -100,9 +86,9 @@ def index_add(g: Lowering, x: Value, dim: int, index: Value, source: Value, alph
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(g: Lowering, x: Value, dim: int, index: Value, fill: Operand) -> Value:
-    x = _at_least_1d(g, x)
+    x = at_least_1d(g, x)
     size, trailing = x.shape[dim], x.rank - dim % x.rank - 1
-    index = in_range(g, _at_least_1d(g, index), size, wrap=True)
+    index = in_range(g, at_least_1d(g, index), size, wrap=True)
     named = scatter_elements(g, g.full([size], False, torch.bool), 0, index, True)
     return g.where(g.reshape(named, [size] + [1] * trailing), g.cast(fill, x.dtype), x)
 

@@ -1,4 +1,4 @@
-"""Functions that want a number, and would read a 0-d tensor into Python to get one."""
+"""Functions that want numbers, and would read 0-d tensors into Python to get them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,3 +34,25 @@ def clamp(
     if not (any(map(_is_number, bounds)) and any(isinstance(x, int | float) for x in bounds)):
         return function(input, min, max, **out)
     return function(function(input, min=min), max=max, **out)
+
+
+def _has_tensors(data: Any) -> bool:
+    is_list = isinstance(data, list | tuple)
+    return is_list and any(isinstance(item, Tensor) or _has_tensors(item) for item in data)
+
+
+def _stacked(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.reshape(())
+    return torch.stack([*map(_stacked, data)]) if _has_tensors(data) else torch.tensor(data)
+
+
+@stands_in_for(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+def from_scalars(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([a, b])` would read `a` and `b` into Python."""
+    args += (kwargs.pop("data"),) if "data" in kwargs else ()
+    if not any(map(_has_tensors, args)):
+        return function(*args, **kwargs)
+    stacked = [_stacked(arg).detach() if _has_tensors(arg) else arg for arg in args]
+    dtype = kwargs.get("dtype") or stacked[0].dtype
+    return stacked[-1].to(dtype).requires_grad_(kwargs.get("requires_grad", False))

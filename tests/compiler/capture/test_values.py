@@ -1,5 +1,6 @@
 """Python that looks at tensors' values, or draws its own."""
 
+import collections
 import math
 import random
 import types
@@ -54,6 +55,16 @@ def test_a_tensor_is_made_from_a_list_of_tensors():
         return torch.tensor([[x[0], 2], [x.sum(), x.argmax()]]), x.new_tensor([x.argmin()])
 
     assert_infers_as_eager(model, torch.randn(3))
+
+
+@pytest.mark.parametrize("kind", [collections.deque, set, lambda items: (x for x in items)])
+def test_tensors_in_an_opaque_container_are_refused(kind):
+    for model, argument in (
+        (lambda x: kind([x + 1]), torch.ones(1)),
+        (lambda items: sum(items), kind([torch.ones(1)])),
+    ):
+        with pytest.raises(poptorch.Error, match="Convert it to a list"):
+            poptorch.inferenceModel(model)(argument)
 
 
 def test_printing_says_what_is_known(capsys):
