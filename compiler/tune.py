@@ -14,7 +14,6 @@ from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.tuning import cuda, legalize, preparation, products, sums, writes
 from poptorch_like.compiler.tuning.fusible import fusible_form
 from poptorch_like.compiler.tuning.panels import Target
-from poptorch_like.compiler.tuning.passes import quick_collections
 from poptorch_like.ops.ir import Graph, Node, TensorType, Value
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
@@ -42,9 +41,8 @@ def tune(
         return {name: _tuned(name, cuda.launchable_form(g), None) for name, g in programs.items()}
     if wants_kernels(programs):
         try:
-            lanes = toolchain.find().lanes
-            with quick_collections(programs.values()):
-                target = Target(lanes, threads, still)
+            target = Target(toolchain.find().lanes, threads, still)
+            with toolchain.building_ahead(_routines(programs)):
                 ready = {name: fusible_form(graph, target) for name, graph in programs.items()}
                 ready = preparation.split_off(ready, still)
                 ready = {k: writes.own_outputs(g, copy_state=True) for k, g in ready.items()}
@@ -53,6 +51,12 @@ def tune(
         except toolchain.CompilerError as error:
             _warn_once(str(error))
     return {name: _tuned(name, standard_form(g, provider), None) for name, g in programs.items()}
+
+
+def _routines(programs: Mapping[str, Graph]) -> list[str]:
+    """The hand-written C files that these programs will most likely need."""
+    ops = {node.op for graph in programs.values() for node in graph.nodes}
+    return ["multiply.c", "transpose.c", "driver.c"] if ops & {"MatMul", "Conv"} else []
 
 
 def standard_form(graph: Graph, provider: str) -> Graph:

@@ -13,23 +13,31 @@ from poptorch_like.compiler.tuning import (
     reductions,
     sums,
 )
-from poptorch_like.compiler.tuning.passes import rewritten
+from poptorch_like.compiler.tuning.passes import in_turn
 from poptorch_like.ops.ir import Graph, Node
-from poptorch_like.ops.ir.graph import REDUCTIONS
 
 
 def fusible_form(graph: Graph, target: panels.Target) -> Graph:
     """The graph in the forms from which the best kernels come."""
-    graph = attention.forget_scores(products.transposed_as_plain(graph))
-    graph = products.turn_products(sums.join_sums(graph))
-    graph = rewritten(graph, ("Softmax", "LogSoftmax"), reductions.open_softmax)
-    graph = convolutions.as_products(graph, target.still)
-    graph = layout.keep_layouts(legalize.expand_composites(graph, fusible))
-    graph = rewritten(graph, REDUCTIONS, reductions.reshape_reduction)
-    graph = products.fold_transposes(panels.choose_products(graph, target))
-    if not all(map(_is_ready, graph.nodes)):
-        graph = legalize.legalize(graph, "cpu", fusible)
-    return graph
+    return in_turn(
+        graph,
+        products.transposed_as_plain,
+        attention.forget_scores,
+        sums.join_sums,
+        products.turn_products,
+        reductions.open_softmax,
+        lambda graph: convolutions.as_products(graph, target.still),
+        lambda graph: legalize.expand_composites(graph, fusible),
+        layout.keep_layouts,
+        reductions.reshape_reductions,
+        lambda graph: panels.choose_products(graph, target),
+        products.fold_transposes,
+        _legalize_the_rest,
+    )
+
+
+def _legalize_the_rest(graph: Graph) -> Graph:
+    return graph if all(map(_is_ready, graph.nodes)) else legalize.legalize(graph, "cpu", fusible)
 
 
 def _is_ready(node: Node) -> bool:

@@ -8,10 +8,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-
 from poptorch_like.compiler.tuning.passes import sole_users
-from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, Value
+from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, TensorType, Value
 from poptorch_like.ops.ir.graph import broadcast, contiguous_strides, inverse
 
 
@@ -62,15 +60,15 @@ def _same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
 
 class _LayoutBuilder(Builder):
     def _pointwise(
-        self, op: str, values: list[Value], dtype: torch.dtype, attrs: dict[str, Any]
+        self, op: str, values: list[Value], kind: TensorType, attrs: dict[str, Any]
     ) -> Value:
-        shape = broadcast(*(x.shape for x in values))
-        perms = [turned(x) for x in values if x.shape == shape]
+        perms = [turned(x) for x in values if x.shape == kind.shape]
         perm = max(filter(None, perms), key=perms.count, default=None)
         if perm is None or perms.count(None) > perms.count(perm):
-            return super()._pointwise(op, values, dtype, attrs)
+            return super()._pointwise(op, values, kind, attrs)
         unturned = [self.reshape(x, ()) if x.numel == 1 else self._unturn(x, perm) for x in values]
-        return self.transpose(super()._pointwise(op, unturned, dtype, attrs), perm)
+        kind = kind._replace(shape=broadcast(*(x.shape for x in unturned)))
+        return self.transpose(super()._pointwise(op, unturned, kind, attrs), perm)
 
     def _unturn(self, x: Value, perm: Shape) -> Value:
         return self.transpose(self.reshape(x, (1,) * (len(perm) - x.rank) + x.shape), inverse(perm))

@@ -1,14 +1,20 @@
 """What the tuning passes share."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container
 
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
-_MANY_NODES = 2000
-
 Rule = Callable[[Builder, Node, list[Value]], Value | None]
+
+
+def in_turn(graph: Graph, *passes: Callable[[Graph], Graph]) -> Graph:
+    """Apply each pass to the result of the one before. The graphs between are freed at once."""
+    first = graph
+    for apply in passes:
+        before, graph = graph, apply(graph)
+        if before is not first and before is not graph and before.nodes:
+            before.nodes[0].output.g.discard()
+    return graph
 
 
 def rewritten(graph: Graph, ops: Container[str], rule: Rule) -> Graph:
@@ -23,18 +29,3 @@ def sole_users(graph: Graph) -> dict[Value, Node]:
     outputs = set(graph.outputs.values())
     users = graph.users().items()
     return {value: nodes[0] for value, nodes in users if len(nodes) == 1 and value not in outputs}
-
-
-@contextlib.contextmanager
-def quick_collections(graphs: Iterable[Graph]) -> Iterator[None]:
-    """Passes make many objects, and each full garbage collection would walk all of torch's too."""
-    is_large = sum(len(graph.nodes) for graph in graphs) > _MANY_NODES
-    is_ours = is_large and gc.isenabled() and gc.get_freeze_count() == 0
-    if is_ours:
-        gc.collect()  # Freezing restarts the collector's counts, so garbage would pile up.
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()

@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from poptorch_like.ops.ir import Builder, Node, Value
+from poptorch_like.compiler.tuning.passes import rewritten
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import REDUCTIONS
 from poptorch_like.ops.registry import compute_type
 
@@ -16,12 +17,19 @@ _LONGEST = 2048
 _PARTS, _PART_SIZE = 32, 1 << 16
 
 
-def open_softmax(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-    """A rewrite of softmax into its reductions, so that its neighbours fuse with them."""
-    x, axes = (
-        g.cast(inputs[0], compute_type(inputs[0].dtype)),
-        [node.attrs["axis"] % node.output.rank],
-    )
+def open_softmax(graph: Graph) -> Graph:
+    """Afterwards a softmax is spelled as its reductions, so that its neighbours fuse with them."""
+    return rewritten(graph, ("Softmax", "LogSoftmax"), _opened)
+
+
+def reshape_reductions(graph: Graph) -> Graph:
+    """Afterwards a few terms are written out, and a sum down the rows is taken in parts."""
+    return rewritten(graph, REDUCTIONS, _reshaped)
+
+
+def _opened(g: Builder, node: Node, inputs: list[Value]) -> Value:
+    x = g.cast(inputs[0], compute_type(inputs[0].dtype))
+    axes = [node.attrs["axis"] % node.output.rank]
     shifted = x - g.reduce("ReduceMax", x, axes)
     powers = g.apply("Exp", shifted)
     total = g.sum(powers, axes)
@@ -29,8 +37,7 @@ def open_softmax(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     return g.cast(result, node.output.dtype)
 
 
-def reshape_reduction(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-    """A rewrite: a few terms are written out, and a sum down the rows is taken in parts."""
+def _reshaped(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     if node.output.dtype.itemsize < 4:
         return None
     x, axes = inputs[0], node.attrs["axes"]

@@ -58,10 +58,11 @@ class Builder:
         # Merging would undo a recomputation, or make one IPU wait for another.
         ipu = self.origin.site.ipu if self.origin.site else 0
         key = (op, self.origin.recomputed, ipu, *inputs, results, *attrs.items())
-        if key not in self._nodes:
-            node = self._nodes[key] = Node(op, inputs, attrs, self.origin)
-            node.outputs = tuple(Value(self, dtype, shape, node) for dtype, shape in results)
-        return self._nodes[key].outputs
+        fresh = Node(op, inputs, attrs, self.origin)
+        node = self._nodes.setdefault(key, fresh)
+        if node is fresh:
+            node.outputs = tuple([Value(self, dtype, shape, node) for dtype, shape in results])
+        return node.outputs
 
     def op(
         self,
@@ -82,7 +83,7 @@ class Builder:
         """`node` again, on other inputs of the same types."""
         op, attrs, out = node.op, node.attrs, node.output
         if op in POINTWISE:
-            return [self.apply(op, *inputs, **attrs)]
+            return [self._simplified(op, list(inputs), out.dtype, out.shape, dict(attrs))]
         if op in REDUCTIONS:
             return [self.reduce(op, inputs[0], attrs["axes"])]
         match op:
@@ -133,6 +134,13 @@ class Builder:
         inputs = {name: self.input(name, v.dtype, v.shape) for name, v in graph.inputs.items()}
         return self.finish(self.inline(graph, inputs, rewrite))
 
+    def discard(self) -> None:
+        """Make all its graphs unusable. Their cycles would wait for the garbage collector."""
+        for node in self._nodes.values():
+            node.outputs = ()
+        self._nodes.clear()
+        self._inputs.clear()
+
     # Constants
 
     def constant(self, tensor: torch.Tensor) -> Value:
@@ -171,17 +179,23 @@ class Builder:
         result = torch.bool if op in PREDICATES else attrs.get("to", dtype)
         if 0 in shape:
             return self.full(shape, 0, result)
+        return self._simplified(op, values, result, shape, attrs)
+
+    def _simplified(
+        self, op: str, values: list[Value], dtype: torch.dtype, shape: Shape, attrs: dict[str, Any]
+    ) -> Value:
         # Compute before expanding: it is less work, and it uncovers constants.
-        values = [node.inputs[0] if (node := x.made_by("Expand")) else x for x in values]
-        value = self._shortcut(op, values, result)
+        bare = [x.node.inputs[0] if x.node and x.node.op == "Expand" else x for x in values]
+        value = self._shortcut(op, bare, dtype)
         if value is None:
-            value = self._pointwise(op, values, result, attrs)
-        return self.expand(value, shape)
+            least = shape if bare == values else broadcast(*(x.shape for x in bare))
+            value = self._pointwise(op, bare, TensorType(dtype, least), attrs)
+        return value if value.shape == shape and bare == values else self.expand(value, shape)
 
     def _pointwise(
-        self, op: str, values: list[Value], dtype: torch.dtype, attrs: dict[str, Any]
+        self, op: str, values: list[Value], kind: TensorType, attrs: dict[str, Any]
     ) -> Value:
-        return self.op(op, values, broadcast(*(x.shape for x in values)), dtype, **attrs)
+        return self.emit(op, values, (kind,), **attrs)[0]
 
     def _shortcut(self, op: str, values: list[Value], dtype: torch.dtype) -> Value | None:
         first, last = values[0], values[-1]

@@ -76,15 +76,14 @@ class Origin(NamedTuple):
     """The node repeats a forward one to save memory, so the two must never merge."""
     scope: str | None = None
     """The path in its name, where that is not the module's."""
+    kept: bool = False
+    """The node is the Identity that stands for a `recomputationCheckpoint`."""
 
     @property
     def prefix(self) -> str:
         """What the names of its nodes and tensors start with."""
         path = self.module.replace(".", "/") if self.scope is None else self.scope
         return path and f"{path}/"
-
-    kept: bool = False
-    """The node is the Identity that stands for a `recomputationCheckpoint`."""
 
 
 class Value:
@@ -114,8 +113,8 @@ class Value:
     @property
     def number(self) -> bool | int | float | None:
         """The value of a scalar constant; None for anything else."""
-        node = self.made_by("Constant")
-        return node.attrs.get("number") if node else None
+        node = self.node
+        return node.attrs.get("number") if node and node.op == "Constant" else None
 
     def __repr__(self) -> str:
         return f"<{self.node.op if self.node else 'input'} {TensorType.of(self)}>"

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from poptorch_like.compiler.capture.model import Capture, Subject, capture
 from poptorch_like.compiler.executable import Executable
+from poptorch_like.compiler.garbage import quick_collections
 from poptorch_like.compiler.placement import place
 from poptorch_like.compiler.step import build_executable
 from poptorch_like.compiler.tune import tune_executable
@@ -30,6 +31,7 @@ from poptorch_like.runtime import behind
 from poptorch_like.runtime.devices import Device, choose_devices
 
 
+@quick_collections()
 def compile_variant(
     state: LiveState,
     survey: Survey,
@@ -76,6 +78,7 @@ def compile_variant(
     return variant
 
 
+@quick_collections()
 def fitted(portable: Executable, settings: Settings, devices: Sequence[Device]) -> Compiled:
     """The executable, placed on these devices and tuned for them."""
     placed = place(portable, settings, len(devices))

@@ -1,15 +1,19 @@
 """Builds C sources for this processor, and keeps the results in a folder private to the user."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import shlex
 import shutil
 import stat
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +28,8 @@ _FLAGS = (
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _MAX_CACHE_BYTES = 256 << 20
 _TIMEOUT_SECONDS = 600
+_turns: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
+"""By process, since a forked child may inherit a lock that is held."""
 
 
 class CompilerError(Exception):
@@ -102,43 +108,54 @@ def _temporary_folder() -> Path:
     return Path(folder)
 
 
+@contextlib.contextmanager
+def building_ahead(support: Sequence[str]) -> Iterator[None]:
+    """Meanwhile another core compiles these files of this package. `build` reports any failure."""
+    with ThreadPoolExecutor(1) as pool:
+        for name in support:
+            pool.submit(_support_object, name)
+        yield
+
+
 def build(sources: Sequence[str], support: Sequence[str]) -> Path:
     """A shared library of the generated `sources` and the named files of this package."""
-    tools, folder = find(), cache_folder()
-    fixed = [(_HERE / name).read_text() for name in support]
-    headers = [header.read_text() for header in sorted(_HERE.glob("*.h"))]
-
-    def path_for(suffix: str, *texts: str) -> Path:
-        parts = (*tools.command, tools.identity, *headers, *texts)
-        return folder / (hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32] + suffix)
-
-    library = path_for(".so", *sources, *fixed)
+    library = _path_for(".so", *sources, *((_HERE / name).read_text() for name in support))
+    folder = library.parent
     try:
         if _is_whole(library):
             return library
         with tempfile.TemporaryDirectory(dir=folder) as work, ThreadPoolExecutor() as pool:
-
-            def compiled(source: str, keep: bool) -> Path:
-                kept = path_for(".o", source)
-                if keep and _is_whole(kept):
-                    return kept
-                made = Path(work) / kept.name
-                fused = ["-ffp-contract=fast"] if keep else []
-                _run(
-                    [*tools.command, *fused, f"-I{_HERE}", "-c", "-x", "c", "-", "-o", str(made)],
-                    source,
-                )
-                return _publish(made, kept) if keep else made
-
-            keeps = [False] * len(sources) + [True] * len(fixed)
-            objects = list(pool.map(compiled, [*sources, *fixed], keeps))
-            linked = Path(work) / library.name
-            _run([*tools.command, "-shared", *map(str, objects), "-o", str(linked), "-lm"])
+            paths = (Path(work, f"{i}.o") for i in range(len(sources)))
+            objects = pool.map(_compiled, sources, paths), pool.map(_support_object, support)
+            linked, names = Path(work, library.name), map(str, itertools.chain(*objects))
+            _run([*find().command, "-shared", *names, "-o", str(linked), "-lm"])
             _publish(linked, library)
         _evict(folder)
     except OSError as error:
         raise CompilerError(f"the kernels could not be written to {folder}: {error}") from error
     return library
+
+
+def _path_for(suffix: str, *texts: str) -> Path:
+    tools, headers = find(), (header.read_text() for header in sorted(_HERE.glob("*.h")))
+    digest = hashlib.sha256("\0".join((*tools.command, tools.identity, *headers, *texts)).encode())
+    return cache_folder() / (digest.hexdigest()[:32] + suffix)
+
+
+def _compiled(source: str, path: Path, *flags: str) -> Path:
+    _run([*find().command, *flags, f"-I{_HERE}", "-c", "-x", "c", "-", "-o", str(path)], source)
+    return path
+
+
+def _support_object(name: str) -> Path:
+    """Compiled once for all libraries."""
+    source = (_HERE / name).read_text()
+    kept = _path_for(".o", source)
+    with _turns[os.getpid(), name]:
+        if _is_whole(kept):
+            return kept
+        with tempfile.TemporaryDirectory(dir=kept.parent) as work:
+            return _publish(_compiled(source, Path(work, kept.name), "-ffp-contract=fast"), kept)
 
 
 def _publish(made: Path, path: Path) -> Path:
