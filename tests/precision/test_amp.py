@@ -223,6 +223,20 @@ def test_one_verdict_covers_all_stages_and_replicas():
     assert_close(*runs, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_optimizer_that_amp_never_saw_gets_its_scaler_and_masters(level):
+    start, batches = net().half().float(), stream(4, overflows=[1])
+    expected, optimizer = initialized(level, copy.deepcopy(start), max_loss_scale=256)
+    reference = poptorch.trainingModel(expected, optimizer=optimizer)
+    model = amp.initialize(start, opt_level=level, max_loss_scale=256, verbosity=0)
+    trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
+    for batch in batches:
+        assert_close(trainer(*batch), reference(*batch), **EXACT)
+        trainer.setOptimizer(sgd(model.parameters()))
+    assert_close(model.state_dict(), expected.state_dict(), **EXACT)
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 128, "unskipped": 2}
+
+
 def test_leaving_amps_optimizer_is_not_silent():
     whole, optimizer = initialized("O1", nn.Sequential(net()))
     trainer = poptorch.trainingModel(whole[0], optimizer=optimizer)
@@ -344,6 +358,9 @@ MISUSES = {
     "Remove loss_scaling": lambda: wrapped(loss_scaling=8),
     "remove the call to setAutomaticLossScaling": with_two_dynamic_scalers,
     "Leave num_losses at 1": lambda: wrapped(num_losses=2),
+    "Pass them to one call": lambda: poptorch.trainingModel(
+        nn.Sequential(*(amp.initialize(net(), verbosity=0) for _ in range(2)))
+    ),
     "Remove the scale_loss block": scaling_a_compiled_optimizer,
     "what amp.state_dict": lambda: amp.load_state_dict({"weight": 1}),
     "with_logits": lambda: under_o1(functional.binary_cross_entropy, HALVES, HALVES),

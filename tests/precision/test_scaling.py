@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.apex.optimizers import FusedAdam
 from poptorch_like.ops.clipping import clip
 from poptorch_like.optim import SGD, AdamW, LossScaler
 from tests.oracle import Loss, sgd
@@ -159,6 +160,14 @@ def test_stochastic_rounding_adds_small_updates_up(dtype, start, gap, fusion):
     gaps = moved(stochastic=True)
     assert gaps.mean().item() == pytest.approx(10, abs=0.2)
     assert gaps.var().item() == pytest.approx(8, abs=1)
+
+
+def test_stochastic_rounding_spares_an_optimizers_own_masters():
+    model, options = Drift(1.0, torch.float16), poptorch.Options().deviceIterations(50)
+    options.Precision.enableStochasticRounding(True)
+    optimizer = FusedAdam(model.parameters(), 2**-11 / 5, capturable=True, master_weights=True)
+    poptorch.trainingModel(model, options, optimizer)(torch.ones(50))
+    assert (model.weight == 1 - 10 * 2**-11).all()
 
 
 def test_a_half_accumulator_rounds_and_keeps_a_running_mean():

@@ -98,7 +98,7 @@ def test_a_half_average_takes_steps_that_half_would_lose(halve):
     assert ema.weight == torch.tensor(1.25 - 0.25 * 0.999**200).half()
 
 
-@pytest.mark.parametrize("in_graph", [False])
+@pytest.mark.parametrize("in_graph", [False, True])
 def test_the_average_of_a_constant_is_that_constant(in_graph):
     model = Loss(nn.Linear(3, 3))
     model.register_buffer("positions", torch.cat([torch.arange(2048), torch.tensor([2**31 - 5])]))
