@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.scaling import INITIAL_SCALE, ScaleRule, initial_state
+from poptorch_like.ops.scaling import INITIAL_SCALE, STATE, ScaleRule, initial_state
 from poptorch_like.options.log import warn
 
 STATE_KEY = "loss_scaler"
@@ -86,21 +86,22 @@ class LossScaler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Missing entries keep their value."""
-        self.check_state(state)
+        check_state(state)
         self._assign(state)
-
-    def check_state(self, state: Mapping[str, Any]) -> None:
-        is_known = state.keys() <= self.state.keys()
-        are_numbers = all(isinstance(value, Real | Tensor) for value in state.values())
-        if not (is_known and are_numbers and 0 < state.get("scale", 1) < math.inf):
-            raise ValueError(
-                "A loss scaler needs a positive, finite scale and numbers for counts, got "
-                f"{dict(state)}. Load a state as state_dict() returned it."
-            )
 
     def _assign(self, state: Mapping[str, Any]) -> None:
         for key, value in state.items():
             self.state[key].fill_(value)
+
+
+def check_state(state: Mapping[str, Any]) -> None:
+    is_known = state.keys() <= STATE.keys()
+    are_numbers = all(isinstance(value, Real | Tensor) for value in state.values())
+    if not (is_known and are_numbers and 0 < state.get("scale", 1) < math.inf):
+        raise ValueError(
+            "A loss scaler needs a positive, finite scale and numbers for counts, got "
+            f"{dict(state)}. Load a state as state_dict() returned it."
+        )
 
 
 def until_clean(

@@ -18,7 +18,7 @@ from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of
 from poptorch_like.optim.recipes import innermost
-from poptorch_like.optim.scaler import LossScaler, is_compiled
+from poptorch_like.optim.scaler import LossScaler, check_state, is_compiled
 from poptorch_like.options.log import warn
 
 latest_scalers: list[LossScaler] = []
@@ -128,8 +128,8 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
         (scaler, {"scale": saved.get("loss_scale"), "good_steps": saved.get("unskipped")})
         for scaler, saved in zip(latest_scalers, state_dict.values(), strict=False)
     ]
-    for scaler, state in loads:
-        scaler.check_state(state)
+    for _, state in loads:
+        check_state(state)
     for scaler, state in loads:
         scaler.load_state_dict(state)
 
