@@ -12,7 +12,7 @@ from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.tuning import cuda, legalize, preparation, products, sums, writes
-from poptorch_like.compiler.tuning.fusible import fusible_form
+from poptorch_like.compiler.tuning.fusible import fusible_forms
 from poptorch_like.compiler.tuning.panels import Target
 from poptorch_like.ops.ir import Graph, Node, TensorType, Value
 from poptorch_like.options.errors import Error
@@ -43,10 +43,7 @@ def tune(
         try:
             target = Target(toolchain.find().lanes, threads, still)
             with toolchain.building_ahead(_routines(programs)):
-                ready = {name: fusible_form(graph, target) for name, graph in programs.items()}
-                ready = preparation.split_off(ready, still)
-                ready = {k: writes.own_outputs(g, copy_state=True) for k, g in ready.items()}
-                fused, library = kernels.fuse(ready, threads)
+                fused, library = kernels.fuse(fusible_forms(programs, target), threads)
             return {name: _tuned(name, graph, library) for name, graph in fused.items()}
         except toolchain.CompilerError as error:
             _warn_once(str(error))

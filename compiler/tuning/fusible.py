@@ -1,5 +1,7 @@
 """The passes that prepare a graph for the kernel generator, in order."""
 
+from collections.abc import Mapping
+
 import torch
 
 from poptorch_like.compiler.kernels.coverage import fusible
@@ -9,18 +11,22 @@ from poptorch_like.compiler.tuning import (
     layout,
     legalize,
     panels,
+    preparation,
     products,
     reductions,
     sums,
+    writes,
 )
+from poptorch_like.compiler.tuning.handover import Handover
 from poptorch_like.compiler.tuning.passes import in_turn
 from poptorch_like.ops.ir import Graph, Node
 
 
-def fusible_form(graph: Graph, target: panels.Target) -> Graph:
-    """The graph in the forms from which the best kernels come."""
-    return in_turn(
-        graph,
+def fusible_forms(programs: Mapping[str, Graph], target: panels.Target) -> dict[str, Graph]:
+    """The programs in the forms from which the best kernels come."""
+    handover = Handover()
+    passes = (
+        handover.reading,
         products.transposed_as_plain,
         attention.forget_scores,
         sums.join_sums,
@@ -29,11 +35,15 @@ def fusible_form(graph: Graph, target: panels.Target) -> Graph:
         lambda graph: convolutions.as_products(graph, target.still),
         lambda graph: legalize.expand_composites(graph, fusible),
         layout.keep_layouts,
+        handover.writing,
         reductions.reshape_reductions,
         lambda graph: panels.choose_products(graph, target),
         products.fold_transposes,
         _legalize_the_rest,
     )
+    ready = {name: in_turn(graph, *passes) for name, graph in programs.items()}
+    ready = preparation.split_off(ready, target.still)
+    return {name: writes.own_outputs(graph, copy_state=True) for name, graph in ready.items()}
 
 
 def _legalize_the_rest(graph: Graph) -> Graph:

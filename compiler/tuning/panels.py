@@ -30,7 +30,7 @@ _NEAR = 128
 _MAX_LOOPS = 12
 _FLAT = ((4, 400_000), (24, 900_000), (48, 2_000_000))
 """With fewer rows for each thread, and more bytes of packed weight, threads share out columns."""
-_PARTS_PER_THREAD = 4
+_PARTS_PER_THREAD = 2
 
 
 class Target(NamedTuple):

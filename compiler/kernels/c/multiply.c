@@ -39,14 +39,14 @@ static long smaller(long a, long b) { return a < b ? a : b; }
 
 static void list_offsets(const Walk *walk, long first, long count, long *offsets) {
     long digits[MAX_WALK] = {0}, offset = 0;
-    for (int d = 0; d < walk->rank; d++) {
+    for (int d = 0; first; d++) {
         digits[d] = first % walk->dims[d].size;
         first /= walk->dims[d].size;
         offset += digits[d] * walk->dims[d].step;
     }
     while (count > 0) {
         const long step = walk->dims[0].step, run = smaller(count, walk->dims[0].size - digits[0]);
-        for (long i = 0; i < run; i++) offsets[i] = offset + i * step;
+        for (long i = 0, next = offset; i < run; i++, next += step) offsets[i] = next;
         offsets += run, count -= run;
         offset -= digits[0] * step, digits[0] = 0;
         for (int d = 1; d < walk->rank; d++) {

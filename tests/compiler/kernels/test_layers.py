@@ -1,11 +1,13 @@
 """Layers whose lowering the generator chooses by shape, against eager PyTorch."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import poptorch_like as poptorch
-from tests.oracle import Loss, assert_trains_as_eager
+from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
 
 
 def _after_conv(channels, *layers):
@@ -174,3 +176,24 @@ def test_long_attention_keeps_no_score_matrix():
     trainer.compile(x, x)
     scores = 4 * 4 * 256 * 256 * 4
     assert trainer._latest.programs["gradient"].activation_bytes < 4 * scores
+
+
+def test_stages_hand_maps_over_as_they_lie():
+    net = _after_conv(8, nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 6, 3), nn.Conv2d(6, 4, 1))
+    reference, x, target = (
+        Loss(copy.deepcopy(net)),
+        torch.randn(10, 8, 12, 14),
+        torch.randn(10, 4, 4, 5),
+    )
+    for ipu, layer in enumerate(net[3:], start=1):
+        poptorch.BeginBlock(layer, ipu_id=ipu)
+    options = poptorch.Options().useDevices(["cpu:0", "cpu:1", "cpu:2"])
+    options.Training.gradientAccumulation(5)
+    trainer = poptorch.trainingModel(Loss(net), options, sgd(net.parameters()))
+    optimizer = sgd(reference.parameters())
+    for _ in range(2):
+        trainer(x, target)
+        eager_step(reference, optimizer, x, target)
+    torch.testing.assert_close(net.state_dict(), reference.net.state_dict())
+    taken = trainer._latest.programs["stage1/forward"].inputs.values()
+    assert (2, 6, 7, 8) in [kind.shape for kind in taken]
