@@ -196,4 +196,4 @@ def test_stages_hand_maps_over_as_they_lie():
         eager_step(reference, optimizer, x, target)
     torch.testing.assert_close(net.state_dict(), reference.net.state_dict())
     taken = trainer._latest.programs["stage1/forward"].inputs.values()
-    assert (2, 6, 7, 8) in [kind.shape for kind in taken]
+    assert [kind.shape[-1] for kind in taken if kind.shape[0] == 2] == [8]  # Channels last.
