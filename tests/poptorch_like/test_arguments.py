@@ -172,8 +172,9 @@ def test_anything_may_be_returned_and_is_a_fresh_tensor():
 
 def test_backward_on_an_output_is_refused_and_outputs_save_as_plain_tensors():
     _, loss = poptorch.trainingModel(linear())(*batch())
-    with pytest.raises(poptorch.Error, match="cannot be called explicitly"):
-        loss.backward()
+    for output in (loss, poptorch.inferenceModel(torch.sum)(torch.ones(2))):
+        with pytest.raises(poptorch.Error, match="cannot be called explicitly"):
+            output.backward()
     file = io.BytesIO()
     torch.save(loss, file)
     file.seek(0)

@@ -166,6 +166,17 @@ def test_named_buffers_are_uploaded():
         poptorch.inferenceModel(model, poptorch.Options().updatableNamedBuffers(["totals"]))(1)
 
 
+def test_only_the_named_buffers_are_uploaded(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
+    model = Custom(lambda self: (self.total + 0, self.fc.bias + 0))
+    scorer = poptorch.inferenceModel(model, poptorch.Options().updatableNamedBuffers(["total"]))
+    _, bias = scorer()
+    model.total.data.fill_(3)
+    model.fc.bias.data.fill_(5)
+    scorer.copyNamedBuffersToDevice()
+    assert_close(scorer(), (torch.tensor(3.0), bias))
+
+
 def test_autograd_refuses_a_graph_saved_before_a_step():
     pair = Pair(linear())
     pair.step()

@@ -224,3 +224,11 @@ def test_a_sparse_buffer_is_named_and_refused():
     model.register_buffer("adjacency", torch.eye(2).to_sparse())
     with pytest.raises(poptorch.Error, match="adjacency is a sparse tensor"):
         poptorch.inferenceModel(model)(torch.ones(2))
+
+
+def test_an_executor_inside_a_traced_model_is_refused_unless_it_runs_on_the_host():
+    inner, x = poptorch.inferenceModel(torch.neg), torch.ones(2)
+    inner.compile(x)
+    with pytest.raises(poptorch.Error, match="inside a model that is being compiled"):
+        poptorch.inferenceModel(lambda x: inner(x) + 2)(x)
+    assert_close(poptorch.inferenceModel(lambda x: poptorch.CPU(inner, "inner")(x) + 2)(x), x)
