@@ -23,7 +23,7 @@ from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
 from poptorch_like.options.log import warn
 
 TRACE_SEED = 2**63
-"""What torch's generator is seeded with for a trace. No model would pick it."""
+"""What torch's generator is seeded with for a trace: no model would pick it."""
 # Writes its running statistics although its schema does not say so.
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
 

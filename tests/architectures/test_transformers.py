@@ -133,6 +133,10 @@ def build(name):
     return kind(config), make_batch
 
 
+def loss_and_scores(result):
+    return {"loss": result.loss} | {key: result[key] for key in result if "logits" in key}
+
+
 def assert_follows_eager(model, make_batch):
     reference = copy.deepcopy(model)
     optimizer = sgd(reference.parameters())
@@ -144,7 +148,7 @@ def assert_follows_eager(model, make_batch):
         expected.loss.backward()
         optimizer.step()
         assert type(result) is type(expected) and list(result) == list(expected)
-        assert_close((result.loss, result["logits"]), (expected.loss, expected.logits))
+        assert_close(loss_and_scores(result), loss_and_scores(expected))
     assert_close(model.state_dict(), reference.state_dict())
 
 
@@ -167,6 +171,14 @@ def test_a_cache_comes_back_and_goes_in_again():
     last = runner(ids[:, 5:], past_key_values=cache)
     assert_close(last.logits, model(ids).logits[:, 5:])
     assert last.past_key_values.get_seq_length() == 6
+
+
+def test_hidden_states_come_once_from_every_trace():
+    model = build("llama")[0].eval()
+    reference, runner = copy.deepcopy(model), poptorch.inferenceModel(model)
+    for length in (2, 3):
+        batch = {"input_ids": torch.randint(VOCABULARY, (1, length)), "output_hidden_states": True}
+        assert_close(runner(**batch).hidden_states, reference(**batch).hidden_states)
 
 
 def test_save_pretrained_saves_trained_and_tied_weights(tmp_path):
