@@ -1,5 +1,6 @@
 """Trains for a few steps in a process of its own, and prints what that cost as JSON."""
 
+import importlib
 import json
 import re
 import sys
@@ -29,6 +30,9 @@ def _gpu_memory() -> int:
 
 def main(name: str, device: str, contestant: str, scale: str, steps: str) -> None:
     adam(nn.Linear(1, 1))  # The first optimizer imports more of torch.
+    if int(steps) > 1:
+        # Memory is counted above the imports. The first step's time includes the deferred ones.
+        importlib.import_module("poptorch_like.executor")
     imports = _memory("VmRSS") if device == "cpu" else _gpu_memory()
     workload = replace(WORKLOADS[name], device=device)
     model, batch = workload.model(), workload.batch(int(scale))

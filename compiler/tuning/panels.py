@@ -1,7 +1,8 @@
 """Chooses the products that generated kernels compute, and lays out their right-hand sides.
 
-ONNX Runtime keeps the large plain ones. Kernels take those that gain from fusing with their
-neighbours or from reading views in place: batched, small, and over a convolution's windows.
+ONNX Runtime keeps the large plain ones, whose operands it packs on each run. Kernels take those
+whose weight can be packed once, and those that gain from fusing with their neighbours or from
+reading views in place: batched, small, and over a convolution's windows.
 """
 
 import math
@@ -25,6 +26,8 @@ _SMALL = 1 << 22
 """Multiplications up to which a plain product is ours."""
 _FEW_ROWS = 128
 """With no more rows than this, ONNX Runtime spends a large share on packing a transposed weight."""
+_REUSED = 4
+"""A weight in so many products, as in an RNN, is packed once for all of them."""
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
 _MAX_LOOPS = 12
@@ -69,17 +72,17 @@ def _is_windowed(x: Value) -> bool:
     return False
 
 
-def _panels(g: Builder, right: Value, lanes: int, *, is_still: bool = False) -> Value:
-    """`[*batch, depth, columns]` as `[*batch, panels, depth, lanes]`, a view if that is as fast."""
+def _panels(g: Builder, right: Value, lanes: int, *, must_copy: bool = False) -> Value:
+    """`[*batch, depth, columns]` as `[*batch, panels, depth, lanes]`, a view if that may do."""
     if (node := right.made_by("Expand")) and node.inputs[0].shape[-2:] == right.shape[-2:]:
-        shared = _panels(g, node.inputs[0], lanes, is_still=is_still)
+        shared = _panels(g, node.inputs[0], lanes, must_copy=must_copy)
         return g.expand(shared, right.shape[:-2] + shared.shape[-3:])
     *batch, depth, columns = right.shape
     padded = g.pad(right, [(0, 0)] * (right.rank - 1) + [(0, -columns % lanes)])
     split = g.reshape(padded, (*batch, depth, -1, lanes))
     panels = g.move_axis(split, len(batch) + 1, len(batch))
     steps = _strides(padded)
-    if steps is not None and len(steps) > 1 and not is_still:
+    if steps is not None and len(steps) > 1 and not must_copy:
         (across, along_row), (down, along_column) = steps[:2]
         is_matrix = (across.size, down.size) == (padded.shape[-1], depth)
         if is_matrix and along_row == 1 and 0 <= along_column <= _NEAR and _strides(panels):
@@ -95,8 +98,8 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     return copying + right.numel / right.shape[-1] * (-right.shape[-1] % lanes) * rows / 14
 
 
-def _by_still(g: Builder, left: Value, right: Value, target: Target) -> Value:
-    """A product whose right-hand side is packed once."""
+def _by_packed(g: Builder, left: Value, right: Value, target: Target) -> Value:
+    """A product whose right-hand side is packed once for many uses."""
     left = left if _strides(left) is not None else _copied(g, left)
     shape = (*left.shape[:-1], right.shape[-1])
     rows = left.shape[-2] / target.threads
@@ -104,7 +107,7 @@ def _by_still(g: Builder, left: Value, right: Value, target: Target) -> Value:
     if is_flat and math.prod(shape[:-2]) == 1 and target.threads > 1:
         left, right = (g.reshape(x, x.shape[-2:]) for x in (left, right))
         return g.reshape(_by_columns(g, left, right, target), shape)
-    return g.op("PanelProduct", [left, _panels(g, right, target.lanes, is_still=True)], shape)
+    return g.op("PanelProduct", [left, _panels(g, right, target.lanes, must_copy=True)], shape)
 
 
 def _by_columns(g: Builder, left: Value, right: Value, target: Target) -> Value:
@@ -112,7 +115,7 @@ def _by_columns(g: Builder, left: Value, right: Value, target: Target) -> Value:
     (rows, depth), columns, lanes = left.shape, right.shape[1], target.lanes
     width = math.ceil(columns / lanes / (_PARTS_PER_THREAD * target.threads)) * lanes
     parts = math.ceil(columns / width)
-    panels = _panels(g, g.pad(right, [(0, 0), (0, -columns % width)]), lanes, is_still=True)
+    panels = _panels(g, g.pad(right, [(0, 0), (0, -columns % width)]), lanes, must_copy=True)
     operands = g.expand(left, (parts, rows, depth)), g.reshape(panels, (parts, -1, depth, lanes))
     product = g.move_axis(g.op("PanelProduct", operands, (parts, rows, width)), 0, 1)
     # As a view, its parts would break up the loops of what reads it.
@@ -129,8 +132,9 @@ def choose_products(graph: Graph, target: Target) -> Graph:
             return None
         left, right = (g.cast(x, torch.float32) for x in inputs)
         *batch, rows, columns = out.shape
-        if still.get(node.inputs[1]):
-            return g.cast(_by_still(g, left, right, target), out.dtype)
+        is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
+        if still.get(node.inputs[1]) or is_reused:
+            return g.cast(_by_packed(g, left, right, target), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.
         straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
         turning = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel

@@ -14,8 +14,7 @@
 #define DEPTH_BLOCK (5120 / LANES)
 #define ROW_BLOCK (16 * TILE)
 #define GROUP 8
-/* Floats between the columns of a left matrix from which it is worth copying. */
-#define COLLIDING 192
+#define COPY_WIDTH (DEPTH_BLOCK + 16)
 
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
 
@@ -24,6 +23,8 @@ typedef struct {
     const float *at;
     long rows[ROW_BLOCK], depth[DEPTH_BLOCK], height, width;
 } Left;
+
+typedef void Copier(Left *left, float *copy);
 
 /* What a block is multiplied by, and where that goes. */
 typedef struct {
@@ -96,6 +97,7 @@ INLINE void tile(const int height, const Left *left, long top, Panel *panel) {
     EACH_ROW {
         low[r] = high[r] = low[spare + r] = high[spare + r] = (Vector){0};
         row[r] = left->at + left->rows[top + r];
+        __builtin_prefetch(panel->result + (top + r) * columns, 1);
     }
     for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
@@ -133,7 +135,7 @@ static void multiply_block(const Left *left, Panel *panel) {
 
 /* A transposed matrix has each step of a tile on another cache line, and those collide. The copy
    has each group of eight rows in one run. */
-static void pack(Left *left, float *copy) {
+static void gather_columns(Left *left, float *copy) {
     const long width = left->width, whole = left->height / GROUP * GROUP;
     for (long k = 0; k < width; k++) {
         const float *from = left->at + left->rows[0] + left->depth[k];
@@ -147,6 +149,27 @@ static void pack(Left *left, float *copy) {
     left->at = copy;
 }
 
+/* Rows that lie a power of two apart collide too. */
+static void spread_rows(Left *left, float *copy) {
+    for (long i = 0; i < left->height; i++) {
+        const float *from = left->at + left->rows[i] + left->depth[0];
+        left->rows[i] = i * COPY_WIDTH;
+        __builtin_memcpy(copy + left->rows[i], from, left->width * sizeof(float));
+    }
+    for (long k = 0; k < left->width; k++) left->depth[k] = k;
+    left->at = copy;
+}
+
+/* How to copy each block of the left matrix, if enough panels share the cost. */
+static Copier *copier_for(const Product *shape) {
+    const long down = shape->rows.dims[0].step, across = shape->depth.dims[0].step;
+    if (shape->rows.rank == 1 && down == 1 && across >= 192 && shape->columns >= 4 * LANES)
+        return gather_columns;
+    if (shape->depth.rank == 1 && across == 1 && down % 512 == 0 && shape->columns >= 16 * LANES)
+        return shape->rows.count > 2 * TILE ? spread_rows : 0;
+    return 0;
+}
+
 /* The size of nearly equal blocks, a multiple of `unit`. */
 static long even_block(long total, long most, long unit) {
     const long blocks = (total + most - 1) / most;
@@ -156,9 +179,8 @@ static long even_block(long total, long most, long unit) {
 void multiply(const Product *shape, const float *source, const float *right, float *result) {
     const long rows = shape->rows.count, depth = shape->depth.count, columns = shape->columns;
     const long tall = even_block(rows, ROW_BLOCK, TILE), deep = even_block(depth, DEPTH_BLOCK, 4);
-    const int is_turned = shape->rows.rank == 1 && shape->rows.dims[0].step == 1;
-    const int packs = is_turned && shape->depth.dims[0].step >= COLLIDING && columns >= 4 * LANES;
-    _Alignas(64) float copy[packs ? ROW_BLOCK * (DEPTH_BLOCK + 2) : 1];
+    Copier *const copier = copier_for(shape);
+    _Alignas(64) float copy[copier ? ROW_BLOCK * COPY_WIDTH : 1];
     Left left;
     Panel panel = {.step = shape->depth_step, .columns = columns};
     /* The tiles of a block share the fetching, at most a cache line for four steps. */
@@ -167,8 +189,8 @@ void multiply(const Product *shape, const float *source, const float *right, flo
         for (long i = 0; i < rows; i += tall) {
             left.at = source, left.height = smaller(tall, rows - i), left.width = smaller(deep, depth - k);
             list_offsets(&shape->rows, i, left.height, left.rows);
-            if (i == 0 || packs) list_offsets(&shape->depth, k, left.width, left.depth);
-            if (packs) pack(&left, copy);
+            if (i == 0 || copier) list_offsets(&shape->depth, k, left.width, left.depth);
+            if (copier) copier(&left, copy);
             panel.right = right + k * panel.step, panel.adds = k > 0;
             for (long j = 0; j < columns; j += LANES, panel.right += shape->panel_step) {
                 panel.result = result + i * columns + j, panel.lanes = smaller(LANES, columns - j);

@@ -16,9 +16,9 @@ def _after_conv(channels, *layers):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind):
+    def __init__(self, kind, width=24):
         super().__init__()
-        self.rnn = kind(10, 24, num_layers=2, batch_first=True, bidirectional=True)
+        self.rnn = kind(10, width, num_layers=2, batch_first=True, bidirectional=True)
 
     def forward(self, x):
         return self.rnn(x)[0]
@@ -69,6 +69,7 @@ CASES = {
         (3, 70, 16),
     ),
     "lstm": (lambda: Recurrent(nn.LSTM), (6, 5, 10)),
+    "lstm-wide": (lambda: Recurrent(nn.LSTM, 170), (2, 5, 10)),
     "gru": (lambda: Recurrent(nn.GRU), (3, 4, 10)),
 }
 

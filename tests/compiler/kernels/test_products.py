@@ -8,7 +8,13 @@ import poptorch_like as poptorch
 SIZES = {
     "each height": [(rows, 7, 19) for rows in range(1, 21)],
     "each depth": [(rows, depth, 33) for depth in range(2, 10) for rows in (1, 2, 6)],
-    "several blocks": [(97, 321, 70), (203, 645, 130), (200, 2, 129), (192, 13, 1)],
+    "several blocks": [
+        (97, 321, 70),
+        (203, 645, 130),
+        (200, 2, 129),
+        (192, 13, 1),
+        (101, 512, 520),
+    ],
 }
 
 
