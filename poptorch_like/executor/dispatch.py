@@ -114,7 +114,7 @@ class Dispatcher:
     def _prepare(self) -> Survey:
         self._shortcut = None
         if self._latest is None:
-            self._options = options = self._user_options._resolved(self._training)
+            self._options = options = self._resolved_options()
             self._settings = options._settings(self._training)
             self._offline = options.connection_type == ConnectionType.Never
             if options.exists("random_seed") and options.random_seed != self._seed:
@@ -126,6 +126,11 @@ class Dispatcher:
             self._check_named_buffers(options)
             self._mark_model()
         return self._state.survey()
+
+    def _resolved_options(self) -> Options:
+        link = self._state.optimizer
+        running_mean = link is not None and link.forces_running_mean()
+        return self._user_options._resolved(self._training, running_mean)
 
     def _variant(self, shape: CallShape, survey: Survey, settings: Settings) -> Variant:
         key = (shape, survey.layout, settings.pieces)
@@ -206,7 +211,7 @@ class Dispatcher:
     def options(self) -> Options:
         """The options in force, frozen, with the output mode resolved."""
         if self._options is None:
-            return self._user_options._resolved(self._training)
+            return self._resolved_options()
         return self._options
 
     def _check_named_buffers(self, options: Options) -> None:

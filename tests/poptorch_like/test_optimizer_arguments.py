@@ -91,3 +91,17 @@ def test_an_offline_compile_gives_the_optimizer_no_device_state():
     optimizer = optim.Adam(model.parameters())
     poptorch.trainingModel(model, Options().useOfflineIpuTarget(), optimizer).compile(*batch())
     assert optimizer.state_dict()["ipu_state"] is optimizer.state_dict()["ipu_param"] is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "combined", "strategy"),
+    [(torch.float32, False, "Post"), (HALF, False, "Running"), (HALF, True, "Post")],
+)
+def test_the_executors_options_show_the_mean_strategy_in_force(dtype, combined, strategy):
+    model, options = linear(), Options()
+    optimizer = optim.SGD(model.parameters(), 0.1, accum_type=dtype, use_combined_accum=combined)
+    trainer = poptorch.trainingModel(model, options, optimizer)
+    trainer.compile(*batch())
+    groups = trainer.options.Training, options.Training
+    found = [group.meanAccumulationAndReplicationReductionStrategy.name for group in groups]
+    assert found == [strategy, "Post"]
