@@ -54,10 +54,10 @@ def _one_product(g: Builder, terms: list[Node], operands: dict[Node, list[Value]
 
 
 def _stacked(g: Builder, matrices: list[Value]) -> Value:
-    """The matrices' rows, spelled as `torch.stack` is where that is possible, to share its work."""
+    """The matrices' rows, stacked as an RNN stacks its steps where possible, to share that work."""
     if len({matrix.shape for matrix in matrices}) > 1:
         return g.concat(matrices, 0)
-    return g.reshape(g.concat([g.unsqueeze(x, 0) for x in matrices], 0), (-1, matrices[0].shape[1]))
+    return g.reshape(g.concat([g.unsqueeze(x, 1) for x in matrices], 1), (-1, matrices[0].shape[1]))
 
 
 def _tiled(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value | None:

@@ -49,7 +49,7 @@ def _sweep(
     weights: Sequence[Tensor],
     reverse: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One layer in one direction. A packed `x` has `sizes` rows at each step."""
+    """One layer in one direction. `x` is batch first, or packed with `sizes` rows at each step."""
     w_input, w_hidden, *rest = weights
     projection = rest.pop() if len(rest) % 2 else None
     b_input, b_hidden = rest or (None, None)
@@ -57,7 +57,7 @@ def _sweep(
         # Only the GRU keeps the two biases apart; together they are added once for all steps.
         b_input, b_hidden = rest[0] + rest[1], None
     projected = functional.linear(x, w_input, b_input)
-    steps = projected.split(sizes) if sizes else projected.unbind()
+    steps = projected.split(sizes) if sizes else projected.unbind(1)
     transposed, outputs, batch = w_hidden.t(), [], len(state[0])
     for from_input in reversed(steps) if reverse else steps:
         rows = len(from_input)
@@ -70,7 +70,8 @@ def _sweep(
         if rows < batch:
             live = [torch.cat([new, old[rows:]]) for new, old in zip(live, state, strict=True)]
         state = live
-    return (torch.cat if sizes else torch.stack)(outputs[::-1] if reverse else outputs), state
+    outputs = outputs[::-1] if reverse else outputs
+    return torch.cat(outputs) if sizes else torch.stack(outputs, 1), state
 
 
 @stands_in_for(*_CELLS)
@@ -82,7 +83,9 @@ def recurrent(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
     initial = [initial] if isinstance(initial, Tensor) else initial
     directions = 2 if bidirectional else 1
     each = len(weights) // (layers * directions)
-    x = x.transpose(0, 1) if batch_first else x
+    # With the batch outermost, each thread can take its own rows through all the steps.
+    turns = not (batch_first or sizes)
+    x = x.transpose(0, 1) if turns else x
     finals = []
     for layer in range(layers):
         x = functional.dropout(x, dropout, training) if layer else x
@@ -94,7 +97,8 @@ def recurrent(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
             halves.append(half)
             finals.append(final)
         x = torch.cat(halves, -1)
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    x = x.transpose(0, 1).contiguous() if turns else x
+    return x, *map(torch.stack, zip(*finals, strict=True))
 
 
 @stands_in_for(*_SINGLE_STEPS)
