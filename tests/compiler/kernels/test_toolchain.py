@@ -95,7 +95,13 @@ def test_generated_code_is_clean_under_address_sanitizer():
         "POPTORCH_CFLAGS": "-fsanitize=address",
     }
     folder = Path(__file__).parent
-    tests = [folder / "test_layers.py", folder / "test_random_programs.py", __file__]
+    names = (
+        "test_layers",
+        "test_products",
+        "test_random_programs",
+        "../../runtime/test_preparation",
+    )
+    tests = [*(folder / f"{name}.py" for name in names), __file__]
     command = [sys.executable, "-m", "pytest", "-q", "-s", "-m", "not slow", *map(str, tests)]
     done = subprocess.run(command, env=os.environ | sanitized, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
