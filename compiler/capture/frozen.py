@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from poptorch_like.compiler.capture.trace import TRACING
 from poptorch_like.options.log import warn
 
 _PLAIN = (bool, int, float, str, np.generic)
+_MOST_NAMES = 3
 _gradient_hooks = operator.attrgetter("_backward_hooks")
 
 
@@ -33,13 +34,13 @@ class Frozen:
     ) -> None:
         self._places, self._contents = places, contents
         # Laid out so that `check`, which runs on every call, loops in C.
-        self._readers = [[place.read for place, _ in each] for each in (places, contents)]
-        self._values = [[value for _, value in each] for each in (places, contents)]
+        self._readers, self._objects = [p.read for p, _ in places], [x for _, x in places]
+        self._describers, self._described = [p.read for p, _ in contents], [x for _, x in contents]
 
     def check(self) -> None:
         """Warn, once for each, of the values that have changed."""
-        objects, contents = (map(operator.call, readers) for readers in self._readers)
-        if all(map(operator.is_, objects, self._values[0])) and [*contents] == self._values[1]:
+        are_in_place = all(map(operator.is_, map(operator.call, self._readers), self._objects))
+        if are_in_place and [*map(operator.call, self._describers)] == self._described:
             return
         with TRACING:  # Another thread's trace may have the model on loan.
             changed = {p.name for p, old in self._places if not _is_same(p.read(), old)}
@@ -52,7 +53,7 @@ class Frozen:
             )
         if changed:
             warn(
-                f"The compiled model does not follow the change of {', '.join(sorted(changed))}: "
+                f"The compiled model does not follow the change of {_some(changed)}: "
                 "Python runs only while a model is traced. Wrap the model again, or keep a value "
                 "that changes in a buffer and set it with fill_() or copy_()."
             )
@@ -79,7 +80,12 @@ class Snapshot:
 
     def frozen_by(self, recorder: Recorder) -> Frozen:
         """What the finished trace relied on. The model must still be as `forward` left it."""
-        self._warn_of_lost_state(recorder)
+        if lost := list(self._lost_state(recorder)):
+            warn(
+                f"forward reads and then assigns the attribute {_some(lost)}, but Python runs only "
+                "while a model is traced, so each call starts from its present value again. Keep "
+                "it with register_buffer, or pass it in and return it."
+            )
         places = [
             (place, value)
             for (place, value), content in zip(self._places, self._contents, strict=True)
@@ -95,19 +101,21 @@ class Snapshot:
         ]
         return Frozen(places, [*contents, self._hooks])
 
-    def _warn_of_lost_state(self, recorder: Recorder) -> None:
+    def _lost_state(self, recorder: Recorder) -> Iterator[str]:
+        """The attributes in which `forward` has left something for its next call."""
         for prefix, module, before in self._modules:
             for key, value in vars(module).items():
                 if _is_same(value, before.get(key)):
                     continue
-                is_count = isinstance(value, _PLAIN) and isinstance(before.get(key), _PLAIN)
+                is_count = all(isinstance(x, int | float) for x in (value, before.get(key)))
                 varies = is_count or any(_varies(x, recorder) for x in tensors_in(value))
                 if varies and any(bytecode.carries_over(code, key) for code in self._codes):
-                    warn(
-                        f"forward reads and then assigns the attribute {prefix}{key}, but Python "
-                        "runs only while a model is traced, so each call starts from its present "
-                        "value again. Keep it with register_buffer, or pass it in and return it."
-                    )
+                    yield prefix + key
+
+
+def _some(names: Collection[str]) -> str:
+    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(sorted(names)[:_MOST_NAMES]) + rest
 
 
 def _varies(tensor: Tensor, recorder: Recorder) -> bool:

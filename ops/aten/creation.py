@@ -34,6 +34,7 @@ def new_full(g: Lowering, _like: Value, _size: list[int], fill: Operand, *_: Any
 
 
 @lowers(aten.scalar_tensor, aten._to_copy.default, aten.clone.default)
+@lowers(torch.ops.prims.convert_element_type.default)
 def convert(g: Lowering, x: Operand, *_: Any) -> Value:
     return g.cast(x, g.out.dtype)
 

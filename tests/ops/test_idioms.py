@@ -56,6 +56,7 @@ IDIOMS = {
         torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
         torch.fake_quantize_per_channel_affine(x, x[0].detach().abs() / 4, ZERO_POINTS, 1, -4, 3),
     ),
+    "half-renorm": lambda x: x.detach().half().renorm(1, 0, 2),
     "half-statistics": lambda x: [
         torch.native_batch_norm(x.detach().half(), weight, None, None, None, True, 0.1, 1e-5)
         for weight in (None, torch.ones(4), torch.ones(4).half())
