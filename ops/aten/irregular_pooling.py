@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.aten.indexing import gather_elements, in_range
-from poptorch_like.ops.aten.pooling import place_of, ranked
+from poptorch_like.ops.aten.pooling import max_pool, max_pool_backward, place_of, ranked
 from poptorch_like.ops.aten.resizing import adaptive_windows
-from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
 
@@ -35,11 +35,23 @@ def _maxima(g: Lowering, x: Value, windows: list[Value]) -> list[Value]:
     return [best, place_of(g, g.reduce("ReduceMin", ranked(g, taps, best, places), [2]))]
 
 
+def _even_geometry(sizes: Shape, counts: Shape) -> tuple[Any, ...] | None:
+    """The kernel, strides, padding and dilations of adaptive windows that do slide evenly."""
+    pairs = list(zip(sizes, counts, strict=True))
+    if any(not count or size % count for size, count in pairs):
+        return None
+    kernel = [size // count for size, count in pairs]
+    return kernel, kernel, 0, 1
+
+
 @lowers(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(g: Lowering, x: Value, counts: list[int]) -> list[Value]:
     if 0 in g.out.shape:
         return [x, x]
-    windows = map(adaptive_windows, x.shape[-len(counts) :], counts)
+    rank = len(counts)
+    if geometry := _even_geometry(x.shape[-rank:], tuple(counts)):
+        return max_pool(rank, g, x, *geometry)
+    windows = map(adaptive_windows, x.shape[-rank:], counts)
     return _maxima(g, x, [g.constant(taps.places[None]) for taps in windows])
 
 
@@ -69,8 +81,15 @@ def _scattered(g: Lowering, rank: int, x: Value, places: Value, reduction: str) 
     return g.op("ScatterElements", operands, blank.shape, axis=1, reduction=reduction)
 
 
-def _max_pool_backward(rank: int, g: Lowering, grad: Value, *rest: Any) -> Value:
-    return _scattered(g, rank, grad, rest[-1], "add")
+def _adaptive_backward(rank: int, g: Lowering, grad: Value, x: Value, places: Value) -> Value:
+    if geometry := _even_geometry(x.shape[-rank:], grad.shape[-rank:]):
+        return max_pool_backward(rank, g, grad, x, *geometry, places)
+    return _scattered(g, rank, grad, places, "add")
+
+
+@lowers(aten.fractional_max_pool2d_backward.default)
+def fractional_max_pool_backward(g: Lowering, grad: Value, *rest: Any) -> Value:
+    return _scattered(g, 2, grad, rest[-1], "add")
 
 
 def _max_unpool(rank: int, g: Lowering, x: Value, places: Value, *_: Any) -> Value:
@@ -80,8 +99,7 @@ def _max_unpool(rank: int, g: Lowering, x: Value, places: Value, *_: Any) -> Val
 
 for _rank in (2, 3):
     for _name, _rule in (
-        (f"adaptive_max_pool{_rank}d_backward", _max_pool_backward),
+        (f"adaptive_max_pool{_rank}d_backward", _adaptive_backward),
         (f"max_unpool{_rank}d", _max_unpool),
     ):
         lowers(getattr(aten, _name).default)(functools.partial(_rule, _rank))
-lowers(aten.fractional_max_pool2d_backward.default)(functools.partial(_max_pool_backward, 2))

@@ -46,7 +46,7 @@ def place_of(g: Lowering, rank: Value) -> Value:
     return g.where(rank < 0, -1 - rank, rank)
 
 
-def _max_pool(rank: int, g: Lowering, x: Value, *geometry: Any) -> list[Value]:
+def max_pool(rank: int, g: Lowering, x: Value, *geometry: Any) -> list[Value]:
     windows = _windows(rank, x.shape, g.out.shape, *geometry[:4])
     taps = windows.unfold(g, _maps(g, x, rank), neutral("Max", x.dtype))
     best, places = windows.reduce(g, "ReduceMax", taps), _places(g, windows)
@@ -54,7 +54,7 @@ def _max_pool(rank: int, g: Lowering, x: Value, *geometry: Any) -> list[Value]:
     return [channels_first(g, best), channels_first(g, place_of(g, first))]
 
 
-def _max_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any) -> Value:
+def max_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any) -> Value:
     windows = _windows(rank, x.shape, grad.shape, *rest[:4])
     chosen = windows.spread(g, _maps(g, g.cast(rest[-1], torch.int32), rank))
     taps = g.where(_places(g, windows).eq(chosen), windows.spread(g, _maps(g, grad, rank)), 0)
@@ -96,8 +96,8 @@ def _avg_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any
 
 for _rank in (2, 3):
     for _name, _rule in (
-        (f"max_pool{_rank}d_with_indices", _max_pool),
-        (f"max_pool{_rank}d_with_indices_backward", _max_pool_backward),
+        (f"max_pool{_rank}d_with_indices", max_pool),
+        (f"max_pool{_rank}d_with_indices_backward", max_pool_backward),
         (f"avg_pool{_rank}d", _avg_pool),
         (f"avg_pool{_rank}d_backward", _avg_pool_backward),
     ):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import poptorch_like as poptorch
 from tests.oracle import Loss, assert_trains_as_eager
@@ -55,6 +56,11 @@ IDIOMS = {
     "fake-quantised": lambda x: (
         torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
         torch.fake_quantize_per_channel_affine(x, x[0].detach().abs() / 4, ZERO_POINTS, 1, -4, 3),
+    ),
+    "even-adaptive-maxima": lambda x: (
+        F.adaptive_max_pool1d(x.round(), 1, return_indices=True),
+        F.adaptive_max_pool2d(x.log()[None], (2, 1), return_indices=True),
+        F.adaptive_max_pool3d(x.view(1, 2, 2, 2, 2), (1, 2, 1), return_indices=True),
     ),
     "half-renorm": lambda x: x.detach().half().renorm(1, 0, 2),
     "half-statistics": lambda x: [
