@@ -19,11 +19,18 @@ ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
+# torch 2.11 lacks this shape rule.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "Meta"):
+    torch.library.impl("aten::_standard_gamma", "Meta", lambda x, *_, **__: torch.empty_like(x))
+
 
 def fake_mode() -> fake_tensor.FakeTensorMode:
     """The mode in which tensors have shapes, strides and dtypes, but no data."""
     # The fallback would run an op without a shape rule on zeros, and trust the shapes it saw.
-    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    # Else dlpack, `apply_` and their like would get a null pointer, and crash the process.
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
 
 
 def fake_like(mode: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> torch.Tensor:
