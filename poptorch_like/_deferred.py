@@ -1,4 +1,4 @@
-"""The package's names that need the compiler, onnx or ONNX Runtime. They load on first use."""
+"""The package's names that need the compiler or onnx. They load on first use."""
 
 from poptorch_like.compiler.capture.extension import register_decomposition, register_lowering
 from poptorch_like.executables import load

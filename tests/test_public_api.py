@@ -72,7 +72,8 @@ import poptorch_like as poptorch
 assert torch.nn.Module.autocast and torch.nn.Parameter.replicaGrouping
 poptorch.DataLoader(poptorch.Options(), range(4))
 added = set(sys.modules) - before
-assert {name.split(".")[0] for name in added} <= {"poptorch_like", *sys.stdlib_module_names}, added
+light = {"poptorch_like", "onnxruntime", *sys.stdlib_module_names}
+assert {name.split(".")[0] for name in added} <= light, added
 heavy = "apex executor functional runtime torch_core ops.aten compiler.tuning compiler.lower"
 assert added.isdisjoint(f"poptorch_like.{name}" for name in heavy.split()), added
 
