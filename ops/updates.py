@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.describe import describe
 from poptorch_like.ops.registry import compute_type
 
 State = dict[str, Tensor]
@@ -43,10 +42,6 @@ class Update(NamedTuple):
     numbers: tuple[str, ...]
     shared: tuple[str, ...] = ()
     before: "Update | None" = None
-
-    def __repr__(self) -> str:
-        """The same in every process, and different once the rule's code is."""
-        return f"Update{describe(tuple(self))}"
 
     def apply(
         self, weight: Tensor, grad: Tensor, state: State, numbers: Mapping[str, Number]
