@@ -47,6 +47,10 @@ class Binder:
         """The devices whose mirror is up to date at this point of a call."""
         self.written: set[str] = set()
 
+    @property
+    def uses_mirrors(self) -> bool:
+        return bool(self._mirrors)
+
     def host_step(self, task: Task, call: HostCall) -> Run:
         step = self._host_steps[task.program]
         places = {slot: task.places.get(slot) or Place(slot) for side in step for slot in side}

@@ -1,7 +1,10 @@
 """What a kind of device provides, and the CPU's way of providing it. `cuda` has the other."""
 
 import contextlib
+import ctypes
 import functools
+import os
+import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +17,18 @@ from poptorch_like.compiler.executable import Tuned
 from poptorch_like.options.libraries import LIBRARIES
 
 Run = Callable[[], None]
+
+_sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
+
+
+def _keep_sessions_forever() -> None:
+    """Freeing a session waits for its threads, which a forked process does not have."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_forever)
 
 
 def session_options(program: Tuned, threads: int) -> ort.SessionOptions:
@@ -45,6 +60,7 @@ class Loaded:
 
     def __init__(self, session: ort.InferenceSession, place: tuple[str, int] = ("cpu", 0)) -> None:
         self.session, self._place = session, place
+        _sessions.add(session)
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
         """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""

@@ -1,7 +1,6 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
 import dataclasses
-import re
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -24,13 +23,8 @@ from poptorch_like.compiler.executable import (
     Task,
     Tuned,
 )
-from poptorch_like.options.errors import (
-    Error,
-    IndexOutOfRangeError,
-    RecoverableError,
-    UnrecoverableError,
-)
-from poptorch_like.runtime import behind, store, transfer
+from poptorch_like.options.errors import Error, IndexOutOfRangeError
+from poptorch_like.runtime import behind, failures, rehearsal, store, transfer
 from poptorch_like.runtime.binding import Binder, HostCall, Sessions
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
@@ -55,6 +49,7 @@ class BareSteps(NamedTuple):
 class Runner:
     """Owns the sessions, and the memory of every slot that is not state."""
 
+    @failures.translating("starting the model")
     def __init__(
         self,
         executable: Executable,
@@ -105,6 +100,8 @@ class Runner:
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._numbers: Mapping[str, float] = {}
         self._runs: list[Run] = []
+        self._unrehearsed: list[Run] | None = None
+        """Empty once the update has been rehearsed."""
         self._unjoined: list[Tensor] = []
         self._shadowed: list[store.Resident] = []
         self._written_shadows: list[store.Resident] = []
@@ -144,6 +141,10 @@ class Runner:
             for task in tasks
         ]
         store.refuse_shared_memory({name: state[name] for name in binder.written & state.keys()})
+        # A rehearsal's fault flag would not reach the copies on other devices.
+        if self._unrehearsed != [] and not binder.uses_mirrors:
+            bound = zip(tasks, runs, strict=True)
+            self._unrehearsed = rehearsal.update_runs(bound, self._programs)
         self._runs, self._residents = self._transfer.with_uploads(tasks, runs), residents
         if self._is_plain:
             self._transfer.give_large_results(executable.results, memory, binder.redirect)
@@ -219,13 +220,15 @@ class Runner:
         try:
             if self._preparation:
                 self._preparation.refresh()
+            if self._unrehearsed:
+                rehearsal.rehearse(self._unrehearsed, self._memory[FAULT])
             if self._queues:
                 self.timeline = Crew(self._executable.schedule, self._runs).run(self._queues)
             else:
                 for run in self._runs:
                     run()
-        except RuntimeError as error:
-            raise _translated(error) from error
+        except (RuntimeError, MemoryError) as error:
+            raise failures.translated(error) from error
         finally:
             try:
                 self._transfer.finish()
@@ -264,28 +267,11 @@ def _started(
     wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPARING))
     keys = [(name, i) for name, i in wanted if name in programs and programs[name].outputs]
     is_alone = in_line and len([name for name, _ in keys if name != PREPARE]) == 1
-    try:
-        return {
-            (name, i): devices[i].engine.load(
-                dataclasses.replace(programs[name], spins=is_alone and name != PREPARE),
-                devices[i].threads,
-                replayed=in_line,
-            )
-            for name, i in keys
-        }
-    except Error:
-        raise
-    except Exception as error:  # ONNX Runtime's own types share no other base.
-        raise _translated(error) from error
-
-
-def _translated(error: Exception) -> Error:
-    text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-    if isinstance(error, MemoryError) or re.search("allocate|bad_alloc|out of memory", text, re.I):
-        return RecoverableError(
-            f"The device ran out of memory: {text}",
-            fix="Try a smaller micro-batch, with gradientAccumulation to keep the batch size.",
+    return {
+        (name, i): devices[i].engine.load(
+            dataclasses.replace(programs[name], spins=is_alone and name != PREPARE),
+            devices[i].threads,
+            replayed=in_line,
         )
-    if re.search(r"CUDA (failure|error)", text):
-        return UnrecoverableError(f"The GPU failed: {text}", fix="Start the program again.")
-    return Error(f"ONNX Runtime failed on the model: {text}")
+        for name, i in keys
+    }

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.executor import arguments, marks
+from poptorch_like.executor import arguments, forking, marks
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import compile_variant
 from poptorch_like.executor.optimizer import LinkedOptimizer
@@ -24,6 +24,7 @@ from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
+from poptorch_like.runtime import failures
 
 MAX_VARIANTS = 32
 """The executables that one executor keeps. The least recently used one goes first."""
@@ -68,6 +69,7 @@ class Dispatcher:
         """For the latest executable."""
         self._shapes_seen: set[CallShape] = set()
         self._lock = threading.RLock()
+        forking.EXECUTORS.add(self)
         options._mark_used()
         self._mark_model()
 
@@ -95,6 +97,9 @@ class Dispatcher:
         if not self._training and self._is_short_tail(shape):
             return self._run_short_tail(shape, tensors, survey)
         variant = self._variant(shape, survey, self._settings)
+        if variant.bound_to is not survey:
+            with failures.translating("starting the model"):
+                variant.attach(self._state, survey)
         outputs = variant.run(self._state, survey, tensors)
         if not (self._training or kwargs) and variant is before and len(args) == len(shape.names):
             self._shortcut = shortcut(variant, self._state, survey, args)
@@ -139,9 +144,10 @@ class Dispatcher:
             changes = self._changes(shape) if settings is self._settings else ""
             if changes and self.options.strict:
                 raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
-            variant = compile_variant(
-                self._state, survey, self._binder, shape, settings, self.options
-            )
+            with failures.translating("compiling the model"):
+                variant = compile_variant(
+                    self._state, survey, self._binder, shape, settings, self.options
+                )
             variant.follow(settings)
             if settings is self._settings and shape not in self._shapes_seen:
                 self._note_shape(shape, changes)

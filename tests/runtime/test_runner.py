@@ -21,7 +21,7 @@ FAILURES = [
 def test_a_call_that_is_stopped_leaves_the_last_whole_update(monkeypatch, shadows, failure, raised):
     def run(session, *args):
         runs.append(session)
-        if len(runs) == 4:  # The second iteration's update.
+        if len(runs) == 5:  # After the rehearsal, the second iteration's update.
             raise failure
         real(session, *args)
 

@@ -1,0 +1,37 @@
+"""Says what a failure of ONNX Runtime or of an allocator means, and what to try."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from poptorch_like.options.errors import Error, RecoverableError, UnrecoverableError
+
+_NO_MEMORY = re.compile(r"allocate|bad_alloc|out of memory", re.IGNORECASE)
+
+
+def translated(error: Exception, doing: str = "running the model") -> Error:
+    text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    if _lacks_memory(error):
+        return RecoverableError(
+            f"The device ran out of memory while {doing}: {text}",
+            fix="Try a smaller micro-batch, with gradientAccumulation to keep the batch size.",
+        )
+    if re.search(r"CUDA (failure|error)", text):
+        return UnrecoverableError(f"The GPU failed: {text}", fix="Start the program again.")
+    return Error(f"ONNX Runtime failed while {doing}: {text}")
+
+
+def _lacks_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+@contextlib.contextmanager
+def translating(doing: str) -> Iterator[None]:
+    """Lets all else through, such as an error of the user's own code."""
+    try:
+        yield
+    except Exception as error:
+        is_theirs = type(error).__module__.startswith("onnxruntime")
+        if is_theirs or (isinstance(error, RuntimeError | MemoryError) and _lacks_memory(error)):
+            raise translated(error, doing) from error
+        raise
