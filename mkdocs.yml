@@ -11,6 +11,7 @@ nav:
   - executables.md
   - gpu.md
   - debugging.md
+  - limits.md
   - methods.md
   - compatibility.md
   - extending.md
