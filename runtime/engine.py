@@ -13,7 +13,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from poptorch_like.compiler.executable import Tuned
+from poptorch_like.compiler.executable import PREPARED, Tuned
 from poptorch_like.options.libraries import LIBRARIES
 
 Run = Callable[[], None]
@@ -38,6 +38,8 @@ def session_options(program: Tuned, threads: int) -> ort.SessionOptions:
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     # The memory pattern doubles the peak and saves no time.
     options.enable_mem_pattern = False
+    # An arena keeps its memory for the next run, and weights are seldom prepared again.
+    options.enable_cpu_mem_arena = not any(port.startswith(PREPARED) for port in program.outputs)
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     if program.spins:

@@ -24,8 +24,9 @@ from poptorch_like.compiler.executable import (
     Tuned,
 )
 from poptorch_like.options.errors import Error, IndexOutOfRangeError
-from poptorch_like.runtime import behind, failures, rehearsal, store, transfer
+from poptorch_like.runtime import behind, failures, rehearsal, transfer
 from poptorch_like.runtime.binding import Binder, HostCall, Sessions
+from poptorch_like.runtime.bound_state import BoundState
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
@@ -103,24 +104,17 @@ class Runner:
         self._unrehearsed: list[Run] | None = None
         """Empty once the update has been rehearsed."""
         self._unjoined: list[Tensor] = []
-        self._shadowed: list[store.Resident] = []
-        self._written_shadows: list[store.Resident] = []
-        self._written_hosts: list[Tensor] = []
-        self._unshadowed: list[Tensor] = []
-        self._written_owners: list[Tensor] = []
+        self._state = BoundState({}, {})
+        self._falling_behind: list[Tensor] = []
         # Without this, the shadows would stay on the device until their tensors are read.
-        weakref.finalize(self, behind.fetch, self._written_owners).atexit = False
+        weakref.finalize(self, behind.fetch, self._falling_behind).atexit = False
 
-    def bind(self, state: Mapping[str, Tensor]) -> None:
+    def bind(self, hosts: Mapping[str, Tensor]) -> None:
         """Point the programs at the host tensors of the weights, moments and private state."""
         executable, slots = self._executable, self._executable.slots
-        residents = {
-            name: store.resident(host, self._home(name))
-            for name, host in state.items()
-            if slots[name].device != HOST
-        }
-        tensors = {k: residents[k].tensor if k in residents else state[k].detach() for k in state}
-        memory = self._memory
+        homes = {name: self._home(name) for name in hosts if slots[name].device != HOST}
+        state = BoundState(hosts, homes)
+        tensors, memory = state.tensors, self._memory
 
         def tensor_at(place: Place) -> Tensor:
             return tensors[place.slot] if place.slot in tensors else memory[place.slot][place.row]
@@ -129,7 +123,7 @@ class Runner:
             return Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
 
         if PREPARE in self._programs:
-            sources = {name: residents[name] for name in self._programs[PREPARE].inputs}
+            sources = {name: state.residents[name] for name in self._programs[PREPARE].inputs}
             self._preparation = Preparation(new_binder().program(_PREPARING), sources, self._shelf)
         binder = new_binder()
         work = executable.host_steps
@@ -140,27 +134,20 @@ class Runner:
             else binder.program(task)
             for task in tasks
         ]
-        store.refuse_shared_memory({name: state[name] for name in binder.written & state.keys()})
+        self._falling_behind[:] = state.expect_writes(binder.written)
         # A rehearsal's fault flag would not reach the copies on other devices.
         if self._unrehearsed != [] and not binder.uses_mirrors:
             bound = zip(tasks, runs, strict=True)
             self._unrehearsed = rehearsal.update_runs(bound, self._programs)
-        self._runs, self._residents = self._transfer.with_uploads(tasks, runs), residents
+        self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
         if self._is_plain:
             self._transfer.give_large_results(executable.results, memory, binder.redirect)
-        shadows = {name: item for name, item in residents.items() if item.shadowed}
-        self._shadowed = list(shadows.values())
-        self._written_shadows = [item for k, item in shadows.items() if k in binder.written]
-        self._written_hosts = [tensors[k] for k in binder.written & state.keys() - shadows.keys()]
-        self._unshadowed = [state[name] for name in state.keys() - shadows.keys()]
-        self._written_owners[:] = [state[name] for name in binder.written & shadows.keys()]
-        self._unjoined = [state[name] for name in sorted(state)] if self._peers else []
+        self._unjoined = [hosts[name] for name in sorted(hosts)] if self._peers else []
         self.upload()
 
     def upload(self) -> None:
         """Copy the host's state to the device, whether or not it is known to have changed."""
-        for item in self._shadowed:
-            item.upload()
+        self._state.upload()
         if self._preparation:
             self._preparation.forget()
 
@@ -189,9 +176,7 @@ class Runner:
         if self._unjoined and self._peers:
             self._memory[PROCESS].fill_(self._peers.join(self._unjoined))
             self._unjoined = []
-        behind.fetch(self._unshadowed)
-        for item in self._shadowed:
-            item.upload_if_changed()
+        self._state.before_call()
         if not self._queued:
             return self._call(inputs)
         with all_working(self._queued):
@@ -200,8 +185,8 @@ class Runner:
     def bare_steps(self) -> BareSteps | None:
         """None unless a call runs on this thread alone, and changes nothing but its results."""
         executable = self._executable
-        has_effects = executable.host_steps or executable.written_inputs or self._written_hosts
-        if not self._is_plain or has_effects or self._shadowed:
+        has_effects = executable.host_steps or executable.written_inputs
+        if has_effects or not (self._is_plain and self._state.needs_no_care):
             return None
         return BareSteps(
             [transfer.span_of(self._memory[name]) for name in executable.inputs],
@@ -233,10 +218,7 @@ class Runner:
             try:
                 self._transfer.finish()
             finally:
-                if self._written_hosts:
-                    store.note_writes(self._written_hosts)
-                for item in self._written_shadows:
-                    item.note_write()
+                self._state.after_call()
             fault = self._take_fault() if self._executable.checks else None
         self.ran_at = time.perf_counter()
         if fault:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from poptorch_like.options.errors import Error
@@ -115,6 +116,15 @@ def resident(host: torch.Tensor, device: torch.device) -> Resident:
 def note_writes(tensors: Iterable[torch.Tensor]) -> None:
     """Tell autograd of a program's writes, so that it refuses a graph saved before them."""
     torch.autograd.graph.increment_version(tensors)
+
+
+def _note_fused_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """torch's fused optimizers, unlike its others, do not count their writes."""
+    groups = (group for group in optimizer.param_groups if group.get("fused"))
+    note_writes([x for group in groups for x in group["params"] if x in _residents])
+
+
+register_optimizer_step_post_hook(_note_fused_step)
 
 
 def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from poptorch_like.compiler.executable import PREPARE, Role
 from poptorch_like.executor import precision_report, stage_report
 from poptorch_like.executor.variant import Variant
 from poptorch_like.options.settings import Settings
@@ -31,6 +32,8 @@ def summarize(variant: Variant, settings: Settings, count: int) -> Report:
     memory: Counter[str] = Counter()
     for slot in variant.executable.slots.values():
         memory[slot.role.value] += slot.type.nbytes * slot.rows
+    if prepare := variant.programs.get(PREPARE):
+        memory[Role.PREPARED.value] = sum(kind.nbytes for kind in prepare.outputs.values())
     lines = [
         f"{'Training' if settings.training else 'Inference'} executable, 1 of {count} kept, "
         f"compiled in {variant.seconds:.2f} s",

@@ -124,7 +124,7 @@ def test_only_the_running_phases_weights_are_on_the_device(monkeypatch, liveness
     trainer(*batch)
     assert set(map(frozenset, seen)) == set(map(frozenset, "012"))
     assert not present
-    assert not any(name.startswith("weight/") for name in trainer._latest.runner._residents)
+    assert not any(name.startswith("weight/") for name in trainer._latest.runner._state.residents)
     homes = {s.device for k, s in executable_of(trainer).slots.items() if "activation" in k}
     assert (HOST in homes) == (liveness != Liveness.AlwaysLive)
 

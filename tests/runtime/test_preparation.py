@@ -21,7 +21,7 @@ def _warm(net, x):
 
 
 def _eager_step(net, **flavour):
-    net(torch.ones(2, 100)).sum().backward()
+    net[0](torch.eye(100)[3])[7].backward()  # One element moves.
     torch.optim.Adam(net.parameters(), **flavour).step()
 
 
@@ -55,9 +55,9 @@ def test_the_next_call_sees_a_change(change, shadows, monkeypatch):
     monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", shadows)
     net, x = _net(), torch.randn(16, 100)
     scorer = _warm(net, x)
-    assert "Program prepare" in scorer.summary()
+    assert "prepared weights" in scorer.summary()
     CHANGES[change](net)
-    if shadows == "1" and ("through" in change or "small" in change or "fused" in change):
+    if shadows == "1" and ("through" in change or "small" in change):
         scorer.copyWeightsToDevice()  # As on a GPU: torch does not count these writes.
     for _ in range(3):
         assert_close(scorer(x), net(x))
