@@ -1,5 +1,6 @@
 """The one owner of each weight's and moment's device memory, found by the host tensor."""
 
+import ctypes
 import itertools
 import os
 import weakref
@@ -12,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from poptorch_like.options.errors import Error
 from poptorch_like.runtime import behind
+
+_COMPARED_BYTES = 1 << 14
 
 
 class Resident:
@@ -26,8 +29,10 @@ class Resident:
         self.tensor = self.host
         if self.shadowed:
             self.tensor = torch.empty(host.shape, dtype=host.dtype, device=device)
-        self._version: int | None = None
-        """The host's version when the two last agreed."""
+        self._seen: object = None
+        """What the host looked like when the two last agreed."""
+        is_small = host.is_cpu and host.is_contiguous() and 0 < host.nbytes <= _COMPARED_BYTES
+        self._is_compared = is_small and not isinstance(host, torch.nn.Parameter)
         self._is_ahead = False
         """Whether the shadow has writes that the host will get when it is read."""
         self.writes = 0
@@ -38,17 +43,23 @@ class Resident:
             behind.fetch([self._owner()])  # Another device may be ahead.
             self.writes += 1
             self.tensor.copy_(self.host)
-            self._version = version_of(self.host)
+            self._seen = self._look()
 
     def upload_if_changed(self) -> None:
         if self._is_ahead:
             return
-        if self._version != version_of(self.host) or self.host.is_inference():
+        if self._seen != self._look() or self.host.is_inference():
             self.upload()
+
+    def _look(self) -> object:
+        """Batch norm does not count its writes to its statistics, so small buffers are compared."""
+        host = self.host
+        content = ctypes.string_at(host.data_ptr(), host.nbytes) if self._is_compared else None
+        return version_of(host), content
 
     def download(self) -> None:
         self.host.copy_(self.tensor)
-        self._version, self._is_ahead = version_of(self.host), False
+        self._seen, self._is_ahead = self._look(), False
 
     def note_write(self) -> None:
         """A program wrote the shadow. The host gets that now, or when it is read if it is far."""

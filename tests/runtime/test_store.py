@@ -2,6 +2,7 @@ import weakref
 
 import torch
 
+import poptorch_like as poptorch
 from poptorch_like.runtime import store
 
 CPU = torch.device("cpu")
@@ -37,3 +38,12 @@ def test_the_store_keeps_nothing_alive():
     alive = weakref.ref(host), weakref.ref(resident)
     del host, resident
     assert [reference() for reference in alive] == [None, None]
+
+
+def test_a_shadow_follows_statistics_that_an_eager_call_moved(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
+    norm, x = torch.nn.BatchNorm1d(3), torch.randn(4, 3)
+    scorer = poptorch.inferenceModel(norm.eval())
+    scorer(x)
+    norm.train()(x * 5)
+    torch.testing.assert_close(scorer(x), norm.eval()(x))
