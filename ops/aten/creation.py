@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir import Operand, Value
-from poptorch_like.ops.registry import Lowering, aten, lowers
+from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
 
 @lowers(
@@ -68,6 +68,17 @@ for _op in (
     *(aten.tril_indices.default, aten.triu_indices.default),
 ):
     lowers(_op)(functools.partial(_table, _op))
+
+
+@lowers(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def linspace(g: Lowering, start: Operand, end: Operand, count: int, *_: Any) -> Value:
+    """Eager gives the ends the result's dtype first, which torch's decomposition does not."""
+    dtype = compute_type(g.out.dtype) if g.out.dtype.is_floating_point else torch.float64
+    first, last = (g.cast(g.cast(x, g.out.dtype), dtype) for x in (start, end))
+    if count == 1:
+        return first
+    step, places = (last - first) / (count - 1), g.iota(count, dtype)
+    return g.where(places < count // 2, first + step * places, last - step * (count - 1 - places))
 
 
 @lowers(aten.eye.default, aten.eye.m)

@@ -62,6 +62,7 @@ IDIOMS = {
         F.adaptive_max_pool2d(x.log()[None], (2, 1), return_indices=True),
         F.adaptive_max_pool3d(x.view(1, 2, 2, 2, 2), (1, 2, 1), return_indices=True),
     ),
+    "integer-linspace": lambda x: torch.linspace(top(x) * 3, -3, 50, dtype=torch.int64),
     "half-renorm": lambda x: x.detach().half().renorm(1, 0, 2),
     "half-statistics": lambda x: [
         torch.native_batch_norm(x.detach().half(), weight, None, None, None, True, 0.1, 1e-5)

@@ -1,5 +1,6 @@
 """Turns the sweep's outcomes into docs/operators.md."""
 
+import os
 import textwrap
 from collections import defaultdict
 
@@ -14,7 +15,7 @@ _HEAD = """\
 Any torch function compiles if the ATen operators under it do. One that cannot raises
 `poptorch.UnsupportedOpError`, which names the operator, the reason and your line.
 
-`python -m tests.sweep{flag}` wrote this page. It runs {samples} of each entry in
+`{command}` wrote this page. It runs {samples} of each entry in
 PyTorch {version}'s OpInfo database through `inferenceModel` and compares with eager PyTorch:
 float32 forward and backward, the other dtypes forward. Random operators are compared in
 distribution, and uninitialised tensors by shape. `name@variant` is a variant of an entry.
@@ -34,7 +35,9 @@ Where results differ from eager on purpose:
 def page(outcomes, limit):
     """`outcomes` maps (entry, dtype) to an outcome."""
     samples = f"up to {limit} samples" if limit else "every sample"
-    flag = f" --samples {limit}" if limit else ""
+    command = "python -m tests.sweep" + (f" --samples {limit}" if limit else "")
+    if fusion := os.environ.get("POPTORCH_FUSION"):
+        command = f"POPTORCH_FUSION={fusion} {command}"
     version = torch.__version__.partition("+")[0]
     inside = {key: o for key, o in sorted(outcomes.items()) if not scope.left_out(key[0])}
     failing = {key: o for key, o in inside.items() if o.status > Status.PASS}
@@ -43,7 +46,7 @@ def page(outcomes, limit):
     for name, _ in outcomes:
         reasons[scope.left_out(name)].add(name)
     del reasons[None]
-    head = _HEAD.format(flag=flag, samples=samples, version=version)
+    head = _HEAD.format(command=command, samples=samples, version=version)
     sections = [head, totals(inside), "\n## Gaps\n"]
     sections += [_gaps(failing), "\n## Left out\n"]
     sections += [f"{_listed(f'- **{why}:** ', names)}" for why, names in sorted(reasons.items())]
