@@ -16,10 +16,12 @@ _SCALES = (1, 10)
 
 
 def _probe(job: Job, contestant: str, scale: int = 1, steps: int = 1) -> Result:
+    """Several steps measure memory, which includes the compiler's."""
+    caches = job.caches if steps == 1 else job.caches | {"POPTORCH_CACHE_DIR": ""}
     arguments = (job.name, job.device, contestant, str(scale), str(steps))
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.probe", *arguments],
-        env=os.environ | job.caches | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+        env=os.environ | caches | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from poptorch_like.compiler.kernels.c.library import DOMAIN, build_library, scratch_shape
+from poptorch_like.compiler.kernels.c.library import DOMAIN, build_library
 from poptorch_like.compiler.kernels.plan import Kernel, plan
 from poptorch_like.compiler.tuning.writes import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
@@ -30,13 +30,16 @@ def _assemble(graph: Graph, steps: list[Kernel | Node], kernels: list[Kernel]) -
             new[home] = g.copy(home.node, [])[0]
         return g.reshape(new[home], value.shape)
 
+    scratch: list[Value] = []
     for step in steps:
         g.origin = step.origin
         inputs = [find(value) for value in step.inputs]
         kinds = [TensorType.of(value) for value in step.outputs]
         if isinstance(step, Kernel):
-            kinds.append(TensorType(torch.uint8, scratch_shape(step)))
-            results = g.emit(f"{DOMAIN}::Kernel", inputs, kinds, number=len(kernels), work=step.op)
+            kinds += [TensorType(torch.uint8, (step.allocates,))] if step.allocates else []
+            attrs = {"number": len(kernels), "work": step.op}
+            results = g.emit(f"{DOMAIN}::Kernel", inputs + scratch, kinds, **attrs)
+            scratch = scratch or [results[-1]]
             kernels.append(step)
         else:
             results = g.emit(step.op, inputs, kinds, **step.attrs)

@@ -1,7 +1,7 @@
 """Turns a graph into steps, and gives each kernel its tasks, stages and scratch memory."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poptorch_like.compiler.kernels.coverage import fusible, stored_values
 from poptorch_like.compiler.kernels.grouping import Step, Unit, group, stages_of
@@ -22,10 +22,14 @@ class Kernel:
     scratch: dict[Value, int]
     """The byte offset of one task's share of each value that only later stages read."""
     scratch_bytes: int
+    """For each worker."""
     stored: Container[Value]
     origin: Origin
     op: str
     """The op that does most of its work. Profiles show it, and `origin` is that op's."""
+    allocates: int = 0
+    """A program's first kernel makes the scratch of all as a last output, of this many bytes. The
+    others take it as a last input: ONNX Runtime would keep an unread output to the end."""
 
 
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
@@ -49,7 +53,17 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     for step in steps:
         own = {value for unit in step.units for value in unit.node.outputs}
         shared.update(value for unit in step.units for value in unit.reads if value not in own)
-    return [_kernel(s, shared, stored, threads) if s.is_kernel else s.units[0].node for s in steps]
+    kernels = [_kernel(step, shared, stored, threads) for step in steps if step.is_kernel]
+    ready = iter(_with_one_scratch(kernels))
+    return [next(ready) if step.is_kernel else step.units[0].node for step in steps]
+
+
+def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
+    """Each worker keeps to the same part in all kernels, so that it stays in that core's cache."""
+    part = max((k.scratch_bytes for k in kernels if k.workers > 1), default=0)
+    kernels = [replace(k, scratch_bytes=part) if k.workers > 1 else k for k in kernels]
+    size = max([1, *(k.workers * k.scratch_bytes for k in kernels)])
+    return [replace(first, allocates=size) for first in kernels[:1]] + kernels[1:]
 
 
 def _unit(node: Node, stored: set[Value]) -> Unit:

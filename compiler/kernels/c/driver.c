@@ -52,7 +52,7 @@ static void work(void *context, size_t worker) {
 
 static void *compute(void *state, void *context) {
     const Kernel *kernel = state;
-    const int count = kernel->inputs + kernel->outputs + 1;
+    const int count = kernel->inputs + kernel->outputs;
     const int64_t *shape = kernel->shapes;
     char *buffers[count];
     for (int i = 0; i < count; i++) {
@@ -66,7 +66,7 @@ static void *compute(void *state, void *context) {
         }
         if (status || (status = CALL(TENSOR_DATA, (void *, char **), value, &buffers[i]))) return status;
     }
-    Run run = {kernel, buffers, buffers[count - 1]};
+    Run run = {kernel, buffers, buffers[kernel->scratch]};
     if (kernel->workers == 1) {
         for (int task = 0; task < kernel->tasks; task++) run_task(&run, run.scratch, task);
         return NULL;

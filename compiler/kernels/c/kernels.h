@@ -13,11 +13,13 @@ typedef struct {
 } Stage;
 
 typedef struct {
-    int inputs, outputs, stage_count, tasks, workers;
+    int inputs, outputs;
+    int scratch;             /* which of those it is, counting on from the inputs */
+    int stage_count, tasks, workers;
     int64_t scratch_bytes;   /* for each worker */
     const Stage *stages;
     const Pointer *pointers; /* of all stages, in order */
-    const int64_t *shapes;   /* of each output and then of the scratch: rank, then sizes */
+    const int64_t *shapes;   /* of each output: rank, then sizes */
 } Kernel;
 
 extern const Kernel *const kernels[];

@@ -13,7 +13,7 @@ _SIGNATURE = "void stage{}(char *const *p, int t, long n)"
 
 
 def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
-    """Kernel i becomes the op `Kernel` with `number=i`. Its last output is scratch."""
+    """Kernel i becomes the op `Kernel` with `number=i`."""
     functions: dict[str, int] = {}
     tables = [_tables(i, kernel, functions) for i, kernel in enumerate(kernels)]
     declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
@@ -30,7 +30,9 @@ def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
 
 
 def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
-    buffers = {value: i for i, value in enumerate(kernel.inputs + kernel.outputs)}
+    inputs = len(kernel.inputs) + (not kernel.allocates)
+    buffers = {value: i for i, value in enumerate(kernel.inputs)}
+    buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
     stages, pointers = [], []
     for stage in kernel.stages:
         function = stage_function(kernel, stage)
@@ -42,9 +44,12 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
                 pointers.append(f"{{-1, {kernel.scratch[buffer] + start * size}, 0}}")
             else:
                 pointers.append(f"{{{buffers[buffer]}, {start * size}, {per_task * size}}}")
-    shapes = [*(value.shape for value in kernel.outputs), scratch_shape(kernel)]
+    shapes = [value.shape for value in kernel.outputs] + [(kernel.allocates,)] * bool(
+        kernel.allocates
+    )
+    scratch = inputs + len(shapes) - 1 if kernel.allocates else inputs - 1
     dims = ", ".join(str(size) for shape in shapes for size in (len(shape), *shape))
-    counts = (len(kernel.inputs), len(kernel.outputs), len(stages), kernel.tasks, kernel.workers)
+    counts = (inputs, len(shapes), scratch, len(stages), kernel.tasks, kernel.workers)
     return (
         f"static const Stage stages{number}[] = {{{', '.join(stages)}}};\n"
         f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
@@ -52,7 +57,3 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
         f"static const Kernel kernel{number} = {{{', '.join(map(str, counts))}, "
         f"{kernel.scratch_bytes}, stages{number}, pointers{number}, shapes{number}}};"
     )
-
-
-def scratch_shape(kernel: Kernel) -> tuple[int]:
-    return (max(kernel.workers * kernel.scratch_bytes, 1),)
