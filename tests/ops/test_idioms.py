@@ -72,6 +72,7 @@ IDIOMS = {
 REFUSED = {
     "constructor": (lambda x: torch.Tensor([x.sum(), x.max()]), "torch.stack"),
     "bincount": (lambda x: x.argmax(0).bincount(), "minlength"),
+    "dlpack": (lambda x: torch.from_dlpack(x) * 1, "memory"),
     "float8": (lambda x: x.to(torch.float8_e4m3fn).float(), "eight bits"),
     "mask-from-an-input": (lambda x: x[OFF_DIAGONAL & (x > 0)], "depends on the data"),
     "sparse-constant": (lambda x: torch.sparse.mm(torch.eye(4).to_sparse(), x), "sparse"),
