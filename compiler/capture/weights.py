@@ -187,7 +187,7 @@ class Weights:
     def _owner_of(self, real: Tensor) -> nn.Module | None:
         """A tensor does not know that it is a buffer, so this asks every module there is."""
         if self._owners is None:
-            modules = [o for o in gc.get_objects() if nn.Module in type(o).__mro__]
+            modules = [o for o in _all_objects() if nn.Module in type(o).__mro__]
             self._owners = {
                 id(weight): module
                 for module in modules
@@ -226,3 +226,14 @@ class Weights:
 
 
 _KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
+
+
+def _all_objects() -> list[object]:
+    """`gc.get_objects` leaves out the frozen ones, whether the compiler or the user froze them."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    try:
+        gc.unfreeze()
+        return gc.get_objects()
+    finally:
+        gc.freeze()
