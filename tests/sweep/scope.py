@@ -9,7 +9,8 @@ _LEFT_OUT = {
     "FFT": r"fft\.i?[rh]?fft[2n]?|i?stft",
     "matrix factorisations": r"cholesky.*|geqrf|lu.*|ormqr|qr|svd.*|pca_lowrank|pinverse|logdet"
     r"|triangular_solve|matrix_exp|norm@nuc|linalg\.(det|cholesky|cond|eig|householder|ldl|lstsq"
-    r"|qr|slogdet|lu|inv|solve(?!_triangular)|matrix_rank|pinv|svd|tensorinv|tensorsolve).*",
+    r"|qr|slogdet|lu|inv|solve(?!_triangular)|matrix_rank|pinv|svd|tensorinv|tensorsolve"
+    r"|matrix_sqrth).*",
     "exotic special functions": r"igammac?|special\.(airy_ai|.*bessel.*|.*polynomial.*)",
     "shapes or Python values that depend on the data": r"item|equal|allclose|masked_select"
     r"|nonzero|argwhere|unique.*|bincount|combinations",
