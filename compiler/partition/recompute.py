@@ -28,17 +28,12 @@ def recompute(graph: Graph) -> Graph:
         return [again[x] if is_dropped(x, _stage(node)) else new[x] for x in node.inputs]
 
     def dropped_ancestors(node: Node) -> list[Node]:
-        found, pending = set(), [node]
+        found, pending = set[Node](), [node]
         while pending:
-            for x in pending.pop().inputs:
-                if (
-                    x.node
-                    and x.node not in found
-                    and x not in again
-                    and is_dropped(x, _stage(node))
-                ):
-                    found.add(x.node)
-                    pending.append(x.node)
+            missing = (x for x in pending.pop().inputs if x not in again)
+            sources = {x.node for x in missing if x.node and is_dropped(x, _stage(node))} - found
+            found |= sources
+            pending += sources
         return sorted(found, key=order.__getitem__)
 
     for node in graph.nodes:

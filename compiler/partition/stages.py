@@ -1,7 +1,7 @@
 """Finds a micro-batch's stages, checks them, and cuts its graph into a program for each pass."""
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from poptorch_like.compiler import names
@@ -110,14 +110,7 @@ def cut_by_stage(
                 nodes[node] = max(bounds)
     outputs = {port: ready.get(v, wish(v.node) or 0) for port, v in graph.outputs.items()}
 
-    # What no stage has claimed, such as the choice of a buffer's copy, goes to its first reader.
-    first_use = {value: outputs[port] for port, value in graph.outputs.items()}
-    for node in reversed(graph.nodes):
-        part = nodes.get(node, min(first_use.get(value, 2 * last) for value in node.outputs))
-        if node not in repeated:
-            nodes[node] = part
-        for value in node.inputs:
-            first_use[value] = min(first_use.get(value, part), part)
+    nodes = _with_unclaimed(graph, nodes, outputs, repeated)
 
     parts = []
     for index, program in cut(graph, nodes, outputs, ACTIVATION).items():
@@ -127,6 +120,21 @@ def cut_by_stage(
     return parts
 
 
+def _with_unclaimed(
+    graph: Graph, claimed: Mapping[Node, int], outputs: Mapping[str, int], repeated: Container[Node]
+) -> dict[Node, int]:
+    """What no stage has claimed, such as a buffer's choice of copy, goes to its first reader."""
+    nodes, latest = dict(claimed), max(outputs.values())
+    first_use = {value: outputs[port] for port, value in graph.outputs.items()}
+    for node in reversed(graph.nodes):
+        part = claimed.get(node, min(first_use.get(value, latest) for value in node.outputs))
+        if node not in repeated:
+            nodes[node] = part
+        for value in node.inputs:
+            first_use[value] = min(first_use.get(value, part), part)
+    return nodes
+
+
 def _cheap_to_repeat(graph: Graph, inputs: Container[str]) -> set[Node]:
     """Views, and what weights and constants alone lead to. Handing those on would be a waste."""
     varying = {v for k, v in graph.inputs.items() if k in inputs or NEXT + k in graph.outputs}
@@ -134,8 +142,12 @@ def _cheap_to_repeat(graph: Graph, inputs: Container[str]) -> set[Node]:
     repeated = set()
     for node in graph.nodes:
         counts = not counters.isdisjoint(node.inputs)
+        # A number that follows from the position is cheap, but a tensor of draws is not.
         varies = not varying.isdisjoint(node.inputs) or (counts and node.output.numel > 1)
-        (varying if varies else counters if counts else set()).update(node.outputs)
+        if varies:
+            varying.update(node.outputs)
+        elif counts:
+            counters.update(node.outputs)
         if not varies or node.op in _VIEWS:
             repeated.add(node)
     return repeated
