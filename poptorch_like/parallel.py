@@ -45,7 +45,7 @@ def suggestSplit(executor: PoplarExecutor, stages: int) -> list[str]:
     The executor must be compiled. The costs are estimated from its operations, not timed.
     """
     positive("suggestSplit's stages", stages)
-    graphs = executor._compiled().executable.programs.values()
+    graphs = executor._compiled().portable.programs.values()
     named = executor._model.root.named_modules()
     modules = {name for name, module in named if name and not isinstance(module, _CONTAINERS)}
     names = suggest_split(graphs, modules, stages)

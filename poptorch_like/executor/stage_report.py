@@ -28,7 +28,7 @@ def _line(variant: Variant, stage: PlacedStage) -> str:
     devices = sorted(
         {task.device for task in executable.schedule if task.program in stage.programs}
     )
-    ports = {port for name in stage.programs for port in variant.programs[name].inputs}
+    ports = {port for name in stage.programs for port in executable.programs[name].inputs}
     slots = (executable.slots[port] for port in ports & executable.slots.keys())
     weights = sum(slot.type.nbytes for slot in slots if slot.role == Role.WEIGHT)
     peak = max((variant.programs[name].activation_bytes for name in stage.programs), default=0)

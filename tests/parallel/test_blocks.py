@@ -185,3 +185,27 @@ def test_the_timeline_has_each_task_and_the_summary_each_stage(tmp_path):
     line = next(line for line in executor.summary().splitlines() if line.startswith("Stage 1"))
     assert "blocks ['b'], IPU 1 on cpu:1; weights 48 B" in line
     assert "idle" in line
+
+
+def test_the_summary_counts_the_weights_that_are_packed(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "always")
+    first, second = (nn.Linear(128, 128, bias=False) for _ in range(2))
+    model = nn.Sequential(first, poptorch.BeginBlock(second, ipu_id=1))
+    executor = poptorch.inferenceModel(model, options_for().deviceIterations(2))
+    assert_close(executor(x := torch.randn(8, 128)), model(x))
+    assert "Program prepare" in executor.summary()
+    assert executor.summary().count("; weights 64 KiB") == 2
+
+
+def test_the_suggested_split_does_not_depend_on_the_present_one():
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)[0])[0])
+
+    def suggested(ipu):
+        net = Net(nn.LSTM(4, 4), nn.GRU(4, 4), poptorch.BeginBlock(nn.Linear(4, 4), ipu_id=ipu))
+        trainer = poptorch.trainingModel(Loss(net), options_for(ShardedExecution()))
+        trainer.compile(*torch.randn(2, 2, 1, 4))
+        return poptorch.suggestSplit(trainer, 3)
+
+    assert suggested(0) == suggested(1) == ["net.1", "net.2"]
