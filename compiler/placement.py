@@ -145,7 +145,7 @@ def _spread(
         if slot != names.FAULT
     }
     closing: list[Part | str] = []
-    commits = frozenset[str]()
+    commits: set[str] = set()
     if update := executable.programs.get(UPDATE):
         if executable.processes is None:
             update = lanes.reading_all_lanes(update, layout, means)
@@ -153,9 +153,13 @@ def _spread(
             reduced = {slot: update.inputs[slot] for slot in executable.host_steps[EXCHANGE].inputs}
             joining = lanes.reading_all_lanes(lanes.unchanged(reduced), layout, means)
             closing += cut_update(joining, "join", owners, segments)
-        closing += executable.host_steps
         parts = cut_update(update, UPDATE, owners, segments)
-        commits = frozenset(p.name for p in parts if p.graph.outputs.keys() & update.outputs.keys())
+        if executable.processes:
+            # Once the others have this process's gradients they update, and so must it.
+            closing.append(EXCHANGE)
+            commits = {EXCHANGE, *(part.name for part in parts)}
+        else:
+            commits = {p.name for p in parts if p.graph.outputs.keys() & update.outputs.keys()}
         closing += parts
     plan = Plan(settings, layout, segments, passes, closing, commits, executable.host_steps)
     jobs = list(plan.jobs([task.places for task in executable.schedule if task.program == name]))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from poptorch_like.compiler.executable import Task
+from poptorch_like.compiler.executable import EXCHANGE, Task
 
 
 class Span(NamedTuple):
@@ -96,6 +96,7 @@ class Crew:
         except BaseException as error:
             if task.commit:
                 self._commit = 0  # The rest of it would wait for this task forever.
+            if task.commit and task.program != EXCHANGE:
                 error.add_note("This happened while the update was written: it may be partial.")
             self._stop(error)
             return False

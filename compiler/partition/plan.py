@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from poptorch_like.compiler import names
@@ -35,8 +35,8 @@ class Plan:
     """A micro-batch's programs."""
     closing: Sequence[Part | str]
     """What follows a step's last micro-batch: programs, and the names of host steps."""
-    commits: frozenset[str]
-    """The programs that write an update."""
+    commits: Container[str]
+    """Those of `closing` that must all run once any has begun."""
     host_steps: Mapping[str, HostStep]
 
     def jobs(self, micro_batches: Sequence[Mapping[str, Place]]) -> Iterator[Job]:
@@ -85,8 +85,9 @@ class Plan:
         if self.settings.parallel.strategy.mode == Mode.PIPELINED:
             return job
         groups = self._groups
-        previous = groups[index] - 1 if groups[index] else groups[-1] or None
-        waits = [_token(lane, i) for i, group in enumerate(groups) if group == previous]
+        previous = (groups[index] - 1) % (groups[-1] + 1)  # The first follows the last.
+        before = (i for i, group in enumerate(groups) if group == previous != groups[index])
+        waits = [_token(lane, i) for i in before]
         writes = [*job.writes, _token(lane, index)]
         return Job(job.task, [*job.reads, *waits], writes, (*job.priority[:2], turn, index))
 
@@ -100,11 +101,13 @@ class Plan:
     def _closing(self, step: int) -> Iterator[Job]:
         faults = {of_lane(names.FAULT, n): Place(names.FAULT, n) for n in range(self.lanes.size)}
         for index, part in enumerate(self.closing):
+            name = part if isinstance(part, str) else part.name
+            commit = step if name in self.commits else 0
             if isinstance(part, str):
-                reads, writes = ([*map(Place, side)] for side in self.host_steps[part])
-                yield Job(Task(part, self._device(0, 0), {}), reads, writes, (step, 1, index))
+                reads, writes = ([*map(Place, side)] for side in self.host_steps[name])
+                task = Task(name, self._device(0, 0), {}, commit=commit)
+                yield Job(task, reads, writes, (step, 1, index))
             else:
-                commit = step if part.name in self.commits else 0
                 yield self._job(part, 0, faults, commit, (step, 1, index))
 
     def _job(

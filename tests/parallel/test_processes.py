@@ -4,11 +4,13 @@ import copy
 import os
 import re
 import runpy
+import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.runtime.collectives import Peers
 from tests.oracle import Loss, eager_step, sgd
 
 ROOT = Path(__file__).parents[2]
@@ -38,6 +41,12 @@ def joint_batch(step):
 class Noise(nn.Linear):
     def forward(self, x):
         return torch.rand(8), poptorch.identity_loss(super().forward(x), "sum")
+
+
+def interrupted(peers, tensors, exchange=Peers.exchange):
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.1)  # The caller takes note while the exchange is under way.
+    exchange(peers, tensors)
 
 
 def work(rank, folder, ending):
@@ -66,8 +75,11 @@ def work(rank, folder, ending):
     x, labels = share(1)
     fails("bad data", trainer, x, labels + 3 * rank)
     if rank:
-        trainer.destroy()  # One process alone compiles again.
-    trainer(*share(1))
+        trainer.destroy()  # One process alone compiles again, and is interrupted.
+        with mock.patch.object(Peers, "exchange", interrupted), pytest.raises(KeyboardInterrupt):
+            trainer(*share(1))
+    else:
+        trainer(*share(1))
     seen["weights"] = copy.deepcopy(model.state_dict())
     fails("disagreement", poptorch.trainingModel(model_for(0, 5 + rank), options), *share(0))
     seeded = options.clone().randomSeed(0)
@@ -108,6 +120,7 @@ def test_two_processes_train_as_one_and_fail_cleanly(tmp_path, ending):
     assert all("disagree on the model" in seen["disagreement"] for seen in (first, second))
     assert not set(first["noise"]) & set(second["noise"])
     assert "died or gave no answer" in first["ending"]
+    assert "partial" not in first["ending"]
 
 
 def test_training_without_a_group_is_refused_at_the_first_step():
