@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from torch import distributed
+
 from poptorch_like.options.enums import CommGroupType
 from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.group import OptionGroup, checked, positive, require
-from poptorch_like.options.log import logger
+from poptorch_like.options.log import logger, warn
 from poptorch_like.options.strategies import ExecutionStrategy, PipelinedExecution, Strategy
 
 _TIMEOUT = 600.0
@@ -17,7 +19,7 @@ _TORCHRUN_VARIABLES = ("WORLD_SIZE", "RANK")
 
 @dataclass(frozen=True)
 class ParallelSettings:
-    """The snapshot. Its repr leaves out what does not change the programs."""
+    """The snapshot. The process id is left out: all processes run the same programs."""
 
     strategy: Strategy = field(default_factory=Strategy)
     input_group_size: int = 1
@@ -26,7 +28,6 @@ class ParallelSettings:
     strict: bool = False
     """Refuse the annotations that PopTorch would."""
     timeout: float = _TIMEOUT
-    process_id: int = field(default=0, repr=False)
 
     def input_groups(self, replicas: int) -> list[int]:
         """For each replica, the group whose micro-batch it gets."""
@@ -51,6 +52,8 @@ class DistributedOptions(OptionGroup):
         )
         under_torchrun = all(name in os.environ for name in _TORCHRUN_VARIABLES)
         self.setEnvVarNames(*(_TORCHRUN_VARIABLES if under_torchrun else _MPI_VARIABLES))
+        self._is_chosen = False
+        """Whether the user has set the place, so that running alone is meant."""
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         """This is process `process_id`, counted from 0, of `num_processes`."""
@@ -59,9 +62,9 @@ class DistributedOptions(OptionGroup):
             0 <= checked("The process id", process_id, int) < num_processes,
             f"The process id must lie in [0, {num_processes}), got {process_id}",
         )
-        return self._store(
-            distributed_process_id=process_id, num_distributed_processes=num_processes
-        )
+        self._store(distributed_process_id=process_id, num_distributed_processes=num_processes)
+        self._is_chosen = True
+        return self
 
     def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> Self:
         """Read the count and the id from these environment variables. Unset means one process."""
@@ -83,6 +86,17 @@ class DistributedOptions(OptionGroup):
     @property
     def numProcesses(self) -> int:
         return int(self.num_distributed_processes)
+
+    def _warn_if_left_out(self) -> None:
+        """Processes that no launcher started, as by `spawn`, have a group but no variables."""
+        is_running = distributed.is_available() and distributed.is_initialized()
+        size = distributed.get_world_size() if is_running else 1
+        if size > 1 and self.numProcesses == 1 and not self._is_chosen:
+            warn(
+                f"torch.distributed has {size} processes, but this model trains alone. Call "
+                "options.Distributed.configureProcessId(rank, size) to train together, or "
+                "disable() to train alone; for poptorch.load, do so in edit_opts_fn."
+            )
 
 
 def _number(variable: str, default: int) -> int:
@@ -140,6 +154,5 @@ class ParallelOptions(OptionGroup):
             input_group_type=self.input_group_type,
             processes=self.Distributed.numProcesses,
             strict=self.strict,
-            process_id=self.Distributed.processId,
             timeout=self.Distributed.distributed_timeout,
         )

@@ -129,6 +129,8 @@ class Dispatcher:
             self._model.follow_frozen_submodules()
             self._state.forget()
             self._check_named_buffers(options)
+            if self._training:
+                options.Distributed._warn_if_left_out()
             self._mark_model()
         return self._state.survey()
 

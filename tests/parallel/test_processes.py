@@ -85,6 +85,9 @@ def work(rank, folder, ending):
     seeded = options.clone().randomSeed(0)
     seen["noise"] = poptorch.trainingModel(Noise(4, 1), seeded)(x)[0].tolist()
 
+    with pytest.warns(UserWarning, match="has 2 processes, but this model trains alone"):
+        poptorch.trainingModel(model_for(0)).compile(*share(0))
+
     hasty = options.clone()
     hasty.Distributed.timeout(1 if ending == "silence" else 60)
     trainer = poptorch.trainingModel(model, hasty)
