@@ -1,5 +1,7 @@
 """Joins a capture, the optimizer and the batching options into an `Executable`."""
 
+import itertools
+
 import torch
 
 from poptorch_like.compiler import names, schedule, traps
@@ -160,9 +162,12 @@ def _state_slots(
             name = port.removeprefix(NEXT)
             role = _ROLES.get(name.partition("/")[0], Role.SCRATCH)
             slots[name] = Slot(role, TensorType.of(value))
-    for slot in map(names.weight, written):
-        for replica in range(1, settings.replication_factor if slot in slots else 0):
-            slots[names.of_replica(slot, replica)] = Slot(Role.PRIVATE, slots[slot].type, 1, slot)
+    for name, replica in itertools.product(written, range(1, settings.replication_factor)):
+        weight, working = names.weight(name), names.working(name)
+        if weight in slots:
+            own = Slot(Role.PRIVATE, slots[weight].type, copy_of=weight)
+            slots[names.of_replica(weight, replica)] = own
+            slots[names.of_replica(working, replica)] = slots[working]
     slots[names.FAULT] = Slot(Role.SCRATCH, TensorType(torch.int32, ()))
     slots[names.POSITION] = Slot(Role.SCRATCH, TensorType(torch.int64, ()), settings.micro_batches)
     return slots

@@ -30,7 +30,7 @@ from poptorch_like.runtime.bound_state import BoundState
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
-from poptorch_like.runtime.engine import Run, all_working
+from poptorch_like.runtime.engine import Loaded, Run, all_working
 from poptorch_like.runtime.preparation import Preparation, Shelf
 from poptorch_like.runtime.staging import Staging
 
@@ -249,11 +249,12 @@ def _started(
     wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPARING))
     keys = [(name, i) for name, i in wanted if name in programs and programs[name].outputs]
     is_alone = in_line and len([name for name, _ in keys if name != PREPARE]) == 1
-    return {
-        (name, i): devices[i].engine.load(
-            dataclasses.replace(programs[name], spins=is_alone and name != PREPARE),
-            devices[i].threads,
-            replayed=in_line,
-        )
-        for name, i in keys
-    }
+
+    def started(name: str, i: int) -> Loaded:
+        # Profiles are named by the millisecond, in which several devices may start one program.
+        profile = programs[name].profile and f"{programs[name].profile}_{i}"
+        spins = is_alone and name != PREPARE
+        program = dataclasses.replace(programs[name], spins=spins, profile=profile)
+        return devices[i].engine.load(program, devices[i].threads, replayed=in_line)
+
+    return {key: started(*key) for key in keys}

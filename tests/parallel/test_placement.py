@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
 from poptorch_like import CommGroupType, Liveness, MeanReductionStrategy, OutputMode, ReductionType
-from tests.oracle import Loss
+from tests.oracle import Loss, eager_step, sgd
 
 WIDTH, WORDS, ROWS = 6, 9, 4
 
@@ -239,3 +239,24 @@ def test_a_saved_file_keeps_stages_and_checkpoints(tmp_path, monkeypatch):
     assert_close(loaded(*batch), trainer(*batch))
     assert recomputed(loaded) == recomputed(trainer)
     assert recomputed(loaded)["stage1/backward"] > 0
+
+
+@pytest.mark.parametrize("devices", [["cpu"], ["cpu:0", "cpu:1"]])
+def test_replicas_train_a_weight_that_forward_writes(devices):
+    model = Loss(nn.Embedding(3, 2, max_norm=0.5))
+    plain, batch = copy.deepcopy(model), (torch.tensor([0, 1, 1, 0]), torch.randn(4, 2))
+    options = poptorch.Options().replicationFactor(2).useDevices(devices)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    optimizer = sgd(plain.parameters())
+    for _ in range(2):
+        trainer(*batch)
+        eager_step(plain, optimizer, *batch)
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_each_replica_writes_a_profile_of_its_own(tmp_path):
+    options = poptorch.Options().replicationFactor(2).useDevices(["cpu:0", "cpu:1"])
+    executor = poptorch.inferenceModel(torch.neg, options.enableProfiling(tmp_path))
+    executor(torch.ones(2))
+    assert "Time per op kind" in executor.summary()
+    assert sorted(file.name.split("_")[1] for file in tmp_path.rglob("*.json")) == ["0", "1"]
