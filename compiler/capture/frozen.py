@@ -75,7 +75,7 @@ class Snapshot:
         self._places = [(p, wrapped.get(key, p.read())) for key, p in reads.places.items()]
         self._contents = [_content(value) for _, value in self._places]
         tables = [table for _, module in reads.modules for table in module_hooks(module)]
-        hooks = Place("its hooks", functools.partial(_hook_numbers, tables, list(trained)))
+        hooks = Place("its hooks", _hook_reader(tables, list(trained)))
         self._hooks = (hooks, hooks.read())
 
     def frozen_by(self, recorder: Recorder) -> Frozen:
