@@ -22,6 +22,9 @@ from tests.oracle import Loss
 
 @contextlib.contextmanager
 def room_for(megabytes):
+    """Only large blocks run out: native code may abort if it cannot get a small one."""
+    blocks = [bytearray(1 << 19) for _ in range(128)]
+    del blocks[::2]  # The holes serve the small ones.
     used = int(re.search(r"VmSize:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), before[1]))
@@ -42,7 +45,8 @@ def large_between_small():
 def out_of_memory():
     """With more and more room, the first call fails at each of its allocations in turn."""
     torch.set_num_threads(1)
-    data, (trainer, optimizer) = (torch.randn(4, 8), torch.randn(4, 8)), large_between_small()
+    data = torch.randn(2, 1024, 8).unbind()  # Enough rows that fused kernels need memory too.
+    trainer, optimizer = large_between_small()
     reference, reference_optimizer = large_between_small()
     trainer.compile(*data)
     start, places = copy.deepcopy(trainer.state_dict()), set()
