@@ -228,7 +228,7 @@ class Weights:
 _KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
 
 
-def _all_objects() -> list[object]:
+def _all_objects() -> list[Any]:
     """`gc.get_objects` leaves out the frozen ones, whether the compiler or the user froze them."""
     if not gc.get_freeze_count():
         return gc.get_objects()
