@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -139,6 +139,12 @@ def _content(value: Any) -> Any:
     if type(value) is list and 0 < len(value) <= MOST_ITEMS:
         return [item if isinstance(item, _PLAIN) else id(item) for item in value]
     return None
+
+
+def _hook_reader(tables: list[dict[int, Any]], weights: list[Tensor]) -> Callable[[], object]:
+    if weights or any(tables):
+        return functools.partial(_hook_numbers, tables, weights)
+    return functools.partial(any, tables)  # The usual case in inference, and much quicker.
 
 
 def _hook_numbers(tables: list[dict[int, Any]], weights: list[Tensor]) -> list[int]:
