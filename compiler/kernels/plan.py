@@ -46,9 +46,9 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     }
     for unit, old in in_place.items():
         unit.overwrites = old
-    steps = group(
-        writes.place_writers(units, lambda u: u.reads, lambda u: u.node.outputs, in_place), threads
-    )
+    units = writes.place_writers(units, lambda u: u.reads, lambda u: u.node.outputs, in_place)
+    # For one thread every join would seem free, and one task would hold whole tensors.
+    steps = group(units, max(threads, 2))
     shared = set(graph.outputs.values())
     for step in steps:
         own = {value for unit in step.units for value in unit.node.outputs}

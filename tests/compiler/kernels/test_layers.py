@@ -171,7 +171,9 @@ def test_attention_backward_sees_the_forward_dropout(length, monkeypatch):
     torch.testing.assert_close(fused, weights())
 
 
-def test_long_attention_keeps_no_score_matrix():
+@pytest.mark.parametrize("threads", [1, 2])
+def test_long_attention_keeps_no_score_matrix(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x = torch.randn(4, 4, 256, 16)
     trainer = poptorch.trainingModel(Loss(nn.Sequential(*(Attention() for _ in range(6)))))
     trainer.compile(x, x)
