@@ -32,6 +32,7 @@ typedef struct {
     float *result;
     long step, columns, lanes;
     int adds;
+    int is_dense; /* Its rows are packed, and the left matrix has runs of four along the depth. */
     const char *ahead; /* The next panel, which is fetched `pace` bytes at a time meanwhile. */
     long pace;
 } Panel;
@@ -99,9 +100,18 @@ INLINE void tile(const int height, const Left *left, long top, Panel *panel) {
         row[r] = left->at + left->rows[top + r];
         __builtin_prefetch(panel->result + (top + r) * columns, 1);
     }
-    for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
-        __builtin_prefetch(ahead, 0, 2);
-        STEP(0, k[0]) STEP(spare, k[1]) STEP(0, k[2]) STEP(spare, k[3])
+    if (panel->is_dense) {
+        /* With constant steps the loop is short enough for the processor to decode in time. */
+        for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
+            const long step = LANES, at = *k;
+            __builtin_prefetch(ahead, 0, 2);
+            STEP(0, at) STEP(spare, at + 1) STEP(0, at + 2) STEP(spare, at + 3)
+        }
+    } else {
+        for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
+            __builtin_prefetch(ahead, 0, 2);
+            STEP(0, k[0]) STEP(spare, k[1]) STEP(0, k[2]) STEP(spare, k[3])
+        }
     }
     for (; k < end; k++) STEP(0, *k)
     if (spare) EACH_ROW low[r] += low[spare + r], high[r] += high[spare + r];
@@ -125,7 +135,7 @@ INLINE void tile(const int height, const Left *left, long top, Panel *panel) {
 static void multiply_block(const Left *left, Panel *panel) {
     for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
         const unsigned tiles = (rest + TILE - 1) / TILE;
-        if (rest > 5 * tiles) tile(6, left, top, panel), top += 6;
+        if (rest > 5 * tiles || rest == 8) tile(6, left, top, panel), top += 6;
         else if (rest > 4 * tiles) tile(5, left, top, panel), top += 5;
         else if (rest >= 4) tile(4, left, top, panel), top += 4;
         else if (rest >= 2) tile(2, left, top, panel), top += 2;
@@ -183,6 +193,8 @@ void multiply(const Product *shape, const float *source, const float *right, flo
     _Alignas(64) float copy[copier ? ROW_BLOCK * COPY_WIDTH : 1];
     Left left;
     Panel panel = {.step = shape->depth_step, .columns = columns};
+    const int has_runs = shape->depth.rank == 1 || shape->depth.dims[0].size % 4 == 0;
+    panel.is_dense = panel.step == LANES && shape->depth.dims[0].step == 1 && has_runs;
     /* The tiles of a block share the fetching, at most a cache line for four steps. */
     panel.pace = smaller(64, sizeof(float[4][LANES]) * TILE / tall + 1);
     for (long k = 0; k < depth; k += deep)
