@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import types
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -93,6 +94,14 @@ class Loaded:
             for port in ports
             for kind in [port.type.removeprefix("tensor(").removesuffix(")")]
         ]
+
+
+def unwrapped(run: Run) -> Run:
+    """`run` without the microsecond of ONNX Runtime's Python wrapper. It must be kept alive."""
+    if not (isinstance(run, functools.partial) and isinstance(run.func, types.MethodType)):
+        return run
+    session: Any = run.func.__self__
+    return functools.partial(session._sess.run_with_iobinding, run.args[0]._iobinding, None)
 
 
 class Engine:

@@ -30,7 +30,7 @@ from poptorch_like.runtime.bound_state import BoundState
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
-from poptorch_like.runtime.engine import Loaded, Run, all_working
+from poptorch_like.runtime.engine import Loaded, Run, all_working, unwrapped
 from poptorch_like.runtime.preparation import Preparation, Shelf
 from poptorch_like.runtime.staging import Staging
 
@@ -188,9 +188,10 @@ class Runner:
         has_effects = executable.host_steps or executable.written_inputs
         if has_effects or not (self._is_plain and self._state.needs_no_care):
             return None
+        runs = [*map(unwrapped, self._runs)]
         return BareSteps(
             [transfer.span_of(self._memory[name]) for name in executable.inputs],
-            [self._preparation.refresh, *self._runs] if self._preparation else self._runs,
+            [self._preparation.refresh, *runs] if self._preparation else runs,
             self._take_fault if executable.checks else None,
             self._transfer.collectors,
         )

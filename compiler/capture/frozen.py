@@ -39,8 +39,9 @@ class Frozen:
 
     def check(self) -> None:
         """Warn, once for each, of the values that have changed."""
-        are_in_place = all(map(operator.is_, map(operator.call, self._readers), self._objects))
-        if are_in_place and [*map(operator.call, self._describers)] == self._described:
+        if all(map(operator.is_, map(operator.call, self._readers), self._objects)) and (
+            not self._describers or [*map(operator.call, self._describers)] == self._described
+        ):
             return
         with TRACING:  # Another thread's trace may have the model on loan.
             changed = {p.name for p, old in self._places if not _is_same(p.read(), old)}
@@ -99,7 +100,8 @@ class Snapshot:
             if not (isinstance(value, Tensor) and recorder.node(value).meta["varies"])
             if (content := _content(value)) is not None
         ]
-        return Frozen(places, [*contents, self._hooks])
+        (contents if isinstance(self._hooks[1], list) else places).append(self._hooks)
+        return Frozen(places, contents)
 
     def _lost_state(self, recorder: Recorder) -> Iterator[str]:
         """The attributes in which `forward` has left something for its next call."""

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from poptorch_like.compiler.capture.nest import TENSOR
 from poptorch_like.executor import arguments, forking, marks
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import compile_variant
@@ -83,7 +84,7 @@ class Dispatcher:
                 variant, outputs = self._run(args, kwargs)
         for output in outputs:
             output.__dict__.update(_OUTPUT_ATTRIBUTES)
-        return variant.result.build(iter(outputs))
+        return outputs[0] if variant.result is TENSOR else variant.result.build(iter(outputs))
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Variant, list[Tensor]]:
         before = self._latest
