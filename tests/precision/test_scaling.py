@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.apex.optimizers import FusedAdam
+from poptorch_like.compiler.describe import Describer
 from poptorch_like.ops.clipping import clip
 from poptorch_like.optim import SGD, AdamW, LossScaler
 from tests.oracle import Loss, sgd
@@ -226,7 +227,7 @@ def test_a_plan_reads_the_same_in_every_process():
     precision = poptorch.Options()._resolved(True)._settings(True).precision
     for frozen in (plan, precision):
         assert pickle.loads(pickle.dumps(frozen)) == frozen
-        assert " at 0x" not in repr(frozen)
+        assert " at 0x" not in Describer()(frozen)  # What the cache key is a digest of.
 
 
 def test_the_trainer_keeps_statistics_eager_and_compiled():
