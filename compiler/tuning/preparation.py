@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
+from poptorch_like.compiler.describe import digest
 from poptorch_like.compiler.executable import (
     HOST,
     PREPARE,
@@ -17,7 +18,6 @@ from poptorch_like.compiler.executable import (
     Role,
 )
 from poptorch_like.compiler.kernels.coverage import stored_values
-from poptorch_like.compiler.serialize import tensor_proto
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import NEXT
 
@@ -80,7 +80,7 @@ def _worth_preparing(graph: Graph, weights: Collection[str]) -> dict[Value, str]
     recipes = {value: name for name, value in graph.inputs.items()}
     ports = {}
     for node in (node for node in graph.nodes if node.output in still):
-        attrs = {k: _content(v) if isinstance(v, Tensor) else v for k, v in node.attrs.items()}
+        attrs = {k: digest(v) if isinstance(v, Tensor) else v for k, v in node.attrs.items()}
         operands = [(recipes[x], x.dtype, x.shape) for x in node.inputs]
         for i, value in enumerate(node.outputs):
             recipe = repr((node.op, attrs, operands, i, value.dtype, value.shape))
@@ -89,7 +89,3 @@ def _worth_preparing(graph: Graph, weights: Collection[str]) -> dict[Value, str]
         if out in stored and out.numel <= _MOST_GROWTH * still[out] and len(node.outputs) == 1:
             ports[out] = PREPARED + recipes[out]
     return ports
-
-
-def _content(tensor: Tensor) -> bytes:
-    return hashlib.sha256(tensor_proto("", tensor).raw_data).digest()
