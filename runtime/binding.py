@@ -11,7 +11,7 @@ from torch import Tensor
 from poptorch_like.compiler.executable import HOST, NEXT, Executable, Place, Task, Tuned
 from poptorch_like.runtime import store
 from poptorch_like.runtime.devices import Device
-from poptorch_like.runtime.engine import Loaded, Run
+from poptorch_like.runtime.engine import Loaded, Move, Run
 
 HostCall = Callable[[Mapping[str, Tensor]], None]
 """Does a host step: gets the tensors of its slots by name, and writes its outputs in place."""
@@ -87,8 +87,8 @@ class Binder:
             return run
         return functools.partial(_between_copies, self._devices[task.device], fetches, run, returns)
 
-    def redirect(self, slot: str) -> Callable[[Tensor], None] | None:
-        """A function that moves a slot, if one plain run on the CPU writes it and none reads it."""
+    def redirect(self, slot: str) -> Move | None:
+        """A function that moves a slot, if it has only one port, of a plain run on the CPU."""
         users = [
             (key, run, port)
             for key, (run, ports) in self._runs.items()
@@ -98,7 +98,7 @@ class Binder:
         if len(users) != 1 or self._mirrors or self._host_steps or self._slots[slot].device:
             return None
         (program, device, *_), run, port = users[0]
-        return self._sessions[program, device].redirect(run, port.name) if port.is_output else None
+        return self._sessions[program, device].redirect(run, port.name, port.is_output)
 
     def _note_write(self, place: Place) -> None:
         self.written.add(place.slot)

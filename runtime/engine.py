@@ -18,6 +18,8 @@ from poptorch_like.compiler.executable import PREPARED, Tuned
 from poptorch_like.options.libraries import LIBRARIES
 
 Run = Callable[[], None]
+Move = Callable[[int], None]
+"""Points a port of a run at an address."""
 
 _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 
@@ -69,12 +71,21 @@ class Loaded:
         """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""
         return functools.partial(self.session.run_with_iobinding, self._binding(tensors))
 
-    def redirect(self, run: Run, output: str) -> Callable[[Tensor], None]:
-        """A function that moves one output of `run`, which `bind` made, to another tensor."""
+    def redirect(self, run: Run, port: str, is_output: bool) -> Move:
+        """For a run that `bind` made."""
         assert isinstance(run, functools.partial)
-        _, _, kind, shape = next(port for port in self._ports if port[:2] == (True, output))
-        bind = functools.partial(run.args[0].bind_output, output, *self._place, kind, shape)
-        return lambda tensor: bind(tensor.data_ptr())
+        _, _, kind, shape = next(each for each in self._ports if each[:2] == (is_output, port))
+        bind = run.args[0].bind_output if is_output else run.args[0].bind_input
+        bound = None
+
+        def move(address: int) -> None:
+            nonlocal bound
+            if address != bound:
+                bound = None  # In case of an interrupt.
+                bind(port, *self._place, kind, shape, address)
+                bound = address
+
+        return move
 
     def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
         binding = self.session.io_binding()

@@ -32,9 +32,12 @@ class Shelf:
         """Counts the times that the weights were found changed."""
 
     def memory(self, name: str, slot: Slot) -> Tensor:
-        with torch.inference_mode(False):
-            fresh = torch.empty((1, *slot.type.shape), dtype=slot.type.dtype, device="cpu")
-        return self._tensors.setdefault(name, fresh)
+        found = self._tensors.get(name)
+        if found is None:
+            with torch.inference_mode(False):
+                found = torch.empty((1, *slot.type.shape), dtype=slot.type.dtype, device="cpu")
+            self._tensors[name] = found
+        return found
 
     def note(self, looks: Mapping[str, object]) -> None:
         """What the weights look like, by name, as something is about to be prepared from them."""

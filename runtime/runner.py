@@ -30,7 +30,7 @@ from poptorch_like.runtime.bound_state import BoundState
 from poptorch_like.runtime.collectives import Peers
 from poptorch_like.runtime.crew import Crew, Span, queues_of
 from poptorch_like.runtime.devices import Device
-from poptorch_like.runtime.engine import Loaded, Run, all_working, unwrapped
+from poptorch_like.runtime.engine import Loaded, Move, Run, all_working, unwrapped
 from poptorch_like.runtime.preparation import Preparation, Shelf
 from poptorch_like.runtime.staging import Staging
 
@@ -41,7 +41,8 @@ _PREPARING = Task(PREPARE, 0, {})
 class BareSteps(NamedTuple):
     """The parts of a call, for a caller that is in a hurry."""
 
-    inputs: list[transfer.Span]
+    feeders: list[Move]
+    """Each takes the address of an input."""
     runs: list[Run]
     take_fault: Callable[[], Error | None] | None
     collectors: list[Callable[[], Tensor]]
@@ -141,7 +142,8 @@ class Runner:
             self._unrehearsed = rehearsal.update_runs(bound, self._programs)
         self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
         if self._is_plain:
-            self._transfer.give_large_results(executable.results, memory, binder.redirect)
+            # An input may lie in the memory of a weight, so it is lent only if none is written.
+            self._transfer.spare_copies(binder.redirect, lends_inputs=state.needs_no_care)
         self._unjoined = [hosts[name] for name in sorted(hosts)] if self._peers else []
         self.upload()
 
@@ -188,9 +190,9 @@ class Runner:
         has_effects = executable.host_steps or executable.written_inputs
         if has_effects or not (self._is_plain and self._state.needs_no_care):
             return None
-        runs = [*map(unwrapped, self._runs)]
+        runs = [*self._transfer.room_makers, *map(unwrapped, self._runs)]
         return BareSteps(
-            [transfer.span_of(self._memory[name]) for name in executable.inputs],
+            [feeder.from_address for feeder in self._transfer.feeders if feeder.from_address],
             [self._preparation.refresh, *runs] if self._preparation else runs,
             self._take_fault if executable.checks else None,
             self._transfer.collectors,

@@ -6,6 +6,7 @@ spinning for milliseconds on the cores that the programs need.
 
 import ctypes
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +14,13 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import FAULT, Executable, Result, Task
-from poptorch_like.runtime.engine import Engine, Run
+from poptorch_like.runtime.engine import Engine, Move, Run
 from poptorch_like.runtime.internals import empty_on_cpu
 
 Span = Any
 """A ctypes array of bytes. Assigning to its `raw` copies."""
-_WORTH_GIVING = 1 << 15
-"""From this many elements, a result's memory is handed over instead of copied."""
+_WORTH_MOVING = 1 << 16
+"""From this many bytes, pointing a program at the caller's tensor is quicker than a copy."""
 
 
 def joined(rows: Tensor) -> Tensor:
@@ -40,17 +41,30 @@ def span_of(tensor: Tensor) -> Span:
     return span
 
 
-def feeder(rows: Tensor) -> Callable[[Tensor], object]:
-    """Fills `rows` from a batch of their joined shape and their dtype."""
-    staged, span = joined(rows), span_of(rows) if rows.is_cpu else None
+class Feeder:
+    """Gives the programs a batch of the joined shape and the dtype of `rows`."""
 
-    def feed(batch: Tensor) -> None:
-        if span and (address := bare_address(batch)):
-            span.raw = type(span).from_address(address)
-        else:
-            staged.copy_(batch.detach())
+    def __init__(self, rows: Tensor, move: Move | None = None) -> None:
+        """With `move`, they read a plain batch where it lies."""
+        self._staged, self._move = joined(rows), move
+        self.from_address = move or (_copier(span_of(rows)) if rows.is_cpu else None)
+        """Takes a batch's `bare_address`."""
 
-    return feed
+    def __call__(self, batch: Tensor) -> None:
+        if self.from_address and (address := bare_address(batch)):
+            return self.from_address(address)
+        self._staged.copy_(batch.detach())
+        if self._move:
+            self._move(self._staged.data_ptr())
+
+
+def _copier(target: Span) -> Callable[[int], None]:
+    span_at = type(target).from_address
+
+    def copy(address: int) -> None:
+        target.raw = span_at(address)
+
+    return copy
 
 
 def returned(rows: Tensor, result: Result) -> Tensor:
@@ -60,6 +74,10 @@ def returned(rows: Tensor, result: Result) -> Tensor:
     return joined(rows[: result.pieces])
 
 
+def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
 def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     """Makes a fresh host tensor of a result."""
     if result.summed:
@@ -67,7 +85,7 @@ def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     kept = returned(rows, result)
     if not (kept.is_cpu and kept.numel()):
         return lambda: kept.to("cpu", copy=True)
-    span, layout = span_of(kept), (tuple(kept.shape), kept.stride(), kept.dtype)
+    span, layout = span_of(kept), _layout(kept)
     span_at = type(span).from_address
 
     def collect() -> Tensor:
@@ -78,24 +96,19 @@ def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     return collect
 
 
-def _giver(
-    memory: dict[str, Tensor], slot: str, move: Callable[[Tensor], None]
-) -> Callable[[], Tensor]:
-    """Hands over a result's own memory, and gives the program new memory for its next run."""
+class _Gift:
+    """A result that its program writes straight into the tensor that the caller gets."""
 
-    def give() -> Tensor:
-        filled = memory[slot]
-        with torch.inference_mode(False):
-            fresh = torch.empty_like(filled)
-            try:
-                memory[slot] = fresh
-                move(fresh)
-            except BaseException:
-                move(memory[slot])  # An interrupt must not leave the program on other memory.
-                raise
-            return filled[0].detach()
+    def __init__(self, like: Tensor, move: Move) -> None:
+        self._layout, self._move = _layout(like), move
+        self._given: list[Tensor] = []
 
-    return give
+    def make_room(self) -> None:
+        self._given = [empty_on_cpu(*self._layout)]
+        self._move(self._given[0].data_ptr())
+
+    def take(self) -> Tensor:
+        return self._given.pop()
 
 
 class Transfer:
@@ -104,15 +117,20 @@ class Transfer:
     def __init__(
         self, executable: Executable, memory: Mapping[str, Tensor], engines: Sequence[Engine]
     ) -> None:
-        self._feeders = [feeder(memory[name]) for name in executable.inputs]
+        self._executable, self._memory = executable, memory
+        self.feeders = [Feeder(memory[name]) for name in executable.inputs]
         self.collectors = [collector(memory[x.slot], x) for x in executable.results]
+        self.room_makers: list[Callable[[], None]] = []
+        """What must be called before each run."""
         self._queues = [engine for engine in engines if engine.is_queued]
         self.fault = memory[FAULT]
         """Has the call's fault numbers after `finish`."""
 
     def feed(self, inputs: Sequence[Tensor]) -> None:
-        for feed, given in zip(self._feeders, inputs, strict=True):
+        for feed, given in zip(self.feeders, inputs, strict=True):
             feed(given)
+        for make_room in self.room_makers:
+            make_room()
         for engine in self._queues:
             engine.synchronize()
 
@@ -120,20 +138,26 @@ class Transfer:
         """The tasks' runs, and between them what is left to do of feeding."""
         return runs
 
-    def give_large_results(
-        self,
-        results: Sequence[Result],
-        memory: dict[str, Tensor],
-        redirect: Callable[[str], Callable[[Tensor], None] | None],
-    ) -> None:
-        """Spare the copy of each large result whose slot `redirect` can move."""
-        for i, result in enumerate(results):
-            rows = memory[result.slot]
-            if len(rows) == 1 and rows.numel() >= _WORTH_GIVING and not result.summed:
-                move = redirect(result.slot)
-                self.collectors[i] = (
-                    _giver(memory, result.slot, move) if move else collector(rows, result)
-                )
+    def spare_copies(self, redirect: Callable[[str], Move | None], *, lends_inputs: bool) -> None:
+        """Have the programs use the caller's tensors, for large slots that `redirect` can move."""
+        executable, memory = self._executable, self._memory
+        reads = Counter([*(x.slot for x in executable.results), *executable.inputs])
+        reads.update(executable.written_inputs.values())
+
+        def mover(slot: str) -> Move | None:
+            is_large = len(memory[slot]) == 1 and memory[slot].nbytes >= _WORTH_MOVING
+            return redirect(slot) if is_large and reads[slot] == 1 else None
+
+        self.feeders = [
+            Feeder(memory[x], mover(x) if lends_inputs else None) for x in executable.inputs
+        ]
+        self.collectors, self.room_makers = [], []
+        for result in executable.results:
+            rows, move = memory[result.slot], None if result.summed else mover(result.slot)
+            if move:
+                gift = _Gift(rows[0], move)
+                self.room_makers.append(gift.make_room)
+            self.collectors.append(gift.take if move else collector(rows, result))
 
     def finish(self) -> None:
         """Return once the call's work is done."""

@@ -29,14 +29,15 @@ def shortcut(
     steps = variant.runner.bare_steps() if variant.runner and variant.is_plain else None
     if steps is None or not all(map(bare_address, sample)):
         return None
-    spans, runs, failed, collectors = steps
-    feeds = [(i, span, type(span).from_address) for i, span in enumerate(spans)]
+    feeders, runs, failed, collectors = steps
+    feeds = [*enumerate(feeders)]
     weights = tuple(survey.weights.values())
     registries = state.model.registries()
     if not all(type(registry) is dict for registry in registries):
         return None
+    filled, empty = [x for x in registries if x], [x for x in registries if not x]
     count, check_frozen, address_of = len(sample), variant.frozen.check, Tensor.data_ptr
-    addresses, versions = [*map(address_of, weights)], [*map(dict_version, registries)]
+    addresses, versions = [*map(address_of, weights)], [*map(dict_version, filled)]
     are_alike = likeness_test((*sample, *weights))
 
     def run(args: Sequence[Tensor]) -> list[Tensor] | None:
@@ -44,13 +45,14 @@ def shortcut(
             len(args) == count
             and are_alike(*args, *weights)
             and [*map(address_of, weights)] == addresses
-            and [*map(dict_version, registries)] == versions
+            and [*map(dict_version, filled)] == versions
+            and not any(empty)
         ):
             return None
         check_frozen()
         start = perf_counter()
-        for i, target, read in feeds:
-            target.raw = read(address_of(args[i]))
+        for i, feed in feeds:
+            feed(address_of(args[i]))
         fed = perf_counter()
         try:
             for step in runs:

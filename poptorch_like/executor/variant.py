@@ -83,6 +83,7 @@ class Variant:
         if self.runner is None or (self.profile and not self.profile.is_recording):
             self.runner, self.bound_to = self._new_runner(state.shelf), None
         if self.bound_to is not survey:
+            self.bound_to = None  # In case of an interrupt.
             self.runner.bind(state.tensors(self.with_outside(survey), self.executable))
             self.bound_to = survey
         return self.runner

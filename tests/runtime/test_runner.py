@@ -70,6 +70,21 @@ def test_large_results_are_the_callers_to_keep():
     assert not kept[2].is_inference()
 
 
+def test_large_inputs_are_read_where_they_lie_however_they_lie():
+    def ends(x, y):
+        total = x.sin() + y
+        return total, total, x
+
+    scorer, store = poptorch.inferenceModel(ends), torch.randn(3 * 200 * 200 + 1)
+    before = store.clone()
+    a, b, c = store[1:].view(3, 200, 200)
+    for pair in [(a, b), (a, b), (b, a), (c.t(), a), (c, c), (a[:1].expand(200, 200), b), (a, b)]:
+        found = scorer(*pair)
+        assert_close(found, ends(*pair))
+        found[2].zero_()
+    assert torch.equal(store, before)
+
+
 @pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.t])
 def test_two_trained_parameters_in_one_memory_are_refused(view):
     net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
