@@ -41,7 +41,7 @@ def tune(
         return {name: _tuned(name, cuda.launchable_form(g), None) for name, g in programs.items()}
     if wants_kernels(programs):
         try:
-            target = Target(toolchain.find().lanes, threads, still)
+            target = Target(toolchain.find().lanes, still)
             with toolchain.building_ahead(_routines(programs)):
                 fused, library = kernels.fuse(fusible_forms(programs, target), threads)
             return {name: _tuned(name, graph, library) for name, graph in fused.items()}

@@ -18,6 +18,8 @@ from poptorch_like.ops.ir import Node, Value
 # A rough cost model, in processor cycles. It only has to rank choices.
 _NODE, _FORK = 3_000, 12_000
 _CACHE_BYTES, _BYTES_PER_CYCLE = 48 * 1024, 8
+_HELPING = 1.6
+"""What work costs more when it is shared out by columns: both operands cross between caches."""
 _MAX_TASKS = 4096
 _WINDOW = 8
 """How many of the latest steps a statement may join. Further back it would hold memory longer."""
@@ -39,6 +41,7 @@ class Load(NamedTuple):
 
     cycles: float = 0
     cycles_per_task: float = 0
+    shared_cycles: float = 0
     widest: int = 0
     """The bytes of its largest result."""
     shares: int = 0
@@ -49,6 +52,7 @@ class Load(NamedTuple):
         return Load(
             self.cycles + other.cycles,
             self.cycles_per_task + other.cycles_per_task,
+            self.shared_cycles + other.shared_cycles,
             max(self.widest, other.widest),
             math.gcd(self.shares, other.shares, shares),
             self.levels | other.levels,
@@ -59,21 +63,28 @@ class Load(NamedTuple):
         total = cls()
         for s in statements:
             levels = frozenset(s.size // cut for cut in s.cuts)
-            total = total.plus(cls(s.cycles, s.cycles_per_task, s.target.nbytes, s.shares, levels))
+            cycles = (s.cycles, s.cycles_per_task, s.shared_cycles)
+            total = total.plus(cls(*cycles, s.target.nbytes, s.shares, levels))
         return total
 
     def best(self, threads: int) -> tuple[float, int]:
         """The least time, and the number of tasks that reaches it."""
         return min((self._time(n, threads), n) for n in _task_counts(self.shares, self.levels))
 
-    def is_parallel(self, tasks: int, threads: int) -> bool:
-        return min(tasks, threads) > 1 and self.cycles > 3 * _FORK
+    def workers(self, tasks: int, threads: int) -> int:
+        if self.shared_cycles > 3 * _FORK:
+            return threads
+        return min(tasks, threads) if self.cycles > 3 * _FORK else 1
 
     def _time(self, tasks: int, threads: int) -> float:
         spilled = max(self.widest - _CACHE_BYTES * tasks, 0)
         work = self.cycles + self.cycles_per_task * tasks + spilled / _BYTES_PER_CYCLE
-        if not self.is_parallel(tasks, threads):
+        workers = self.workers(tasks, threads)
+        if workers == 1:
             return _NODE + work
+        if workers > tasks:
+            helped = work * self.shared_cycles / self.cycles
+            return _NODE + _FORK + (work - helped) / tasks + helped / workers * _HELPING
         # A tenth of a task stands for the wait at the end, since threads are never quite equal.
         return _NODE + _FORK + work / tasks * (math.ceil(tasks / threads) + 0.1)
 

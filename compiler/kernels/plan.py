@@ -22,7 +22,7 @@ class Kernel:
     scratch: dict[Value, int]
     """The byte offset of one task's share of each value that only later stages read."""
     scratch_bytes: int
-    """For each worker."""
+    """For each of the `owners`."""
     stored: Container[Value]
     origin: Origin
     op: str
@@ -30,6 +30,11 @@ class Kernel:
     allocates: int = 0
     """A program's first kernel makes the scratch of all as a last output, of this many bytes. The
     others take it as a last input: ONNX Runtime would keep an unread output to the end."""
+
+    @property
+    def owners(self) -> int:
+        """The workers that run tasks, and so need scratch. The others help with products."""
+        return min(self.workers, self.tasks)
 
 
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
@@ -60,9 +65,9 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
 
 def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
     """Each worker keeps to the same part in all kernels, so that it stays in that core's cache."""
-    part = max((k.scratch_bytes for k in kernels if k.workers > 1), default=0)
-    kernels = [replace(k, scratch_bytes=part) if k.workers > 1 else k for k in kernels]
-    size = max([1, *(k.workers * k.scratch_bytes for k in kernels)])
+    part = max((k.scratch_bytes for k in kernels if k.owners > 1), default=0)
+    kernels = [replace(k, scratch_bytes=part) if k.owners > 1 else k for k in kernels]
+    size = max([1, *(k.owners * k.scratch_bytes for k in kernels)])
     return [replace(first, allocates=size) for first in kernels[:1]] + kernels[1:]
 
 
@@ -88,7 +93,7 @@ def _kernel(step: Step, shared: set[Value], stored: set[Value], threads: int) ->
         outputs=[value for value in made if value in shared],
         stages=stages,
         tasks=tasks,
-        workers=min(tasks, threads) if step.load.is_parallel(tasks, threads) else 1,
+        workers=step.load.workers(tasks, threads),
         scratch=scratch,
         scratch_bytes=size,
         stored=stored,

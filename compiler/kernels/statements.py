@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from poptorch_like.compiler.kernels.body import Body
 from poptorch_like.compiler.kernels.coverage import COSTLY, INLINABLE, SCALAR_ONLY
 from poptorch_like.compiler.kernels.index import (
+    ZERO,
     Cut,
     Index,
     Loop,
@@ -21,6 +22,8 @@ from poptorch_like.ops.ir.graph import REDUCTIONS, contiguous_strides
 
 T = TypeVar("T")
 _COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+_SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
+"""From about these sizes, `c/multiply.c` offers parts of a product to idle workers."""
 
 
 class Scatter(NamedTuple):
@@ -59,6 +62,8 @@ class Statement:
     shares: int = 1
     cycles: float = 0.0
     cycles_per_task: float = 40.0
+    shared_cycles: float = 0.0
+    """Those of `cycles` that workers without a task can help with."""
 
     @property
     def is_plain(self) -> bool:
@@ -114,28 +119,35 @@ class Operands(NamedTuple):
 
     left: tuple[Value, Index]
     right: tuple[Value, Index]
+    bias: tuple[Value, Index] | None
     result: Index
 
 
 @dataclass(eq=False)
 class Product(Statement):
-    """A PanelProduct: `[*batch, rows, depth]` times `[*batch, panels, depth, lanes]`."""
+    """A PanelProduct: `[*batch, rows, depth]` times `[*batch, panels, depth, lanes]`.
+
+    A third operand is a bias, `[columns]`, that lies in memory without gaps.
+    """
 
     @property
     def dims(self) -> tuple[int, int, int, int]:
         assert self.target.node is not None
-        left, right = self.target.node.inputs
+        left, right, *_ = self.target.node.inputs
         return math.prod(left.shape[:-2]), left.shape[-2], *right.shape[-3:-1]  # type: ignore[return-value]
 
     def operands(self, body: Body, position: Index) -> Operands:
         assert self.target.node is not None
-        left, right = self.target.node.inputs
+        left, right, *biases = self.target.node.inputs
         _, rows, panels, depth = dims = self.dims
         lanes, columns = right.shape[-1], self.target.shape[-1]
         in_left = View.of(dims, (rows * depth, depth, 0, 1)).at(position)
         in_right = View.of(dims, (panels * depth * lanes, 0, depth * lanes, lanes)).at(position)
         result = View.of(dims, (rows * columns, columns, lanes, 0)).at(position)
-        return Operands(body.memory_at(left, in_left), body.memory_at(right, in_right), result)
+        bias = body.memory_at(biases[0], ZERO) if biases else None
+        return Operands(
+            body.memory_at(left, in_left), body.memory_at(right, in_right), bias, result
+        )
 
     def analyse(self, stored: Container[Value]) -> None:
         assert self.target.node is not None
@@ -151,8 +163,12 @@ class Product(Statement):
         batches = [loop for loop in loops if loop.weight >= depth * panels * rows]
         self.loads = [self.loads[0]._replace(in_step=False)]
         self.loads.append(Access(right, index.shares(batches, right.numel), in_step=False))
+        if found.bias:
+            self.loads.append(Access(found.bias[0], shares=1, in_step=False))
         # Fewer than four rows wait for the right matrix to arrive.
         self.cycles = self.size * lanes / 14 * max(4 / rows, 1)
+        if self.cycles / batch > _SHARED_CYCLES and panels * lanes >= _SHARED_COLUMNS:
+            self.shared_cycles = self.cycles
         # Each further task reads the right matrix again, and may end in a part-filled tile.
         self.cycles_per_task = 200 + depth * panels * 3 / batch
 

@@ -38,6 +38,7 @@ def fusible_forms(programs: Mapping[str, Graph], target: panels.Target) -> dict[
         handover.writing,
         reductions.reshape_reductions,
         lambda graph: panels.choose_products(graph, target),
+        panels.fold_biases,
         products.fold_transposes,
         _legalize_the_rest,
     )

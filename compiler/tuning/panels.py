@@ -15,9 +15,10 @@ from poptorch_like.compiler.kernels.coverage import source_of
 from poptorch_like.compiler.kernels.index import VIEWS, Index, Loop, source_position
 from poptorch_like.compiler.kernels.statements import with_cuts
 from poptorch_like.compiler.tuning.layout import turned
-from poptorch_like.compiler.tuning.passes import rewritten
+from poptorch_like.compiler.tuning.passes import rewritten, sole_users
 from poptorch_like.compiler.tuning.preparation import still_values
 from poptorch_like.compiler.tuning.products import swap_last
+from poptorch_like.compiler.tuning.writes import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.registry import HALF_TYPES
@@ -31,15 +32,11 @@ _REUSED = 4
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
 _MAX_LOOPS = 12
-_FLAT = ((4, 400_000), (24, 900_000), (48, 2_000_000))
-"""With fewer rows for each thread, and more bytes of packed weight, threads share out columns."""
-_PARTS_PER_THREAD = 2
 
 
 class Target(NamedTuple):
     lanes: int
     """The columns of a panel."""
-    threads: int
     still: Collection[str]
     """The weights that can be packed once, ahead of the calls."""
 
@@ -78,6 +75,7 @@ def _panels(g: Builder, right: Value, lanes: int, *, must_copy: bool = False) ->
         shared = _panels(g, node.inputs[0], lanes, must_copy=must_copy)
         return g.expand(shared, right.shape[:-2] + shared.shape[-3:])
     *batch, depth, columns = right.shape
+    lanes = lanes // 2 if columns <= lanes // 2 else lanes
     padded = g.pad(right, [(0, 0)] * (right.rank - 1) + [(0, -columns % lanes)])
     split = g.reshape(padded, (*batch, depth, -1, lanes))
     panels = g.move_axis(split, len(batch) + 1, len(batch))
@@ -95,31 +93,14 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     steps = _strides(right)
     distinct = min(right.numel, source_of(right).numel)
     copying = distinct * (0.25 if steps and steps[0][1] == 1 else 0.6)
-    return copying + right.numel / right.shape[-1] * (-right.shape[-1] % lanes) * rows / 14
+    return copying + right.numel / right.shape[-1] * (-right.shape[-1] % (lanes // 2)) * rows / 14
 
 
-def _by_packed(g: Builder, left: Value, right: Value, target: Target) -> Value:
+def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
     """A product whose right-hand side is packed once for many uses."""
     left = left if _strides(left) is not None else _copied(g, left)
     shape = (*left.shape[:-1], right.shape[-1])
-    rows = left.shape[-2] / target.threads
-    is_flat = any(rows < most and right.nbytes > least for most, least in _FLAT)
-    if is_flat and math.prod(shape[:-2]) == 1 and target.threads > 1:
-        left, right = (g.reshape(x, x.shape[-2:]) for x in (left, right))
-        return g.reshape(_by_columns(g, left, right, target), shape)
-    return g.op("PanelProduct", [left, _panels(g, right, target.lanes, must_copy=True)], shape)
-
-
-def _by_columns(g: Builder, left: Value, right: Value, target: Target) -> Value:
-    """With few rows the time goes on reading the weight, so each task reads a part of it."""
-    (rows, depth), columns, lanes = left.shape, right.shape[1], target.lanes
-    width = math.ceil(columns / lanes / (_PARTS_PER_THREAD * target.threads)) * lanes
-    parts = math.ceil(columns / width)
-    panels = _panels(g, g.pad(right, [(0, 0), (0, -columns % width)]), lanes, must_copy=True)
-    operands = g.expand(left, (parts, rows, depth)), g.reshape(panels, (parts, -1, depth, lanes))
-    product = g.move_axis(g.op("PanelProduct", operands, (parts, rows, width)), 0, 1)
-    # As a view, its parts would break up the loops of what reads it.
-    return g.slice(g.reshape(_copied(g, product), (rows, -1)), 1, 0, columns)
+    return g.op("PanelProduct", [left, _panels(g, right, lanes, must_copy=True)], shape)
 
 
 def choose_products(graph: Graph, target: Target) -> Graph:
@@ -134,7 +115,7 @@ def choose_products(graph: Graph, target: Target) -> Graph:
         *batch, rows, columns = out.shape
         is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
         if still.get(node.inputs[1]) or is_reused:
-            return g.cast(_by_packed(g, left, right, target), out.dtype)
+            return g.cast(_by_packed(g, left, right, lanes), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.
         straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
         turning = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel
@@ -153,3 +134,30 @@ def choose_products(graph: Graph, target: Target) -> Graph:
         return g.cast(swap_last(g, product) if turn else product, out.dtype)
 
     return rewritten(graph, {"MatMul"}, rewrite)
+
+
+def fold_biases(graph: Graph) -> Graph:
+    """Afterwards a PanelProduct adds its own bias, so it may write straight to where that goes."""
+    sole = sole_users(graph)
+
+    def can_fold(node: Node, side: int) -> bool:
+        x, bias, columns = node.inputs[side], node.inputs[1 - side], node.output.shape[-1:]
+        product = memory_of(x).made_by("PanelProduct")
+        if not product or len(product.inputs) > 2 or not {x, product.output} <= sole.keys():
+            return False
+        is_row = bias.shape[-1:] == (bias.numel,) == columns == product.output.shape[-1:]
+        # Anything else is computed later than the product, or is worth no memory of its own.
+        return is_row and x.shape == node.output.shape and memory_of(bias).node is None
+
+    sides = {n: i for n in graph.nodes if n.op == "Add" for i in (0, 1) if can_fold(n, i)}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if node not in sides:
+            return None
+        product, bias = memory_of(inputs[sides[node]]), memory_of(inputs[1 - sides[node]])
+        assert product.node is not None
+        g.origin = product.node.origin
+        biased = g.op("PanelProduct", [*product.node.inputs, bias], product.shape)
+        return g.reshape(biased, node.output.shape)
+
+    return rewritten(graph, {node.op for node in sides}, rewrite)

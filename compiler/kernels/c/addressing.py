@@ -1,4 +1,4 @@
-"""How a stage's C function `(char *const *p, int t, long n)` reaches memory.
+"""How a stage's C function `(char *const *p, int t, long n, Desk *desk)` reaches memory.
 
 `p` holds its pointers, `t` is the task, and `n` is the length of a lone loop. Offsets and such
 lengths are data, not code, so that equal stages of different layers compile once.

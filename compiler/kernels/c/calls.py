@@ -11,8 +11,8 @@ from poptorch_like.compiler.kernels.statements import Product
 def product_call(nest: Addressing, product: Product) -> Function:
     nest.settle(loops_of(nest.cuts))
     position = flat_position(nest.across + nest.loops)
-    left, right, result = product.operands(Body(nest.kernel.stored), position)
-    located = [nest.locate(*left), nest.locate(*right), nest.locate(product.target, result)]
+    left, right, bias, result = product.operands(Body(nest.kernel.stored), position)
+    located = [nest.locate(*x) for x in (left, right, bias, (product.target, result)) if x]
     in_left, in_right = (dict(index.terms) for _, index in located[:2])
     _, rows, panels, depth = product.dims
 
@@ -28,7 +28,8 @@ def product_call(nest: Addressing, product: Product) -> Function:
     steps = [in_right.get(loops[-1], 0) if loops else 0 for loops in (inner, across)]
     fields = (walk(down), walk(inner), product.target.shape[-1], *steps)
     nest.head.append(f"static const Product shape = {{{', '.join(map(str, fields))}}};")
-    return nest.call({*inner, *across, *down}, "multiply(&shape, {}, {}, {});", *located)
+    line = f"multiply(desk, &shape, {{}}, {{}}, {'{}' if bias else 0}, {{}});"
+    return nest.call({*inner, *across, *down}, line, *located)
 
 
 def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> Function | None:

@@ -14,12 +14,63 @@ static void *const *api;
 /* Every function used here returns a status, which is null on success. */
 #define CALL(slot, types, ...) ((void *(*)types)api[slot])(__VA_ARGS__)
 
+#if defined(__x86_64__)
+#define PAUSE() __builtin_ia32_pause()
+#else
+#define PAUSE()
+#endif
+/* How often an idle worker looks for a job before it gives its core back. */
+#define PATIENCE 10000
+
+typedef struct { int32_t first, end; } __attribute__((aligned(8))) Parts;
+
+struct Desk {
+    _Alignas(64) Parts open;
+    int done;
+    Job *job;
+    const void *work;
+    _Alignas(64) int tasks_taken;
+};
+
 typedef struct {
     const Kernel *kernel;
     char **buffers, *scratch;
+    Desk *desks; /* One for each worker. */
+    _Alignas(64) int tasks_done;
 } Run;
 
-static void run_task(const Run *run, char *scratch, int task) {
+/* The owner takes parts from the front and helpers from the back, so each tends to get the same
+   ones in every run. The job is read only after a part is won, when it cannot change. */
+static int do_a_part(Desk *desk, int is_owner) {
+    Parts seen, rest;
+    __atomic_load(&desk->open, &seen, __ATOMIC_RELAXED);
+    do {
+        if (seen.first == seen.end) return 0;
+        rest = (Parts){seen.first + is_owner, seen.end - !is_owner};
+    } while (!__atomic_compare_exchange(&desk->open, &seen, &rest, 1, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED));
+    desk->job(desk->work, is_owner ? seen.first : rest.end);
+    __atomic_fetch_add(&desk->done, 1, __ATOMIC_RELEASE);
+    return 1;
+}
+
+void share(Desk *desk, Job *job, const void *work, int parts) {
+    desk->job = job, desk->work = work, desk->done = 0;
+    __atomic_store(&desk->open, (&(Parts){0, parts}), __ATOMIC_RELEASE);
+    while (do_a_part(desk, 1)) {}
+    while (__atomic_load_n(&desk->done, __ATOMIC_ACQUIRE) < parts) PAUSE();
+}
+
+static void help(Run *run) {
+    const Kernel *kernel = run->kernel;
+    for (int waited = 0; waited < PATIENCE; waited++) {
+        if (__atomic_load_n(&run->tasks_done, __ATOMIC_RELAXED) == kernel->tasks) return;
+        for (int i = 0; i < kernel->workers; i++)
+            while (do_a_part(&run->desks[i], 0)) waited = 0;
+        PAUSE();
+    }
+}
+
+static void run_task(const Run *run, char *scratch, int task, Desk *desk) {
     const Pointer *pointer = run->kernel->pointers;
     for (int s = 0; s < run->kernel->stage_count; s++) {
         const Stage *stage = &run->kernel->stages[s];
@@ -28,26 +79,27 @@ static void run_task(const Run *run, char *scratch, int task) {
             char *base = pointer->buffer < 0 ? scratch : run->buffers[pointer->buffer];
             arguments[i] = base + pointer->start + task * pointer->per_task;
         }
-        stage->run(arguments, task, stage->length);
+        stage->run(arguments, task, stage->length, desk);
     }
 }
 
-typedef struct { Run *run; struct { _Alignas(64) int taken; } *shares; } Team;
-
 /* A worker starts on its own run of tasks, whose data its cache may still hold from the kernel
-   before, and then helps the others. No result depends on who ran a task. */
+   before. Then it takes the others' tasks, and at last parts of those that they are still on. */
 static void work(void *context, size_t worker) {
-    const Team *team = context;
-    const Kernel *kernel = team->run->kernel;
-    char *scratch = team->run->scratch + worker * kernel->scratch_bytes;
-    for (int turn = 0; turn < kernel->workers; turn++) {
-        const int owner = (worker + turn) % kernel->workers;
-        const int first = owner * kernel->tasks / kernel->workers;
-        const int end = (owner + 1) * kernel->tasks / kernel->workers;
-        int task;
-        while ((task = first + __atomic_fetch_add(&team->shares[owner].taken, 1, __ATOMIC_RELAXED)) < end)
-            run_task(team->run, scratch, task);
+    Run *run = context;
+    const Kernel *kernel = run->kernel;
+    const int tasks = kernel->tasks, owners = tasks < kernel->workers ? tasks : kernel->workers;
+    int done = 0;
+    for (int turn = 0; worker < owners && turn < owners; turn++) {
+        const int owner = (worker + turn) % owners, end = (owner + 1) * tasks / owners;
+        int task, first = owner * tasks / owners, *taken = &run->desks[owner].tasks_taken;
+        for (; (task = first + __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < end; done++) {
+            Desk *desk = task == end - 1 ? &run->desks[worker] : NULL;
+            run_task(run, run->scratch + worker * kernel->scratch_bytes, task, desk);
+        }
     }
+    __atomic_fetch_add(&run->tasks_done, done, __ATOMIC_RELAXED);
+    help(run);
 }
 
 static void *compute(void *state, void *context) {
@@ -68,15 +120,14 @@ static void *compute(void *state, void *context) {
     }
     Run run = {kernel, buffers, buffers[kernel->scratch]};
     if (kernel->workers == 1) {
-        for (int task = 0; task < kernel->tasks; task++) run_task(&run, run.scratch, task);
+        for (int task = 0; task < kernel->tasks; task++) run_task(&run, run.scratch, task, NULL);
         return NULL;
     }
-    Team team = {&run};
-    __typeof__(*team.shares) shares[kernel->workers];
-    for (int i = 0; i < kernel->workers; i++) shares[i].taken = 0;
-    team.shares = shares;
+    Desk desks[kernel->workers];
+    for (int i = 0; i < kernel->workers; i++) desks[i].open = (Parts){0}, desks[i].tasks_taken = 0;
+    run.desks = desks;
     return CALL(PARALLEL_FOR, (void *, void (*)(void *, size_t), size_t, size_t, void *), context,
-                work, kernel->workers, 0, &team);
+                work, kernel->workers, 0, &run);
 }
 
 static void *create(const void *op, const void *table, const void *info, const Kernel **kernel) {

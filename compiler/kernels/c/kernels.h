@@ -6,8 +6,15 @@
 /* A stage's argument: bytes from the start of an input or output, or of scratch if -1. */
 typedef struct { int buffer; int64_t start, per_task; } Pointer;
 
+/* Where a worker posts a job in parts, so that idle workers can take some. */
+typedef struct Desk Desk;
+typedef void Job(const void *work, int part);
+
+/* Returns once each part is done. No result may depend on who does a part. */
+void share(Desk *desk, Job *job, const void *work, int parts);
+
 typedef struct {
-    void (*run)(char *const *pointers, int task, long length);
+    void (*run)(char *const *pointers, int task, long length, Desk *desk);
     int pointers;
     long length;
 } Stage;
@@ -32,7 +39,9 @@ typedef struct { long count; int rank; struct { long size, step; } dims[MAX_WALK
    the patches of a convolution. The right one comes in panels of whole vectors. */
 typedef struct { Walk rows, depth; long columns, depth_step, panel_step; } Product;
 
-void multiply(const Product *shape, const float *left, const float *right, float *result);
+/* `bias` is added to each row. It and `desk` may be null. */
+void multiply(Desk *desk, const Product *shape, const float *left, const float *right,
+              const float *bias, float *result);
 
 /* result[i * result_step + j] = source[j * source_step + i], for elements of four bytes. */
 void transpose(void *result, long result_step, const void *source, long source_step, long rows,

@@ -9,7 +9,7 @@ from poptorch_like.compiler.kernels.plan import Kernel
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
-_SIGNATURE = "void stage{}(char *const *p, int t, long n)"
+_SIGNATURE = "void stage{}(char *const *p, int t, long n, Desk *desk)"
 
 
 def build_library(kernels: Sequence[Kernel], threads: int) -> Path:

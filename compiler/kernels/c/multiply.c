@@ -1,4 +1,4 @@
-/* The product of float matrices, in register tiles of up to six rows by two vectors. */
+/* The product of float matrices, in register tiles of up to six rows by one or two vectors. */
 #include "kernels.h"
 
 #if defined(__AVX512F__)
@@ -14,6 +14,9 @@
 #define DEPTH_BLOCK (5120 / LANES)
 #define ROW_BLOCK (16 * TILE)
 #define GROUP 8
+/* A part that is shared out has at least this many multiplications, and this many columns. */
+#define LEAST_PART 131072
+#define PART_COLUMNS 64
 #define COPY_WIDTH (DEPTH_BLOCK + 16)
 
 typedef float Vector __attribute__((vector_size(4 * WIDTH), aligned(4)));
@@ -29,15 +32,16 @@ typedef void Copier(Left *left, float *copy);
 /* What a block is multiplied by, and where that goes. */
 typedef struct {
     const float *right;
+    const float *start; /* What the sums are added to: the result so far, a bias, or nothing. */
     float *result;
-    long step, columns, lanes;
-    int adds;
-    int is_dense; /* Its rows are packed, and the left matrix has runs of four along the depth. */
+    long step, start_step, columns, lanes;
+    int has_runs; /* The left matrix has runs of four elements along the depth. */
     const char *ahead; /* The next panel, which is fetched `pace` bytes at a time meanwhile. */
     long pace;
 } Panel;
 
 static long smaller(long a, long b) { return a < b ? a : b; }
+static long larger(long a, long b) { return a > b ? a : b; }
 
 static void list_offsets(const Walk *walk, long first, long count, long *offsets) {
     long digits[MAX_WALK] = {0}, offset = 0;
@@ -59,87 +63,103 @@ static void list_offsets(const Walk *walk, long first, long count, long *offsets
     }
 }
 
-/* For the last panel, which may be part-filled. */
-__attribute__((noinline)) static void store_lanes(const float *sums, int height, const Panel *panel,
-                                                  float *restrict result) {
-    const long lanes = panel->lanes;
-    for (int r = 0; r < height; r++, result += panel->columns, sums += LANES)
-        if (panel->adds) for (long j = 0; j < lanes; j++) result[j] += sums[j];
-        else __builtin_memcpy(result, sums, lanes * sizeof(float));
+/* For the last panel, which may be part-filled. With a fixed count the loop uses masked moves. */
+__attribute__((noinline)) static void store_lanes(const float *sums, long top, int height,
+                                                  const Panel *panel) {
+    const int lanes = panel->lanes;
+    for (long r = top; r < top + height; r++, sums += LANES) {
+        float *result = panel->result + r * panel->columns;
+        if (panel->start) {
+            const float *start = panel->start + r * panel->start_step;
+            _Pragma("omp simd") for (int j = 0; j < LANES; j++) if (j < lanes) result[j] = sums[j] + start[j];
+        } else {
+            _Pragma("omp simd") for (int j = 0; j < LANES; j++) if (j < lanes) result[j] = sums[j];
+        }
+    }
 }
 
 #define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < height; r++)
+#define EACH_SUM EACH_ROW _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++)
 /* Without this, compilers mix the unrolled steps and run out of registers. */
 #if defined(__x86_64__)
-#define IN_ORDER(a, b) __asm__ volatile("" : "+v"(a), "+v"(b) :: "memory")
+#define IN_ORDER(sum) __asm__ volatile("" : "+v"(sum) :: "memory")
 #else
-#define IN_ORDER(a, b)
+#define IN_ORDER(sum)
 #endif
 /* Adds the panel's next row into the sums from `base` on. */
 #define STEP(base, position) { \
-    const Vector first = *(const Vector *)right, second = *(const Vector *)(right + WIDTH); \
+    const Vector first = *(const Vector *)right, last = ((const Vector *)right)[vectors - 1]; \
     const long offset = position; \
     EACH_ROW { \
         const float x = row[r][offset]; \
-        low[base + r] += first * x, high[base + r] += second * x; \
-        IN_ORDER(low[base + r], high[base + r]); \
+        sums[base + r * vectors] += first * x; \
+        if (vectors == 2) sums[base + 2 * r + 1] += last * x; \
+        IN_ORDER(sums[base + r * vectors]); \
+        if (vectors == 2) IN_ORDER(sums[base + 2 * r + 1]); \
     } \
     right += step; \
 }
 
-INLINE void tile(const int height, const Left *left, long top, Panel *panel) {
-    /* A low tile takes turns between two sets of sums, or it would wait for each addition. */
-    const int spare = 2 * height <= TILE ? height : 0;
+INLINE void tile(const int height, const int vectors, const Left *left, long top, Panel *panel) {
+    /* A small tile takes turns between two sets of sums, or it would wait for each addition. */
+    const int spare = height * vectors <= TILE ? height * vectors : 0;
     const float *row[TILE], *right = panel->right;
     const long step = panel->step, columns = panel->columns, pace = panel->pace;
     const long *k = left->depth, *end = k + left->width;
     const char *ahead = panel->ahead;
-    Vector low[TILE], high[TILE];
+    Vector sums[2 * TILE];
+    EACH_SUM sums[r * vectors + v] = sums[spare + r * vectors + v] = (Vector){0};
     EACH_ROW {
-        low[r] = high[r] = low[spare + r] = high[spare + r] = (Vector){0};
         row[r] = left->at + left->rows[top + r];
         __builtin_prefetch(panel->result + (top + r) * columns, 1);
     }
-    if (panel->is_dense) {
+    if (panel->has_runs && step == vectors * WIDTH) {
         /* With constant steps the loop is short enough for the processor to decode in time. */
-        for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
-            const long step = LANES, at = *k;
-            __builtin_prefetch(ahead, 0, 2);
+        for (const long *final = end - 4; k <= final; k += 4, ahead += pace) {
+            const long step = vectors * WIDTH, at = *k;
+            if (vectors == 2) __builtin_prefetch(ahead, 0, 2);
             STEP(0, at) STEP(spare, at + 1) STEP(0, at + 2) STEP(spare, at + 3)
         }
     } else {
-        for (const long *last = end - 4; k <= last; k += 4, ahead += pace) {
-            __builtin_prefetch(ahead, 0, 2);
+        for (const long *final = end - 4; k <= final; k += 4, ahead += pace) {
+            if (vectors == 2) __builtin_prefetch(ahead, 0, 2);
             STEP(0, k[0]) STEP(spare, k[1]) STEP(0, k[2]) STEP(spare, k[3])
         }
     }
     for (; k < end; k++) STEP(0, *k)
-    if (spare) EACH_ROW low[r] += low[spare + r], high[r] += high[spare + r];
+    if (spare) EACH_SUM sums[r * vectors + v] += sums[spare + r * vectors + v];
     panel->ahead = ahead;
-    float *result = panel->result + top * columns;
-    if (panel->lanes == LANES) {
-        const int adds = panel->adds;
-        EACH_ROW {
-            Vector *out = (Vector *)(result + r * columns);
-            if (adds) low[r] += out[0], high[r] += out[1];
-            out[0] = low[r], out[1] = high[r];
-        }
+    if (panel->lanes == vectors * WIDTH) {
+        const float *start = panel->start;
+        float *result = panel->result + top * columns;
+        const long start_step = panel->start_step;
+        if (start) EACH_SUM sums[r * vectors + v] += ((const Vector *)(start + (top + r) * start_step))[v];
+        EACH_SUM ((Vector *)(result + r * columns))[v] = sums[r * vectors + v];
         return;
     }
-    Vector sums[TILE][2];
-    EACH_ROW sums[r][0] = low[r], sums[r][1] = high[r];
-    store_lanes((const float *)sums, height, panel, result);
+    Vector lines[TILE][2];
+    EACH_SUM lines[r][v] = sums[r * vectors + v];
+    store_lanes((const float *)lines, top, height, panel);
 }
 
 /* Tiles of five or six rows keep the multipliers busy, so sixteen rows go as 6 + 5 + 5. */
 static void multiply_block(const Left *left, Panel *panel) {
     for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
         const unsigned tiles = (rest + TILE - 1) / TILE;
-        if (rest > 5 * tiles || rest == 8) tile(6, left, top, panel), top += 6;
-        else if (rest > 4 * tiles) tile(5, left, top, panel), top += 5;
-        else if (rest >= 4) tile(4, left, top, panel), top += 4;
-        else if (rest >= 2) tile(2, left, top, panel), top += 2;
-        else tile(1, left, top, panel), top += 1;
+        if (rest > 5 * tiles || rest == 8) tile(6, 2, left, top, panel), top += 6;
+        else if (rest > 4 * tiles) tile(5, 2, left, top, panel), top += 5;
+        else if (rest >= 4) tile(4, 2, left, top, panel), top += 4;
+        else if (rest >= 2) tile(2, 2, left, top, panel), top += 2;
+        else tile(1, 2, left, top, panel), top += 1;
+    }
+}
+
+/* For a panel that fills no more than one vector. Its second vector may not exist. */
+static void multiply_narrow_block(const Left *left, Panel *panel) {
+    for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
+        if (rest >= 6 && rest != 8) tile(6, 1, left, top, panel), top += 6;
+        else if (rest >= 4) tile(4, 1, left, top, panel), top += 4;
+        else tile(1, 1, left, top, panel), top += 1;
     }
 }
 
@@ -171,11 +191,11 @@ static void spread_rows(Left *left, float *copy) {
 }
 
 /* How to copy each block of the left matrix, if enough panels share the cost. */
-static Copier *copier_for(const Product *shape) {
+static Copier *copier_for(const Product *shape, long columns) {
     const long down = shape->rows.dims[0].step, across = shape->depth.dims[0].step;
-    if (shape->rows.rank == 1 && down == 1 && across >= 192 && shape->columns >= 4 * LANES)
+    if (shape->rows.rank == 1 && down == 1 && across >= 192 && columns >= 4 * LANES)
         return gather_columns;
-    if (shape->depth.rank == 1 && across == 1 && down % 512 == 0 && shape->columns >= 16 * LANES)
+    if (shape->depth.rank == 1 && across == 1 && down % 512 == 0 && columns >= 16 * LANES)
         return shape->rows.count > 2 * TILE ? spread_rows : 0;
     return 0;
 }
@@ -186,28 +206,55 @@ static long even_block(long total, long most, long unit) {
     return (total + blocks * unit - 1) / (blocks * unit) * unit;
 }
 
-void multiply(const Product *shape, const float *source, const float *right, float *result) {
+/* A product whose columns are cut into parts of `width`. */
+typedef struct {
+    const Product *shape;
+    const float *left, *right, *bias;
+    float *result;
+    long width;
+} Work;
+
+static void multiply_part(const void *context, int part) {
+    const Work *work = context;
+    const Product *shape = work->shape;
     const long rows = shape->rows.count, depth = shape->depth.count, columns = shape->columns;
+    const long first = part * work->width, end = smaller(first + work->width, columns);
     const long tall = even_block(rows, ROW_BLOCK, TILE), deep = even_block(depth, DEPTH_BLOCK, 4);
-    Copier *const copier = copier_for(shape);
+    const float *right = work->right + first / LANES * shape->panel_step;
+    Copier *const copier = copier_for(shape, end - first);
     _Alignas(64) float copy[copier ? ROW_BLOCK * COPY_WIDTH : 1];
     Left left;
     Panel panel = {.step = shape->depth_step, .columns = columns};
-    const int has_runs = shape->depth.rank == 1 || shape->depth.dims[0].size % 4 == 0;
-    panel.is_dense = panel.step == LANES && shape->depth.dims[0].step == 1 && has_runs;
+    const int is_in_fours = shape->depth.rank == 1 || shape->depth.dims[0].size % 4 == 0;
+    panel.has_runs = shape->depth.dims[0].step == 1 && is_in_fours;
     /* The tiles of a block share the fetching, at most a cache line for four steps. */
     panel.pace = smaller(64, sizeof(float[4][LANES]) * TILE / tall + 1);
     for (long k = 0; k < depth; k += deep)
         for (long i = 0; i < rows; i += tall) {
-            left.at = source, left.height = smaller(tall, rows - i), left.width = smaller(deep, depth - k);
+            left.at = work->left, left.height = smaller(tall, rows - i), left.width = smaller(deep, depth - k);
             list_offsets(&shape->rows, i, left.height, left.rows);
             if (i == 0 || copier) list_offsets(&shape->depth, k, left.width, left.depth);
             if (copier) copier(&left, copy);
-            panel.right = right + k * panel.step, panel.adds = k > 0;
-            for (long j = 0; j < columns; j += LANES, panel.right += shape->panel_step) {
-                panel.result = result + i * columns + j, panel.lanes = smaller(LANES, columns - j);
-                panel.ahead = (const char *)(panel.right + shape->panel_step);
-                multiply_block(&left, &panel);
+            panel.right = right + k * panel.step;
+            const float *next_block = i + tall < rows ? panel.right : panel.right + deep * panel.step;
+            panel.start_step = k ? columns : 0;
+            for (long j = first; j < end; j += LANES, panel.right += shape->panel_step) {
+                panel.result = work->result + i * columns + j, panel.lanes = smaller(LANES, end - j);
+                panel.start = k ? panel.result : work->bias ? work->bias + j : 0;
+                panel.ahead = (const char *)(j + LANES < end ? panel.right + shape->panel_step : next_block);
+                (panel.lanes > WIDTH ? multiply_block : multiply_narrow_block)(&left, &panel);
             }
         }
+}
+
+void multiply(Desk *desk, const Product *shape, const float *left, const float *right,
+              const float *bias, float *result) {
+    const long columns = shape->columns;
+    Work work = {shape, left, right, bias, result, columns};
+    /* Fewer than four rows take as long as four: they wait for the right matrix. */
+    const long size = larger(shape->rows.count, 4) * shape->depth.count * columns;
+    const long parts = smaller(size / LEAST_PART, columns / PART_COLUMNS);
+    if (!desk || parts < 2) return multiply_part(&work, 0);
+    work.width = even_block(columns, (columns + parts - 1) / parts, LANES);
+    share(desk, multiply_part, &work, (columns + work.width - 1) / work.width);
 }

@@ -8,6 +8,7 @@ import poptorch_like as poptorch
 SIZES = {
     "each height": [(rows, 7, 19) for rows in range(1, 21)],
     "each depth": [(rows, depth, 33) for depth in range(2, 10) for rows in (1, 2, 6)],
+    "each width": [(rows, 9, columns) for columns in (3, 4, 8, 9, 16, 24, 48) for rows in (8, 11)],
     "several blocks": [
         (97, 321, 70),
         (203, 645, 130),
@@ -18,15 +19,51 @@ SIZES = {
 }
 
 
+class Each(torch.nn.ModuleList):
+    def forward(self, inputs):
+        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+
+
+def whole(*shape):
+    return torch.randint(-4, 5, shape).float()
+
+
+@pytest.fixture(params=[1, 2, 5])
+def _threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("is_turned", [False, True])
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=list(SIZES))
 def test_products_of_whole_numbers_are_exact(sizes, is_turned):
     def products(pairs):
         return [(a.mT if is_turned else a) @ b for a, b in pairs]
 
-    def whole(*shape):
-        return torch.randint(-4, 5, (2, *shape)).float()
-
-    pairs = [(whole(k, m) if is_turned else whole(m, k), whole(k, n)) for m, k, n in sizes]
+    pairs = [(whole(2, *((k, m) if is_turned else (m, k))), whole(2, k, n)) for m, k, n in sizes]
     found = poptorch.inferenceModel(products)(pairs)
     torch.testing.assert_close(found, products(pairs), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_threads")
+def test_flat_products_with_biases_are_exact_whoever_does_their_parts():
+    sizes = [(1, 700, 1003), (7, 330, 517), (13, 2000, 136), (5, 650, 7), (3, 40, 16)]
+    layers = [torch.nn.Linear(depth, columns) for _, depth, columns in sizes]
+    model = Each(layers)
+    for weight in model.parameters():
+        weight.data = whole(*weight.shape)
+    scorer = poptorch.inferenceModel(model)
+    for _ in range(30):
+        inputs = [whole(rows, depth) for rows, depth, _ in sizes]
+        torch.testing.assert_close(scorer(inputs), model(inputs), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_threads")
+def test_shared_products_round_alike_in_every_run():
+    net = torch.nn.Sequential(torch.nn.Linear(600, 900), torch.nn.Tanh(), torch.nn.Linear(900, 300))
+    scorer, x = poptorch.inferenceModel(net), torch.randn(6, 600)
+    first = scorer(x)
+    torch.testing.assert_close(first, net(x))
+    assert all(torch.equal(scorer(x), first) for _ in range(200))
