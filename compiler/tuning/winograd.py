@@ -13,9 +13,9 @@ from poptorch_like.ops.ir import Builder, Node, Shape, Value
 from poptorch_like.ops.windows import Windows, channels_first, channels_last
 
 Transform = Callable[..., list[Value]]
-_MIN_CHANNELS, _MIN_TILES = 32, 128
-"""Below these the transforms cost more than they save."""
-_MIN_TILES_STILL = 9
+_FEWEST = (32, 128)
+"""Channels and tiles, below which the transforms cost more than they save."""
+_FEWEST_IF_STILL = (16, 9)
 """For a weight that is transformed once, ahead of the calls."""
 _TILES_PER_TASK = 48
 
@@ -52,8 +52,8 @@ def suits(node: Node, weight: Shape, narrow: Shape, is_still: bool = False) -> b
     attrs = node.attrs
     is_plain = attrs["group"] == 1 and attrs["strides"] == attrs["dilations"] == (1, 1)
     tiles = narrow[0] * math.prod(size // 2 for size in narrow[2:])
-    fewest = _MIN_TILES_STILL if is_still else _MIN_TILES
-    is_large = min(weight[:2]) >= _MIN_CHANNELS and tiles >= fewest
+    fewest_channels, fewest_tiles = _FEWEST_IF_STILL if is_still else _FEWEST
+    is_large = min(weight[:2]) >= fewest_channels and tiles >= fewest_tiles
     return is_plain and weight[2:] == (3, 3) and is_large
 
 

@@ -11,7 +11,7 @@ SIZES = {
     "each width": [(rows, 9, columns) for columns in (3, 4, 8, 9, 16, 24, 48) for rows in (8, 11)],
     "several blocks": [
         (97, 321, 70),
-        (203, 645, 130),
+        (203, 1045, 130),
         (200, 2, 129),
         (192, 13, 1),
         (101, 512, 520),
@@ -49,7 +49,7 @@ def test_products_of_whole_numbers_are_exact(sizes, is_turned):
 
 @pytest.mark.usefixtures("_threads")
 def test_flat_products_with_biases_are_exact_whoever_does_their_parts():
-    sizes = [(1, 700, 1003), (7, 330, 517), (13, 2000, 136), (5, 650, 7), (3, 40, 16)]
+    sizes = [(1, 700, 1003), (7, 330, 517), (13, 2000, 136), (5, 1050, 7), (3, 40, 16)]
     layers = [torch.nn.Linear(depth, columns) for _, depth, columns in sizes]
     model = Each(layers)
     for weight in model.parameters():
