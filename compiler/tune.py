@@ -18,8 +18,8 @@ from poptorch_like.ops.ir import Graph, Node, TensorType, Value
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 
-_WORTH_FUSING = 200_000
-"""Arithmetic operations in a step, a node counting as 1000, below which no compiler is started."""
+_WORTH_FUSING, _NODE = 50_000, 250
+"""Arithmetic operations in a step, below which no compiler is started; and a node's own."""
 
 
 def tune_executable(
@@ -70,7 +70,7 @@ def wants_kernels(programs: Mapping[str, Graph]) -> bool:
     if choice not in ("auto", "always", "never"):
         raise Error(f"POPTORCH_FUSION is {choice!r}.", fix="Set it to auto, always or never.")
     nodes = (node for graph in programs.values() for node in graph.nodes if node.inputs)
-    work = sum(1000 + node.output.numel * _steps_per_element(node) for node in nodes)
+    work = sum(_NODE + node.output.numel * _steps_per_element(node) for node in nodes)
     return choice == "always" or (choice == "auto" and work >= _WORTH_FUSING)
 
 

@@ -16,6 +16,8 @@ from poptorch_like.ops.windows import channels_first, channels_last
 _MIN_DEPTH = 256
 """A share of the batch that has fewer pixels is not worth a partial weight gradient."""
 _MAX_PARTS = 32
+_SHALLOW = 9
+"""Up to so many taps on one channel, a plain sum over whole vectors beats a product's tiles."""
 
 
 def as_products(graph: Graph, still_weights: Collection[str]) -> Graph:
@@ -39,7 +41,7 @@ def _is_depthwise(node: Node, weight: Value) -> bool:
 
 
 def _taps(g: Builder, weight: Value) -> Value:
-    """A depthwise weight as `[*kernel, channels]`, copied so that channels are neighbours."""
+    """A weight of depth one as `[*kernel, channels]`, copied so that channels are neighbours."""
     moved = g.move_axis(g.reshape(weight, (weight.shape[0], *weight.shape[2:])), 0, weight.rank - 2)
     return g.op("Identity", [moved], moved.shape)
 
@@ -60,7 +62,8 @@ def _forward(g: Builder, node: Node, x: Value, weight: Value) -> Value:
     out, groups, taps = node.output, node.attrs["group"], math.prod(weight.shape[2:])
     windows = conv_windows(node, x.shape, out.shape, weight.shape)
     patches = windows.unfold(g, channels_last(g, x))
-    if _is_depthwise(node, weight):
+    is_shallow = x.shape[1] == 1 and taps <= _SHALLOW and weight.shape[0] % 8 == 0
+    if is_shallow or _is_depthwise(node, weight):
         return channels_first(g, windows.reduce(g, "ReduceSum", patches * _taps(g, weight)))
     left = _by_group(g, g.reshape(patches, (-1, taps, x.shape[1])), groups, weight.shape[1])
     product = g.matmul(left, g.transpose(_filters(g, weight, groups), (0, 2, 1)))

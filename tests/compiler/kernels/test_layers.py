@@ -35,6 +35,7 @@ CASES = {
     "dilated": (lambda: _after_conv(3, nn.Conv2d(3, 7, (3, 2), 1, 2, 2)), (2, 3, 9, 11)),
     "grouped": (lambda: _after_conv(12, nn.Conv2d(12, 18, 3, 2, 1, groups=3)), (4, 12, 9, 9)),
     "depthwise": (lambda: _after_conv(24, nn.Conv2d(24, 24, 3, 1, 1, groups=24)), (8, 24, 12, 12)),
+    "one-channel": (lambda: _after_conv(1, nn.Conv2d(1, 24, 3, 2, (1, 2), (2, 1))), (3, 1, 11, 9)),
     "depthwise-5": (lambda: _after_conv(9, nn.Conv2d(9, 9, 5, 2, 2, groups=9)), (3, 9, 13, 13)),
     "transposed": (lambda: _after_conv(6, nn.ConvTranspose2d(6, 10, 3, 2, 1, 1)), (2, 6, 7, 5)),
     "conv1d": (lambda: nn.Sequential(nn.Conv1d(4, 16, 5), nn.Conv1d(16, 3, 2, 3)), (5, 4, 40)),
