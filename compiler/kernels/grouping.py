@@ -18,12 +18,12 @@ from poptorch_like.ops.ir import Node, Value
 # A rough cost model, in processor cycles. It only has to rank choices.
 _NODE, _FORK = 3_000, 12_000
 _CACHE_BYTES, _BYTES_PER_CYCLE = 48 * 1024, 8
-_HELPING = 1.6
-"""What work costs more when it is shared out by columns: both operands cross between caches."""
 _MAX_TASKS = 4096
 _WINDOW = 8
 """How many of the latest steps a statement may join. Further back it would hold memory longer."""
 _MAX_STAGE = 48
+_SWELLING = 4
+"""A result this many times its largest operand is made no sooner than it must be."""
 
 
 @dataclass(eq=False)
@@ -84,7 +84,7 @@ class Load(NamedTuple):
             return _NODE + work
         if workers > tasks:
             helped = work * self.shared_cycles / self.cycles
-            return _NODE + _FORK + (work - helped) / tasks + helped / workers * _HELPING
+            return _NODE + _FORK + (work - helped) / tasks + helped / workers
         # A tenth of a task stands for the wait at the end, since threads are never quite equal.
         return _NODE + _FORK + work / tasks * (math.ceil(tasks / threads) + 0.1)
 
@@ -163,12 +163,15 @@ def _best_host(
         return best
     alone = own.best(threads)[0]
     loads = [access for statement in unit.statements for access in statement.loads]
+    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *(a.buffer.nbytes for a in loads)])
     for at, step in enumerate(recent):
         waiting = _dependents(recent[at:])[1:]
         if not step.is_kernel or not needs.isdisjoint(waiting):
             continue
         if waiting and unit.node.origin.backward and not step.units[0].node.origin.backward:
             continue  # What backward computes again must not be computed, and kept, in forward.
+        if waiting and swells:
+            continue  # It would be kept whole while the waiting steps run.
         shares = [access.shares for access in loads if makers.get(access.buffer) is step]
         if unit.overwrites is not None:
             shares.append(step.read_shares.get(unit.overwrites, 0))

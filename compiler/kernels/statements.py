@@ -24,6 +24,8 @@ T = TypeVar("T")
 _COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 """From about these sizes, `c/multiply.c` offers parts of a product to idle workers."""
+_CROSSING_CYCLES = 8
+"""What helping loses for each element of the left operand and the result, which change caches."""
 
 
 class Scatter(NamedTuple):
@@ -63,7 +65,7 @@ class Statement:
     cycles: float = 0.0
     cycles_per_task: float = 40.0
     shared_cycles: float = 0.0
-    """Those of `cycles` that workers without a task can help with."""
+    """How much of `cycles` workers without a task can share."""
 
     @property
     def is_plain(self) -> bool:
@@ -168,9 +170,10 @@ class Product(Statement):
         # Fewer than four rows wait for the right matrix to arrive.
         self.cycles = self.size * lanes / 14 * max(4 / rows, 1)
         if self.cycles / batch > _SHARED_CYCLES and panels * lanes >= _SHARED_COLUMNS:
-            self.shared_cycles = self.cycles
+            crossing = _CROSSING_CYCLES * batch * rows * (depth + panels * lanes)
+            self.shared_cycles = max(self.cycles - crossing, 0)
         # Each further task reads the right matrix again, and may end in a part-filled tile.
-        self.cycles_per_task = 200 + depth * panels * 3 / batch
+        self.cycles_per_task = 200 + depth * panels * lanes / 5 / batch
 
 
 def with_cuts(
