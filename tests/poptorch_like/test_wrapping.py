@@ -98,7 +98,8 @@ def test_the_roots_plain_attributes_are_those_at_wrap_time():
     model.gain = 2
     scorer = poptorch.inferenceModel(model)
     model.gain = 3
-    assert scorer(torch.ones(1)) == 2
+    with pytest.warns(UserWarning, match="does not follow the change of gain"):
+        assert scorer(torch.ones(1)) == 2
     assert model.gain == 3
     assert scorer.model is not model
     assert scorer.model.fc is model.fc
