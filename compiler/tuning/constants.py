@@ -5,6 +5,7 @@ import torch
 
 from poptorch_like.compiler.serialize import to_onnx
 from poptorch_like.compiler.tuning import legalize, writes
+from poptorch_like.ops.aten.foreign import results_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.graph import POINTWISE
 from poptorch_like.ops.registry import compute_type
@@ -57,8 +58,8 @@ def _evaluated(graph: Graph, values: list[Value]) -> list[torch.Tensor]:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    arrays = ort.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, {})
+    tensors = results_of(ort.InferenceSession(model, options, ["CPUExecutionProvider"]), {})
     return [
-        torch.tensor(array, device="cpu").to(value.dtype).reshape(value.shape)
-        for array, value in zip(arrays, values, strict=True)
+        tensor.to(value.dtype).reshape(value.shape)
+        for tensor, value in zip(tensors, values, strict=True)
     ]

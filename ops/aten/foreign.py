@@ -1,6 +1,6 @@
 """A small ONNX model as one operator of a trace: what `custom_op` inserts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -31,6 +31,11 @@ def session_of(model: onnx.ModelProto) -> ort.InferenceSession:
     return ort.InferenceSession(model.SerializeToString(), options, providers)
 
 
+def results_of(session: ort.InferenceSession, feed: Mapping[str, Any]) -> list[Tensor]:
+    # ONNX Runtime gives uint64 as NumPy's `ulonglong`, which torch refuses under that name.
+    return [torch.tensor(x.view(x.dtype.str), device="cpu") for x in session.run(None, feed)]
+
+
 def _parsed(model: str) -> onnx.ModelProto:
     return onnx.load_model_from_string(bytes.fromhex(model))
 
@@ -47,7 +52,7 @@ def _run(inputs: Sequence[Tensor], model: str) -> list[Tensor]:
     feed = {
         x.name: value.numpy(force=True) for x, value in zip(proto.graph.input, inputs, strict=True)
     }
-    return [torch.tensor(array) for array in session_of(proto).run(None, feed)]
+    return results_of(session_of(proto), feed)
 
 
 @torch.library.register_fake(ONNX_MODEL, lib=_library)

@@ -112,6 +112,7 @@ WAYS_ROUND = {
     "integer-pad": (lambda x: functional.pad(x, (1, 2, 0, 1), value=7), LARGE),
     "integer-product": (lambda x: x @ (x % 3), LARGE),
     "integer-remainder": (lambda x: (x % x.flip(0), x.fmod(x.t())), LARGE),
+    "constant-shift": (lambda x: (x << 3, x >> 2), LARGE),
     "boolean-where": (lambda x: torch.where(x, x.t(), ~x), LARGE > 0),
     "long-concat": (lambda x: torch.cat([x[: 1 + i % 3] + i for i in range(70)]), EXTREMES),
     "top-k": (lambda x: x.topk(2), torch.arange(9.0).bfloat16()),

@@ -47,6 +47,12 @@ def test_a_standard_op_that_we_write_too_keeps_its_own_inputs():
     assert_computes(x.flatten(1).softmax(1).view_as(x), [x], "Softmax", "ai.onnx", 11, axis=1)
 
 
+def test_a_standard_op_may_give_uint64():
+    x = torch.tensor([1, 5], dtype=torch.uint64)
+    shifted = torch.tensor([2, 160], dtype=torch.uint64)
+    assert_computes(shifted, [x, x], "BitShift", "ai.onnx", 11, direction="LEFT")
+
+
 def test_a_torch_implementation_trains_and_gets_the_attributes():
     seen = []
 
