@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from torch.testing import assert_close
+from transformers.models.mt5 import modeling_mt5
 
 import poptorch_like as poptorch
 from tests.architectures import test_transformers as few
@@ -56,8 +57,8 @@ SPECIAL = {
     | {"num_heads": [2, 2], "hidden_size": None, "num_layers": None},
     **dict.fromkeys(("hubert", "wavlm", "wav2vec2-conformer"), SOUND),
 }
-# Its scores are so large that eager's own float32 run leaves its float64 one.
-IN_FLOAT64 = {"mt5"}
+# Their scores are so large that eager's own float32 run leaves its float64 one.
+IN_FLOAT64 = {"clip", "mt5"}
 # A layer norm would amplify the rounding of their embeddings, which start at or near zero.
 REDRAWN = {"deit", "rwkv"}
 
@@ -121,9 +122,11 @@ def batch_in(dtype, make_batch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_trains_and_infers_as_eager(name):
+def test_trains_and_infers_as_eager(name, monkeypatch):
     (auto, make_batch), kind = MODELS[name], hf.CONFIG_MAPPING[name]
     dtype = torch.float64 if name in IN_FLOAT64 else torch.float32
+    # mt5's own norm rounds to float32 even in a float64 model.
+    monkeypatch.setattr(modeling_mt5, "MT5LayerNorm", torch.nn.RMSNorm)
     model = auto.from_config(kind(**tiny(kind))).to(dtype)
     for weight in model.base_model.embeddings.parameters() if name in REDRAWN else ():
         torch.nn.init.normal_(weight)
