@@ -17,6 +17,7 @@ import poptorch_like.ops.aten  # noqa: F401
 from poptorch_like.compiler.describe import digest
 from poptorch_like.compiler.kernels.c import toolchain
 from poptorch_like.compiler.records import defaults_of
+from poptorch_like.compiler.schema import keys_of
 from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.ops.composites import COMPOSITES
 from poptorch_like.ops.ir import TensorType
@@ -27,7 +28,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def program_settings(settings: Settings) -> dict[str, Any]:
-    """The settings that shape the programs and are not at their default."""
+    """The settings that shape the programs and are not at their default, by their stored keys."""
     return dict(_chosen(dataclasses.replace(settings, devices=None), ""))
 
 
@@ -35,10 +36,11 @@ def _chosen(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     """A field that is left out of comparisons or of the repr acts only at run time."""
     for field in (field for field in dataclasses.fields(group) if field.compare and field.repr):
         value, default = getattr(group, field.name), defaults_of(group.__class__)[field.name]
+        key = prefix + keys_of(group.__class__)[field.name]
         if dataclasses.is_dataclass(value) and type(value) is type(default):
-            yield from _chosen(value, f"{prefix}{field.name}.")
+            yield from _chosen(value, f"{key}.")
         elif value != default:
-            yield prefix + field.name, value
+            yield key, value
 
 
 def cache_key(

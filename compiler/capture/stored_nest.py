@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.compiler import records
+from poptorch_like.compiler import schema
 from poptorch_like.compiler.capture.nest import Aside, Nest, flatten
 from poptorch_like.compiler.records import FormatError
 
@@ -57,14 +57,14 @@ def _value(record: Any) -> Any:
     if form == "tensor":
         return torch.empty(0)
     if form == "dtype":
-        return records.decode(torch.dtype, record["name"])
+        return schema.decode(torch.dtype, record["name"])
     if form == "device":
         return torch.device(record["name"])
     kind = _find(record["type"])
     if form == "type":
         return kind
     if form == "enum":
-        return records.decode(kind, record["name"])
+        return schema.decode(kind, record["name"])
     bases: Any = {"sequence": (tuple, list), "mapping": dict, "object": object}.get(form, ())
     # A finalizer would act on attributes that the file chose.
     if not issubclass(kind, bases) or hasattr(kind, "__del__"):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from poptorch_like.compiler import records, stored
+from poptorch_like.compiler import records, schema
 from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.executable import Executable, Tuned
 from poptorch_like.compiler.kernels.c import toolchain
@@ -82,7 +82,7 @@ class CachedCompilation:
 
     def _write(self, compiled: Compiled) -> None:
         portable, placed, programs = compiled
-        manifest: dict[str, Any] = {"sources": records.encode(self._sources)}
+        manifest: dict[str, Any] = {"sources": schema.encode(self._sources)}
         members: dict[str, bytes] = {}
 
         def as_member(value: Any) -> Any:
@@ -96,13 +96,13 @@ class CachedCompilation:
             return name
 
         try:
-            manifest["portable"], files = stored.store(portable, "portable")
+            manifest["portable"], files = schema.store(portable, "portable")
             members |= files
             if placed is not portable:
-                manifest["placed"], files = stored.store(placed, "placed")
+                manifest["placed"], files = schema.store(placed, "placed")
                 members |= files
             manifest["tuned"] = (
-                {} if self._build_failed(compiled) else records.encode(programs, as_member)
+                {} if self._build_failed(compiled) else schema.encode(programs, as_member)
             )
         except (records.FormatError, OSError) as error:
             self._give_up(error)
@@ -120,15 +120,15 @@ class CachedCompilation:
         if entry is None:
             return None
         try:
-            before = records.decode(list[SourceLine], entry.manifest["sources"])
+            before = schema.decode(list[SourceLine], entry.manifest["sources"])
             moved = dict(zip(before, self._sources, strict=True))
 
             def relocated(record: Any) -> Any:
                 return moved.get(record) if isinstance(record, SourceLine) else record
 
-            portable = placed = stored.restore(entry.manifest["portable"], entry.members, relocated)
+            portable = placed = schema.restore(entry.manifest["portable"], entry.members, relocated)
             if "placed" in entry.manifest:
-                placed = stored.restore(entry.manifest["placed"], entry.members, relocated)
+                placed = schema.restore(entry.manifest["placed"], entry.members, relocated)
             return Compiled(portable, placed, self._tuned(entry))
         except (records.FormatError, LookupError, TypeError, ValueError, OSError) as error:
             logger.info("Rebuilding a cache entry that cannot be read: %r", error)
@@ -143,7 +143,7 @@ class CachedCompilation:
         for name, record in entry.manifest["tuned"].items():
             model, library = entry.members[record.pop("model")], record.pop("library", None)
             path = library and _installed(entry.members[library])
-            programs[name] = Tuned(model, library=path, **records.decode_fields(Tuned, record))
+            programs[name] = Tuned(model, library=path, **schema.decode_fields(Tuned, record))
         self.outcome = "hit"
         return programs
 

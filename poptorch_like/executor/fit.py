@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.compiler import names, records
+from poptorch_like.compiler import names, records, schema
 from poptorch_like.compiler.executable import Executable, Role
 from poptorch_like.compiler.key import program_settings
 from poptorch_like.compiler.update import OptimizerPlan
@@ -37,13 +37,13 @@ def facts(state: LiveState, survey: Survey, settings: Settings) -> dict[str, Any
             for path, module in state.model.root.named_modules()
         },
     }
-    return dict(records.encode(found, _by_name))
+    return dict(schema.encode(found, _by_name))
 
 
 def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
-    found = {name: value for name, value in records.fields_of(plan).items() if name != "groups"}
+    found = {key: value for key, value in schema.stored_fields(plan).items() if key != "groups"}
     for index, (update, members) in enumerate(plan.groups):
-        found[f"group {index}"] = records.fields_of(update) | {
+        found[f"group {index}"] = schema.stored_fields(update) | {
             "parameters": members,
             "state": {key: moment.dtype for key, moment in update.state},
             "numbers": sorted(update.numbers),
@@ -56,7 +56,7 @@ def _by_name(value: Any) -> Any:
     """These facts are only compared, so a function or an unknown object needs no more."""
     plain = (bool, int, float, str, tuple, list, set, frozenset, Mapping, torch.dtype, enum.Enum)
     if records.is_record(type(value)):
-        return records.fields_of(value)
+        return schema.stored_fields(value)
     if value is None or isinstance(value, plain):
         return value
     return getattr(value, "__name__", type(value).__name__)

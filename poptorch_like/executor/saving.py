@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like._version import __version__
-from poptorch_like.compiler import names, records, soundness, stored
+from poptorch_like.compiler import names, schema, soundness
 from poptorch_like.compiler.capture.stored_nest import read_nest, write_nest
 from poptorch_like.compiler.capture.weights import Outside
 from poptorch_like.compiler.key import versions
@@ -61,7 +61,7 @@ def save(
     with exchange.writing(path):
         if variant.portable.host_steps:
             raise FormatError("the model runs Python on the host, which a file cannot hold")
-        executable, members = stored.store(variant.portable, "programs", _without_folders)
+        executable, members = schema.store(variant.portable, "programs", _without_folders)
         shape = variant.shape
         manifest = {
             "kind": KIND,
@@ -70,7 +70,7 @@ def save(
             "compiled_for": fit.facts(state, survey, settings),
             "arguments": dict(zip(shape.names, map(write_nest, shape.nests), strict=True)),
             "inputs": {
-                where: records.encode(TensorType(*kind))
+                where: schema.encode(TensorType(*kind))
                 for where, kind in zip(shape.paths(), shape.tensors, strict=True)
             },
             "result": write_nest(variant.result),
@@ -108,13 +108,13 @@ class SavedFile:
                 raise FormatError("it is not a saved executable")
             if (version := self.manifest["format"]) != FORMAT:
                 raise FormatError(f"it has format {version!r:.20}, which needs a later release")
-            executable = stored.restore(self.manifest["executable"], self._members)
+            executable = schema.restore(self.manifest["executable"], self._members)
             self.executable = dataclasses.replace(executable, programs=dict(executable.programs))
             soundness.check_executable(self.executable)
-            self.inputs = records.decode(dict[str, TensorType], self.manifest["inputs"])
-            self.versions = records.decode(dict[str, str], self.manifest["versions"])
+            self.inputs = schema.decode(dict[str, TensorType], self.manifest["inputs"])
+            self.versions = schema.decode(dict[str, str], self.manifest["versions"])
             self.training = bool(self.manifest["compiled_for"]["options"]["training"])
-            self.modes = records.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
+            self.modes = schema.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
             self.clipping = self.manifest["compiled_for"]["optimizer"].get("clipping")
         self.has_model = _PICKLE in self._members
 
