@@ -20,13 +20,13 @@ test-slow: $(VENV)/.dev
 
 # Without a GPU: the tests of models and operators, on graphs lowered for CUDA and with shadows.
 test-mock: $(VENV)/.dev
-	$(BIN)/python -m pytest -p tests.cuda.everywhere --ignore tests/ops/test_custom_op.py \
+	$(BIN)/python -m pytest -p tests.cuda.everywhere --ignore tests/ops/poptorch/test_custom_op.py \
 		tests/architectures tests/ops tests/sweep $(PYTEST_ARGS)
 
 # The doctor stops it if CUDA cannot start. The tests' oracle is float32 on the CPU, so TF32 is off.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -m poptorch_like doctor --device cuda
-	POPTORCH_DEVICES=cuda NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --ignore tests/compiler/kernels $(PYTEST_ARGS)
+	POPTORCH_DEVICES=cuda NVIDIA_TF32_OVERRIDE=0 $(BIN)/pytest --ignore tests/compiler/backends/cpu $(PYTEST_ARGS)
 
 test-versions: test-oldest test-newest
 

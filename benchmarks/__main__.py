@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import fresh, loading, pipeline, report, speed
 from benchmarks.section import Job, Result, Section
 from benchmarks.workloads import DEFAULTS, WORKLOADS
-from poptorch_like.runtime import cuda
+from poptorch_like.runtime.devices import cuda
 
 # In running order. A new section is a new entry; the first needs the caches still empty.
 SECTIONS = {

@@ -32,7 +32,7 @@ def main(name: str, device: str, contestant: str, scale: str, steps: str) -> Non
     adam(nn.Linear(1, 1))  # The first optimizer imports more of torch.
     if int(steps) > 1:
         # Memory is counted above the imports. The first step's time includes the deferred ones.
-        importlib.import_module("poptorch_like.executor")
+        importlib.import_module("poptorch_like.executor.executor")
     imports = _memory("VmRSS") if device == "cpu" else _gpu_memory()
     workload = replace(WORKLOADS[name], device=device)
     model, batch = workload.model(), workload.batch(int(scale))

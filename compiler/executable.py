@@ -11,13 +11,23 @@ from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.registry import Check
 
-__all__ = ["FAULT", "NEXT", "POSITION", "Executable", "Place", "Role", "Slot", "Task", "Tuned"]
+__all__ = [
+    "FAULT",
+    "NEXT",
+    "POSITION",
+    "Executable",
+    "OptimizedProgram",
+    "Role",
+    "Slot",
+    "SlotRef",
+    "Task",
+]
 
 HOST = -1
 """As a slot's device: it waits in the host's memory, and visits a device for each task."""
-EXCHANGE = "exchange"
+ALL_REDUCE = "all_reduce"
 """The host step that reduces the gradients over all processes."""
-PREPARE, PREPARED = "prepare", "prepared/"
+PREPACK, PREPACKED = "prepack", "prepacked/"
 """The tuned program that works on weights alone, and how the names of its outputs start."""
 PROCESS = "process"
 """The slot that holds this process's number."""
@@ -33,7 +43,7 @@ class Role(enum.Enum):
     """A float64 number that the host sets and the programs read."""
     PRIVATE = "executor state"
     """Lasts between calls and belongs to the executor: the random state, a replica's buffers."""
-    PREPARED = "prepared weights"
+    PREPACKED = "prepacked weights"
     """Follows from weights alone. Only tuning adds such slots."""
     INPUT = "inputs"
     OUTPUT = "outputs"
@@ -54,7 +64,7 @@ class Slot(NamedTuple):
     """Where it lives. A task on another device works on a copy."""
 
 
-class Place(NamedTuple):
+class SlotRef(NamedTuple):
     slot: str
     row: int = 0
 
@@ -64,7 +74,7 @@ class Task(NamedTuple):
 
     program: str
     device: int
-    places: Mapping[str, Place]
+    slot_refs: Mapping[str, SlotRef]
     """Where the program's ports are, if not in row 0 of the slot of their own name."""
     after: tuple[int, ...] = ()
     """The earlier tasks, on other devices, that it waits for. Each device runs its own in order."""
@@ -102,10 +112,10 @@ class Result(NamedTuple):
     """How an output slot becomes a returned tensor."""
 
     slot: str
-    pieces: int
-    """The first `pieces` rows are concatenated."""
+    micro_batches: int
+    """The first `micro_batches` rows are concatenated."""
     summed: bool = False
-    """All rows are first added into `pieces` of them, row i into piece i mod `pieces`."""
+    """All rows are first added into `micro_batches` of them, row i into piece i mod `micro_batches`."""
 
 
 class Anchored(NamedTuple):
@@ -162,7 +172,7 @@ class Executable:
 
 
 @dataclass(frozen=True)
-class Tuned:
+class OptimizedProgram:
     """One program, made ready for a provider on this machine."""
 
     model: bytes

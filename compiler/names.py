@@ -1,6 +1,6 @@
 """The names of an executable's slots. A program's inputs and outputs are named after them."""
 
-from poptorch_like.ops.generator import POSITION, RANDOM
+from poptorch_like.ops.aten.rng import POSITION, RANDOM
 
 __all__ = ["FAULT", "LOSS_SCALE", "MAX_GRAD_NORM", "POSITION", "RANDOM"]
 

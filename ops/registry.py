@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 RULES: dict[Any, Callable[..., Any]] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-STAND_INS: dict[Any, Callable[..., Any]] = {}
+OVERRIDES: dict[Any, Callable[..., Any]] = {}
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
@@ -37,7 +37,7 @@ class Lowering(Builder):
         super().__init__()
         self.results: tuple[TensorType | None, ...] = ()
         """The types that torch gives the call's results."""
-        self.draw = 0
+        self.rng_stream = 0
         """Tells the call's random numbers from those of every other call."""
         self.checks: dict[Value, Check] = {}
 
@@ -52,10 +52,10 @@ class Lowering(Builder):
         flag = self.reshape(self.any(failed, range(failed.rank)), ())
         self.checks.setdefault(flag, Check(message, fix, self.origin.source, is_index))
 
-    def next_draw(self) -> int:
+    def next_rng_stream(self) -> int:
         """A number for one more stream of the call's random numbers."""
-        self.draw += 1
-        return self.draw - 1
+        self.rng_stream += 1
+        return self.rng_stream - 1
 
 
 def lowers(*ops: Any) -> Callable[[F], F]:
@@ -72,12 +72,12 @@ def decomposes(*ops: Any) -> Callable[[F], F]:
     return _registers(DECOMPOSITIONS, list(_overloads(ops)))
 
 
-def stands_in_for(*functions: Any) -> Callable[[F], F]:
+def overrides(*functions: Any) -> Callable[[F], F]:
     """Register `stand_in(function, *args, **kwargs)`, traced in place of a public torch function.
 
     It runs above autograd, so its gradient comes from the operators that it calls.
     """
-    return _registers(STAND_INS, functions)
+    return _registers(OVERRIDES, functions)
 
 
 def _registers(table: dict[Any, Callable[..., Any]], keys: Sequence[Any]) -> Callable[[F], F]:

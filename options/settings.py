@@ -50,6 +50,6 @@ class Settings:
         return self.gradient_accumulation * self.replication_factor
 
     @property
-    def pieces(self) -> int:
+    def micro_batches_per_call(self) -> int:
         """How many micro-batches one call runs."""
         return self.device_iterations * self.micro_batches

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from poptorch_like import _onnxruntime, enums, optim, poptorch_core, replica_groups, testing
 from poptorch_like._version import __version__
-from poptorch_like.compiler.capture.nest import ICustomArgParser, registerCustomArgParser
+from poptorch_like.compiler.capture.python.pytree import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import AsynchronousDataAccessor, DataLoader
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch_like.ops.context import isRunningOnIpu
-from poptorch_like.ops.marks import identity_loss
+from poptorch_like.ops.poptorch.marks import identity_loss
 from poptorch_like.optim.recipes import register_update_rule
 from poptorch_like.options import Options, TensorLocationSettings
 from poptorch_like.options.enums import (

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
-from poptorch_like.ops import casting
+from poptorch_like.ops.autocast import casting
 from poptorch_like.options.policy import (
     Policy,
     default,

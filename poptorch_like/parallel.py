@@ -5,9 +5,14 @@ import os
 from torch import nn
 
 from poptorch_like.compiler.partition.balance import suggest_split
-from poptorch_like.executor import PoplarExecutor, stage_report
-from poptorch_like.ops.blocks import BeginBlock, Block, BlockFunction, removeBlocks
-from poptorch_like.ops.recomputation import recomputationCheckpoint
+from poptorch_like.executor.executor import PoplarExecutor
+from poptorch_like.ops.poptorch.blocks import (
+    BeginBlock,
+    Block,
+    BlockFunction,
+    recomputationCheckpoint,
+    removeBlocks,
+)
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import positive
 from poptorch_like.options.strategies import (
@@ -18,6 +23,7 @@ from poptorch_like.options.strategies import (
     ShardedExecution,
     Stage,
 )
+from poptorch_like.reports import summary
 
 __all__ = [
     "BeginBlock",
@@ -59,4 +65,4 @@ def suggestSplit(executor: PoplarExecutor, stages: int) -> list[str]:
 
 def saveTimeline(executor: PoplarExecutor, path: str | os.PathLike[str]) -> None:
     """Write the latest call's tasks as a Chrome trace, for Perfetto or chrome://tracing."""
-    stage_report.write_timeline(executor._compiled(), path)
+    summary.write_timeline(executor._compiled(), path)

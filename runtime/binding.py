@@ -8,10 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from poptorch_like.compiler.executable import HOST, NEXT, Executable, Place, Task, Tuned
-from poptorch_like.runtime import store
-from poptorch_like.runtime.devices import Device
-from poptorch_like.runtime.engine import Loaded, Move, Run
+from poptorch_like.compiler.executable import (
+    HOST,
+    NEXT,
+    Executable,
+    OptimizedProgram,
+    SlotRef,
+    Task,
+)
+from poptorch_like.runtime.devices.device import Device
+from poptorch_like.runtime.devices.engine import Loaded, Move, Run
+from poptorch_like.runtime.state import store
 
 HostCall = Callable[[Mapping[str, Tensor]], None]
 """Does a host step: gets the tensors of its slots by name, and writes its outputs in place."""
@@ -21,7 +28,7 @@ Sessions = Mapping[tuple[str, int], Loaded]
 
 class _Port(NamedTuple):
     name: str
-    place: Place
+    slot_ref: SlotRef
     is_output: bool
 
 
@@ -31,19 +38,19 @@ class Binder:
     def __init__(
         self,
         executable: Executable,
-        programs: Mapping[str, Tuned],
+        programs: Mapping[str, OptimizedProgram],
         sessions: Sessions,
         devices: Sequence[Device],
-        tensor_at: Callable[[Place], Tensor],
+        tensor_at: Callable[[SlotRef], Tensor],
     ) -> None:
         self._slots, self._host_steps = executable.slots, executable.host_steps
         self._programs, self._sessions, self._devices = programs, sessions, devices
         self._tensor_at = tensor_at
-        self._forced = store.shadows_forced()
+        self._forced = store.device_copies_forced()
         self._runs: dict[tuple[Any, ...], tuple[Run, list[_Port]]] = {}
-        self._mirrors: dict[tuple[Place, int], Tensor] = {}
+        self._mirrors: dict[tuple[SlotRef, int], Tensor] = {}
         """Copies, on other devices, of places that tasks use from there."""
-        self._fresh: dict[Place, set[int]] = defaultdict(set)
+        self._fresh: dict[SlotRef, set[int]] = defaultdict(set)
         """The devices whose mirror is up to date at this point of a call."""
         self.written: set[str] = set()
 
@@ -53,10 +60,12 @@ class Binder:
 
     def host_step(self, task: Task, call: HostCall) -> Run:
         step = self._host_steps[task.program]
-        places = {slot: task.places.get(slot) or Place(slot) for side in step for slot in side}
-        tensors = {slot: self._tensor_at(place) for slot, place in places.items()}
+        slot_refs = {
+            slot: task.slot_refs.get(slot) or SlotRef(slot) for side in step for slot in side
+        }
+        tensors = {slot: self._tensor_at(slot_ref) for slot, slot_ref in slot_refs.items()}
         for slot in step.outputs:
-            self._note_write(places[slot])
+            self._note_write(slot_refs[slot])
 
         def run() -> None:
             call(tensors)
@@ -66,23 +75,23 @@ class Binder:
         return run
 
     def program(self, task: Task) -> Run:
-        key = (task.program, task.device, *task.places.items())
+        key = (task.program, task.device, *task.slot_refs.items())
         if key not in self._runs:
             ports = self._ports(task)
             self._runs[key] = self._bound(task, ports), ports
         run, ports = self._runs[key]
         fetches, returns = [], []
         for port in ports:
-            mirror = self._mirrors.get((port.place, task.device)) if self._mirrors else None
+            mirror = self._mirrors.get((port.slot_ref, task.device)) if self._mirrors else None
             if port.is_output:
-                self._note_write(port.place)
+                self._note_write(port.slot_ref)
             if mirror is not None:
-                home = self._tensor_at(port.place)
+                home = self._tensor_at(port.slot_ref)
                 if port.is_output:
                     returns.append((home, mirror))
-                elif task.device not in self._fresh[port.place]:
+                elif task.device not in self._fresh[port.slot_ref]:
                     fetches.append((mirror, home))
-                self._fresh[port.place].add(task.device)
+                self._fresh[port.slot_ref].add(task.device)
         if not fetches and not returns:
             return run
         return functools.partial(_between_copies, self._devices[task.device], fetches, run, returns)
@@ -93,21 +102,21 @@ class Binder:
             (key, run, port)
             for key, (run, ports) in self._runs.items()
             for port in ports
-            if port.place.slot == slot
+            if port.slot_ref.slot == slot
         ]
         if len(users) != 1 or self._mirrors or self._host_steps or self._slots[slot].device:
             return None
         (program, device, *_), run, port = users[0]
         return self._sessions[program, device].redirect(run, port.name, port.is_output)
 
-    def _note_write(self, place: Place) -> None:
-        self.written.add(place.slot)
-        self._fresh.pop(place, None)
+    def _note_write(self, slot_ref: SlotRef) -> None:
+        self.written.add(slot_ref.slot)
+        self._fresh.pop(slot_ref, None)
 
     def _ports(self, task: Task) -> list[_Port]:
         program = self._programs[task.program]
         return [
-            _Port(name, task.places.get(slot) or Place(slot), side is program.outputs)
+            _Port(name, task.slot_refs.get(slot) or SlotRef(slot), side is program.outputs)
             for side in (program.inputs, program.outputs)
             for name in side
             for slot in [name.removeprefix(NEXT)]
@@ -117,27 +126,31 @@ class Binder:
         session, device = self._sessions[task.program, task.device], self._devices[task.device]
         staying, visitors = {}, []
         for port in ports:
-            home = self._slots[port.place.slot].device
-            is_away = home != task.device and not self._reaches(device, port.place)
+            home = self._slots[port.slot_ref.slot].device
+            is_away = home != task.device and not self._reaches(device, port.slot_ref)
             if is_away and home == HOST:
-                visitors.append((port, self._tensor_at(port.place)))
+                visitors.append((port, self._tensor_at(port.slot_ref)))
             elif is_away:
-                staying[port.name] = self._mirror(port.place, task.device)
+                staying[port.name] = self._mirror(port.slot_ref, task.device)
             else:
-                staying[port.name] = self._tensor_at(port.place)
+                staying[port.name] = self._tensor_at(port.slot_ref)
         if visitors:
             return functools.partial(_with_visitors, session, device, staying, visitors)
-        return session.bind(staying, {x.name for x in ports if self._slots[x.place.slot].rows > 1})
+        return session.bind(
+            staying, {x.name for x in ports if self._slots[x.slot_ref.slot].rows > 1}
+        )
 
-    def _reaches(self, device: Device, place: Place) -> bool:
+    def _reaches(self, device: Device, slot_ref: SlotRef) -> bool:
         """CPU devices share their memory, unless a test asks them to act as GPUs do."""
-        tensor = self._tensor_at(place)
+        tensor = self._tensor_at(slot_ref)
         return tensor.device == device.memory and tensor.is_contiguous() and not self._forced
 
-    def _mirror(self, place: Place, device: int) -> Tensor:
-        if (place, device) not in self._mirrors:
-            self._mirrors[place, device] = _room_for(self._tensor_at(place), self._devices[device])
-        return self._mirrors[place, device]
+    def _mirror(self, slot_ref: SlotRef, device: int) -> Tensor:
+        if (slot_ref, device) not in self._mirrors:
+            self._mirrors[slot_ref, device] = _room_for(
+                self._tensor_at(slot_ref), self._devices[device]
+            )
+        return self._mirrors[slot_ref, device]
 
 
 def _room_for(tensor: Tensor, device: Device) -> Tensor:
@@ -167,10 +180,10 @@ def _with_visitors(
     visitors: Sequence[tuple[_Port, Tensor]],
 ) -> None:
     """Run with copies of the host's tensors, which are on the device for this run alone."""
-    copies = {port.place: _room_for(host, device) for port, host in visitors}
+    copies = {port.slot_ref: _room_for(host, device) for port, host in visitors}
     _between_copies(
         device,
-        [(copies[port.place], host) for port, host in visitors if not port.is_output],
-        session.bind({**staying, **{port.name: copies[port.place] for port, _ in visitors}}),
-        [(host, copies[port.place]) for port, host in visitors if port.is_output],
+        [(copies[port.slot_ref], host) for port, host in visitors if not port.is_output],
+        session.bind({**staying, **{port.name: copies[port.slot_ref] for port, _ in visitors}}),
+        [(host, copies[port.slot_ref]) for port, host in visitors if port.is_output],
     )

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from poptorch_like.compiler.executable import FAULT, Processes
 from poptorch_like.options.errors import Error
-from poptorch_like.runtime.devices import Device
+from poptorch_like.runtime.devices.device import Device
 
 _BUCKET_BYTES = 32 << 20
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
@@ -44,7 +44,7 @@ class Peers:
                 _shared[tensor] = True
         return dist.get_rank()
 
-    def exchange(self, tensors: Mapping[str, Tensor]) -> None:
+    def all_reduce(self, tensors: Mapping[str, Tensor]) -> None:
         """Reduce the gradients in place. A fault in any process stops the update in all."""
         fault = tensors[FAULT]
         if self._agree(0, int(fault)):

@@ -3,42 +3,44 @@
 import dataclasses
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import (
-    EXCHANGE,
+    ALL_REDUCE,
     FAULT,
     HOST,
     POSITION,
-    PREPARE,
+    PREPACK,
     PROCESS,
     Executable,
-    Place,
+    OptimizedProgram,
     Role,
     Slot,
+    SlotRef,
     Task,
-    Tuned,
 )
 from poptorch_like.options.errors import Error, IndexOutOfRangeError
-from poptorch_like.runtime import behind, failures, rehearsal, transfer
+from poptorch_like.runtime import failures
 from poptorch_like.runtime.binding import Binder, HostCall, Sessions
-from poptorch_like.runtime.bound_state import BoundState
 from poptorch_like.runtime.collectives import Peers
-from poptorch_like.runtime.crew import Crew, Span, queues_of
-from poptorch_like.runtime.devices import Device
-from poptorch_like.runtime.engine import Loaded, Move, Run, all_working, unwrapped
-from poptorch_like.runtime.preparation import Preparation, Shelf
-from poptorch_like.runtime.staging import Staging
+from poptorch_like.runtime.devices import transfer
+from poptorch_like.runtime.devices.device import Device
+from poptorch_like.runtime.devices.engine import Loaded, Move, Run, all_working, unwrapped
+from poptorch_like.runtime.devices.transfer import Staging
+from poptorch_like.runtime.state import lazy_sync
+from poptorch_like.runtime.state.prepack import PrepackCache, Prepacker
+from poptorch_like.runtime.state.store import BoundState
+from poptorch_like.runtime.workers import Span, Workers, queues_of
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
-_PREPARING = Task(PREPARE, 0, {})
+_PREPARING = Task(PREPACK, 0, {})
 
 
-class BareSteps(NamedTuple):
+class FastPathSteps(NamedTuple):
     """The parts of a call, for a caller that is in a hurry."""
 
     feeders: list[Move]
@@ -55,14 +57,14 @@ class Runner:
     def __init__(
         self,
         executable: Executable,
-        programs: Mapping[str, Tuned],
+        programs: Mapping[str, OptimizedProgram],
         devices: Sequence[Device],
         host_calls: Mapping[str, HostCall],
-        shelf: Shelf,
+        prepack_cache: PrepackCache,
     ) -> None:
         """`host_calls` has a callable for each of the executable's host steps but the exchange."""
-        prepared = programs[PREPARE].outputs if PREPARE in programs else {}
-        shelved = {name: Slot(Role.PREPARED, kind) for name, kind in prepared.items()}
+        prepared = programs[PREPACK].outputs if PREPACK in programs else {}
+        shelved = {name: Slot(Role.PREPACKED, kind) for name, kind in prepared.items()}
         executable = dataclasses.replace(executable, slots={**executable.slots, **shelved})
         self._executable, self._programs, self._devices = executable, programs, devices
         tasks = executable.schedule
@@ -81,7 +83,7 @@ class Runner:
         self._peers = None
         if executable.processes:
             self._peers = Peers(executable.processes, devices[0], len(executable.checks))
-            self._host_calls[EXCHANGE] = self._peers.exchange
+            self._host_calls[ALL_REDUCE] = self._peers.all_reduce
         self.fed_at = self.ran_at = 0.0
         """When the latest call had taken its inputs, and had run, by `time.perf_counter`."""
         self.timeline: Sequence[Span] = ()
@@ -96,9 +98,9 @@ class Runner:
             }
             carrier = Staging if in_line and self._queued else transfer.Transfer
             self._transfer = carrier(executable, self._memory, engines)
-        self._memory |= {name: shelf.memory(name, slot) for name, slot in shelved.items()}
-        self._shelf = shelf
-        self._preparation: Preparation | None = None
+        self._memory |= {name: prepack_cache.memory(name, slot) for name, slot in shelved.items()}
+        self._prepack_cache = prepack_cache
+        self._prepacker: Prepacker | None = None
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._numbers: Mapping[str, float] = {}
         self._runs: list[Run] = []
@@ -108,7 +110,7 @@ class Runner:
         self._state = BoundState({}, {})
         self._falling_behind: list[Tensor] = []
         # Without this, the shadows would stay on the device until their tensors are read.
-        weakref.finalize(self, behind.fetch, self._falling_behind).atexit = False
+        weakref.finalize(self, lazy_sync.fetch, self._falling_behind).atexit = False
 
     def bind(self, hosts: Mapping[str, Tensor]) -> None:
         """Point the programs at the host tensors of the weights, moments and private state."""
@@ -117,15 +119,21 @@ class Runner:
         state = BoundState(hosts, homes)
         tensors, memory = state.tensors, self._memory
 
-        def tensor_at(place: Place) -> Tensor:
-            return tensors[place.slot] if place.slot in tensors else memory[place.slot][place.row]
+        def tensor_at(slot_ref: SlotRef) -> Tensor:
+            return (
+                tensors[slot_ref.slot]
+                if slot_ref.slot in tensors
+                else memory[slot_ref.slot][slot_ref.row]
+            )
 
         def new_binder() -> Binder:
             return Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
 
-        if PREPARE in self._programs:
-            sources = {name: state.residents[name] for name in self._programs[PREPARE].inputs}
-            self._preparation = Preparation(new_binder().program(_PREPARING), sources, self._shelf)
+        if PREPACK in self._programs:
+            sources = {name: state.device_buffers[name] for name in self._programs[PREPACK].inputs}
+            self._prepacker = Prepacker(
+                new_binder().program(_PREPARING), sources, self._prepack_cache
+            )
         binder = new_binder()
         work = executable.host_steps
         tasks = [x for x in executable.schedule if x.program in work or x[:2] in self._sessions]
@@ -139,7 +147,7 @@ class Runner:
         # A rehearsal's fault flag would not reach the copies on other devices.
         if self._unrehearsed != [] and not binder.uses_mirrors:
             bound = zip(tasks, runs, strict=True)
-            self._unrehearsed = rehearsal.update_runs(bound, self._programs)
+            self._unrehearsed = update_runs(bound, self._programs)
         self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
         if self._is_plain:
             # An input may lie in the memory of a weight, so it is lent only if none is written.
@@ -150,8 +158,8 @@ class Runner:
     def upload(self) -> None:
         """Copy the host's state to the device, whether or not it is known to have changed."""
         self._state.upload()
-        if self._preparation:
-            self._preparation.forget()
+        if self._prepacker:
+            self._prepacker.forget()
 
     def notes(self) -> list[str]:
         """For a summary: how the device runs each program, if there is more than one way."""
@@ -162,7 +170,7 @@ class Runner:
         """Write each session's profile, and return the paths."""
         return [loaded.session.end_profiling() for loaded in self._sessions.values()]
 
-    def set_numbers(self, numbers: Mapping[str, float]) -> None:
+    def set_hyperparameters(self, numbers: Mapping[str, float]) -> None:
         """Set the hyperparameter slots, by name. `numbers` must not change afterwards."""
         if numbers is self._numbers:
             return
@@ -184,16 +192,16 @@ class Runner:
         with all_working(self._queued):
             return self._call(inputs)
 
-    def bare_steps(self) -> BareSteps | None:
+    def fast_path_steps(self) -> FastPathSteps | None:
         """None unless a call runs on this thread alone, and changes nothing but its results."""
         executable = self._executable
         has_effects = executable.host_steps or executable.written_inputs
         if has_effects or not (self._is_plain and self._state.needs_no_care):
             return None
         runs = [*self._transfer.room_makers, *map(unwrapped, self._runs)]
-        return BareSteps(
+        return FastPathSteps(
             [feeder.from_address for feeder in self._transfer.feeders if feeder.from_address],
-            [self._preparation.refresh, *runs] if self._preparation else runs,
+            [self._prepacker.refresh, *runs] if self._prepacker else runs,
             self._take_fault if executable.checks else None,
             self._transfer.collectors,
         )
@@ -206,12 +214,12 @@ class Runner:
         self._transfer.feed(inputs)
         self.fed_at = time.perf_counter()
         try:
-            if self._preparation:
-                self._preparation.refresh()
+            if self._prepacker:
+                self._prepacker.refresh()
             if self._unrehearsed:
-                rehearsal.rehearse(self._unrehearsed, self._memory[FAULT])
+                dry_run(self._unrehearsed, self._memory[FAULT])
             if self._queues:
-                self.timeline = Crew(self._executable.schedule, self._runs).run(self._queues)
+                self.timeline = Workers(self._executable.schedule, self._runs).run(self._queues)
             else:
                 for run in self._runs:
                     run()
@@ -247,17 +255,47 @@ class Runner:
 
 
 def _started(
-    tasks: Sequence[Task], programs: Mapping[str, Tuned], devices: Sequence[Device], in_line: bool
+    tasks: Sequence[Task],
+    programs: Mapping[str, OptimizedProgram],
+    devices: Sequence[Device],
+    in_line: bool,
 ) -> Sessions:
     wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPARING))
     keys = [(name, i) for name, i in wanted if name in programs and programs[name].outputs]
-    is_alone = in_line and len([name for name, _ in keys if name != PREPARE]) == 1
+    is_alone = in_line and len([name for name, _ in keys if name != PREPACK]) == 1
 
     def started(name: str, i: int) -> Loaded:
         # Profiles are named by the millisecond, in which several devices may start one program.
         profile = programs[name].profile and f"{programs[name].profile}_{i}"
-        spins = is_alone and name != PREPARE
+        spins = is_alone and name != PREPACK
         program = dataclasses.replace(programs[name], spins=spins, profile=profile)
         return devices[i].engine.load(program, devices[i].threads, replayed=in_line)
 
     return {key: started(*key) for key in keys}
+
+
+# Keeps a lack of memory from stopping an update halfway.
+
+
+def update_runs(bound: Iterable[tuple[Task, Run]], programs: Container[str]) -> list[Run]:
+    """One run of each part of the update, in order: `update`, or `stage0/update-check`, say."""
+    parts = {
+        task[:2]: run
+        for task, run in bound
+        if task.program in programs and task.program.rpartition("/")[2].startswith("update")
+    }
+    return list(parts.values())
+
+
+def dry_run(runs: list[Run], fault: Tensor) -> None:
+    """Run them with the fault flag set, under which they write the old values. Empties `runs`.
+
+    A session allocates as it goes, between its writes, and keeps that memory for its later runs.
+    """
+    fault.fill_(1)
+    try:
+        for run in runs:
+            run()
+    finally:
+        fault.zero_()
+    runs.clear()  # Last, so that an interrupt cannot leave the flag set for a real run.

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 
-import poptorch_like  # noqa: F401  # First, so that ONNX Runtime loads as it does for users.
+import poptorch_like as poptorch  # First, so that ONNX Runtime loads as it does for users.
 
 
 def pytest_configure(config):
@@ -22,3 +22,23 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["never", "always"])
+def fusion(request, monkeypatch):
+    """Both the standard graph and the generated kernels must round."""
+    monkeypatch.setenv("POPTORCH_FUSION", request.param)
+
+
+@pytest.fixture
+def traces():
+    """A list that grows by one with each trace."""
+    seen = []
+    with poptorch.registerPreCompileHook(lambda: seen.append(None)):
+        yield seen
+
+
+@pytest.fixture(params=["shared", "shadows"])
+def memory(request, monkeypatch):
+    """Runs a test on the host's own tensors, and on copies of them as on a GPU."""
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", str(int(request.param == "shadows")))

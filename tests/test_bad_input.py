@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.compiler.kernels.c import toolchain
+from poptorch_like.compiler.backends.cpu.c import toolchain
 from tests.oracle import Loss, assert_trains_as_eager, sgd
 
 SPOILERS = {

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.executor.dispatch import MAX_VARIANTS
+from poptorch_like.executor.dispatch import MAX_ENTRIES
 from tests.oracle import Loss
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets timers")
@@ -72,9 +72,9 @@ def test_memory_and_threads_are_flat_over_200_executors():
 @pytest.mark.filterwarnings("ignore:The model keeps recompiling")
 def test_the_executables_kept_are_bounded():
     doubler = poptorch.inferenceModel(lambda x: x * 2)
-    for size in range(1, MAX_VARIANTS + 5):
+    for size in range(1, MAX_ENTRIES + 5):
         assert doubler(torch.ones(size)).sum() == 2 * size
-    assert f"of {MAX_VARIANTS} kept" in doubler.summary()
+    assert f"of {MAX_ENTRIES} kept" in doubler.summary()
 
 
 @on_linux

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.executor import compilation
-from poptorch_like.runtime import engine
+from poptorch_like.runtime.devices import engine
 from tests import models
 from tests.oracle import eager_step, sgd
 
@@ -40,7 +40,7 @@ def test_forked_and_spawned_workers_do_not_hang():
 PHASES = {
     "tracing": (torch.nn.Tanh, "forward"),
     "lowering": (compilation, "build_executable"),
-    "tuning": (compilation, "tune_executable"),
+    "tuning": (compilation, "optimize_executable"),
     "starting": (engine.ort, "InferenceSession"),
 }
 

@@ -74,7 +74,7 @@ poptorch.DataLoader(poptorch.Options(), range(4))
 added = set(sys.modules) - before
 light = {"poptorch_like", "onnxruntime", *sys.stdlib_module_names}
 assert {name.split(".")[0] for name in added} <= light, added
-heavy = "apex executor functional runtime torch_core ops.aten compiler.tuning compiler.lower"
+heavy = "apex executor functional runtime torch_core ops.aten compiler.passes compiler.lower"
 assert added.isdisjoint(f"poptorch_like.{name}" for name in heavy.split()), added
 
 # The rest must not mind what is switched on when it loads.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture.recorder import Recorder
+from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import aten
 

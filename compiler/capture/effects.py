@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from poptorch_like import _torch
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import internals
-from poptorch_like.compiler.capture.recorder import Recorder, map_tensors
-from poptorch_like.compiler.capture.weights import Weights
+from poptorch_like.compiler.capture.python.parameters import Weights
+from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.compiler.executable import HostStep, Print, PrintFormat
-from poptorch_like.ops.arguments import listed
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.poptorch.arguments import listed
 from poptorch_like.options.errors import Error, SourceLine
 
 _current: contextvars.ContextVar["Effects | None"] = contextvars.ContextVar("effects", default=None)
@@ -66,11 +66,11 @@ class Effects:
 
         def add(value: Tensor, title: str) -> None:
             slot = names.printed(len(self._prints))
-            self._outputs[slot] = self.recorder.node(self._weights.twin(value))
+            self._outputs[slot] = self.recorder.node(self._weights.to_fake(value))
             self._prints.append((Print(slot, title, layout), place))
 
         # A checkpoint repeats its forward pass within the backward one, with gradients on.
-        if internals.backward_number() is None or not torch.is_grad_enabled():
+        if _torch.backward_number() is None or not torch.is_grad_enabled():
             add(tensor, title)
         if gradient and tensor.requires_grad:
             tensor.register_hook(lambda grad: add(grad, f"{title}_gradient"))
@@ -84,21 +84,22 @@ class Effects:
     ) -> list[Tensor]:
         """What `function` will return for `inputs` on each run."""
         source, name = self.recorder.origin().source, names.host_step(len(self.functions))
-        if internals.backward_number() is not None:
+        if _torch.backward_number() is not None:
             raise Error(
                 f"{title} cannot run in the backward pass.",
                 source,
                 "Move it out of the checkpoint.",
             )
         sent = {
-            f"{name}/in{i}": self.recorder.node(self._weights.twin(x)) for i, x in enumerate(inputs)
+            f"{name}/in{i}": self.recorder.node(self._weights.to_fake(x))
+            for i, x in enumerate(inputs)
         }
         received = {f"{name}/out{i}": kind for i, kind in enumerate(results)}
         step = HostStep(tuple(sent), tuple(received))
         self._outputs |= sent
         self.functions[name] = HostFunction(title, function, source, step, tuple(results))
         self._calls.append((self.functions[name], self._latest_node()))
-        with internals.real_tensors():
+        with _torch.real_tensors():
             return [self.recorder.placeholder(slot, kind) for slot, kind in received.items()]
 
     def try_on_zeros(
@@ -117,7 +118,7 @@ class Effects:
         results = [] if result is None else listed(result)
         if not all(isinstance(each, Tensor) for each in results):
             raise Error(f"{title} must return a tensor, a sequence of tensors, or None.", source)
-        with internals.real_tensors():
+        with _torch.real_tensors():
             return list(map(TensorType.of, results)), any(x.requires_grad for x in results)
 
     def outputs(self) -> dict[str, fx.Node]:
@@ -164,8 +165,8 @@ class _OnZeros(TorchFunctionMode):
             traced[id(real)] = fake
             return real
 
-        with internals.real_tensors():
-            args, kwargs = map_tensors(zeros, (args, kwargs or {}), internals.FakeTensor)
+        with _torch.real_tensors():
+            args, kwargs = map_tensors(zeros, (args, kwargs or {}), _torch.FakeTensor)
             result = function(*args, **kwargs)
         # A write in place must hand back the tensor that it was given.
         return traced.get(id(result), result)

@@ -10,9 +10,9 @@ from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from poptorch_like.compiler.capture import internals
-from poptorch_like.compiler.capture.recorder import Recorder
-from poptorch_like.compiler.describe import Describer
+from poptorch_like import _torch
+from poptorch_like.compiler.capture.tracer.recorder import Recorder
+from poptorch_like.compiler.digest import Describer
 from poptorch_like.options.errors import SourceLine
 
 
@@ -27,11 +27,11 @@ class NumberingRecorder(Recorder):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._start = internals.forward_number()
+        self._start = _torch.forward_number()
 
     def _add(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super()._add(*args, **kwargs)
-        node.meta["autograd"] = internals.forward_number() - self._start
+        node.meta["autograd"] = _torch.forward_number() - self._start
         return node
 
 
@@ -41,7 +41,7 @@ def hooks_made() -> int:
 
 
 def _has_hooks(weights: Iterable[Tensor]) -> bool:
-    with internals.real_tensors():
+    with _torch.real_tensors():
         return any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
 
 

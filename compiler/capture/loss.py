@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from poptorch_like.compiler.capture.recorder import Recorder, ancestors
+from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.log import warn

@@ -10,23 +10,17 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from poptorch_like import _torch
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import (
-    activations,
-    branches,
-    fingerprint,
-    internals,
-    nest,
-    overlap,
-)
+from poptorch_like.compiler.capture import activations, cond, fingerprint, overlap
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
-from poptorch_like.compiler.capture.frozen import Frozen, Snapshot
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
-from poptorch_like.compiler.capture.origins import Origins
-from poptorch_like.compiler.capture.recorder import Recorder
-from poptorch_like.compiler.capture.trace import Trace, clean_slate
-from poptorch_like.compiler.capture.weights import Outside, Weights
+from poptorch_like.compiler.capture.python import pytree
+from poptorch_like.compiler.capture.python.parameters import ExternalWeights, Weights
+from poptorch_like.compiler.capture.python.state import PythonGuards, PythonState
+from poptorch_like.compiler.capture.tracer.origins import Origins
+from poptorch_like.compiler.capture.tracer.recorder import Recorder, Trace, clean_slate
 from poptorch_like.compiler.executable import Print
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
@@ -35,7 +29,7 @@ from poptorch_like.options.settings import Settings
 
 
 @dataclass(frozen=True)
-class Subject:
+class TraceRequest:
     """What is to be traced."""
 
     root: nn.Module
@@ -57,9 +51,9 @@ class Capture:
     trace: Trace
     inputs: Sequence[TensorType]
     weights: Mapping[str, TensorType]
-    result: nest.Nest
-    outside: Outside
-    frozen: Frozen
+    result: pytree.TreeSpec
+    external: ExternalWeights
+    python_guards: PythonGuards
     missing: Sequence[MissingOp]
     """If there are any, the trace serves only to find the others."""
     activations: Sequence[str]
@@ -71,26 +65,26 @@ Lookup = Callable[[Callable[[], fingerprint.Fingerprint], Mapping[str, TensorTyp
 """Given a way to the fingerprint and the weights' types: is the executable already known?"""
 
 
-def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) -> Capture:
+def capture(request: TraceRequest, settings: Settings, lookup: Lookup | None = None) -> Capture:
     """Run the model once without data. The model and the globals are left as they were.
 
     If `lookup` knows the executable, the trace may lack its backward pass.
     """
-    paths = {id(module): path for path, module in subject.root.named_modules()}
+    paths = {id(module): path for path, module in request.root.named_modules()}
     origins = Origins(paths, settings)
     recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(origins)
     recorder.keeps_tensors = bool(settings.anchors)
     with clean_slate(), contextlib.ExitStack() as undo:
-        trained = (subject.weights[name] for name in subject.trained)
-        snapshot = Snapshot(subject.root, subject.attributes, trained)
-        inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(subject.inputs)]
-        weights = Weights(recorder, undo, subject.root, subject.weights, subject.attributes)
-        _refuse_shared_statistics(subject.root, settings)
+        trained = (request.weights[name] for name in request.trained)
+        snapshot = PythonState(request.root, request.attributes, trained)
+        inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(request.inputs)]
+        weights = Weights(recorder, undo, request.root, request.weights, request.attributes)
+        _refuse_shared_statistics(request.root, settings)
         calls = Calls(recorder, weights, settings)
         effects = Effects(recorder, weights)
         try:
             with _recording(calls), effects.collected():
-                structure, outputs, named = _run(subject, inputs, calls, effects, lookup)
+                structure, outputs, named = _run(request, inputs, calls, effects, lookup)
         except Exception as error:
             # The shapes that a missing op left behind were a guess, and may be the cause.
             if recorder.missing:
@@ -103,15 +97,15 @@ def capture(subject: Subject, settings: Settings, lookup: Lookup | None = None) 
                     "say. poptorch.CPU runs other Python on real values.",
                 ) from None
             raise
-        frozen = snapshot.frozen_by(recorder)
+        python_guards = snapshot.guards_for(recorder)
     trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
     return Capture(
         trace,
-        subject.inputs,
+        request.inputs,
         weights.kinds,
         structure,
-        weights.outside,
-        frozen,
+        weights.external,
+        python_guards,
         missing,
         named,
         effects.prints,
@@ -130,8 +124,12 @@ def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
 
 
 def _run(
-    subject: Subject, inputs: list[Tensor], calls: Calls, effects: Effects, lookup: Lookup | None
-) -> tuple[nest.Nest, dict[str, fx.Node], list[str]]:
+    request: TraceRequest,
+    inputs: list[Tensor],
+    calls: Calls,
+    effects: Effects,
+    lookup: Lookup | None,
+) -> tuple[pytree.TreeSpec, dict[str, fx.Node], list[str]]:
     """The structure of the result, the trace's outputs, and the names of the activations."""
     recorder, weights, settings = calls.recorder, calls.weights, calls.settings
     # These keep the caller's view of the inputs, whatever `t_()` or `resize_()` forward calls.
@@ -140,10 +138,10 @@ def _run(
     if settings.synthetic_data:
         # Nothing is fed, so other inputs are zero, which is a valid index.
         inputs = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
-    result = subject.call(inputs)
+    result = request.call(inputs)
     results: list[Tensor] = []
-    structure = nest.flatten(result, results)
-    results = [weights.twin(tensor) for tensor in results]
+    structure = pytree.flatten(result, results)
+    results = [weights.to_fake(tensor) for tensor in results]
     overlap.note_misplaced(recorder, results)
     outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
     loss = find_loss(recorder, calls.marks, result, results) if settings.training else None
@@ -151,20 +149,20 @@ def _run(
     activations.anchor(recorder, named, (each.long_name for each in settings.anchors), outputs)
     outline = None
     if lookup and loss and loss.edge and hooks == fingerprint.hooks_made():
-        outline = fingerprint.backward_outline(recorder, loss.edge, subject.weights.values())
+        outline = fingerprint.backward_outline(recorder, loss.edge, request.weights.values())
     if loss and outline is None:
-        outputs |= _gradients(recorder, loss, subject.trained, weights)
+        outputs |= _gradients(recorder, loss, request.trained, weights)
     outputs |= {names.working(name): node for name, node in weights.changed().items()}
     for i, fake in enumerate(given):
         if recorder.memory.version(fake):
             outputs[names.written_input(i)] = recorder.node(fake)
     if lookup and not recorder.missing:
         facts = (outputs | effects.outputs(), outline, loss and loss.node, effects.prints)
-        with internals.real_tensors():
+        with _torch.real_tensors():
             known = lookup(lambda: fingerprint.fingerprint(recorder.graph, facts), weights.kinds)
         outline = None if known else outline
     if loss and outline is not None:
-        outputs |= _gradients(recorder, loss, subject.trained, weights)
+        outputs |= _gradients(recorder, loss, request.trained, weights)
     return structure, outputs | effects.outputs(), list(named)
 
 
@@ -176,7 +174,7 @@ def _recording(calls: Calls) -> Iterator[None]:
         # The CPU's fused attention decomposes to wrong gradients.
         sdpa_kernel(SDPBackend.MATH),
         _without_fast_path(),
-        internals.unchecked_distributions(),
+        _torch.unchecked_distributions(),
         context.entered(calls),
         calls.recorder.fakes,
         calls.recorder,
@@ -209,10 +207,10 @@ def _gradients(
     seed = seed_for(loss)
     kind = loss.node.meta["type"]
     # These calls are ours: no casting policy or floating-point trap is meant for them.
-    with internals.no_function_modes():
+    with _torch.no_function_modes():
         scale = recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ()))
         seed = seed * scale.to(kind.dtype)
-        branches.guard_sources(loss.edge.node)
-    internals.run_backward(loss.edge, seed)
+        cond.guard_sources(loss.edge.node)
+    _torch.run_backward(loss.edge, seed)
     grads = {name: weights.gradient(name) for name in trained}
     return {names.gradient(k): recorder.node(grad) for k, grad in grads.items() if grad is not None}

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import nest
-from poptorch_like.compiler.capture.recorder import Recorder
+from poptorch_like.compiler.capture.python import pytree
+from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops import context
-from poptorch_like.ops.arguments import note_portability, require_tensors
+from poptorch_like.ops.poptorch.arguments import note_portability, require_tensors
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.enums import OutputMode, OverlapMode
 from poptorch_like.options.errors import SourceLine
@@ -52,7 +52,7 @@ def _overlapped(hint: str, value: Any, mode: OverlapMode | None) -> Any:
         return value
     _note_options(trace.settings)
     given: list[Tensor] = []
-    structure = nest.flatten(value, given)
+    structure = pytree.flatten(value, given)
     # An alias tells the uses of the hint's result from those of its argument.
     hinted = [_Hinted(hint, x, aten.alias.default(x), trace.source()) for x in given]
     _hinted.setdefault(trace, []).extend(hinted)

@@ -15,7 +15,7 @@ _CONVOLUTIONS = {"Conv": (1, -1), "ConvTranspose": (1, 0), "ConvWeightGrad": (-1
 
 def suggest_split(graphs: Iterable[Graph], modules: Container[str], count: int) -> list[str]:
     """The `modules` at which the stages after the first begin; fewer if there are too few."""
-    nodes = [node for graph in graphs for node in graph.nodes if node.origin.site]
+    nodes = [node for graph in graphs for node in graph.nodes if node.origin.assignment]
     forward = [node for node in nodes if not node.origin.backward]
     total, uses = Counter[object](), Counter(node.origin[:2] for node in forward)
     for node in nodes:

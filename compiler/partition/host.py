@@ -3,7 +3,7 @@
 import dataclasses
 
 from poptorch_like.compiler.executable import Executable, Role, Slot, Task
-from poptorch_like.compiler.partition.cutter import cut
+from poptorch_like.compiler.partition.splitter import split
 from poptorch_like.compiler.partition.stages import ACTIVATION
 from poptorch_like.ops.ir import Graph, Node, TensorType
 from poptorch_like.ops.ir.graph import NEXT
@@ -15,7 +15,7 @@ def around_host_steps(executable: Executable, name: str) -> Executable:
     graph = executable.programs[name]
     sent = {NEXT + k: i for i, step in enumerate(steps) for k in executable.host_steps[step].inputs}
     outputs = {port: sent.get(port, len(steps)) for port in graph.outputs}
-    parts = cut(graph, _first_needed(graph, outputs), outputs, ACTIVATION)
+    parts = split(graph, _first_needed(graph, outputs), outputs, ACTIVATION)
     programs = {f"{name}/{i}": part for i, part in parts.items()}
     order = [work for i in range(len(steps) + 1) for work in (f"{name}/{i}", *steps[i : i + 1])]
     order = [work for work in order if work in programs or work in steps]

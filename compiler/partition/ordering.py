@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from poptorch_like.compiler.executable import Place, Task
+from poptorch_like.compiler.executable import SlotRef, Task
 
 
 class Job(NamedTuple):
     """A task, with all that decides when it may run."""
 
     task: Task
-    reads: Sequence[Place]
-    writes: Sequence[Place]
+    reads: Sequence[SlotRef]
+    writes: Sequence[SlotRef]
     priority: tuple[int, ...]
     """Of the tasks that may come next, the lowest does."""
 
@@ -41,17 +41,17 @@ def concurrent_schedule(jobs: Sequence[Job]) -> list[Task]:
 
 
 def _hazards(jobs: Sequence[Job]) -> list[set[int]]:
-    written = {place for job in jobs for place in job.writes}
-    writer: dict[Place, int] = {}
-    readers: dict[Place, list[int]] = defaultdict(list)
+    written = {slot_ref for job in jobs for slot_ref in job.writes}
+    writer: dict[SlotRef, int] = {}
+    readers: dict[SlotRef, list[int]] = defaultdict(list)
     needs = []
     for i, job in enumerate(jobs):
-        earlier = {writer[place] for place in (*job.reads, *job.writes) if place in writer}
-        for place in written.intersection(job.reads):
-            readers[place].append(i)
-        for place in job.writes:
-            earlier.update(readers.pop(place, ()))
-            writer[place] = i
+        earlier = {writer[slot_ref] for slot_ref in (*job.reads, *job.writes) if slot_ref in writer}
+        for slot_ref in written.intersection(job.reads):
+            readers[slot_ref].append(i)
+        for slot_ref in job.writes:
+            earlier.update(readers.pop(slot_ref, ()))
+            writer[slot_ref] = i
         needs.append(earlier - {i})
     return needs
 

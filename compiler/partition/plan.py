@@ -6,8 +6,13 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.executable import HOST, HostStep, Place, Role, Slot, Task
-from poptorch_like.compiler.partition.lanes import TURN, Lanes, is_accumulator, of_lane
+from poptorch_like.compiler.executable import HOST, HostStep, Role, Slot, SlotRef, Task
+from poptorch_like.compiler.partition.device_groups import (
+    LOCAL_STEP,
+    DeviceGroups,
+    is_accumulator,
+    of_device_group,
+)
 from poptorch_like.compiler.partition.ordering import Job
 from poptorch_like.compiler.partition.stages import ACTIVATION, Part, Segment
 from poptorch_like.ops.ir import Graph, TensorType
@@ -21,15 +26,15 @@ def written_by(graph: Graph) -> list[str]:
     return [port.removeprefix(NEXT) for port in graph.outputs]
 
 
-def _token(lane: int, index: int) -> Place:
+def _token(device_group: int, index: int) -> SlotRef:
     """A place without memory, which only orders the tasks that claim to use it."""
-    return Place(f"token/{lane}", index)
+    return SlotRef(f"token/{device_group}", index)
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    lanes: Lanes
+    device_groups: DeviceGroups
     segments: Sequence[Segment]
     passes: Sequence[Part]
     """A micro-batch's programs."""
@@ -39,56 +44,62 @@ class Plan:
     """Those of `closing` that must all run once any has begun."""
     host_steps: Mapping[str, HostStep]
 
-    def jobs(self, micro_batches: Sequence[Mapping[str, Place]]) -> Iterator[Job]:
+    def jobs(self, micro_batches: Sequence[Mapping[str, SlotRef]]) -> Iterator[Job]:
         """The call's work, one task at a time, given the places of each micro-batch."""
-        settings, turns = self.settings, [0] * self.lanes.size
-        for piece, places in enumerate(micro_batches):
-            lane = self.lanes.of(piece % settings.replication_factor)
+        settings, turns = self.settings, [0] * self.device_groups.size
+        for piece, slot_refs in enumerate(micro_batches):
+            device_group = self.device_groups.of(piece % settings.replication_factor)
             step = piece // settings.micro_batches + 1
             # Without an update between them, device iterations flow through the stages together.
-            yield from self._micro_batch(places, step if self.closing else 0, lane, turns[lane])
-            turns[lane] += 1
+            yield from self._micro_batch(
+                slot_refs, step if self.closing else 0, device_group, turns[device_group]
+            )
+            turns[device_group] += 1
             if (piece + 1) % settings.micro_batches == 0:
                 yield from map(self._alone, self._closing(step))
 
     def slots(self, known: Mapping[str, Slot], jobs: Sequence[Job]) -> dict[str, Slot]:
         """`known` and the new slots, each on the device that first writes it, or else reads it."""
         slots = dict(known)
-        slots[names.FAULT] = slots[names.FAULT]._replace(rows=self.lanes.size)
+        slots[names.FAULT] = slots[names.FAULT]._replace(rows=self.device_groups.size)
         for part in (*self.passes, *self.closing):
             for port, value in () if isinstance(part, str) else part.graph.outputs.items():
                 slot = port.removeprefix(NEXT)
                 new = Slot(Role.SCRATCH, TensorType.of(value), self._rings.get(slot, 1))
-                for lane in range(self.lanes.size if self._is_lanes_own(slot) else 1):
-                    slots.setdefault(of_lane(slot, lane), new)
+                for device_group in range(
+                    self.device_groups.size if self._is_lanes_own(slot) else 1
+                ):
+                    slots.setdefault(of_device_group(slot, device_group), new)
         homes = {p.slot: job.task.device for job in reversed(jobs) for p in job.reads}
         homes |= {p.slot: job.task.device for job in reversed(jobs) for p in job.writes}
         homes |= dict.fromkeys(self._kept_on_host(slots), HOST)
         return {name: slot._replace(device=homes.get(name, 0)) for name, slot in slots.items()}
 
     def _micro_batch(
-        self, shared: Mapping[str, Place], step: int, lane: int, turn: int
+        self, shared: Mapping[str, SlotRef], step: int, device_group: int, turn: int
     ) -> Iterator[Job]:
-        per_step = self.settings.gradient_accumulation * self.lanes.members(lane)
-        places = dict(shared)
-        places[names.FAULT] = Place(names.FAULT, lane)
-        places[TURN] = Place(names.POSITION, turn % per_step)
+        per_step = self.settings.gradient_accumulation * self.device_groups.members(device_group)
+        slot_refs = dict(shared)
+        slot_refs[names.FAULT] = SlotRef(names.FAULT, device_group)
+        slot_refs[LOCAL_STEP] = SlotRef(names.POSITION, turn % per_step)
         for index, part in enumerate(self.passes):
             for slot in filter(self._is_lanes_own, written_by(part.graph)):
-                places[slot] = Place(of_lane(slot, lane), turn % self._rings.get(slot, 1))
+                slot_refs[slot] = SlotRef(
+                    of_device_group(slot, device_group), turn % self._rings.get(slot, 1)
+                )
             # One forward, one backward: a stage takes a new micro-batch every other tick.
-            job = self._job(part, lane, places, 0, (step, 0, 2 * turn + index, index))
-            yield self._in_turn(job, index, lane, turn)
+            job = self._job(part, device_group, slot_refs, 0, (step, 0, 2 * turn + index, index))
+            yield self._in_turn(job, index, device_group, turn)
 
-    def _in_turn(self, job: Job, index: int, lane: int, turn: int) -> Job:
+    def _in_turn(self, job: Job, index: int, device_group: int, turn: int) -> Job:
         """Unless it is pipelined, a task waits for the group before its own, by a token of each."""
         if self.settings.parallel.strategy.mode == Mode.PIPELINED:
             return job
         groups = self._groups
         previous = (groups[index] - 1) % (groups[-1] + 1)  # The first follows the last.
         before = (i for i, group in enumerate(groups) if group == previous != groups[index])
-        waits = [_token(lane, i) for i in before]
-        writes = [*job.writes, _token(lane, index)]
+        waits = [_token(device_group, i) for i in before]
+        writes = [*job.writes, _token(device_group, index)]
         return Job(job.task, [*job.reads, *waits], writes, (*job.priority[:2], turn, index))
 
     def _alone(self, job: Job) -> Job:
@@ -99,12 +110,15 @@ class Plan:
         return job._replace(writes=[*job.writes, *tokens])
 
     def _closing(self, step: int) -> Iterator[Job]:
-        faults = {of_lane(names.FAULT, n): Place(names.FAULT, n) for n in range(self.lanes.size)}
+        faults = {
+            of_device_group(names.FAULT, n): SlotRef(names.FAULT, n)
+            for n in range(self.device_groups.size)
+        }
         for index, part in enumerate(self.closing):
             name = part if isinstance(part, str) else part.name
             commit = step if name in self.commits else 0
             if isinstance(part, str):
-                reads, writes = ([*map(Place, side)] for side in self.host_steps[name])
+                reads, writes = ([*map(SlotRef, side)] for side in self.host_steps[name])
                 task = Task(name, self._device(0, 0), {}, commit=commit)
                 yield Job(task, reads, writes, (step, 1, index))
             else:
@@ -113,19 +127,19 @@ class Plan:
     def _job(
         self,
         part: Part,
-        lane: int,
-        places: Mapping[str, Place],
+        device_group: int,
+        slot_refs: Mapping[str, SlotRef],
         commit: int,
         priority: tuple[int, ...],
     ) -> Job:
         ports = [*part.graph.inputs, *written_by(part.graph)]
-        found = [places.get(port) or Place(port) for port in ports]
+        found = [slot_refs.get(port) or SlotRef(port) for port in ports]
         moved = {port: at for port, at in zip(ports, found, strict=True) if at != (port, 0)}
-        task = Task(part.name, self._device(lane, part.segment), moved, commit=commit)
+        task = Task(part.name, self._device(device_group, part.segment), moved, commit=commit)
         return Job(task, found[: len(part.graph.inputs)], found[len(part.graph.inputs) :], priority)
 
-    def _device(self, lane: int, segment: int) -> int:
-        return self.lanes.device(lane, self.segments[segment].sites[0].ipu)
+    def _device(self, device_group: int, segment: int) -> int:
+        return self.device_groups.device(device_group, self.segments[segment].assignments[0].ipu)
 
     def _is_lanes_own(self, slot: str) -> bool:
         return is_accumulator(slot) or slot in self._spans
@@ -135,7 +149,7 @@ class Plan:
         """Numbers the programs so that those of a parallel phase are equal."""
         if self.settings.parallel.strategy.mode != Mode.PARALLEL_PHASES:
             return list(range(len(self.passes)))
-        phases = [self.segments[part.segment].sites[0].phase for part in self.passes]
+        phases = [self.segments[part.segment].assignments[0].phase for part in self.passes]
         groups = [0]
         for before, phase in itertools.pairwise(phases):
             groups.append(groups[-1] + (phase != before))
@@ -173,4 +187,8 @@ class Plan:
                 and span[0].name.endswith("forward")
             ):
                 moved.append(slot)
-        yield from (of_lane(slot, lane) for slot in moved for lane in range(self.lanes.size))
+        yield from (
+            of_device_group(slot, device_group)
+            for slot in moved
+            for device_group in range(self.device_groups.size)
+        )

@@ -48,4 +48,4 @@ def recompute(graph: Graph) -> Graph:
 
 
 def _stage(node: Node) -> int | None:
-    return node.origin.site.stage if node.origin.site else None
+    return node.origin.assignment.stage if node.origin.assignment else None

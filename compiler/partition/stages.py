@@ -5,8 +5,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.partition.cutter import cut
-from poptorch_like.ops.ir import Graph, Node, Site, Value
+from poptorch_like.compiler.partition.splitter import split
+from poptorch_like.ops.ir import Graph, Node, StageAssignment, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
@@ -21,7 +21,7 @@ class Segment(NamedTuple):
     """A stretch of the forward pass that runs as one program, and its backward pass as another."""
 
     name: str
-    sites: tuple[Site, ...]
+    assignments: tuple[StageAssignment, ...]
 
 
 class Part(NamedTuple):
@@ -32,43 +32,57 @@ class Part(NamedTuple):
     segment: int
 
 
-def sites_of(graph: Graph) -> list[Site]:
+def assignments_of(graph: Graph) -> list[StageAssignment]:
     """In running order, without those whose results are not used."""
-    return sorted({node.origin.site for node in graph.nodes if node.origin.site}) or [Site()]
+    return sorted({node.origin.assignment for node in graph.nodes if node.origin.assignment}) or [
+        StageAssignment()
+    ]
 
 
-def segments_of(sites: Sequence[Site], settings: Settings, devices: int) -> list[Segment]:
+def segments_of(
+    assignments: Sequence[StageAssignment], settings: Settings, devices: int
+) -> list[Segment]:
     """Neighbours on one device merge, unless they are phased."""
 
-    def key(site: Site) -> object:
+    def key(assignment: StageAssignment) -> object:
         phased = settings.parallel.strategy.is_phased
-        return (site.stage, site.ipu) if phased else site.ipu % devices
+        return (assignment.stage, assignment.ipu) if phased else assignment.ipu % devices
 
     segments: list[Segment] = []
-    for _, run in itertools.groupby(sites, key):
+    for _, run in itertools.groupby(assignments, key):
         members = tuple(run)
-        name = "stage" + "+".join(map(str, dict.fromkeys(site.stage for site in members)))
+        name = "stage" + "+".join(
+            map(str, dict.fromkeys(assignment.stage for assignment in members))
+        )
         returns = sum(segment.name.partition(".")[0] == name for segment in segments)
         segments.append(Segment(f"{name}.{returns}" if returns else name, members))
     return segments
 
 
-def check_pipeline(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
+def check_pipeline(
+    graph: Graph, assignments: Sequence[StageAssignment], settings: Settings
+) -> None:
     """Data must flow from lower stages to higher ones. PopTorch also has rules on sizes."""
-    if settings.parallel.strategy.mode != Mode.PIPELINED or len(sites) == 1:
+    if settings.parallel.strategy.mode != Mode.PIPELINED or len(assignments) == 1:
         return
     for node in (node for node in graph.nodes if not node.origin.backward):
-        sources = (value.node.origin.site for value in node.inputs if value.node)
+        sources = (value.node.origin.assignment for value in node.inputs if value.node)
         for source in sources:
-            if source and (site := node.origin.site) and site.stage < source.stage:
+            if (
+                source
+                and (assignment := node.origin.assignment)
+                and assignment.stage < source.stage
+            ):
                 raise Error(
-                    f"Block {site.block!r} in stage {site.stage} uses a result of block "
+                    f"Block {assignment.block!r} in stage {assignment.stage} uses a result of block "
                     f"{source.block!r} in stage {source.stage}, but a pipeline only runs forward.",
                     node.origin.source,
                     "To return to an IPU, open a new block there and use "
                     "PipelinedExecution(AutoStage.AutoIncrement).",
                 )
-    count = 1 + sum(a != b for a, b in itertools.pairwise([0, *(site.ipu for site in sites)]))
+    count = 1 + sum(
+        a != b for a, b in itertools.pairwise([0, *(assignment.ipu for assignment in assignments)])
+    )
     option, given, least = (
         ("gradientAccumulation", settings.gradient_accumulation, 2 * count - 1)
         if settings.training
@@ -81,7 +95,7 @@ def check_pipeline(graph: Graph, sites: Sequence[Site], settings: Settings) -> N
         )
 
 
-def cut_by_stage(
+def split_by_stage(
     graph: Graph, segments: Sequence[Segment], inputs: Container[str], training: bool
 ) -> list[Part]:
     """Every segment's forward pass, then the backward passes; the last segment's two are one.
@@ -89,12 +103,14 @@ def cut_by_stage(
     `inputs` names the slots that hold the batch.
     """
     last = len(segments) - 1
-    number = {site: i for i, segment in enumerate(segments) for site in segment.sites}
+    number = {
+        assignment: i for i, segment in enumerate(segments) for assignment in segment.assignments
+    }
 
     def wish(node: Node | None) -> int | None:
-        if node is None or node.origin.site is None:
+        if node is None or node.origin.assignment is None:
             return None
-        segment = number[node.origin.site]
+        segment = number[node.origin.assignment]
         return 2 * last - segment if training and node.origin.backward else segment
 
     repeated = _cheap_to_repeat(graph, inputs)
@@ -113,7 +129,7 @@ def cut_by_stage(
     nodes = _with_unclaimed(graph, nodes, outputs, repeated)
 
     parts = []
-    for index, program in cut(graph, nodes, outputs, ACTIVATION).items():
+    for index, program in split(graph, nodes, outputs, ACTIVATION).items():
         segment = min(index, 2 * last - index)
         kind = "backward" if index > last else "both" if training and index == last else "forward"
         parts.append(Part(f"{segments[segment].name}/{kind}", program, segment))

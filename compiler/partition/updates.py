@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from poptorch_like.compiler.partition.cutter import cut
+from poptorch_like.compiler.partition.splitter import split
 from poptorch_like.compiler.partition.stages import Part, Segment
 from poptorch_like.ops.ir import Graph, Node, Value
 
@@ -19,7 +19,7 @@ class _Turn(NamedTuple):
         return self.round % 2 == 1
 
 
-def cut_update(
+def split_update(
     graph: Graph, name: str, owners: Mapping[str, int], segments: Sequence[Segment]
 ) -> list[Part]:
     """Parts that only measure come first. `owners` has the segment that fills each slot."""
@@ -44,7 +44,7 @@ def cut_update(
     outputs = {port: written_in(value) for port, value in graph.outputs.items()}
     order = sorted({*pinned.values(), *outputs.values()})
     index = {turn: i for i, turn in enumerate(order)}
-    programs = cut(
+    programs = split(
         graph,
         {node: index[turn] for node, turn in pinned.items()},
         {port: index[turn] for port, turn in outputs.items()},

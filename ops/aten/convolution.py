@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from poptorch_like.ops.aten.matmul import require_one_dtype
 from poptorch_like.ops.ir import Shape, Value
+from poptorch_like.ops.ir.windows import Windows, per_axis
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
-from poptorch_like.ops.windows import Windows, per_axis
 
 
 @dataclass(frozen=True)

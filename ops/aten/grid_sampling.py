@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.pullback import pullback
+from poptorch_like.ops.aten.pullback import pullback
 from poptorch_like.ops.registry import aten, compute_type, decomposes
 
 LINEAR, NEAREST, CUBIC = range(3)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from poptorch_like.ops.aten.taps import Taps
 from poptorch_like.ops.ir import Operand, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
-from poptorch_like.ops.taps import Taps
 
 Source = Callable[[Tensor, int], Tensor]
 

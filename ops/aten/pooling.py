@@ -8,8 +8,8 @@ import torch
 
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.ir.builder import neutral
+from poptorch_like.ops.ir.windows import Windows, channels_first, channels_last, per_axis
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
-from poptorch_like.ops.windows import Windows, channels_first, channels_last, per_axis
 
 _NOWHERE = 2**31 - 1
 

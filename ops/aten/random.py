@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops import generator
+from poptorch_like.ops.aten import rng
 from poptorch_like.ops.aten.cumulative import running_sum
 from poptorch_like.ops.aten.indexing import gather_elements
 from poptorch_like.ops.ir import Operand, Shape, TensorType, Value
@@ -17,10 +17,10 @@ _GAMMA_TRIES = 8
 
 def _unit(g: Lowering, shape: Shape, dtype: torch.dtype) -> Value:
     """Fresh values in [0, 1), in the dtype that torch computes `dtype` in."""
-    drawn = generator.uniform(g, shape, g.next_draw())
+    drawn = rng.uniform(g, shape, g.next_rng_stream())
     if dtype != torch.float64:
         return drawn
-    finer = generator.uniform(g, shape, g.next_draw())
+    finer = rng.uniform(g, shape, g.next_rng_stream())
     return g.cast(drawn, dtype) + g.cast(finer, dtype) * 2.0**-24
 
 
@@ -33,7 +33,7 @@ def _exponential(g: Lowering, shape: Shape, dtype: torch.dtype) -> Value:
 
 def _words(g: Lowering, shape: Shape) -> Value:
     """Fresh int64 values, uniform over all 64 bits."""
-    high, low = (g.cast(generator.bits(g, shape, g.next_draw()), torch.int64) for _ in range(2))
+    high, low = (g.cast(rng.bits(g, shape, g.next_rng_stream()), torch.int64) for _ in range(2))
     # The low bits of each are the poorer ones, so its high bits are folded into them.
     return (high ^ (high / 2**16)) * 2**32 + (low ^ (low / 2**16))
 

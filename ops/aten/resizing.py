@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like.ops.aten.taps import Taps, apply_to_last_axes
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, lowers
-from poptorch_like.ops.taps import Taps, apply_to_last_axes
 
 _SMALL_IMAGE = 128  # In height plus width.
 

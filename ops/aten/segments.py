@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from poptorch_like.ops.pullback import pullback
+from poptorch_like.ops.aten.pullback import pullback
 from poptorch_like.ops.registry import aten, compute_type, decomposes
 
 _REDUCTIONS = {

@@ -1,6 +1,24 @@
 """ONNX graphs with static shapes, and the builder that makes them."""
 
 from poptorch_like.ops.ir.builder import Builder, Operand
-from poptorch_like.ops.ir.graph import Graph, Node, Origin, Shape, Site, TensorType, Value
+from poptorch_like.ops.ir.graph import (
+    Graph,
+    Node,
+    Origin,
+    Shape,
+    StageAssignment,
+    TensorType,
+    Value,
+)
 
-__all__ = ["Builder", "Graph", "Node", "Operand", "Origin", "Shape", "Site", "TensorType", "Value"]
+__all__ = [
+    "Builder",
+    "Graph",
+    "Node",
+    "Operand",
+    "Origin",
+    "Shape",
+    "StageAssignment",
+    "TensorType",
+    "Value",
+]

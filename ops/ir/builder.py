@@ -56,7 +56,7 @@ class Builder:
         """Add any node, given the types of its results. Attributes must be hashable."""
         results = tuple(results)
         # Merging would undo a recomputation, or make one IPU wait for another.
-        ipu = self.origin.site.ipu if self.origin.site else 0
+        ipu = self.origin.assignment.ipu if self.origin.assignment else 0
         key = (op, self.origin.recomputed, ipu, *inputs, results, *attrs.items())
         fresh = Node(op, inputs, attrs, self.origin)
         node = self._nodes.setdefault(key, fresh)
@@ -186,7 +186,7 @@ class Builder:
     ) -> Value:
         # Compute before expanding: it is less work, and it uncovers constants.
         bare = [x.node.inputs[0] if x.node and x.node.op == "Expand" else x for x in values]
-        value = self._shortcut(op, bare, dtype)
+        value = self._folded(op, bare, dtype)
         if value is None:
             least = shape if bare == values else broadcast(*(x.shape for x in bare))
             value = self._pointwise(op, bare, TensorType(dtype, least), attrs)
@@ -197,7 +197,7 @@ class Builder:
     ) -> Value:
         return self.emit(op, values, (kind,), **attrs)[0]
 
-    def _shortcut(self, op: str, values: list[Value], dtype: torch.dtype) -> Value | None:
+    def _folded(self, op: str, values: list[Value], dtype: torch.dtype) -> Value | None:
         first, last = values[0], values[-1]
         if op == "Cast":
             if first.dtype == dtype:

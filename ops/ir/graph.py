@@ -53,10 +53,10 @@ class TensorType(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-class Site(NamedTuple):
+class StageAssignment(NamedTuple):
     """One stay of the forward pass in a block, and where the strategy puts that block."""
 
-    visit: int = 0
+    block_index: int = 0
     """Counts the blocks opened so far. 0 is before the first."""
     block: str = ""
     stage: int = 0
@@ -70,7 +70,7 @@ class Origin(NamedTuple):
     source: SourceLine | None = None
     module: str = ""
     backward: bool = False
-    site: Site | None = None
+    assignment: StageAssignment | None = None
     """None for the compiler's own nodes, which may run in any stage."""
     recomputed: bool = False
     """The node repeats a forward one to save memory, so the two must never merge."""

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.compiler.capture.internals import BatchNorm
-from poptorch_like.ops.casting import policy_region
+from poptorch_like._torch import BatchNorm
+from poptorch_like.ops.autocast.casting import policy_region
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import master_for, unrounded
 from poptorch_like.options.policy import Casting

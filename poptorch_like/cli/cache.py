@@ -5,8 +5,8 @@ import datetime
 import os
 from typing import Any
 
-from poptorch_like.executor.summary import size
 from poptorch_like.options.errors import Error
+from poptorch_like.reports.summary import size
 from poptorch_like.runtime.cache import Cache, size_limit
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like._version import __version__
-from poptorch_like.compiler.kernels.c import toolchain
-from poptorch_like.executor import trainingModel
+from poptorch_like.compiler.backends.cpu.c import toolchain
+from poptorch_like.executor.executor import trainingModel
 from poptorch_like.options import Options
-from poptorch_like.runtime import cuda
+from poptorch_like.runtime.devices import cuda
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu")
 _STEPS = 3

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from poptorch_like.compiler.executable import Role
-from poptorch_like.executor.saving import FORMAT, SavedFile
-from poptorch_like.executor.summary import size
+from poptorch_like.files.saving import FORMAT, SavedFile
+from poptorch_like.reports.summary import size
 
 _STATE = (Role.WEIGHT, Role.MOMENT, Role.HYPER, Role.PRIVATE)
 
@@ -39,7 +39,15 @@ def _lines(saved: SavedFile) -> Iterator[str]:
     runs = Counter(task.program for task in executable.schedule)
     for name, graph in executable.programs.items():
         yield f"  {name}: {len(graph.nodes)} ops, run {runs[name]} times in a call"
-    sites = {node.origin.site for graph in executable.programs.values() for node in graph.nodes}
-    stages = sorted({(site.stage, site.block, site.ipu) for site in sites if site and site.visit})
+    assignments = {
+        node.origin.assignment for graph in executable.programs.values() for node in graph.nodes
+    }
+    stages = sorted(
+        {
+            (assignment.stage, assignment.block, assignment.ipu)
+            for assignment in assignments
+            if assignment and assignment.block_index
+        }
+    )
     yield "Stages:" if stages else "Stages: one"
     yield from (f"  {stage}: block {block!r} on IPU {ipu}" for stage, block, ipu in stages)

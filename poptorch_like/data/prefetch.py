@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from poptorch_like.compiler.capture.quiet import fetching
+from poptorch_like.compiler.capture.tracer.rng_lock import fetching
 
 
 class End(NamedTuple):

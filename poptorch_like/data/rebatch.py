@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch_like.compiler.capture import nest
+from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.options.errors import Error
 
 
@@ -41,7 +41,7 @@ class Rebatched:
         count, form = 0, None
         for batch in batches:
             tensors: list[Tensor] = []
-            structure, rows = nest.flatten(batch, tensors), _rows(tensors)
+            structure, rows = pytree.flatten(batch, tensors), _rows(tensors)
             self._source_rows = self._source_rows or rows
             if rows == size and not count:
                 yield batch
@@ -70,7 +70,7 @@ def has_short_batch(source: Any) -> bool:
 
 def _copied(batch: Any) -> Any:
     tensors: list[Tensor] = []
-    structure = nest.flatten(list(batch) if type(batch) is tuple else batch, tensors)
+    structure = pytree.flatten(list(batch) if type(batch) is tuple else batch, tensors)
     return structure.build(tensor.clone() for tensor in tensors)
 
 
@@ -85,7 +85,7 @@ def _rows(tensors: list[Tensor]) -> int:
     return len(tensors[0])
 
 
-def _has_constants(structure: nest.Nest) -> bool:
+def _has_constants(structure: pytree.TreeSpec) -> bool:
     is_constant = structure.form == "constant" and structure.kind is not type(None)
     return is_constant or any(map(_has_constants, structure.children))
 

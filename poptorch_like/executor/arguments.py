@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from poptorch_like.compiler.capture.internals import FakeTensor
-from poptorch_like.compiler.capture.nest import TENSOR, Nest, flatten
-from poptorch_like.ops.arguments import misuse
+from poptorch_like._torch import FakeTensor
+from poptorch_like.compiler.capture.python.pytree import TENSOR, TreeSpec, flatten
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.poptorch.arguments import misuse
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 
@@ -21,12 +21,12 @@ class CallShape(NamedTuple):
     """All about a call's arguments but their tensors' values. Equal ones share an executable."""
 
     names: tuple[str, ...]
-    nests: tuple[Nest, ...]
+    specs: tuple[TreeSpec, ...]
     tensors: tuple[tuple[torch.dtype, torch.Size], ...]
 
     def paths(self) -> list[str]:
-        named = zip(self.names, self.nests, strict=True)
-        return [path for name, nest in named for path in nest.paths(name)]
+        named = zip(self.names, self.specs, strict=True)
+        return [path for name, spec in named for path in spec.paths(name)]
 
 
 class Binder:
@@ -54,15 +54,15 @@ class Binder:
             names = tuple(name for name in self._signature.parameters if name in given)
             args = [given[name] for name in names]
         tensors: list[Tensor] = []
-        nests = tuple([flatten(value, tensors) for value in args])
+        specs = tuple([flatten(value, tensors) for value in args])
         for tensor in tensors:
             _require_data(tensor)
-        return CallShape(names, nests, tuple([(t.dtype, t.shape) for t in tensors])), tensors
+        return CallShape(names, specs, tuple([(t.dtype, t.shape) for t in tensors])), tensors
 
     def rebuild(self, shape: CallShape, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
         remaining = iter(tensors)
         values = {
-            n: nest.build(remaining) for n, nest in zip(shape.names, shape.nests, strict=True)
+            n: spec.build(remaining) for n, spec in zip(shape.names, shape.specs, strict=True)
         }
         return inspect.BoundArguments(self._signature, values)
 
@@ -115,7 +115,7 @@ def divides(shape: CallShape, pieces: int) -> bool:
 def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
     """The types of one micro-batch's tensors."""
     groups = len(set(settings.parallel.input_groups(settings.replication_factor)))
-    pieces, kinds = settings.pieces // settings.replication_factor * groups, []
+    pieces, kinds = settings.micro_batches_per_call // settings.replication_factor * groups, []
     replicas = "replicationFactor" if groups == settings.replication_factor else "input groups"
     for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):
         if dtype.is_complex:
@@ -161,8 +161,8 @@ def differences(old: CallShape, new: CallShape) -> Iterator[str]:
     """How a call differs from one that was compiled."""
     if old.names != new.names:
         yield from _key_differences("the call", old.names, new.names)
-    elif old.nests != new.nests:
-        for name, before, after in zip(old.names, old.nests, new.nests, strict=True):
+    elif old.specs != new.specs:
+        for name, before, after in zip(old.names, old.specs, new.specs, strict=True):
             yield from _nest_differences(name, before, after)
     else:
         for path, was, now in zip(old.paths(), old.tensors, new.tensors, strict=True):
@@ -182,13 +182,13 @@ def _key_differences(path: str, old: Sequence[Any], new: Sequence[Any]) -> Itera
         yield f"Unexpected arguments in {path}: {unexpected}"
 
 
-def _nest_differences(path: str, old: Nest, new: Nest) -> Iterator[str]:
+def _nest_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
     if old == new or old is new is TENSOR:
         return
     if (old.form, old.kind) != (new.form, new.kind):
         yield f"Type mismatch for {path}: expected {old.kind} but got {new.kind}"
-    elif old.form == "constant" and old.aside and new.aside:
-        yield f"Value mismatch for {path}: expected {old.aside.value!r} but got {new.aside.value!r}"
+    elif old.form == "constant" and old.context and new.context:
+        yield f"Value mismatch for {path}: expected {old.context.value!r} but got {new.context.value!r}"
     elif old.form == "custom" and old.keys != new.keys:
         was, now = dict(old.keys), dict(new.keys)
         for key in was | now:

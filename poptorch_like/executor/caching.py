@@ -6,20 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from poptorch_like.compiler import records, schema
+from poptorch_like.compiler import records
+from poptorch_like.compiler.backends.cpu.c import toolchain
+from poptorch_like.compiler.backends.optimize import optimize_executable, wants_kernels
 from poptorch_like.compiler.capture.fingerprint import Fingerprint
-from poptorch_like.compiler.executable import Executable, Tuned
-from poptorch_like.compiler.kernels.c import toolchain
-from poptorch_like.compiler.key import c_compiler, cache_key
-from poptorch_like.compiler.tune import tune_executable, wants_kernels
-from poptorch_like.compiler.update import OptimizerPlan
+from poptorch_like.compiler.executable import Executable, OptimizedProgram
+from poptorch_like.compiler.formats import schema
+from poptorch_like.compiler.formats.key import c_compiler, cache_key
+from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import SourceLine
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import archive
 from poptorch_like.runtime.cache import Cache, Entry
-from poptorch_like.runtime.devices import Device
+from poptorch_like.runtime.devices.device import Device
 
 _KERNELS = "kernels/"
 
@@ -27,7 +28,7 @@ _KERNELS = "kernels/"
 class Compiled(NamedTuple):
     portable: Executable
     placed: Executable
-    programs: dict[str, Tuned]
+    programs: dict[str, OptimizedProgram]
 
 
 class CachedCompilation:
@@ -73,7 +74,9 @@ class CachedCompilation:
                     return compiled
         portable, placed, programs = self._found
         training, device = self._settings.training, self._devices[0]
-        programs = programs or tune_executable(placed, training, device.provider, device.threads)
+        programs = programs or optimize_executable(
+            placed, training, device.provider, device.threads
+        )
         return Compiled(portable, placed, programs)
 
     def _give_up(self, error: Exception) -> None:
@@ -129,12 +132,12 @@ class CachedCompilation:
             portable = placed = schema.restore(entry.manifest["portable"], entry.members, relocated)
             if "placed" in entry.manifest:
                 placed = schema.restore(entry.manifest["placed"], entry.members, relocated)
-            return Compiled(portable, placed, self._tuned(entry))
+            return Compiled(portable, placed, self._optimized(entry))
         except (records.FormatError, LookupError, TypeError, ValueError, OSError) as error:
             logger.info("Rebuilding a cache entry that cannot be read: %r", error)
             return None
 
-    def _tuned(self, entry: Entry) -> dict[str, Tuned]:
+    def _optimized(self, entry: Entry) -> dict[str, OptimizedProgram]:
         """Empty if the programs have to be tuned again."""
         if not entry.private and any(name.startswith(_KERNELS) for name in entry.members):
             self.outcome = "hit, but tuned again, since other users can write to the cache"
@@ -143,7 +146,9 @@ class CachedCompilation:
         for name, record in entry.manifest["tuned"].items():
             model, library = entry.members[record.pop("model")], record.pop("library", None)
             path = library and _installed(entry.members[library])
-            programs[name] = Tuned(model, library=path, **schema.decode_fields(Tuned, record))
+            programs[name] = OptimizedProgram(
+                model, library=path, **schema.decode_fields(OptimizedProgram, record)
+            )
         self.outcome = "hit"
         return programs
 

@@ -12,77 +12,82 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm
 
-from poptorch_like.compiler.capture.model import Capture, Subject, capture
+from poptorch_like.compiler.backends.optimize import optimize_executable
+from poptorch_like.compiler.capture.model import Capture, TraceRequest, capture
 from poptorch_like.compiler.executable import Executable
 from poptorch_like.compiler.garbage import quick_collections
-from poptorch_like.compiler.placement import place
-from poptorch_like.compiler.step import build_executable
-from poptorch_like.compiler.tune import tune_executable
-from poptorch_like.executor import arguments, exchange, hooks
+from poptorch_like.compiler.lower.step import build_executable
+from poptorch_like.compiler.partition.placement import place
+from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.caching import CachedCompilation, Compiled
-from poptorch_like.executor.state import LiveState, Survey
-from poptorch_like.executor.variant import Variant
-from poptorch_like.executor.watch import ItemWatch, MemoryWatch
+from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.guards import ItemGuard, MemoryGuard
+from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.files import export
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import UnsupportedOpError
 from poptorch_like.options.settings import Settings
-from poptorch_like.runtime import behind
-from poptorch_like.runtime.devices import Device, choose_devices
+from poptorch_like.runtime.devices.device import Device, choose_devices
+from poptorch_like.runtime.state import lazy_sync
 
 
 @quick_collections()
-def compile_variant(
+def compile_entry(
     state: LiveState,
-    survey: Survey,
+    snapshot: StateSnapshot,
     binder: arguments.Binder,
     shape: arguments.CallShape,
     settings: Settings,
     options: Options,
-) -> Variant:
+) -> CompiledEntry:
     start = time.perf_counter()
     inputs = arguments.micro_batch(shape, settings)
     devices = target_devices(settings, options.connection_type == ConnectionType.Never)
     root = state.model.root
-    behind.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
+    lazy_sync.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
 
     def call(tensors: list[Tensor]) -> Any:
         bound = binder.rebuild(shape, tensors)
         return root(*bound.args, **bound.kwargs)
 
-    trained = [name for _, members in survey.plan.groups for name in members]
-    subject = Subject(root, call, inputs, survey.weights, trained, state.model.attributes())
-    cached = CachedCompilation(inputs, survey.plan, settings, devices)
+    trained = [name for _, members in snapshot.plan.groups for name in members]
+    request = TraceRequest(root, call, inputs, snapshot.weights, trained, state.model.attributes())
+    cached = CachedCompilation(inputs, snapshot.plan, settings, devices)
     with _progress(options.show_compilation_progress_bar) as begin:
         with hooks.around_trace():
-            captured = capture(subject, settings, cached.lookup if settings.cache_dir else None)
+            captured = capture(request, settings, cached.lookup if settings.cache_dir else None)
 
         def build() -> Compiled:
             begin("lowering")
-            portable = _lowered(captured, survey, settings)
+            portable = _lowered(captured, snapshot, settings)
             begin("tuning")
-            return fitted(portable, settings, devices)
+            return place_and_optimize(portable, settings, devices)
 
         compiled = cached.get(build)
     if proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
-        exchange.export_model(Path(proto), compiled.portable, settings, devices[0].provider)
-    seconds, outside = time.perf_counter() - start, captured.outside
-    watches: list[ItemWatch | MemoryWatch] = []
-    if outside.modes or outside.weights:
-        watches += ItemWatch(outside.registries()), MemoryWatch(outside.weights.values(), [])
+        export.export_model(Path(proto), compiled.portable, settings, devices[0].provider)
+    seconds, external = time.perf_counter() - start, captured.external
+    guards: list[ItemGuard | MemoryGuard] = []
+    if external.modes or external.weights:
+        guards += ItemGuard(external.registries()), MemoryGuard(external.weights.values(), [])
     provenance = f"Cache: {cached.outcome}"
-    variant = Variant(
-        shape, *compiled, captured.result, devices, seconds, outside, watches, provenance
+    entry = CompiledEntry(
+        shape, *compiled, captured.result, devices, seconds, external, guards, provenance
     )
-    variant.host_functions, variant.frozen = captured.host_functions, captured.frozen
-    return variant
+    entry.host_functions, entry.python_guards = captured.host_functions, captured.python_guards
+    return entry
 
 
 @quick_collections()
-def fitted(portable: Executable, settings: Settings, devices: Sequence[Device]) -> Compiled:
+def place_and_optimize(
+    portable: Executable, settings: Settings, devices: Sequence[Device]
+) -> Compiled:
     """The executable, placed on these devices and tuned for them."""
     placed = place(portable, settings, len(devices))
-    programs = tune_executable(placed, settings.training, devices[0].provider, devices[0].threads)
+    programs = optimize_executable(
+        placed, settings.training, devices[0].provider, devices[0].threads
+    )
     return Compiled(portable, placed, programs)
 
 
@@ -97,11 +102,11 @@ def target_devices(settings: Settings, offline: bool) -> list[Device]:
     ]
 
 
-def _lowered(captured: Capture, survey: Survey, settings: Settings) -> Executable:
+def _lowered(captured: Capture, snapshot: StateSnapshot, settings: Settings) -> Executable:
     """The executable, or one error with the ops that tracing and lowering each found missing."""
     missing = {op.name: op for op in captured.missing}
     try:
-        executable = build_executable(captured, survey.plan, settings)
+        executable = build_executable(captured, snapshot.plan, settings)
     except UnsupportedOpError as error:
         missing = {op.name: op for op in error.ops} | missing
     if missing:

@@ -2,22 +2,25 @@
 
 import dataclasses
 import itertools
+import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.compiler.capture.nest import TENSOR
-from poptorch_like.executor import arguments, forking, marks
+from poptorch_like.compiler.capture.python.pytree import TENSOR
+from poptorch_like.compiler.capture.tracer.recorder import TRACING
+from poptorch_like.executor import arguments, model
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.executor.compilation import compile_variant
+from poptorch_like.executor.compilation import compile_entry
+from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.fast_path import FastPath, fast_path
+from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
-from poptorch_like.executor.shortcut import Shortcut, shortcut
-from poptorch_like.executor.state import LiveState, Survey
-from poptorch_like.executor.variant import Variant
-from poptorch_like.executor.wrapped import WrappedModel
+from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.optim.mixed import follow_amp
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType, OutputMode
@@ -27,7 +30,7 @@ from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import failures
 
-MAX_VARIANTS = 32
+MAX_ENTRIES = 32
 """The executables that one executor keeps. The least recently used one goes first."""
 _SHAPES_BEFORE_WARNING = 3
 
@@ -64,61 +67,63 @@ class Dispatcher:
             link.refuse_second_scaler(options.Training.automatic_loss_scaling)
         self._state = LiveState(self._model, link)
         self._seed: int | None = None
-        self._variants: dict[tuple[CallShape, int, int], Variant] = {}
-        self._latest: Variant | None = None
-        self._shortcut: Shortcut | None = None
+        self._entries: dict[tuple[CallShape, int, int], CompiledEntry] = {}
+        self._latest: CompiledEntry | None = None
+        self._fast_path: FastPath | None = None
         """For the latest executable."""
         self._shapes_seen: set[CallShape] = set()
         self._lock = threading.RLock()
-        forking.EXECUTORS.add(self)
+        EXECUTORS.add(self)
         options._mark_used()
         self._mark_model()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on a batch: for training, forward, backward and update."""
         with self._lock:
-            variant, outputs = self._latest, None
-            if self._shortcut and not kwargs:
-                outputs = self._shortcut(args)
-            if variant is None or outputs is None:
-                variant, outputs = self._run(args, kwargs)
+            entry, outputs = self._latest, None
+            if self._fast_path and not kwargs:
+                outputs = self._fast_path(args)
+            if entry is None or outputs is None:
+                entry, outputs = self._run(args, kwargs)
         for output in outputs:
             output.__dict__.update(_OUTPUT_ATTRIBUTES)
-        return outputs[0] if variant.result is TENSOR else variant.result.build(iter(outputs))
+        return outputs[0] if entry.result is TENSOR else entry.result.build(iter(outputs))
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Variant, list[Tensor]]:
+    def _run(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[CompiledEntry, list[Tensor]]:
         before = self._latest
         shape, tensors = self._binder.bind(args, kwargs)
-        survey = self._prepare()
+        snapshot = self._prepare()
         require(
             not self._offline,
             "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
             "or compileAndExport(), or another connectionType.",
         )
         if not self._training and self._is_short_tail(shape):
-            return self._run_short_tail(shape, tensors, survey)
-        variant = self._variant(shape, survey, self._settings)
-        if variant.bound_to is not survey:
+            return self._run_short_tail(shape, tensors, snapshot)
+        entry = self._entry(shape, snapshot, self._settings)
+        if entry.bound_to is not snapshot:
             with failures.translating("starting the model"):
-                variant.attach(self._state, survey)
-        outputs = variant.run(self._state, survey, tensors)
-        if not (self._training or kwargs) and variant is before and len(args) == len(shape.names):
-            self._shortcut = shortcut(variant, self._state, survey, args)
-        return variant, outputs
+                entry.attach(self._state, snapshot)
+        outputs = entry.run(self._state, snapshot, tensors)
+        if not (self._training or kwargs) and entry is before and len(args) == len(shape.names):
+            self._fast_path = fast_path(entry, self._state, snapshot, args)
+        return entry, outputs
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for these full-size inputs, without running a step."""
         with self._lock:
             shape, _ = self._binder.bind(args, kwargs)
-            survey = self._prepare()
-            if (shape, survey.layout, self._settings.pieces) in self._variants:
+            snapshot = self._prepare()
+            if (shape, snapshot.layout, self._settings.micro_batches_per_call) in self._entries:
                 logger.warning("Call to compile() ignored: the executable is already compiled.")
-            variant = self._variant(shape, survey, self._settings)
+            entry = self._entry(shape, snapshot, self._settings)
             if self.options.connection_type == ConnectionType.Always:
-                variant.attach(self._state, survey)
+                entry.attach(self._state, snapshot)
 
-    def _prepare(self) -> Survey:
-        self._shortcut = None
+    def _prepare(self) -> StateSnapshot:
+        self._fast_path = None
         if self._latest is None:
             self._options = options = self._resolved_options()
             self._settings = options._settings(self._training)
@@ -133,35 +138,37 @@ class Dispatcher:
             if self._training:
                 options.Distributed._warn_if_left_out()
             self._mark_model()
-        return self._state.survey()
+        return self._state.snapshot()
 
     def _resolved_options(self) -> Options:
         link = self._state.optimizer
         running_mean = link is not None and link.forces_running_mean()
         return self._user_options._resolved(self._training, running_mean)
 
-    def _variant(self, shape: CallShape, survey: Survey, settings: Settings) -> Variant:
-        key = (shape, survey.layout, settings.pieces)
-        variant = self._variants.get(key)
-        if variant is None or variant.is_stale():
+    def _entry(
+        self, shape: CallShape, snapshot: StateSnapshot, settings: Settings
+    ) -> CompiledEntry:
+        key = (shape, snapshot.layout, settings.micro_batches_per_call)
+        entry = self._entries.get(key)
+        if entry is None or entry.is_stale():
             changes = self._changes(shape) if settings is self._settings else ""
             if changes and self.options.strict:
                 raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
             with failures.translating("compiling the model"):
-                variant = compile_variant(
-                    self._state, survey, self._binder, shape, settings, self.options
+                entry = compile_entry(
+                    self._state, snapshot, self._binder, shape, settings, self.options
                 )
-            variant.follow(settings)
+            entry.follow(settings)
             if settings is self._settings and shape not in self._shapes_seen:
                 self._note_shape(shape, changes)
-        if variant is not self._latest:
-            self._variants.pop(key, None)
-            self._variants[key] = variant
-            if len(self._variants) > MAX_VARIANTS:
-                del self._variants[next(iter(self._variants))]
+        if entry is not self._latest:
+            self._entries.pop(key, None)
+            self._entries[key] = entry
+            if len(self._entries) > MAX_ENTRIES:
+                del self._entries[next(iter(self._entries))]
         if settings is self._settings:
-            self._latest = variant
-        return variant
+            self._latest = entry
+        return entry
 
     def _changes(self, shape: CallShape) -> str:
         """How these arguments differ from those of the latest executable."""
@@ -182,39 +189,39 @@ class Dispatcher:
     def _is_short_tail(self, shape: CallShape) -> bool:
         """Whether this is the end of an epoch of inference, with rows that do not divide."""
         settings, latest = self._settings, self._latest
-        if latest is None or arguments.divides(shape, settings.pieces):
+        if latest is None or arguments.divides(shape, settings.micro_batches_per_call):
             return False
         regrouped = settings.output_mode != OutputMode.All or settings.parallel.input_group_size > 1
-        if regrouped or shape.nests != latest.shape.nests:
+        if regrouped or shape.specs != latest.shape.specs:
             return False
         pairs = zip(shape.tensors, latest.shape.tensors, strict=True)
         rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
         return len(rows) == 1 and all(() < new < old for new, old in rows)
 
     def _run_short_tail(
-        self, shape: CallShape, tensors: Sequence[Tensor], survey: Survey
-    ) -> tuple[Variant, list[Tensor]]:
+        self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
+    ) -> tuple[CompiledEntry, list[Tensor]]:
         assert self._latest is not None
-        rows = self._latest.shape.tensors[0][1][0] // self._settings.pieces
+        rows = self._latest.shape.tensors[0][1][0] // self._settings.micro_batches_per_call
         single = dataclasses.replace(
             self._settings, device_iterations=1, replication_factor=1, anchors=()
         )
         self._latest.anchored, results = {}, []
         for piece in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
             part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in piece))
-            variant = self._variant(part, survey, single)
-            results.append(variant.run(self._state, survey, piece))
+            entry = self._entry(part, snapshot, single)
+            results.append(entry.run(self._state, snapshot, piece))
         joined = (
-            parts[0] if result.pieces == 1 else torch.cat(torch.atleast_1d(parts))
+            parts[0] if result.micro_batches == 1 else torch.cat(torch.atleast_1d(parts))
             for parts, result in zip(
                 zip(*results, strict=True), self._latest.executable.results, strict=True
             )
         )
-        return variant, list(joined)
+        return entry, list(joined)
 
     def _mark_model(self) -> None:
         if self._training:
-            marks.mark(self._model.root, self)
+            model.mark(self._model.root, self)
 
     @property
     def options(self) -> Options:
@@ -233,7 +240,7 @@ class Dispatcher:
         with self._lock:
             self._state.random.copy_(torch.tensor([(n + 2**63) % 2**64 - 2**63 for n in state]))
 
-    def _compiled(self) -> Variant:
+    def _compiled(self) -> CompiledEntry:
         if self._latest is None:
             raise Error(
                 "The model has not been compiled or has been destroyed.",
@@ -241,10 +248,10 @@ class Dispatcher:
             )
         return self._latest
 
-    def _current(self) -> tuple[Survey, Variant]:
+    def _current(self) -> tuple[StateSnapshot, CompiledEntry]:
         """The latest executable, compiled again if the model or the optimizer has changed."""
-        shape, survey = self._compiled().shape, self._prepare()
-        return survey, self._variant(shape, survey, self._settings)
+        shape, snapshot = self._compiled().shape, self._prepare()
+        return snapshot, self._entry(shape, snapshot, self._settings)
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
@@ -256,3 +263,28 @@ def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
 
 # `__getstate__` keeps the attributes out of pickles, which must load without us.
 _OUTPUT_ATTRIBUTES = {"backward": _refuse_backward, "__getstate__": dict}
+
+
+# Keeps executors usable in a forked process, such as a loader's worker.
+
+
+EXECUTORS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _in_child() -> None:
+    TRACING.release()
+    for executor in EXECUTORS:
+        if executor._lock.acquire(blocking=False):
+            executor._lock.release()
+            continue
+        # Another thread was in a call, so its sessions are caught in the middle of a run.
+        executor._lock, executor._fast_path = threading.RLock(), None
+        for entry in executor._entries.values():
+            entry.runner = entry.bound_to = None
+
+
+if hasattr(os, "register_at_fork"):
+    # During a trace the model holds stand-ins for its weights, so a fork waits for its end.
+    os.register_at_fork(
+        before=TRACING.acquire, after_in_parent=TRACING.release, after_in_child=_in_child
+    )

@@ -2,23 +2,100 @@
 
 import datetime
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from poptorch_like.executor import exchange, marks, saving
+from poptorch_like.executor import model
+from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.dispatch import Dispatcher
-from poptorch_like.executor.exchange import PathLike
-from poptorch_like.executor.inspection import Inspection
-from poptorch_like.executor.summary import Report, summarize
-from poptorch_like.executor.wrapped import module_repr
+from poptorch_like.executor.model import module_repr
+from poptorch_like.files import export, saving
+from poptorch_like.files.export import PathLike
 from poptorch_like.optim.mixed import follow_amp
+from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
-from poptorch_like.runtime import behind, store
+from poptorch_like.reports.summary import Report, summarize
+from poptorch_like.runtime.state import lazy_sync, store
+
+# The executor's methods that look into its latest call: anchors, counters and latencies.
+
+
+Latency = tuple[float, float, float]
+"""The least, the greatest and the mean time over a call's micro-batches, in seconds."""
+
+_EVENTS = ("input", "input_complete", "output", "output_complete")
+
+
+class Inspection:
+    """A base of `PoplarExecutor`."""
+
+    _latest: CompiledEntry | None
+
+    def getTensorNames(self) -> list[str]:
+        """The names that `Options.anchorTensor` accepts for the latest executable."""
+        return list(self._inspected("getTensorNames").executable.tensor_names)
+
+    def getAnchoredTensor(self, short_name: str) -> Tensor:
+        """The latest call's value of a tensor that `Options.anchorTensor` named."""
+        entry = self._inspected("getAnchoredTensor")
+        known = list(entry.executable.anchors)
+        require(
+            short_name in known, f"No anchored tensor {short_name!r}; the options name {known}."
+        )
+        require(
+            short_name in entry.anchored,
+            "The model has not run yet, or its latest call failed or had a short last batch.",
+        )
+        return entry.anchored[short_name]
+
+    def _inspected(self, method: str) -> CompiledEntry:
+        if self._latest is None:
+            raise AssertionError(f"Model needs to be compiled before calling {method}.")
+        return self._latest
+
+    def getPerfCounters(self) -> dict[str, list[list[float]]]:
+        """For each tensor and micro-batch, when its transfer began and ended, in seconds.
+
+        A call moves all its micro-batches at once, so they share their times.
+        """
+        if (entry := self._latest) is None:
+            return {event: [[]] for event in _EVENTS}
+        executable, stamps = entry.executable, entry.stamps
+        inputs = [executable.slots[slot].rows for slot in executable.inputs]
+        outputs = [result.micro_batches for result in executable.results]
+        if not stamps:
+            inputs, outputs, stamps = [0] * len(inputs), [0] * len(outputs), (0.0,) * len(_EVENTS)
+        pieces = (inputs, inputs, outputs, outputs)
+        return {
+            event: [[stamp] * count for count in counts]
+            for event, stamp, counts in zip(_EVENTS, stamps, pieces, strict=True)
+        }
+
+    def getHostIpuLatency(self) -> Latency:
+        """The time that the inputs took to reach the device."""
+        return self._between("input", "input_complete")
+
+    def getComputeLatency(self) -> Latency:
+        """The time from the inputs' arrival until the outputs were ready."""
+        return self._between("input_complete", "output")
+
+    def getIpuHostLatency(self) -> Latency:
+        """The time that the outputs took to reach the host."""
+        return self._between("output", "output_complete")
+
+    def getLatency(self) -> Latency:
+        """The time of the whole round trip."""
+        return self._between("input", "output_complete")
+
+    def _between(self, start: str, end: str) -> Latency:
+        stamps = self._latest.stamps if self._latest else ()
+        seconds = stamps[_EVENTS.index(end)] - stamps[_EVENTS.index(start)] if stamps else 0.0
+        return seconds, seconds, seconds
 
 
 class PoplarExecutor(Dispatcher, Inspection):
@@ -40,13 +117,13 @@ class PoplarExecutor(Dispatcher, Inspection):
     @property
     def model(self) -> nn.Module:
         """The user's model for training; a shallow copy of it for inference."""
-        self._shortcut = None
+        self._fast_path = None
         return self._model.hand_out()
 
     def train(self, mode: bool = True) -> Self:
         """Set this executor's mode. The next call recompiles if it has to."""
         with self._lock:
-            self._shortcut = None
+            self._fast_path = None
             self._model.train(mode)
             self._state.forget()
         return self
@@ -78,16 +155,16 @@ class PoplarExecutor(Dispatcher, Inspection):
         """Whether anything had to be copied."""
         with self._lock:
             root = self._model.root
-            return behind.fetch(itertools.chain(root.parameters(), root.buffers()))
+            return lazy_sync.fetch(itertools.chain(root.parameters(), root.buffers()))
 
     def copyWeightsToDevice(self) -> None:
         """Upload the host's weights. Only writes through `.data` go unnoticed without this."""
         with self._lock:
             self._compiled()
             self._state.broadcast(always=True)
-            for variant in self._variants.values():
-                if variant.runner:
-                    variant.runner.upload()
+            for entry in self._entries.values():
+                if entry.runner:
+                    entry.runner.upload()
 
     def copyNamedBuffersToDevice(self) -> None:
         """Upload the buffers named in `Options.updatableNamedBuffers`."""
@@ -117,7 +194,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         return self._latest is not None
 
     def isAttachedToDevice(self) -> bool:
-        return any(variant.runner for variant in self._variants.values())
+        return any(entry.runner for entry in self._entries.values())
 
     def attachToDevice(self) -> None:
         """Start the sessions again after `detachFromDevice`. A call does so too."""
@@ -126,8 +203,8 @@ class PoplarExecutor(Dispatcher, Inspection):
             if self.isAttachedToDevice():
                 raise Error("Device is already attached.")
             require(not self._offline, "Cannot attach an offline device (ConnectionType.Never).")
-            survey, variant = self._current()
-            variant.attach(self._state, survey)
+            snapshot, entry = self._current()
+            entry.attach(self._state, snapshot)
 
     def detachFromDevice(self) -> None:
         """Free the sessions and their memory. Weights, moments and the random state stay."""
@@ -135,17 +212,17 @@ class PoplarExecutor(Dispatcher, Inspection):
             self._compiled()
             if not self.isAttachedToDevice():
                 raise Error("Device is not attached.")
-            self._shortcut = None
-            for variant in self._variants.values():
-                variant.detach()
+            self._fast_path = None
+            for entry in self._entries.values():
+                entry.detach()
 
     def destroy(self) -> None:
         """Drop the executables. The executor stays usable: its next call compiles again."""
         with self._lock:
-            self._variants.clear()
-            self._latest = self._options = self._shortcut = None
+            self._entries.clear()
+            self._latest = self._options = self._fast_path = None
             self._shapes_seen = set()
-            marks.unmark(self._model.root, self)
+            model.unmark(self._model.root, self)
 
     # Files
 
@@ -154,7 +231,7 @@ class PoplarExecutor(Dispatcher, Inspection):
     ) -> None:
         """`compile`, then `save`. It works on an offline target too."""
         with self._lock:
-            self._variant(self._binder.bind(args, kwargs)[0], self._prepare(), self._settings)
+            self._entry(self._binder.bind(args, kwargs)[0], self._prepare(), self._settings)
             self.save(filename, export_model)
 
     def save(
@@ -165,37 +242,39 @@ class PoplarExecutor(Dispatcher, Inspection):
         Without `export_model` nothing is pickled, and the file is for `loadExecutable`.
         """
         with self._lock:
-            survey, variant = self._current()
+            snapshot, entry = self._current()
             options = self.options if export_model else None
             saving.save(
-                filename, self._state, survey, variant, self._settings, options, save_rng_state
+                filename, self._state, snapshot, entry, self._settings, options, save_rng_state
             )
 
     def loadExecutable(self, filename: PathLike) -> None:
         """Take the executable from a file, in place of compiling. The weights stay the model's."""
         saved = saving.SavedFile(filename)
         with self._lock:
-            survey = self._prepare()
-            saved.require_fit(self._state, survey, self._settings)
+            snapshot = self._prepare()
+            saved.require_compatible(self._state, snapshot, self._settings)
             self._adopt(saved)
 
     def _adopt(self, saved: saving.SavedFile) -> None:
-        survey = self._prepare()
-        variant = saved.variant(self._settings, self._offline)
-        variant.follow(self._settings)
+        snapshot = self._prepare()
+        entry = saved.entry(self._settings, self._offline)
+        entry.follow(self._settings)
         if self.options.connection_type == ConnectionType.Always:
-            variant.attach(self._state, survey)
-        self._variants[variant.shape, survey.layout, self._settings.pieces] = self._latest = variant
+            entry.attach(self._state, snapshot)
+        self._entries[entry.shape, snapshot.layout, self._settings.micro_batches_per_call] = (
+            self._latest
+        ) = entry
 
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""
         with self._lock:
-            exchange.export_step(folder, self._state, *self._current(), self._settings)
+            export.export_step(folder, self._state, *self._current(), self._settings)
 
     def importState(self, path: PathLike) -> None:
         """Load a state file like that of `exportStep` into the model and the optimizer."""
         with self._lock:
-            exchange.import_state(path, self._state, self._prepare(), self._latest)
+            export.import_state(path, self._state, self._prepare(), self._latest)
 
     def __reduce__(self) -> NoReturn:
         raise Error(
@@ -210,7 +289,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         if self._latest is None:
             return Report("Not compiled yet: call the model, or compile(), first.")
         with self._lock:
-            return summarize(self._latest, self._settings, len(self._variants))
+            return summarize(self._latest, self._settings, len(self._entries))
 
     def compilationTime(self) -> datetime.timedelta:
         """How long the latest executable took to compile."""
@@ -223,3 +302,29 @@ class PoplarExecutor(Dispatcher, Inspection):
         if not (self._latest and (times := self._latest.times)):
             raise Error("Please run the model at least once before obtaining the cycle count.")
         return round((times[-1] - times[0]) * 1e9)
+
+
+# The two wrappers, and the executor that joins the compiler to the runtime.
+
+
+def trainingModel(
+    model: nn.Module | PoplarExecutor,
+    options: Options | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> PoplarExecutor:
+    """Wrap `model` so that a call runs forward, backward and the update.
+
+    The loss is computed inside `forward`. The default optimizer is SGD with `lr=0.01`.
+    """
+    return PoplarExecutor(_unwrapped(model), options, training=True, optimizer=optimizer)
+
+
+def inferenceModel(
+    model: nn.Module | Callable[..., Any], options: Options | None = None
+) -> PoplarExecutor:
+    """Wrap a module or any function of tensors for inference, in the mode that it has now."""
+    return PoplarExecutor(_unwrapped(model), options, training=False)
+
+
+def _unwrapped(model: Any) -> Any:
+    return model._model.root if isinstance(model, PoplarExecutor) else model

@@ -1,28 +1,80 @@
 """An executor's view of the user's optimizer: its structure and numbers, read at each call."""
 
+import abc
 import functools
+import logging
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from poptorch_like import optim
 from poptorch_like.compiler import names
-from poptorch_like.compiler.update import OptimizerPlan, refuse_two_scalers
-from poptorch_like.executor import optimizer_state
-from poptorch_like.executor.optimizer_notes import OptimizerNotes, settings_of
-from poptorch_like.executor.optimizer_state import own_scaler
-from poptorch_like.executor.update_extras import UpdateExtras
-from poptorch_like.executor.watch import ItemWatch
+from poptorch_like.compiler.lower.update import OptimizerPlan, refuse_two_scalers
+from poptorch_like.executor.guards import ItemGuard
+from poptorch_like.ops.optim import clipping
+from poptorch_like.ops.optim.scaling import INITIAL_SCALE, initial_state
+from poptorch_like.optim import wide_moments
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import mixed_step_of
-from poptorch_like.optim.recipes import innermost, reader_for
-from poptorch_like.optim.scaler import LINKS, LossScaler
+from poptorch_like.optim.recipes import innermost, reader_for, state_for
+from poptorch_like.optim.scaler import LINKS, STATE_KEY, LossScaler
 from poptorch_like.options.errors import Error
-from poptorch_like.options.log import warn
+from poptorch_like.options.log import logger, warn
+
+# What an update may do beside the optimizer's rule: clip gradients, and average weights.
+
+
+class UpdateExtras(abc.ABC):
+    """A base of `LinkedOptimizer`. These belong to the executor, and outlast `setOptimizer`."""
+
+    def __init__(self) -> None:
+        self._clipping: str | None = None
+        self._extra_hyperparameters: dict[str, float] = {}
+        self._averages: dict[str, Tensor] = {}
+
+    @abc.abstractmethod
+    def _outdate(self) -> None:
+        """Make the next call read the settings again."""
+
+    def clip_with(self, kind: str, threshold: float) -> None:
+        """Clip the gradients of later steps. A new threshold is free; a new kind recompiles."""
+        clipping.check(kind, threshold)
+        if kind != self._clipping:
+            self._clipping = kind
+            self._outdate()
+        self._set_number(names.CLIP_THRESHOLD, threshold)
+
+    def average_weights(self, smoothing: float, start: Mapping[str, Tensor] | None = None) -> None:
+        """Keep `e = smoothing * e + (1 - smoothing) * w` of each weight, after each update.
+
+        An average that is not in `start` goes on as it is, or begins at its weight's value.
+        """
+        if not 0 <= smoothing <= 1:
+            raise ValueError(f"smoothing must lie between 0 and 1, got {smoothing}.")
+        for name, value in (start or {}).items():
+            self._average_of(name, value).copy_(value.detach())
+        self._set_number(names.SMOOTHING, smoothing)
+
+    def averages(self) -> dict[str, Tensor]:
+        """A float32 copy of each average, by its weight's name. The next step makes new ones."""
+        return {name: average.clone() for name, average in self._averages.items()}
+
+    def _average_of(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self._averages or self._averages[name].shape != weight.shape:
+            with torch.inference_mode(False):
+                self._averages[name] = weight.detach().to(torch.float32, copy=True)
+        return self._averages[name]
+
+    def _set_number(self, slot: str, number: float) -> None:
+        if self._extra_hyperparameters.get(slot) != number:
+            self._extra_hyperparameters[slot] = float(number)
+            self._outdate()
+
 
 _IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 
@@ -42,7 +94,7 @@ class LinkedOptimizer(UpdateExtras):
         super().__init__()
         self._notes = OptimizerNotes(relaxed)
         self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
-        self._watch: ItemWatch | None = None
+        self._guard: ItemGuard | None = None
         """While it holds, so does the reading."""
         self.scaler: LossScaler | None = None
         """The scaler in use, unless the scale is a hyperparameter."""
@@ -57,8 +109,8 @@ class LinkedOptimizer(UpdateExtras):
             new = self.optimizer
             if self._rules() == rules:
                 weights = (own for _, own in self._masters().pairs(new))
-                optimizer_state.take_over_moments(new, old, weights)
-            optimizer_state.take_over_scale(new, old)
+                take_over_moments(new, old, weights)
+            take_over_scale(new, old)
             if mixed_step_of(old) and not mixed_step_of(new):
                 warn(
                     "The new optimizer did not go through amp.initialize, so training goes on "
@@ -83,7 +135,7 @@ class LinkedOptimizer(UpdateExtras):
         return _has_half_accumulators(self.optimizer) and not is_combined
 
     def _outdate(self) -> None:
-        self._watch = None
+        self._guard = None
 
     def _masters(self) -> MasterWeights:
         mixed = mixed_step_of(self.optimizer)
@@ -91,9 +143,9 @@ class LinkedOptimizer(UpdateExtras):
 
     def read(self) -> tuple[list[Any], Mapping[str, float]]:
         """The present structure, to compare with an earlier one, and the hyperparameter slots."""
-        if self._watch is not None and self._watch.holds():
+        if self._guard is not None and self._guard.holds():
             return self._reading
-        before, self._watch = self._reading, None
+        before, self._guard = self._reading, None
         self._reading = self._read_groups()
         # What has just changed, as under a scheduler, will change again: a watch would not pay.
         if self._reading == before:
@@ -102,7 +154,7 @@ class LinkedOptimizer(UpdateExtras):
             # A learning rate that is a tensor, say, can change without being assigned.
             if all(_is_immutable(tuple(settings_of(holder).values())) for holder in holders):
                 parts = (part for group in groups for part in (group, group["params"]))
-                self._watch = ItemWatch([*holders[:2], groups, *parts])
+                self._guard = ItemGuard([*holders[:2], groups, *parts])
         return self._reading
 
     def _read_groups(self) -> tuple[list[Any], Mapping[str, float]]:
@@ -116,8 +168,16 @@ class LinkedOptimizer(UpdateExtras):
                 "numbers, and the scale finite."
             )
         structure: list[Any] = [id(optimizer.state), limit < math.inf, scale != 1]
-        structure += scaler, self._clipping, *self._extra_numbers, _has_half_accumulators(optimizer)
-        numbers = {names.LOSS_SCALE: scale, names.MAX_GRAD_NORM: limit} | self._extra_numbers
+        structure += (
+            scaler,
+            self._clipping,
+            *self._extra_hyperparameters,
+            _has_half_accumulators(optimizer),
+        )
+        numbers = {
+            names.LOSS_SCALE: scale,
+            names.MAX_GRAD_NORM: limit,
+        } | self._extra_hyperparameters
         for index, group in enumerate(optimizer.param_groups):
             recipe = self._read(group)
             structure.append((recipe.update, id(group.get("step")), *map(id, group["params"])))
@@ -174,11 +234,11 @@ class LinkedOptimizer(UpdateExtras):
         self.scaler = own_scaler(self.optimizer)
         if self.scaler is None and names.scaler("scale") in slots:
             self.scaler = self._automatic
-            self.scaler.state = optimizer_state.automatic_scale(self.optimizer)
+            self.scaler.state = automatic_scale(self.optimizer)
         if self.scaler:
             found |= {names.scaler(key): value for key, value in self.scaler.state.items()}
-        found |= optimizer_state.group_steps(self.optimizer, slots)
-        return found | optimizer_state.weight_moments(self.optimizer, plan, precise, slots)
+        found |= group_steps(self.optimizer, slots)
+        return found | weight_moments(self.optimizer, plan, precise, slots)
 
     def _link(self, given: torch.optim.Optimizer) -> None:
         _, read = reader_for(given)
@@ -199,3 +259,139 @@ class LinkedOptimizer(UpdateExtras):
     def _rules(self) -> set[Any]:
         recipes = (self._read(group) for group in self.optimizer.param_groups)
         return {(recipe.rule, recipe.flags.get("decoupled")) for recipe in recipes}
+
+
+# What a compiled step keeps in the user's optimizer: moments, step counts and the loss scale.
+
+
+def own_scaler(optimizer: Optimizer) -> LossScaler | None:
+    """The scaler that the optimizer has from amp, or as its `loss_scaling`."""
+    given, mixed = vars(optimizer).get("loss_scaling", 1.0), mixed_step_of(optimizer)
+    if mixed is None:
+        return given if isinstance(given, LossScaler) else None
+    if len(mixed.scalers) > 1:
+        raise Error(
+            "A compiled step has one total loss, but amp was initialized with num_losses > 1.",
+            fix="Leave num_losses at 1, and call amp.initialize once for each wrapped model.",
+        )
+    if given != 1 and given is not mixed.scalers[0]:
+        raise Error(
+            f"Two loss scalers on one model: amp's, and the optimizer's loss_scaling={given}.",
+            fix="Remove loss_scaling, and pass it as amp.initialize(loss_scale=...).",
+        )
+    return mixed.scalers[0]
+
+
+def automatic_scale(optimizer: Any) -> dict[str, Tensor]:
+    """The state of automatic loss scaling, which starts at `loss_scaling` if that was given."""
+    scale = float(vars(optimizer).get("loss_scaling", 1.0))
+    attributes = vars(optimizer).get("variable_attrs")
+    is_given = scale != 1 or (attributes and not attributes.isConstant("loss_scaling"))
+    state: dict[str, Tensor] = optimizer.state[STATE_KEY]
+    for key, value in initial_state(scale if is_given else INITIAL_SCALE).items():
+        state.setdefault(key, value)
+    return state
+
+
+def group_steps(optimizer: Optimizer, slots: Container[str]) -> dict[str, Tensor]:
+    """By slot, the count of updates of each group whose rule reads it."""
+    found = {}
+    for index, group in enumerate(optimizer.param_groups):
+        if names.group_step(index) in slots:
+            with torch.inference_mode(False):
+                group["step"] = torch.as_tensor(group.get("step", 0), dtype=torch.int64)
+            found[names.group_step(index)] = group["step"]
+    return found
+
+
+def weight_moments(
+    optimizer: Optimizer, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Container[str]
+) -> dict[str, Tensor]:
+    """By slot, the state of each weight that is updated. `weights` are the optimizer's own."""
+    found: dict[str, Tensor] = {}
+    wide_moments.restore(optimizer)
+    for update, members in plan.groups:
+        for name in members:
+            wanted = {names.moment(name, key): key for key, _ in update.state}
+            if any(slot in slots for slot in wanted):
+                state = state_for(optimizer, weights[name], update)
+                found |= {slot: state[key] for slot, key in wanted.items()}
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        wide_moments.keep(optimizer)
+    return found
+
+
+def take_over_moments(new: Optimizer, old: Optimizer, weights: Iterable[Tensor]) -> None:
+    """What `new` has no state for goes on with that of `old`, a group's count of steps too."""
+    steps = {p: int(g["step"]) for g in old.param_groups if "step" in g for p in g["params"]}
+    for group in new.param_groups:
+        if known := [steps[weight] for weight in group["params"] if weight in steps]:
+            group.setdefault("step", max(known))
+    for weight in weights:
+        if weight in old.state and not new.state.get(weight):
+            new.state[weight] = dict(old.state[weight])
+
+
+def take_over_scale(new: Any, old: Any) -> None:
+    if STATE_KEY in old.state:
+        new.state.setdefault(STATE_KEY, old.state[STATE_KEY])
+
+
+# Tells the user what of an optimizer a compiled step ignores.
+
+
+_NOT_SETTINGS = {
+    *("state", "param_groups", "defaults", "variable_attrs", "optim"),
+    *("step", "zero_grad", "add_param_group"),
+    *("params", "param_names"),
+}
+_ALWAYS_READ = {"loss_scaling", "max_grad_norm"}
+
+
+def settings_of(holder: Mapping[str, Any]) -> dict[str, Any]:
+    """Those entries of a group, or attributes of an optimizer, that may steer the update."""
+    return {k: v for k, v in holder.items() if k not in _NOT_SETTINGS and k[:1] != "_"}
+
+
+def _attributes(optimizer: Optimizer) -> set[tuple[str, str]]:
+    found = {("optimizer", key) for key in settings_of(vars(optimizer)).keys() - _ALWAYS_READ}
+    for index, group in enumerate(optimizer.param_groups):
+        own = settings_of(group).keys() - optimizer.defaults.keys()
+        found |= {(f"group {index}", key) for key in own}
+    return found
+
+
+class OptimizerNotes:
+    """An attribute that an optimizer has when its class is first seen is taken to be its own."""
+
+    def __init__(self, relaxed: bool) -> None:
+        self._level = logging.DEBUG if relaxed else logging.WARNING
+        self._kind: type | None = None
+        self._seen: set[tuple[str, str]] = set()
+
+    def on_link(self, optimizer: Optimizer) -> None:
+        if type(optimizer) is not self._kind:
+            self._kind = type(optimizer)
+            self._seen |= _attributes(optimizer)
+        for index, group in enumerate(optimizer.param_groups):
+            for name in sorted(group.keys() & getattr(optimizer, "_WIDE", {}).keys()):
+                self._report(optimizer, f"group {index}", name)
+        if any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")):
+            logger.warning("The optimizer's step hooks will not run: its step() is never called.")
+        base, _ = reader_for(optimizer)
+        if type(optimizer) is not base:
+            logger.warning(
+                "%s is compiled as its base class %s: the compiled step does not run Python "
+                "optimizer code directly. Give it its own rule with register_update_rule.",
+                type(optimizer).__name__,
+                base.__name__,
+            )
+
+    def report_new_attributes(self, optimizer: Optimizer) -> None:
+        for owner, name in sorted(_attributes(optimizer) - self._seen):
+            self._report(optimizer, owner, name)
+
+    def _report(self, optimizer: Optimizer, owner: str, name: str) -> None:
+        self._seen.add((owner, name))
+        kind = type(optimizer).__name__
+        logger.log(self._level, "Ignoring unexpected %s attribute in %s: %s", owner, kind, [name])

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture.trace import TRACING
+from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.compiler.executable import Executable, Role
-from poptorch_like.compiler.update import OptimizerPlan
+from poptorch_like.compiler.lower.update import OptimizerPlan
+from poptorch_like.executor.guards import ItemGuard, MemoryGuard
+from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
-from poptorch_like.executor.watch import ItemWatch, MemoryWatch
-from poptorch_like.executor.wrapped import WrappedModel
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.runtime.preparation import Shelf
-from poptorch_like.runtime.store import Replica
+from poptorch_like.runtime.state.prepack import PrepackCache
+from poptorch_like.runtime.state.store import Replica
 
 
-class Survey(NamedTuple):
+class StateSnapshot(NamedTuple):
     """The model and the optimizer at one time."""
 
     weights: dict[str, Tensor]
@@ -31,28 +31,28 @@ class Survey(NamedTuple):
 class LiveState:
     def __init__(self, model: WrappedModel, optimizer: LinkedOptimizer | None) -> None:
         self.model, self.optimizer = model, optimizer
-        self.numbers: Mapping[str, float] = {}
-        """The hyperparameter slots, as of the last `survey`."""
+        self.hyperparameters: Mapping[str, float] = {}
+        """The hyperparameter slots, as of the last `snapshot`."""
         # Reading torch's generator, unlike drawing from it, leaves the user's run as it is.
         digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes()).digest()
         with torch.inference_mode(False):
             self.random = torch.tensor([int.from_bytes(digest[:7]), 0])
         self._replicas: dict[str, Replica] = {}
-        self.shelf = Shelf()
+        self.prepack_cache = PrepackCache()
         self._layouts: dict[Hashable, int] = {}
-        self._survey: Survey | None = None
+        self._snapshot: StateSnapshot | None = None
         self._structure: list[Any] = []
-        self._items, self._memory = ItemWatch([]), MemoryWatch([], [])
+        self._items, self._memory = ItemGuard([]), MemoryGuard([], [])
 
     def forget(self) -> None:
-        """Make the next `survey` look at everything again."""
-        self._survey = None
+        """Make the next `snapshot` look at everything again."""
+        self._snapshot = None
 
-    def survey(self) -> Survey:
+    def snapshot(self) -> StateSnapshot:
         """The same object as last time, for as long as every binding still holds."""
-        structure, self.numbers = self.optimizer.read() if self.optimizer else ([], {})
+        structure, self.hyperparameters = self.optimizer.read() if self.optimizer else ([], {})
         changed = self.model.follow_handed_out_mode() or structure != self._structure
-        if self._survey is None or changed or not (self._items.holds() and self._memory.holds()):
+        if self._snapshot is None or changed or not (self._items.holds() and self._memory.holds()):
             self.forget()  # If this one fails, the old one must not serve the next call.
             # While another thread traces this model, its weights are stand-ins.
             with TRACING:
@@ -61,18 +61,18 @@ class LiveState:
                 kinds = tuple((k, TensorType.of(w), w.requires_grad) for k, w in weights.items())
                 key = (kinds, plan, *self.model.modes().items())
                 layout = self._layouts.setdefault(key, len(self._layouts))
-                self._survey = Survey(weights, plan, layout)
-                self._start_watching(self._survey)
-        return self._survey
+                self._snapshot = StateSnapshot(weights, plan, layout)
+                self._start_watching(self._snapshot)
+        return self._snapshot
 
-    def tensors(self, survey: Survey, executable: Executable) -> dict[str, Tensor]:
+    def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
         """The host tensor for each of the executable's state slots."""
-        found = {names.weight(name): weight for name, weight in survey.weights.items()}
+        found = {names.weight(name): weight for name, weight in snapshot.weights.items()}
         found[names.RANDOM] = self.random
         if self.optimizer:
-            found |= self.optimizer.moments(survey.plan, survey.weights, executable.slots)
+            found |= self.optimizer.moments(snapshot.plan, snapshot.weights, executable.slots)
             with TRACING:
-                self._start_watching(survey)
+                self._start_watching(snapshot)
         for name, slot in executable.slots.items():
             if slot.role == Role.PRIVATE and slot.copy_of:
                 source = found[slot.copy_of]
@@ -92,12 +92,12 @@ class LiveState:
         if self.optimizer and self.optimizer.scaler:
             self.optimizer.scaler.warn_if_low()
 
-    def _start_watching(self, survey: Survey) -> None:
+    def _start_watching(self, snapshot: StateSnapshot) -> None:
         registries, moments = self.model.registries(), []
         if self.optimizer:
             state = self.optimizer.optimizer.state
             registries += [state, *state.values()]
             moments = [x for own in state.values() for x in own.values() if isinstance(x, Tensor)]
             self._structure = self.optimizer.read()[0]
-        self._items = ItemWatch(registries)
-        self._memory = MemoryWatch(survey.weights.values(), moments)
+        self._items = ItemGuard(registries)
+        self._memory = MemoryGuard(snapshot.weights.values(), moments)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from poptorch_like.functional.checks import check_count
 from poptorch_like.functional.optimizers import Optimizers
 from poptorch_like.functional.surgery import operate
-from poptorch_like.ops.stand_ins.batch_norm import CumulativeMomentum
+from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
 
 
 class _GhostBatchNorm(nn.Module):

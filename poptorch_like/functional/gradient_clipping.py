@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.executor import PoplarExecutor
+from poptorch_like.executor.executor import PoplarExecutor
 from poptorch_like.functional.checks import NoEffectWarning
 from poptorch_like.functional.wrappers import Model, compiled_update
-from poptorch_like.ops import clipping
+from poptorch_like.ops.optim import clipping
 from poptorch_like.optim.masters import master_for
 from poptorch_like.options.log import warn
 

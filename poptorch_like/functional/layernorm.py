@@ -11,7 +11,7 @@ from poptorch_like.apex.normalization import FusedLayerNorm
 from poptorch_like.functional.checks import NoEffectWarning
 from poptorch_like.functional.optimizers import Optimizers
 from poptorch_like.functional.surgery import check_operable, operate
-from poptorch_like.ops.casting import casting_disabled, casting_is_active
+from poptorch_like.ops.autocast.casting import casting_disabled, casting_is_active
 from poptorch_like.options.log import warn
 
 Norm = TypeVar("Norm", bound=nn.Module)

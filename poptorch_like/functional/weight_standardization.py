@@ -6,7 +6,7 @@ from torch.nn.utils import parametrize
 
 from poptorch_like.functional.checks import check_count
 from poptorch_like.functional.surgery import Policy, check_operable, operate, snapshot
-from poptorch_like.ops.casting import casting_disabled
+from poptorch_like.ops.autocast.casting import casting_disabled
 from poptorch_like.ops.registry import compute_type
 from poptorch_like.options.log import logger
 

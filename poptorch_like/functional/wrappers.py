@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from poptorch_like.executor import PoplarExecutor
+from poptorch_like.executor.executor import PoplarExecutor
 from poptorch_like.executor.optimizer import LinkedOptimizer
 
 Model = nn.Module | PoplarExecutor

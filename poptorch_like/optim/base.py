@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from poptorch_like.ops.updates import clip_factor
+from poptorch_like.ops.optim.updates import clip_factor
 from poptorch_like.optim.ipu_state import IpuState
 from poptorch_like.optim.recipes import reader_for, state_for
 from poptorch_like.options.group import require

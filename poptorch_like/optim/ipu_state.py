@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops.scaling import initial_state
+from poptorch_like.ops.optim.scaling import initial_state
 from poptorch_like.optim.recipes import reader_for
 from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.options.log import logger

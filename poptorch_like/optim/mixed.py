@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from poptorch_like.ops.casting import casting_disabled
+from poptorch_like.ops.autocast.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, master_for
 from poptorch_like.optim.recipes import innermost, reader_for
 from poptorch_like.optim.scaler import LossScaler, until_clean

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from poptorch_like.ops import updates
-from poptorch_like.ops.updates import STEP, Moment, Update
+from poptorch_like.ops.optim import updates
+from poptorch_like.ops.optim.updates import STEP, Moment, Update
 from poptorch_like.options.group import require
 
 Group = Mapping[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.scaling import INITIAL_SCALE, STATE, ScaleRule, initial_state
+from poptorch_like.ops.optim.scaling import INITIAL_SCALE, STATE, ScaleRule, initial_state
 from poptorch_like.options.log import warn
 
 STATE_KEY = "loss_scaler"

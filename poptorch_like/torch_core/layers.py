@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from poptorch_like.apex.parallel import DistributedDataParallel
-from poptorch_like.executor import PoplarExecutor
+from poptorch_like.executor.executor import PoplarExecutor
 
 bn_types = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 no_wd_types = (*bn_types, nn.LayerNorm)

@@ -7,13 +7,13 @@ from collections import defaultdict
 import onnx
 import torch
 
-from poptorch_like.compiler import tune
-from poptorch_like.compiler.serialize import OPSET
-from poptorch_like.compiler.tuning import cuda as lowering
-from poptorch_like.compiler.tuning import legalize
+from poptorch_like.compiler.backends import optimize
+from poptorch_like.compiler.backends.cuda import standard as lowering
+from poptorch_like.compiler.passes import legalize
 from poptorch_like.ops.ir import Builder
-from poptorch_like.runtime import cuda
-from poptorch_like.runtime.engine import Engine
+from poptorch_like.ops.ir.onnx import OPSET
+from poptorch_like.runtime.devices import cuda
+from poptorch_like.runtime.devices.engine import Engine
 from tests.cuda import mock
 
 HAS_PROVIDER = (mock.LIBRARIES / "libonnxruntime_providers_cuda.so").exists()
@@ -110,12 +110,12 @@ def lowered_for_cuda(monkeypatch):
 
     def standard_form(graph, _provider):
         legal = lowering.legal_form(lowering.fused_form(graph))
-        programs.append(tune._tuned("checked", lowering.own_outputs(legal), None))
+        programs.append(optimize._optimized("checked", lowering.own_outputs(legal), None))
         return for_the_cpu(legal)
 
     monkeypatch.setenv("POPTORCH_FUSION", "never")
     monkeypatch.setenv("POPTORCH_DEVICES", "cpu")
-    monkeypatch.setattr(tune, "standard_form", standard_form)
+    monkeypatch.setattr(optimize, "standard_form", standard_form)
     yield programs
     for program in programs:
         if program.outputs:

@@ -1,7 +1,7 @@
 import pytest
 
 from poptorch_like.cli import doctor, main
-from poptorch_like.runtime import cuda
+from poptorch_like.runtime.devices import cuda
 
 
 @pytest.fixture

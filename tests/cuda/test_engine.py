@@ -13,11 +13,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.compiler import tune
-from poptorch_like.compiler.tuning import cuda as lowering
+from poptorch_like.compiler.backends import optimize
+from poptorch_like.compiler.backends.cuda import standard as lowering
 from poptorch_like.ops.ir import Builder
-from poptorch_like.runtime import cuda, staging
-from poptorch_like.runtime.engine import Engine
+from poptorch_like.runtime.devices import cuda, transfer
+from poptorch_like.runtime.devices.engine import Engine
 from tests.cuda import checks
 from tests.models import Custom, batch, linear, normed
 from tests.oracle import assert_trains_as_eager, eager_step, sgd
@@ -83,7 +83,7 @@ def computing(monkeypatch):
 
 
 def test_each_program_is_captured_once_and_a_call_waits_once(mocked, stubs, monkeypatch):
-    monkeypatch.setattr(staging, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(transfer, "_LEAST_BYTES", 1)
     options = poptorch.Options().deviceIterations(2)
     options.Training.gradientAccumulation(3)
     trainer = poptorch.trainingModel(normed(), options)
@@ -127,7 +127,9 @@ def test_an_input_that_the_cpu_reads_is_copied_on_every_run(stubs, monkeypatch):
     g, x, y = Builder(), torch.eye(2), torch.zeros(())
     graph = g.finish({"y": g.op("Det", [g.input("x", torch.float32, (2, 2))], ())})
     with pytest.warns(UserWarning, match="Det"):
-        loaded = checks.HostEngine().load(tune.tune({"p": graph}, "cuda", 1)["p"], 1, replayed=True)
+        loaded = checks.HostEngine().load(
+            optimize.optimize({"p": graph}, "cuda", 1)["p"], 1, replayed=True
+        )
     run = loaded.bind({"x": x, "y": y})
     x *= 3
     run()
@@ -198,7 +200,7 @@ def test_micro_batches_and_replicas_give_the_cpus_results(
         trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
         return [trainer(*batch(24)) for _ in range(2)], model.state_dict(), trainer.rng_state
 
-    monkeypatch.setattr(staging, "_LEAST_BYTES", least_bytes)
+    monkeypatch.setattr(transfer, "_LEAST_BYTES", least_bytes)
     assert_close(train(devices), train(["cpu"]))
 
 

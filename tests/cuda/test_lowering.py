@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import poptorch_like as poptorch
 from benchmarks.workloads import Recurrent, Residual, WithLoss, cnn, mlp, transformer
-from poptorch_like.compiler import tune
-from poptorch_like.compiler.tuning.legalize import kernel_types
+from poptorch_like.compiler.backends import optimize
+from poptorch_like.compiler.passes.legalize import kernel_types
 from poptorch_like.ops.ir import Builder
 from tests.cuda import checks, mock
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
@@ -201,7 +201,7 @@ def planted():
     """A program with a determinant, for which there is only a CPU kernel."""
     g = Builder()
     determinant = g.op("Det", [-g.input("x", torch.float32, (2, 2))], ())
-    return tune.tune({"planted": g.finish({"y": -determinant})}, "cuda", 1)["planted"]
+    return optimize.optimize({"planted": g.finish({"y": -determinant})}, "cuda", 1)["planted"]
 
 
 def test_a_planted_node_fails_the_registry_check(stubs):

@@ -13,7 +13,7 @@ from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
 from poptorch_like.apex.half_models import CastingForward, checkpoint_in_float, convert
 from poptorch_like.autocasting import Policy
-from poptorch_like.executor import PoplarExecutor
+from poptorch_like.executor.executor import PoplarExecutor
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of

@@ -8,8 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from poptorch_like.ops import casting
-from poptorch_like.ops.cast_rules import cast_all, floats_in
+from poptorch_like.ops.autocast import casting
+from poptorch_like.ops.autocast.cast_rules import cast_all, floats_in
 from poptorch_like.options.policy import (
     O1_MATHS,
     Casting,

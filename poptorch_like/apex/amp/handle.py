@@ -10,7 +10,7 @@ from torch import Tensor
 
 from poptorch_like.apex.amp import frontend, levels, loop
 from poptorch_like.apex.amp.functions import take_casting
-from poptorch_like.ops.casting import policy_region
+from poptorch_like.ops.autocast.casting import policy_region
 from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of
 from poptorch_like.optim.recipes import innermost
 from poptorch_like.options.log import warn

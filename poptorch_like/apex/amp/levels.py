@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from poptorch_like.ops.optim.scaling import ScaleRule
 from poptorch_like.ops.registry import HALF_TYPES
-from poptorch_like.ops.scaling import ScaleRule
 from poptorch_like.optim.scaler import LossScaler
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.apex.amp import frontend
-from poptorch_like.ops.casting import casting_disabled, recomputing_alike
+from poptorch_like.ops.autocast.casting import casting_disabled, recomputing_alike
 from poptorch_like.optim.masters import unscaled
 from poptorch_like.optim.mixed import MixedStep, mixed_step_of
 from poptorch_like.optim.recipes import innermost

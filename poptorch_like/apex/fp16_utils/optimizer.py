@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.casting import casting_disabled
+from poptorch_like.ops.autocast.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, unscaled
 from poptorch_like.optim.scaler import LossScaler, until_clean
 from poptorch_like.options.log import warn

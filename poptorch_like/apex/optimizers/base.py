@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.apex_updates import norm
+from poptorch_like.ops.optim.apex_updates import norm
 from poptorch_like.ops.registry import compute_type
 from poptorch_like.optim.recipes import Group, reader_for, state_for
 

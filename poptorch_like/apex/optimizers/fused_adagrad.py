@@ -3,7 +3,7 @@
 from typing import Any
 
 from poptorch_like.apex.optimizers.base import FusedOptimizer, numbers_of
-from poptorch_like.ops import apex_updates
+from poptorch_like.ops.optim import apex_updates
 from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
 
 

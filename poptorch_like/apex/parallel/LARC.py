@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from poptorch_like.apex.optimizers.base import dense_gradients
-from poptorch_like.ops import apex_updates
+from poptorch_like.ops.optim import apex_updates
 from poptorch_like.optim.recipes import Group, Recipe, reader_for, register_update_rule
 
 

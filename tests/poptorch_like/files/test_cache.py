@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
+from poptorch_like import _torch
 from poptorch_like.cli import main
-from poptorch_like.compiler.capture import internals
-from poptorch_like.compiler.kernels.c import toolchain
+from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.executor import compilation
 from poptorch_like.ops import registry
 from poptorch_like.runtime import archive
@@ -52,7 +52,7 @@ def forbid(monkeypatch, owner, *names):
 def test_new_weights_and_a_new_rate_hit_and_skip_all_but_the_forward_trace(monkeypatch):
     assert trained(models.normed()) == "miss; the cache was empty"
     forbid(monkeypatch, compilation, "build_executable", "tune_executable")
-    forbid(monkeypatch, internals, "run_backward")
+    forbid(monkeypatch, _torch, "run_backward")
     faster = lambda parameters: torch.optim.SGD(parameters, lr=0.2, momentum=0.5)  # noqa: E731
     assert trained(models.normed(), make_optimizer=faster) == "hit"
 

@@ -18,7 +18,7 @@ import poptorch_like as poptorch
 from poptorch_like.apex import amp
 from poptorch_like.apex.parallel import LARC
 from poptorch_like.cli import main
-from poptorch_like.executor.saving import SavedFile
+from poptorch_like.files.saving import SavedFile
 from poptorch_like.runtime import archive
 from tests import models
 from tests.oracle import Loss

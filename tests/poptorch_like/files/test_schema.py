@@ -5,10 +5,10 @@ import typing
 import pytest
 
 import poptorch_like as poptorch
-from poptorch_like.compiler import schema
 from poptorch_like.compiler.executable import Executable
+from poptorch_like.compiler.formats import schema
+from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.records import FormatError, defaults_of, is_record
-from poptorch_like.compiler.update import OptimizerPlan
 from poptorch_like.ops.ir import Graph, Origin
 from poptorch_like.options.settings import Settings
 

@@ -1,0 +1,1 @@
+"""The CPU back end: its passes, and kernels that are generated as C."""

@@ -1,0 +1,113 @@
+"""Convolutions as products over channels-last windows, which generated kernels read in place."""
+
+import math
+from collections.abc import Callable, Collection
+
+import torch
+
+from poptorch_like.compiler.backends.cpu import winograd
+from poptorch_like.compiler.backends.cpu.prepack import read_only_values
+from poptorch_like.compiler.passes.attention import afresh
+from poptorch_like.compiler.passes.manager import rewritten
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.composites import conv_weight_gradient, conv_windows
+from poptorch_like.ops.ir.windows import channels_first, channels_last
+
+_MIN_DEPTH = 256
+"""A share of the batch that has fewer pixels is not worth a partial weight gradient."""
+_MAX_PARTS = 32
+_SHALLOW = 9
+"""Up to so many taps on one channel, a plain sum over whole vectors beats a product's tiles."""
+
+
+def as_matmuls(graph: Graph, read_only_weights: Collection[str]) -> Graph:
+    """Afterwards no float32 or half convolution is left. Half types compute in float32."""
+    read_only = read_only_values(graph, read_only_weights)
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        out, form = node.output, _FORMS[node.op]
+        if out.dtype == torch.float64 or len(inputs) != 2:
+            return None
+        is_read_only = bool(read_only.get(node.inputs[1]))
+        if node.op == "Conv" and winograd.suits(node, inputs[1].shape, out.shape, is_read_only):
+            form = winograd.convolve
+        return g.cast(form(g, node, *(g.cast(x, torch.float32) for x in inputs)), out.dtype)
+
+    return rewritten(graph, _FORMS, rewrite)
+
+
+def _is_depthwise(node: Node, weight: Value) -> bool:
+    return bool(node.attrs["group"] == weight.shape[0] > 1 and weight.shape[1] == 1)
+
+
+def _taps(g: Builder, weight: Value) -> Value:
+    """A weight of depth one as `[*kernel, channels]`, copied so that channels are neighbours."""
+    moved = g.move_axis(g.reshape(weight, (weight.shape[0], *weight.shape[2:])), 0, weight.rank - 2)
+    return g.op("Identity", [moved], moved.shape)
+
+
+def _by_group(g: Builder, x: Value, groups: int, depth: int) -> Value:
+    """`[..., taps, groups * depth]` as `[groups, rows, taps * depth]`; `x` has rank 3."""
+    rows, taps, _ = x.shape
+    split = g.move_axis(g.reshape(x, (rows, taps, groups, depth)), 2, 0)
+    return g.reshape(split, (groups, rows, taps * depth))
+
+
+def _filters(g: Builder, weight: Value, groups: int) -> Value:
+    """`[groups, filters, taps * depth]`."""
+    return g.reshape(channels_last(g, weight), (groups, weight.shape[0] // groups, -1))
+
+
+def _forward(g: Builder, node: Node, x: Value, weight: Value) -> Value:
+    out, groups, taps = node.output, node.attrs["group"], math.prod(weight.shape[2:])
+    windows = conv_windows(node, x.shape, out.shape, weight.shape)
+    patches = windows.unfold(g, channels_last(g, x))
+    is_shallow = x.shape[1] == 1 and taps <= _SHALLOW and weight.shape[0] % 8 == 0
+    if is_shallow or _is_depthwise(node, weight):
+        return channels_first(g, windows.reduce(g, "ReduceSum", patches * _taps(g, weight)))
+    left = _by_group(g, g.reshape(patches, (-1, taps, x.shape[1])), groups, weight.shape[1])
+    product = g.matmul(left, g.transpose(_filters(g, weight, groups), (0, 2, 1)))
+    shape = (out.shape[0], *out.shape[2:], out.shape[1])
+    return channels_first(g, g.reshape(g.move_axis(product, 0, 1), shape))
+
+
+def _transposed(g: Builder, node: Node, x: Value, weight: Value) -> Value:
+    """Each pixel's taps are computed once and added to their places, so no zero is multiplied."""
+    out, groups, taps = node.output, node.attrs["group"], math.prod(weight.shape[2:])
+    windows = conv_windows(node, out.shape, x.shape, weight.shape)
+    pixels = channels_last(g, x)
+    if _is_depthwise(node, weight):
+        spread = windows.spread(g, pixels) * _taps(g, weight)
+    else:
+        left = _by_group(g, g.reshape(pixels, (-1, 1, x.shape[1])), groups, x.shape[1] // groups)
+        product = g.matmul(left, _filters(g, weight, groups))
+        split = g.move_axis(g.reshape(product, (groups, -1, taps, weight.shape[1])), 0, 2)
+        spread = g.reshape(split, (*pixels.shape[:-1], *weight.shape[2:], out.shape[1]))
+    return channels_first(g, windows.fold(g, spread))
+
+
+def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Value:
+    out = node.output
+    is_tiled = winograd.suits(node, out.shape, narrow.shape)
+    if is_tiled or any(node.attrs["pads"]):
+        # Padding the input again costs less than keeping the forward pass's copy.
+        wide = channels_first(g, afresh(g, channels_last(g, wide)))
+    if is_tiled:
+        return winograd.weight_gradient(g, node, wide, narrow)
+    if _is_depthwise(node, out):
+        windows = conv_windows(node, wide.shape, narrow.shape, out.shape)
+        grad = windows.spread(g, channels_last(g, narrow))
+        summed = g.sum(windows.unfold(g, channels_last(g, wide)) * grad, range(wide.rank - 1))
+        return g.reshape(g.move_axis(summed, summed.rank - 1, 0), out.shape)
+    # Partial sums over shares of the batch let each task keep to its own images.
+    batch, pixels = wide.shape[0], narrow.numel // narrow.shape[1]
+    most = min(_MAX_PARTS, pixels // _MIN_DEPTH, 2 * (wide.numel + narrow.numel) // out.numel)
+    parts = max(n for n in range(1, max(most, 1) + 1) if batch % n == 0)
+    return conv_weight_gradient(g, node, [wide, narrow], parts)  # type: ignore[call-arg, return-value]
+
+
+_FORMS: dict[str, Callable[[Builder, Node, Value, Value], Value]] = {
+    "Conv": _forward,
+    "ConvTranspose": _transposed,
+    "ConvWeightGrad": _weight_gradient,
+}

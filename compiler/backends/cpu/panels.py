@@ -1,0 +1,163 @@
+"""Chooses the products that generated kernels compute, and lays out their right-hand sides.
+
+ONNX Runtime keeps the large plain ones, whose operands it packs on each run. Kernels take those
+whose weight can be packed once, and those that gain from fusing with their neighbours or from
+reading views in place: batched, small, and over a convolution's windows.
+"""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from poptorch_like.compiler.backends.cpu.prepack import read_only_values
+from poptorch_like.compiler.codegen.fusibility import source_of
+from poptorch_like.compiler.codegen.index import VIEWS, Index, Loop, source_position
+from poptorch_like.compiler.codegen.statements import with_splits
+from poptorch_like.compiler.passes.in_place import memory_of
+from poptorch_like.compiler.passes.layout import transposed_order
+from poptorch_like.compiler.passes.manager import rewritten, sole_users
+from poptorch_like.compiler.passes.matmul import swap_last
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.registry import HALF_TYPES
+
+_SMALL = 1 << 22
+"""Multiplications up to which a plain product is ours."""
+_FEW_ROWS = 128
+"""With no more rows than this, ONNX Runtime spends a large share on packing a transposed weight."""
+_REUSED = 4
+"""A weight in so many products, as in an RNN, is packed once for all of them."""
+_NEAR = 128
+"""The longest step between the rows of a right-hand side that is read where it lies."""
+_MAX_LOOPS = 12
+
+
+class Target(NamedTuple):
+    lanes: int
+    """The columns of a panel."""
+    read_only: Collection[str]
+    """The weights that can be packed once, ahead of the calls."""
+
+
+def _strides(x: Value) -> list[tuple[Loop, int]] | None:
+    """The loops over `x`, innermost first, with their steps in the memory behind its views."""
+
+    def locate(index: Index) -> Index:
+        value = x
+        while value.node is not None and value.node.op in VIEWS:
+            index, value = source_position(value.node, index), value.node.inputs[0]
+        return index
+
+    _, loops, index = with_splits({x.numel, *contiguous_strides(x.shape)}, locate)
+    steps = dict(index.terms)
+    if len(loops) > _MAX_LOOPS or not set(steps) <= set(loops) or source_of(x).number is not None:
+        return None
+    return [(loop, steps.get(loop, 0)) for loop in reversed(loops)]
+
+
+def _copied(g: Builder, x: Value) -> Value:
+    return g.op("Identity", [x], x.shape)
+
+
+def _is_windowed(x: Value) -> bool:
+    while x.node is not None and x.node.op in VIEWS:
+        if x.node.op == "Strided" and x.shape != x.node.inputs[0].shape:
+            return True
+        x = x.node.inputs[0]
+    return False
+
+
+def _panels(g: Builder, right: Value, lanes: int, *, must_copy: bool = False) -> Value:
+    """`[*batch, depth, columns]` as `[*batch, panels, depth, lanes]`, a view if that may do."""
+    if (node := right.made_by("Expand")) and node.inputs[0].shape[-2:] == right.shape[-2:]:
+        shared = _panels(g, node.inputs[0], lanes, must_copy=must_copy)
+        return g.expand(shared, right.shape[:-2] + shared.shape[-3:])
+    *batch, depth, columns = right.shape
+    lanes = lanes // 2 if columns <= lanes // 2 else lanes
+    padded = g.pad(right, [(0, 0)] * (right.rank - 1) + [(0, -columns % lanes)])
+    split = g.reshape(padded, (*batch, depth, -1, lanes))
+    panels = g.move_axis(split, len(batch) + 1, len(batch))
+    steps = _strides(padded)
+    if steps is not None and len(steps) > 1 and not must_copy:
+        (across, along_row), (down, along_column) = steps[:2]
+        is_matrix = (across.size, down.size) == (padded.shape[-1], depth)
+        if is_matrix and along_row == 1 and 0 <= along_column <= _NEAR and _strides(panels):
+            return panels
+    return _copied(g, panels)
+
+
+def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
+    """Roughly what it costs to lay `right` out, and to multiply the lanes that pad it."""
+    steps = _strides(right)
+    distinct = min(right.numel, source_of(right).numel)
+    copying = distinct * (0.25 if steps and steps[0][1] == 1 else 0.6)
+    return copying + right.numel / right.shape[-1] * (-right.shape[-1] % (lanes // 2)) * rows / 14
+
+
+def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
+    """A product whose right-hand side is packed once for many uses."""
+    left = left if _strides(left) is not None else _copied(g, left)
+    shape = (*left.shape[:-1], right.shape[-1])
+    return g.op("PanelMatMul", [left, _panels(g, right, lanes, must_copy=True)], shape)
+
+
+def choose_matmuls(graph: Graph, target: Target) -> Graph:
+    """Afterwards each float product that a kernel should compute is a PanelMatMul."""
+    users, read_only, lanes = graph.users(), read_only_values(graph, target.read_only), target.lanes
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        out = node.output
+        if out.dtype not in (torch.float32, *HALF_TYPES):
+            return None
+        left, right = (g.cast(x, torch.float32) for x in inputs)
+        *batch, rows, columns = out.shape
+        is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
+        if read_only.get(node.inputs[1]) or is_reused:
+            return g.cast(_by_packed(g, left, right, lanes), out.dtype)
+        # The left-hand side is read where it lies, so a large weight is better off there.
+        straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
+        turning = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel
+        turn = turning < straight and not _is_windowed(left)
+        is_small = out.numel * left.shape[-1] <= _SMALL
+        spares_packing = turn and rows <= _FEW_ROWS and transposed_order(right) is not None
+        is_vector = rows < 4 and right.numel > _SMALL // 64
+        gains = (is_small or spares_packing) and not is_vector
+        if not (gains or math.prod(batch) > 1 or _is_windowed(left)):
+            return None
+        if turn:
+            left, right = swap_last(g, right), swap_last(g, left)
+        left = left if _strides(left) is not None else _copied(g, left)
+        shape = (*left.shape[:-1], right.shape[-1])
+        product = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape)
+        return g.cast(swap_last(g, product) if turn else product, out.dtype)
+
+    return rewritten(graph, {"MatMul"}, rewrite)
+
+
+def fold_biases(graph: Graph) -> Graph:
+    """Afterwards a PanelMatMul adds its own bias, so it may write straight to where that goes."""
+    sole = sole_users(graph)
+
+    def can_fold(node: Node, side: int) -> bool:
+        x, bias, columns = node.inputs[side], node.inputs[1 - side], node.output.shape[-1:]
+        product = memory_of(x).made_by("PanelMatMul")
+        if not product or len(product.inputs) > 2 or not {x, product.output} <= sole.keys():
+            return False
+        is_row = bias.shape[-1:] == (bias.numel,) == columns == product.output.shape[-1:]
+        # Anything else is computed later than the product, or is worth no memory of its own.
+        return is_row and x.shape == node.output.shape and memory_of(bias).node is None
+
+    sides = {n: i for n in graph.nodes if n.op == "Add" for i in (0, 1) if can_fold(n, i)}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if node not in sides:
+            return None
+        product, bias = memory_of(inputs[sides[node]]), memory_of(inputs[1 - sides[node]])
+        assert product.node is not None
+        g.origin = product.node.origin
+        biased = g.op("PanelMatMul", [*product.node.inputs, bias], product.shape)
+        return g.reshape(biased, node.output.shape)
+
+    return rewritten(graph, {node.op for node in sides}, rewrite)

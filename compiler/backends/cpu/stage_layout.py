@@ -1,0 +1,44 @@
+"""Lets a stage hand a value to the next in the order that it already has in memory."""
+
+from poptorch_like.compiler.partition.stages import ACTIVATION
+from poptorch_like.compiler.passes.in_place import memory_of
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.graph import NEXT
+
+
+class CrossStageLayout:
+    """For the programs of one executable, as they are tuned in running order."""
+
+    def __init__(self) -> None:
+        self._left_out: dict[str, Node] = {}
+        """For each slot, the transpose that its writer leaves to its readers."""
+        self._read: set[str] = set()
+
+    def reading(self, graph: Graph) -> Graph:
+        """Afterwards the graph does the transposes that were left to it."""
+        self._read.update(graph.inputs)
+        if self._left_out.keys().isdisjoint(graph.inputs):
+            return graph
+        g = Builder()
+
+        def read(slot: str, value: Value) -> Value:
+            if (turn := self._left_out.get(slot)) is None:
+                return g.input(slot, value.dtype, value.shape)
+            stored = g.input(slot, value.dtype, turn.inputs[0].shape)
+            return g.reshape(g.transpose(stored, turn.attrs["perm"]), value.shape)
+
+        return g.finish(g.inline(graph, {k: read(k, value) for k, value in graph.inputs.items()}))
+
+    def writing(self, graph: Graph) -> Graph:
+        """Afterwards no value that only later stages read ends in a transpose."""
+        turns = {
+            port: turn
+            for port, value in graph.outputs.items()
+            if port.startswith(NEXT + ACTIVATION) and port.removeprefix(NEXT) not in self._read
+            if (turn := memory_of(value).made_by("Transpose"))
+        }
+        if not turns:
+            return graph
+        self._left_out |= {port.removeprefix(NEXT): turn for port, turn in turns.items()}
+        outputs = {**graph.outputs, **{port: turn.inputs[0] for port, turn in turns.items()}}
+        return Builder().rebuild(Graph(graph.inputs, graph.nodes, outputs))

@@ -1,0 +1,1 @@
+"""The CUDA back end, which prepares programs for NVIDIA GPUs."""

@@ -1,0 +1,158 @@
+"""Runs the same arithmetic on many small tensors at once: concatenated, computed, sliced back.
+
+A large tensor is left alone: its time goes into memory traffic, not into launches.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+import torch
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.passes.in_place import memory_of
+from poptorch_like.ops.ir import Builder, Graph, Node, Origin, Value
+from poptorch_like.ops.ir.graph import NEXT, POINTWISE
+
+_LARGEST, _BUFFER = 1 << 18, 1 << 21
+"""The most elements in a parameter that joins a flat buffer, and in the buffer."""
+
+Lanes = tuple[Value, ...]
+"""The same step of a computation, for each of several tensors."""
+
+
+def flatten_update(graph: Graph) -> Graph:
+    """Afterwards like parameters share their pointwise nodes, if that makes fewer nodes."""
+    if not _ports_by_parameter(graph):
+        return graph
+    g = Builder()
+    graph = g.rebuild(graph)
+    g.origin = Origin()
+    packer, outputs = _Packer(g), dict(graph.outputs)
+    for bucket in _buckets(graph):
+        for ports in zip(*bucket, strict=True):
+            lanes = tuple(graph.outputs[port] for port in ports)
+            packed, starts = packer.pack(lanes), itertools.accumulate(_sizes(lanes), initial=0)
+            for port, lane, start in zip(ports, lanes, starts, strict=False):
+                outputs[port] = g.reshape(g.slice(packed, 0, start, lane.numel), lane.shape)
+    return min(graph, g.finish(outputs), key=_launches)
+
+
+def flatten_keys(graph: Graph) -> Graph:
+    """Afterwards the keys of all random draws are hashed together, each a lane of one vector."""
+    read = (x for node in graph.nodes if node.output.numel > 1 for x in node.inputs)
+    hashed = (x for x in read if x.dtype == torch.uint32 and x.numel == 1 and x.number is None)
+    keys = {str(i): key for i, key in enumerate(dict.fromkeys(hashed))}
+    if not keys:
+        return graph
+    g = Builder()
+    first = g.rebuild(Graph(graph.inputs, _ancestors(graph, keys.values()), keys))
+    structure, packer = _structures(graph), _Packer(g)
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for name, key in keys.items():
+        alike[structure[key]].append(name)
+    new = {}
+    for group in alike.values():
+        packed = packer.pack(tuple(first.outputs[name] for name in group))
+        for lane, key in enumerate(keys[name] for name in group):
+            new[key] = g.reshape(g.slice(packed, 0, lane, 1), key.shape)
+    return min(graph, g.rebuild(graph, lambda _g, node, _: new.get(node.output)), key=_launches)
+
+
+def _ancestors(graph: Graph, values: Iterable[Value]) -> list[Node]:
+    needed, nodes = set(values), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return nodes[::-1]
+
+
+def _launches(graph: Graph) -> int:
+    return sum(node.op not in ("Constant", "Reshape") for node in graph.nodes)
+
+
+def _sizes(lanes: Lanes) -> tuple[int, ...]:
+    return tuple(lane.numel for lane in lanes)
+
+
+def _ports_by_parameter(graph: Graph) -> dict[str, list[str]]:
+    """For each parameter that the graph updates, the outputs of its weight and its moments."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for port in graph.outputs:
+        slot = port.removeprefix(NEXT)
+        stem, _, key = slot.partition("/")[2].partition("/")
+        is_own = slot in (names.weight(stem), names.moment(stem, key))
+        if is_own and names.gradient(stem) in graph.inputs:
+            found[stem].append(port)
+    return found
+
+
+def _structures(graph: Graph) -> dict[Value, Hashable]:
+    """Equal for values that come from the same pointwise ops and hyperparameters."""
+    hyper = names.LOSS_SCALE.partition("/")[0]
+    ids: dict[Hashable, int] = {}
+    structure: dict[Value, Hashable] = {
+        value: port if port.startswith(hyper) else value.dtype
+        for port, value in graph.inputs.items()
+    }
+    for node in graph.nodes:
+        parts = (structure[memory_of(x)] for x in node.inputs)
+        for out in node.outputs:
+            key = (node.op, out.dtype, *(parts if node.op in POINTWISE else ()))
+            structure[out] = ids.setdefault(key, len(ids))
+    return structure
+
+
+def _buckets(graph: Graph) -> Iterator[list[list[str]]]:
+    """The ports of parameters whose updates have the same structure."""
+    structure = _structures(graph)
+    alike: dict[Hashable, list[tuple[int, list[str]]]] = defaultdict(list)
+    for ports in _ports_by_parameter(graph).values():
+        values = [memory_of(graph.outputs[port]) for port in ports]
+        if (size := max(x.numel for x in values)) <= _LARGEST:
+            alike[tuple(structure[x] for x in values)].append((size, ports))
+    for members in alike.values():
+        ends = itertools.accumulate(size for size, _ in members)
+        numbered = zip(ends, members, strict=True)
+        for _, run in itertools.groupby(numbered, key=lambda item: item[0] // _BUFFER):
+            if len(bucket := [ports for _, (_, ports) in run]) > 1:
+                yield bucket
+
+
+class _Packer:
+    """Whatever the lanes are, packing them gives their concatenation."""
+
+    def __init__(self, g: Builder) -> None:
+        self._g = g
+        self._packed: dict[Lanes, Value] = {}
+        self._owners: dict[tuple[int, ...], Value] = {}
+
+    def pack(self, lanes: Lanes) -> Value:
+        lanes = tuple(map(memory_of, lanes))
+        if lanes not in self._packed:
+            self._packed[lanes] = self._together(lanes)
+        return self._packed[lanes]
+
+    def _together(self, lanes: Lanes) -> Value:
+        g, sizes = self._g, _sizes(lanes)
+        nodes = [x.node for x in lanes if x.node and x.node.op in POINTWISE]
+        kinds = {(n.op, *n.attrs.items(), *(x.dtype for x in n.inputs)) for n in nodes}
+        if len(nodes) == len(lanes) and len(kinds) == 1:
+            columns = list(zip(*(node.inputs for node in nodes), strict=True))
+            if all(_sizes(column) == sizes or set(_sizes(column)) == {1} for column in columns):
+                operands = [self._operand(column, sizes) for column in columns]
+                return g.expand(g.apply(nodes[0].op, *operands, **nodes[0].attrs), [sum(sizes)])
+        return g.concat([g.reshape(x, [-1]) for x in lanes], 0)
+
+    def _operand(self, column: Lanes, sizes: tuple[int, ...]) -> Value:
+        g = self._g
+        if len(set(column)) == 1 and column[0].numel == 1:
+            return g.reshape(column[0], ())
+        if _sizes(column) == sizes:
+            return self.pack(column)
+        # A number for each parameter, such as Adam's bias correction.
+        if sizes not in self._owners:
+            repeats = torch.tensor(sizes, dtype=torch.int32, device="cpu")
+            self._owners[sizes] = g.constant(torch.repeat_interleave(repeats))
+        return g.gather(self.pack(column), self._owners[sizes], 0)

@@ -1,0 +1,108 @@
+"""Lowering for the CUDA provider, where every node is a launch and none may touch the host."""
+
+import math
+
+import torch
+
+from poptorch_like.compiler.backends.cuda import flat, native
+from poptorch_like.compiler.passes import constants, in_place, legalize, matmul, sums
+from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+
+_MOST_PARTS = 32
+"""A longer Concat uploads a table of addresses, which cannot be captured."""
+
+
+def launchable_form(graph: Graph) -> Graph:
+    """The graph in few launches, all of which can be captured, safe to run on state in place."""
+    return own_outputs(legal_form(fused_form(graph)))
+
+
+def fused_form(graph: Graph) -> Graph:
+    """The graph in fewer nodes, some of them ONNX Runtime's own."""
+    graph = native.fuse_layers(matmul.transpose_matmuls(sums.join_sums(graph)))
+    graph = matmul.fold_transposes(legalize.expand_composites(graph))
+    graph = flat.flatten_keys(flat.flatten_update(graph))
+    for rewrite in (native.batched_matmul, native.in_half, native.counted):
+        graph = Builder().rebuild(graph, rewrite)
+    return graph
+
+
+def legal_form(graph: Graph) -> Graph:
+    """Afterwards every node has a CUDA kernel, and none needs a copy to or from the host."""
+    graph = Builder().rebuild(legalize.expand_composites(graph), _in_doubles)
+    graph = legalize.legalize(Builder().rebuild(graph, _way_round), "cuda")
+    return constants.fold_constants(Builder().rebuild(graph, _short_concat))
+
+
+def own_outputs(graph: Graph) -> Graph:
+    """As `writes.own_outputs`, but a slice of a computed tensor is taken straight into its slot."""
+    graph = in_place.own_outputs(graph)
+    sole, inputs = matmul.sole_users(graph), set(graph.inputs.values())
+    outputs = dict(graph.outputs)
+    replaced: dict[Node, Node] = {}
+    for port, value in graph.outputs.items():
+        copy = value.made_by("Identity")
+        part = copy.inputs[0].made_by("Slice") if copy else None
+        if (
+            copy
+            and part
+            and part.output in sole
+            and in_place.memory_of(part.inputs[0]) not in inputs
+        ):
+            replaced[copy], outputs[port] = part, part.output
+    # The slice runs in the copy's place, which is after the last reader of the slot.
+    moved = set(replaced.values())
+    nodes = [replaced.get(node, node) for node in graph.nodes if node not in moved]
+    return Graph(graph.inputs, nodes, outputs)
+
+
+def _in_doubles(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    """The provider has no tangent, and no hyperbolic or inverse function."""
+    if node.op not in DOUBLE_FORMS or node.op in legalize.kernel_types("cuda"):
+        return None
+    wide = [g.cast(x, torch.float64) for x in inputs]
+    return g.cast(DOUBLE_FORMS[node.op](g, node, wide), node.output.dtype)
+
+
+def _way_round(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    is_float = node.output.dtype.is_floating_point
+    if node.op == "Atan":
+        return _rough_atan(g, inputs[0])
+    # The kernel has no integers, and reads its fill on the host.
+    if node.op == "Pad" and (not is_float or inputs[1].number is None):
+        return _padded(g, inputs[0], inputs[1], node.attrs["pads"])
+    if node.op == "MatMul" and not is_float:
+        a, b = inputs
+        terms = g.unsqueeze(a, a.rank) * g.unsqueeze(b, b.rank - 2)
+        return g.reshape(g.sum(terms, [a.rank - 1]), node.output.shape)
+    return None
+
+
+def _rough_atan(g: Builder, x: Value) -> Value:
+    """The start that `doubles` refines. Each round cubes the error, which begins below 0.08."""
+    x = g.clamp(x, -1e18, 1e18)
+    angle = x / (1 + g.apply("Abs", x)) * (math.pi / 2)
+    for _ in range(2):
+        sine, cosine = g.apply("Sin", angle), g.apply("Cos", angle)
+        angle = angle + (x * cosine - sine) / (cosine + x * sine)
+    return angle
+
+
+def _padded(g: Builder, x: Value, fill: Value, pads: tuple[tuple[int, int], ...]) -> Value:
+    for axis, sizes in enumerate(pads):
+        before, after = (
+            g.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), fill, x.dtype) for size in sizes
+        )
+        x = g.concat([before, x, after], axis)
+    return x
+
+
+def _short_concat(g: Builder, node: Node, parts: list[Value]) -> Value | None:
+    if node.op != "Concat":
+        return None
+    axis = node.attrs["axis"]
+    while len(parts) > _MOST_PARTS:
+        starts = range(0, len(parts), _MOST_PARTS)
+        parts = [g.concat(parts[start : start + _MOST_PARTS], axis) for start in starts]
+    return g.concat(parts, axis)

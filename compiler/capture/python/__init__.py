@@ -1,0 +1,1 @@
+"""The Python side of a trace: the arguments, the parameters and the state that forward reads."""

@@ -1,0 +1,276 @@
+"""The traced tensors that stand for parameters and buffers, by whatever way forward finds them."""
+
+import gc
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+from torch.autograd.graph import get_gradient_edge
+
+from poptorch_like import _torch
+from poptorch_like._torch import REGISTRIES, module_hooks
+from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.state import PythonStateRestorer
+from poptorch_like.compiler.capture.tracer.functionalize import Layout
+from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
+
+
+class ExternalWeights(NamedTuple):
+    """What forward reached that is not part of the wrapped model: in a closure or a list, say."""
+
+    weights: dict[str, Tensor]
+    modes: list[tuple[nn.Module, bool]]
+
+    def registries(self) -> list[dict[str, Any]]:
+        return [vars(module)[name] for module, _ in self.modes for name in REGISTRIES]
+
+
+class Weights:
+    """Until `undo` closes, each module that forward uses holds traced tensors."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        undo: ExitStack,
+        root: nn.Module,
+        known: Mapping[str, Tensor],
+        attributes: Mapping[nn.Module, Mapping[str, Any]],
+    ) -> None:
+        self.kinds: dict[str, TensorType] = {}
+        self.external = ExternalWeights({}, [])
+        self._recorder, self.undo = recorder, undo
+        self._thread = threading.get_ident()
+        self._surroundings = undo.enter_context(PythonStateRestorer())
+        self._real: dict[str, Tensor] = {}
+        self._fakes: dict[str, Tensor] = {}
+        self._first: dict[str, fx.Node] = {}
+        self._names: dict[int, str] = {}
+        self._by_storage: dict[int, list[str]] = {}
+        self._stray_gradients: dict[str, list[Tensor]] = {}
+        self._modules: dict[int, nn.Module] = {}
+        self._places: list[tuple[str, dict[str, Any], str, Tensor | None]] = []
+        self._plain: set[int] = set()
+        self._constants: list[Tensor] = []
+        self._owners: dict[int, nn.Module] | None = None
+        for name, real in known.items():
+            self._add(name, real)
+        for path, module in root.named_modules():
+            self._swap_parameters(path, module, attributes.get(module, {}))
+        undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
+
+    def to_fake(self, tensor: Tensor) -> Tensor:
+        """The traced tensor for `tensor`. A real one that is no weight is a constant."""
+        if isinstance(tensor, _torch.FakeTensor) or self._recorder.knows(tensor):
+            return self._recorder.to_fake(tensor)
+        if _torch.is_wrapper(tensor):
+            return tensor
+        self._recorder.require_dense(tensor)
+        with _torch.no_function_modes():
+            if id(tensor) not in self._plain and (owner := self._owner_of(tensor)) is not None:
+                self._reach(owner)
+            elif isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+                self._add_external(tensor)
+            elif (view := self._view_of_weight(tensor)) is not None:
+                return view
+            else:
+                self._constants.append(self._recorder.to_fake(tensor))
+            return self._recorder.to_fake(tensor)
+
+    def is_weight(self, fake: Tensor) -> bool:
+        """Whether a traced tensor is a parameter or a buffer, or a view of one."""
+        return id(fake) in self._names or id(fake._base) in self._names
+
+    def value_from_buffers(self, tensor: Tensor) -> Tensor | None:
+        """The tensor's real value in this call, if only constants and buffers lead to it."""
+        node = self._recorder.node(tensor)
+        buffers = {
+            self._first[name]: real
+            for name, real in self._real.items()
+            if not isinstance(real, nn.Parameter)
+        }
+        for step in ancestors([node]):
+            if "rng_stream" in step.meta or (step.op == "placeholder" and step not in buffers):
+                return None
+        return self._recorder.constant_value(node, buffers)
+
+    def gradient(self, name: str) -> Tensor | None:
+        own = self._fakes[name].grad
+        parts = self._stray_gradients.get(name, []) + ([] if own is None else [own])
+        return sum(parts[1:], parts[0]) if parts else None
+
+    def changed(self) -> dict[str, fx.Node]:
+        """The new value of each weight that forward wrote to or replaced."""
+        if any(map(self._recorder.memory.version, self._constants)):
+            warn(
+                "forward writes to a tensor that is neither a parameter nor a buffer, so each call "
+                "starts from its present value again. Keep it with register_buffer."
+            )
+        latest = self._fakes | self._rebound_buffers()
+        for name, fake in latest.items():
+            if TensorType.of(fake) != self.kinds[name]:
+                raise Error(f"{name} changes its shape or dtype in forward.", fix=_KEEP_TYPE)
+        nodes = {name: self._recorder.node(fake) for name, fake in latest.items()}
+        return {name: node for name, node in nodes.items() if node is not self._first[name]}
+
+    def _add(self, name: str, real: Tensor) -> None:
+        self._recorder.require_dense(real)
+        self.kinds[name] = TensorType.of(real)
+        fake = self._recorder.placeholder(names.weight(name), self.kinds[name], real)
+        self._real[name], self._fakes[name], self._names[id(fake)] = real, fake, name
+        self._first[name] = self._recorder.node(fake)
+        vars(fake).update(vars(real) | vars(fake))
+        if isinstance(real, nn.Parameter):
+            _torch.pass_for_parameter(fake)
+        with _torch.real_tensors():
+            self._by_storage.setdefault(_torch.storage_id(real), []).append(name)
+            if real.requires_grad:
+                _torch.copy_gradient_hooks(real, fake.requires_grad_())
+                self._divert_gradient(name, real)
+
+    def _divert_gradient(self, name: str, real: Tensor) -> None:
+        """No mode sees `Function.apply`, so a real weight passed to it ends up in the graph."""
+        if real.is_inference():
+            return
+        accumulator = get_gradient_edge(real).node
+
+        def divert(grads: tuple[Tensor | None, ...]) -> tuple[None] | None:
+            if not isinstance(grads[0], _torch.FakeTensor):
+                return None
+            self._stray_gradients.setdefault(name, []).append(grads[0])
+            return (None,)
+
+        handle = accumulator.register_prehook(divert)
+        # A weight holds its accumulator only weakly, and the hook must not die with it.
+        self.undo.callback(lambda _accumulator: handle.remove(), accumulator)
+
+    def _add_external(self, real: Tensor) -> None:
+        name = f"<reached>.{len(self.external.weights)}"
+        if nn.parameter.is_lazy(real):
+            raise Error(
+                "forward uses a lazy module that has no shapes yet.",
+                self._recorder.origin().source,
+                "Call the model once eagerly before the wrapper's first call.",
+            )
+        self.external.weights[name] = real
+        self._add(name, real)
+
+    def _swap_parameters(self, path: str, module: nn.Module, attributes: Mapping[str, Any]) -> None:
+        self._modules[id(module)] = module
+        swap_attributes(module, attributes, self.undo)
+        self._surroundings.remember(module)
+        self._plain.update(map(id, vars(module).values()))
+        for holder, key in weight_holders(module):
+            weight = holder[key]
+            if weight is not None:
+                if not (isinstance(weight, _torch.FakeTensor) or self._recorder.knows(weight)):
+                    self._add_external(weight)
+                weight = holder[key] = self._recorder.to_fake(weight)
+            if weight is None or id(weight) in self._names:
+                self._places.append((f"{path}.{key}" if path else key, holder, key, weight))
+
+    def _on_call(self, module: nn.Module, _args: Any) -> None:
+        if id(module) not in self._modules and threading.get_ident() == self._thread:
+            with _torch.no_function_modes():
+                self._reach(module)
+
+    def _reach(self, root: nn.Module) -> None:
+        for path, module in root.named_modules(prefix=type(root).__name__):
+            if id(module) not in self._modules:
+                self.external.modes.append((module, module.training))
+                self._swap_parameters(path, module, {})
+
+    def _owner_of(self, real: Tensor) -> nn.Module | None:
+        """A tensor does not know that it is a buffer, so this asks every module there is."""
+        if self._owners is None:
+            modules = [o for o in _all_objects() if nn.Module in type(o).__mro__]
+            self._owners = {
+                id(weight): module
+                for module in modules
+                for registry in ("_parameters", "_buffers")
+                for weight in vars(module).get(registry, {}).values()
+            }
+        return self._owners.get(id(real))
+
+    def _view_of_weight(self, real: Tensor) -> Tensor | None:
+        """A view that was taken before the trace follows its weight, as it does in eager."""
+        shape, strides, offset = Layout.of(real)
+        span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        for name in self._by_storage.get(_torch.storage_id(real), []) if real.numel() else []:
+            weight = self._real[name]
+            start = offset - int(weight.storage_offset())
+            fits = weight.dtype == real.dtype and 0 <= start <= start + span < weight.numel()
+            if fits and weight.is_contiguous():
+                base = self._fakes[name]
+                base = base if real.requires_grad else base.detach()
+                return base.as_strided(shape, strides, start)
+        return None
+
+    def _rebound_buffers(self) -> dict[str, Tensor]:
+        rebound = {}
+        for name, holder, key, old in self._places:
+            new = holder.get(key)
+            if new is old:
+                continue
+            kind = "Parameter" if isinstance(old, nn.Parameter) else "Buffer"
+            if new is None:
+                raise Error(f"{kind} {name} is removed from the model in forward.", fix=_KEEP_TYPE)
+            if old is None or kind == "Parameter" or TensorType.of(new) != TensorType.of(old):
+                raise Error(f"{kind} {name} is reassigned in forward.", fix=_KEEP_TYPE)
+            rebound[self._names[id(old)]] = self.to_fake(new)
+        return rebound
+
+
+_KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
+
+
+def _all_objects() -> list[Any]:
+    """`gc.get_objects` leaves out the frozen ones, whether the compiler or the user froze them."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    try:
+        gc.unfreeze()
+        return gc.get_objects()
+    finally:
+        gc.freeze()
+
+
+# Lends a model traced tensors for one trace, and puts back all that the trace changed.
+#
+# The model itself is traced, not a copy: its hooks and closures refer to the original.
+
+
+def weight_holders(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """For each parameter and buffer of `module` itself: the dict that holds it, and its key."""
+    for holder in (vars(module)["_parameters"], vars(module)["_buffers"]):
+        for key in holder:
+            yield holder, key
+
+
+def named_weight_holders(root: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """For each parameter and buffer: its full name, the dict that holds it, and its key there."""
+    for path, module in root.named_modules():
+        for holder, key in weight_holders(module):
+            yield f"{path}.{key}" if path else key, holder, key
+
+
+def swap_attributes(module: nn.Module, attributes: Mapping[str, Any], undo: ExitStack) -> None:
+    """Give `module` these `attributes`. `undo` puts back all of them, its weights and its hooks."""
+    # Hooks too, or a model that installs them once, behind a flag, would do so on every trace.
+    registries = (vars(module)[name] for name in REGISTRIES)
+    for holder in (vars(module), *registries, *module_hooks(module)):
+        undo.callback(_restore, holder, dict(holder.items()))
+    vars(module).update(attributes)
+    if isinstance(module, _torch.BatchNorm) and module.momentum is None:
+        module.momentum = CumulativeMomentum.of(module)
+
+
+def _restore(holder: dict[Any, Any], content: dict[Any, Any]) -> None:
+    if list(holder) != list(content):
+        holder.clear()
+    holder.update(content)

@@ -1,0 +1,193 @@
+"""Takes arguments and results apart into tensors and a hashable structure, and back."""
+
+import abc
+import collections
+import copy
+import enum
+import types
+from collections.abc import ItemsView, Iterable, Iterator, ValuesView
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from poptorch_like.options.errors import Error
+
+_MAX_DEPTH = 50
+_OPAQUE = (torch.nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
+_PLAIN = (int, float, str, bytes, type, enum.Enum, np.generic, torch.dtype)
+_LAZY = (types.GeneratorType, map, zip)
+_BAGS = (collections.deque, set, frozenset, ValuesView, ItemsView)
+
+
+class ICustomArgParser(abc.ABC):
+    """Teaches the wrappers a container of your own. See `registerCustomArgParser`."""
+
+    @abc.abstractmethod
+    def yieldTensors(self, struct: Any) -> Iterator[torch.Tensor]:
+        """Yield each tensor in `struct`, always in the same order."""
+
+    @abc.abstractmethod
+    def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[torch.Tensor]) -> Any:
+        """A container like `original_structure` that holds the next tensors instead."""
+
+
+_parsers: dict[type, ICustomArgParser] = {}
+
+
+def registerCustomArgParser(arg_data_type: type, parser: ICustomArgParser | None) -> None:
+    """Use `parser` for this type and its subclasses. None unregisters it."""
+    if parser is None:
+        _parsers.pop(arg_data_type, None)
+    elif isinstance(parser, ICustomArgParser):
+        _parsers[arg_data_type] = parser
+    else:
+        raise Error(f"The parser must be an instance of ICustomArgParser, got {parser!r}.")
+
+
+class Context:
+    """A value that rides along in a structure and takes no part in comparing it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Context)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class TreeSpec(NamedTuple):
+    """Two values have equal nests if they differ only in their tensors."""
+
+    form: str
+    """tensor, constant, sequence, mapping, object or custom."""
+    kind: type
+    keys: Any = None
+    """What tells children, or constants, apart."""
+    children: tuple["TreeSpec", ...] = ()
+    context: Context | None = None
+
+    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
+        """The value with this structure and the next of `tensors`."""
+        if self.form == "tensor":
+            return next(tensors)
+        items = [child.build(tensors) for child in self.children]
+        if self.form == "sequence":
+            return self.kind._make(items) if hasattr(self.kind, "_make") else self.kind(items)
+        assert self.context is not None
+        if self.form == "constant":
+            return self.context.value
+        if self.form == "custom":
+            parser, original = self.context.value
+            return parser.reconstruct(original, iter(items))
+        made = self.kind.__new__(self.kind)  # type: ignore[call-overload]
+        if self.form == "mapping":
+            order, factory = self.context.value
+            by_key = dict(zip(self.keys, items, strict=False))
+            base = collections.OrderedDict if isinstance(made, collections.OrderedDict) else dict
+            for key in order:
+                base.__setitem__(made, key, by_key[key])
+            if factory is not None:
+                made.default_factory = factory
+            items = items[len(order) :]
+        for attributes in items:
+            for name, value in attributes.items():
+                object.__setattr__(made, name, value)
+        return made
+
+    def paths(self, prefix: str = "") -> Iterator[str]:
+        """Where each tensor is, as Python would spell it."""
+        if self.form == "tensor":
+            yield prefix
+        for i, child in enumerate(self.children):
+            key = self.keys[i] if self.form == "mapping" and i < len(self.keys) else i
+            yield from child.paths(prefix if self.form == "object" else f"{prefix}[{key!r}]")
+
+
+TENSOR = TreeSpec("tensor", torch.Tensor)
+
+
+def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] = ()) -> TreeSpec:
+    """Append the tensors in `value` to `tensors`, and return its structure."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return TENSOR
+    kind = type(value)
+    if value is None or kind in (bool, int, str, float):
+        return TreeSpec("constant", kind, repr(value), (), Context(value))
+    if len(_parents) > _MAX_DEPTH:
+        raise Error(f"An argument or result is nested over {_MAX_DEPTH} deep.", fix="Flatten it.")
+    if id(value) in _parents or isinstance(value, _OPAQUE):
+        return _constant(value)
+    parents = (*_parents, id(value))
+
+    def children(items: Any) -> tuple[TreeSpec, ...]:
+        return tuple([flatten(item, tensors, parents) for item in items])
+
+    if _parsers and (parser := next((_parsers[k] for k in kind.__mro__ if k in _parsers), None)):
+        parts = list(parser.yieldTensors(value))
+        # What the parser passes on beside the tensors is compiled in, so it tells nests apart.
+        passed_on = tuple(_plain_values(parser.reconstruct(value, iter(parts)), "", set()))
+        return TreeSpec("custom", kind, passed_on, children(parts), Context((parser, value)))
+    if isinstance(value, tuple | list):
+        return TreeSpec("sequence", kind, None, children(value))
+    if isinstance(value, _LAZY) or (isinstance(value, _BAGS) and _has_tensors(value, parents)):
+        raise Error(
+            f"An argument or result is a {kind.__name__}, in which tensors cannot be followed.",
+            fix="Convert it to a list or a tuple.",
+        )
+    attributes = _attributes(value)
+    if isinstance(value, dict):
+        keys = tuple(sorted(value, key=repr))
+        items = [value[key] for key in keys] + ([attributes] if attributes else [])
+        context = Context((tuple(value), getattr(value, "default_factory", None)))
+        return TreeSpec("mapping", kind, keys, children(items), context)
+    if not attributes:
+        return _constant(value)
+    count, inside = len(tensors), children([attributes])
+    if len(tensors) == count:
+        return TreeSpec("constant", kind, inside, (), Context(value))
+    return TreeSpec("object", kind, None, inside, Context(None))
+
+
+def _has_tensors(items: Iterable[Any], parents: tuple[int, ...]) -> bool:
+    found: list[torch.Tensor] = []
+    flatten(list(items), found, parents)
+    return bool(found)
+
+
+def _plain_values(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """The path and a comparable form of each number, string or array inside `value`."""
+    if value is None or isinstance(value, _PLAIN):
+        yield path, repr(value)
+    elif isinstance(value, np.ndarray):
+        yield path, _constant(value).keys
+    elif id(value) not in seen and not isinstance(value, (torch.Tensor, *_OPAQUE)):
+        seen.add(id(value))
+        items = dict(enumerate(value)) if isinstance(value, tuple | list) else value
+        for key in sorted(items, key=repr) if isinstance(items, dict) else ():
+            yield from _plain_values(items[key], f"{path}[{key!r}]", seen)
+        for name, item in sorted(_attributes(value).items()):
+            yield from _plain_values(item, f"{path}.{name}", seen)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if type(value) is dict:
+        return {}
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    filled = {n: getattr(value, n) for n in slots if not n.startswith("__") and hasattr(value, n)}
+    return {**getattr(value, "__dict__", {}), **filled}
+
+
+def _constant(value: Any) -> TreeSpec:
+    key: Any = value
+    if isinstance(value, np.ndarray):
+        key = (value.dtype.str, value.shape, value.tobytes())
+    elif type(value).__hash__ is None:
+        key = repr(value)
+    kept = copy.copy(value) if key is not value else value
+    return TreeSpec("constant", type(value), key, (), Context(kept))

@@ -1,0 +1,157 @@
+"""Which node holds each traced tensor's value, given that tensors share memory and write to it.
+
+A write makes a new version of its storage. A view from before the write is read again from that
+version, by its strides.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from poptorch_like import _torch
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.registry import aten
+from poptorch_like.options.errors import Error, SourceLine
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def may_overlap(self) -> bool:
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
+
+@dataclass
+class _Storage:
+    """The latest content of a storage: `node`, laid out as `layout` says."""
+
+    node: fx.Node
+    layout: Layout
+    size: int
+    version: int = 0
+
+
+class Memory:
+    def __init__(
+        self,
+        add: Callable[[Any, Sequence[Any], TensorType], fx.Node],
+        source: Callable[[], SourceLine | None],
+    ) -> None:
+        self._add, self._source = add, source
+        # Each entry holds its tensor and its storage, so that no id is used twice.
+        self._nodes: dict[int, tuple[Tensor, fx.Node, int]] = {}
+        self._storages: dict[int, _Storage] = {}
+        self._kept: list[Any] = []
+        self.writes = 0
+
+    def track(self, tensor: Tensor, node: fx.Node) -> None:
+        """`node` is the value of `tensor`, which is new or a view."""
+        key = _torch.storage_id(tensor)
+        if key not in self._storages:
+            self._kept.append(memory := tensor.untyped_storage())
+            size = memory.nbytes() // tensor.element_size()
+            self._storages[key] = _Storage(node, Layout.of(tensor), size)
+        self._nodes[id(tensor)] = (tensor, node, self._storages[key].version)
+
+    def forget(self, tensor: Tensor) -> None:
+        """After `t_`, `resize_`, `set_` and their like, the tensor is read by its new strides."""
+        self._nodes.pop(id(tensor), None)
+
+    def version(self, tensor: Tensor) -> int:
+        """How often the tensor's storage has been written."""
+        with _torch.no_function_modes():
+            return self._storage(tensor).version
+
+    def read(self, tensor: Tensor) -> fx.Node:
+        if 0 in tensor.shape and id(tensor) not in self._nodes:
+            return self._zeros(TensorType.of(tensor))
+        storage = self._storage(tensor)
+        _, node, version = self._nodes.get(id(tensor), (tensor, storage.node, -1))
+        if version != storage.version:
+            self._require_same_dtype(tensor, storage)
+            node = storage.node
+            if Layout.of(tensor) != storage.layout:
+                inputs = self.as_strided_inputs(tensor)
+                node = self._add(aten.as_strided.default, inputs, TensorType.of(tensor))
+            self._nodes[id(tensor)] = (tensor, node, storage.version)
+        return node
+
+    def as_strided_inputs(self, view: Tensor) -> list[Any]:
+        """The arguments of `as_strided` that give `view` from its whole storage."""
+        storage = self._storage(view)
+        self._require_same_dtype(view, storage)
+        return [self._flat(storage), *Layout.of(view)]
+
+    def write(self, tensor: Tensor, value: fx.Node) -> None:
+        storage, layout, kind = self._storage(tensor), Layout.of(tensor), TensorType.of(tensor)
+        if 0 in kind.shape:
+            self.forget(tensor)
+            return
+        self._require_same_dtype(tensor, storage)
+        if value.meta["type"] != kind:
+            value = self._add(aten.copy.default, [self._zeros(kind), value, False], kind)
+        if layout.may_overlap():
+            raise Error(
+                "This writes to a view in which several elements share one place in memory, as "
+                "after expand() or unfold(), so the order of the writes would matter.",
+                self._source(),
+                "clone() the view first, or write to the tensor that it was taken from.",
+            )
+        if tensor.numel() == storage.size:
+            storage.node, storage.layout = value, layout
+        else:
+            self._set_flat(storage, self._flat(storage), value, layout)
+        storage.version += 1
+        self.writes += 1
+        self._nodes[id(tensor)] = (tensor, value, storage.version)
+
+    def _flat(self, storage: _Storage) -> fx.Node:
+        """The storage's elements in the order of memory."""
+        if storage.layout != ((storage.size,), (1,), 0):
+            blank = self._zeros(TensorType(storage.node.meta["type"].dtype, (storage.size,)))
+            self._set_flat(storage, blank, storage.node, storage.layout)
+        return storage.node
+
+    def _set_flat(self, storage: _Storage, base: fx.Node, part: fx.Node, layout: Layout) -> None:
+        scatter, kind = aten.as_strided_scatter.default, base.meta["type"]
+        storage.node = (
+            base if 0 in layout.shape else self._add(scatter, [base, part, *layout], kind)
+        )
+        storage.layout = Layout((storage.size,), (1,), 0)
+
+    def _zeros(self, kind: TensorType) -> fx.Node:
+        return self._add(aten.zeros.default, [list(kind.shape), kind.dtype, None, None, None], kind)
+
+    def _storage(self, tensor: Tensor) -> _Storage:
+        storage = self._storages.get(_torch.storage_id(tensor))
+        if storage is None:
+            raise Error(
+                "A tensor was made in a way that tracing cannot follow.",
+                self._source(),
+                "Make it with ordinary torch functions, or before wrapping the model.",
+            )
+        # It may have been resized.
+        size = tensor.untyped_storage().nbytes() // storage.node.meta["type"].dtype.itemsize
+        storage.size = max(size, storage.size)
+        return storage
+
+    def _require_same_dtype(self, tensor: Tensor, storage: _Storage) -> None:
+        if tensor.dtype != storage.node.meta["type"].dtype:
+            raise Error(
+                "Memory that is written in place is also viewed as another dtype.",
+                self._source(),
+                "clone() the tensor before view(dtype).",
+            )

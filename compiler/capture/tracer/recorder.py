@@ -1,0 +1,395 @@
+"""Records the ATen calls under autograd, forward and backward, as one functional torch.fx graph.
+
+`make_fx` would need two passes for that, since functionalization cannot wrap a custom autograd
+function. Here a write is recorded as the op that returns the new value, and `Memory` keeps track
+of who sees it.
+"""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from poptorch_like import _torch
+from poptorch_like.compiler.capture import value_checks
+from poptorch_like.compiler.capture.tracer import schemas
+from poptorch_like.compiler.capture.tracer.functionalize import Memory
+from poptorch_like.compiler.capture.tracer.origins import Origins
+from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
+from poptorch_like.compiler.capture.tracer.shapes import Shapes
+from poptorch_like.ops.aten.unsupported import why_missing
+from poptorch_like.ops.ir import Origin, TensorType
+from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
+from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
+from poptorch_like.options.log import warn
+
+TRACE_SEED = 2**63
+"""What torch's generator is seeded with for a trace: no model would pick it."""
+# Writes its running statistics although its schema does not say so.
+_UNDECLARED_WRITERS = {aten.native_batch_norm.default}
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """Apply `function` to each `kind` in an operator's arguments or results."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item, kind) for key, item in value.items()}
+    if type(value) in (list, tuple) or isinstance(value, fx.immutable_collections.immutable_list):
+        items = [map_tensors(function, item, kind) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """`nodes` and all that they are computed from."""
+    found = set(nodes)
+    pending = list(found)
+    while pending:
+        fresh = [node for node in pending.pop().all_input_nodes if node not in found]
+        found.update(fresh)
+        pending += fresh
+    return found
+
+
+class Recorder(_torch.DispatchMode):
+    """A call node has every argument by position. Its `meta` holds:
+
+    - `type`: a `TensorType`, or a list of them (and None) for several results;
+    - `origin`: the user's line and module;
+    - `varies`: False if only constants lead to it;
+    - `kept`, if it feeds a missing op: it is lowered all the same, in case it is missing too;
+    - `rng_stream`, for a random op: a number that no other draw has.
+    """
+
+    def __init__(self, origins: Origins | None = None) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.fakes = _torch.fake_mode()
+        self._shapes = Shapes(self.fakes)
+        self.origins = origins
+        self._origin = Origin()
+        self.memory = Memory(self._add, lambda: self.origin().source)
+        self.missing: dict[str, MissingOp] = {}
+        """Ops that cannot be traced. The trace goes on to find more, but is of no use."""
+        self.tensors: list[Tensor] = []
+        """All that were traced, if `keeps_tensors` is set."""
+        self.keeps_tensors = False
+        self._values: dict[fx.Node, Any] = {}
+        # Each entry holds its real tensor, so that no id is used twice.
+        self._fakes_by_id: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def placeholder(self, name: str, kind: TensorType, real: Tensor | None = None) -> Tensor:
+        """A graph input. If the model reaches `real` by some other way, it gets this too."""
+        fake = _torch.fake_like(self.fakes, *kind)
+        node = self.graph.create_node("placeholder", name, name="input")
+        node.meta.update(type=kind, varies=True)
+        with _torch.no_function_modes():
+            self._track(fake, node)
+        if real is not None:
+            self._fakes_by_id[id(real)] = (real, fake)
+        return fake
+
+    def to_fake(self, tensor: Tensor) -> Tensor:
+        """The traced tensor that stands for `tensor`. Any real one is a constant."""
+        if isinstance(tensor, _torch.FakeTensor):
+            if tensor.fake_mode is not self.fakes:
+                raise Error(
+                    "The model kept a tensor from an earlier trace, outside its own attributes.",
+                    self.origin().source,
+                    "Keep state that lasts between calls in a registered buffer.",
+                )
+            return tensor
+        if id(tensor) not in self._fakes_by_id:
+            self.require_dense(tensor)
+            with _torch.real_tensors():
+                value = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            fake = _torch.fake_like(self.fakes, value.dtype, value.shape)
+            node = self.graph.create_node("get_attr", "constant")
+            node.meta.update(type=TensorType.of(value), varies=False, value=value)
+            with _torch.no_function_modes():
+                self._track(fake, node)
+            self._fakes_by_id[id(tensor)] = (tensor, fake)
+        return self._fakes_by_id[id(tensor)][1]
+
+    def require_dense(self, real: Tensor) -> None:
+        with _torch.no_function_modes():
+            is_dense = real.layout == torch.strided and not (real.is_nested or real.is_quantized)
+        if not is_dense:
+            raise Error(
+                "The model uses a sparse, nested or quantized tensor, and those are left out.",
+                self.origin().source,
+                "Convert it with to_dense() or dequantize(), or pass a graph as a list of edges.",
+            )
+
+    def knows(self, real: Tensor) -> bool:
+        return id(real) in self._fakes_by_id
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        """The node of the tensor's present value."""
+        with _torch.no_function_modes():
+            return self.memory.read(self.to_fake(tensor))
+
+    def origin(self) -> Origin:
+        return self.origins.here() if self.origins else Origin()
+
+    def constant_value(self, node: fx.Node, given: Mapping[fx.Node, Tensor] | None = None) -> Any:
+        """Compute a node that only constants and the `given` placeholders lead to."""
+        values = self._values
+        with _torch.real_tensors():
+            for step in sorted(ancestors([node]) - values.keys()):
+                args = map_tensors(values.__getitem__, step.args, fx.Node)
+                if step.op == "get_attr":
+                    result = step.meta["value"]
+                elif given and step in given:
+                    result = given[step].detach().cpu()
+                elif step.target is operator.getitem:
+                    result = args[0][args[1]]
+                else:
+                    result = schemas.call(step.target, schemas.by_name(step.target, args, {}))
+                values[step] = map_tensors(_compact, result)
+        return values[node]
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
+        with _torch.no_function_modes():
+            args, kwargs = map_tensors(self.to_fake, (args, kwargs))
+            if op is aten.lift_fresh.default:
+                return args[0]
+            if op.namespace in ("prim", "profiler"):
+                return op(*args, **kwargs)
+            if op in _torch.ALL_TRUE:
+                return self._keep_as_check(args[0])
+            writes = schemas.written(op) or op in _UNDECLARED_WRITERS
+            # An operator of the user's then needs no rule for its shapes.
+            if op in DECOMPOSITIONS and (writes or op.namespace not in ("aten", "prims")):
+                with self:
+                    result = DECOMPOSITIONS[op](*args, **kwargs)
+                return result if _torch.schema(op).returns else None
+            if op not in RULES and op not in DECOMPOSITIONS and _torch.is_composite(op):
+                with self:
+                    return op.decompose(*args, **kwargs)
+            self._origin = self.origin()
+            named = schemas.by_name(op, args, kwargs)
+            if torch.Tag.inplace_view in op.tags:
+                result = schemas.call(op, named)
+                self.memory.forget(args[0])
+                return result
+            return self._write_through(op, named) if writes else self._call(op, named)
+
+    def _call(self, op: Any, named: dict[str, Any]) -> Any:
+        if why_missing(op) and not any(self.node(x).meta["varies"] for x in tensors_in(named)):
+            return self._call_on_values(op, named)
+        try:
+            result = self._shapes.run(op, named)
+        except _torch.NeedsValues:
+            return self._call_on_values(op, named)
+        except RuntimeError as error:
+            if not _torch.lacks_shape_rule(error):
+                raise
+            return self._skip(op, named, "torch has no rule for its shapes (register_fake)")
+        if op is aten.as_strided.default:
+            inputs = self.memory.as_strided_inputs(result)
+        else:
+            inputs = self._inputs(schemas.by_name(op, *schemas.as_call(op, named)))
+        if isinstance(result, Tensor):
+            self._track(result, self._add(op, inputs, TensorType.of(result)))
+        elif isinstance(result, list | tuple) or result is None:
+            for tensor, node in self._add_several(op, inputs, result or ()):
+                self._track(tensor, node)
+        return result
+
+    def _inputs(self, named: Mapping[str, Any]) -> list[Any]:
+        return [map_tensors(self.memory.read, value) for value in named.values()]
+
+    def _call_on_values(self, op: Any, named: dict[str, Any]) -> Any:
+        """An op whose shape or Python result depends on values works only on constants."""
+        node = self._add(op, self._inputs(named), None)
+        if not node.meta["varies"]:
+            return map_tensors(self.to_fake, self.constant_value(node))
+        if torch.Tag.data_dependent_output not in op.tags:
+            return self._skip(op, named, "its output shape depends on the data")
+        if _torch.is_guessing_causality():
+            return False
+        with self:
+            if (answer := value_checks.checked_answer(op, named)) is not None:
+                return answer
+        raise Error(
+            "Python reads a tensor's value here, in a branch, as a size or through .item() or "
+            ".tolist(), so the compiled graph would be right for one input only.",
+            self._origin.source,
+            "Try torch.where or poptorch.cond for a branch, and keep numbers as tensors.",
+        ) from None
+
+    def _keep_as_check(self, condition: Tensor) -> Tensor:
+        """torch asks this only to raise an error, so the answer is yes, checked on every run."""
+        with self:
+            aten._assert_async.msg(condition.all(), "A check of a tensor's values failed")
+            return aten.ones.default([], dtype=torch.bool)
+
+    def _skip(self, op: Any, named: dict[str, Any], reason: str) -> Any:
+        """Note `op` as missing, and go on with results of some likely shape."""
+        self._note_missing(op, reason)
+        map_tensors(lambda x: self.memory.read(x).meta.update(kept=True), named)
+        try:
+            with _torch.real_tensors():
+                examples = map_tensors(lambda x: torch.ones(x.shape, dtype=x.dtype), named)
+                result = schemas.call(op, examples)
+        except Exception:
+            raise self.refusal() from None
+        kinds = map_tensors(TensorType.of, result)
+        return map_tensors(lambda k: self.placeholder(f"missing {k}", k), kinds, TensorType)
+
+    def _write_through(self, op: Any, named: dict[str, Any]) -> Any:
+        targets = tensors_in([named[name] for name in schemas.written(op)])
+        variant = schemas.functional_variant(op)
+        if variant is None:
+            return self._write_by_rule(op, named, targets)
+        results = _listed(self._call(variant, schemas.variant_arguments(op, named)))
+        # The writer itself checks the dtypes, resizes an `out`, and returns what callers expect.
+        returned = schemas.call(op, named)
+        own = results[: len(results) - len(targets)]
+        for target, value in zip(targets, results[len(own) :], strict=True):
+            self.memory.write(target, self.memory.read(value))
+        return returned if not own else own[0] if len(own) == 1 else tuple(own)
+
+    def _write_by_rule(self, op: Any, named: dict[str, Any], targets: list[Tensor]) -> Any:
+        """The rule of an op that writes returns its new tensors, then the values that it writes."""
+        if op not in RULES:
+            self._note_missing(op, "it writes to its arguments and has no decomposition")
+        inputs = self._inputs(named)
+        returned = schemas.call(op, named)
+        own = [result for result in _listed(returned) if not any(result is t for t in targets)]
+        for tensor, node in self._add_several(op, inputs, own + targets):
+            is_target = any(tensor is target for target in targets)
+            (self.memory.write if is_target else self._track)(tensor, node)
+        return returned
+
+    def _track(self, tensor: Tensor, node: fx.Node) -> None:
+        if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_quantized:
+            self._note_missing(node.target, "complex, sparse and quantized tensors are left out")
+            raise self.refusal()
+        if tensor.is_floating_point() and tensor.itemsize == 1:
+            self._note_missing(node.target, "floats of eight bits are left out")
+            raise self.refusal()
+        self.memory.track(tensor, node)
+        if self.keeps_tensors:
+            self.tensors.append(tensor)
+
+    def _add_several(
+        self, op: Any, inputs: Sequence[Any], results: Sequence[Any]
+    ) -> list[tuple[Tensor, fx.Node]]:
+        kinds = [TensorType.of(r) if isinstance(r, Tensor) else None for r in results]
+        node = self._add(op, inputs, kinds)
+        return [
+            (results[i], self._add(operator.getitem, [node, i], kind))
+            for i, kind in enumerate(kinds)
+            if kind is not None
+        ]
+
+    def _add(self, op: Any, inputs: Sequence[Any], kind: Any) -> fx.Node:
+        node = self.graph.create_node("call_function", op, tuple(inputs), name="call")
+        varies = any(source.meta["varies"] for source in node.all_input_nodes)
+        node.meta.update(type=kind, origin=self._origin, varies=varies)
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            node.meta.update(rng_stream=_next_rng_stream(), varies=True)
+        return node
+
+    def _note_missing(self, op: Any, reason: str) -> None:
+        name = str(getattr(op, "overloadpacket", op))
+        self.missing.setdefault(name, MissingOp(name, reason, self._origin.source))
+
+    def refusal(self) -> UnsupportedOpError:
+        return UnsupportedOpError(list(self.missing.values()))
+
+
+def _next_rng_stream() -> int:
+    """Taken from torch's generator, which a checkpoint rewinds to draw the same again."""
+    if torch.initial_seed() != TRACE_SEED:
+        warn(
+            "forward seeds torch's generator, but a compiled model draws new random numbers on "
+            "every call all the same. Keep fixed noise in a buffer, or use Options.randomSeed."
+        )
+    with _torch.real_tensors():
+        return int(torch.randint(2**32, ()))
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results] * (results is not None)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+# A recorded graph, and the tracing of a plain function.
+
+
+TRACING = threading.RLock()
+"""Held while tracing, which borrows the model's attributes and some of torch's global switches."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The calls that lead to `outputs`, and those that only check or print, in running order."""
+
+    nodes: list[fx.Node]
+    outputs: Any
+    """Nodes, in any nest of lists, tuples and dicts."""
+
+    @classmethod
+    def of(cls, graph: fx.Graph, outputs: Any) -> "Trace":
+        roots = [node for node in graph.nodes if node.meta["type"] == [] or "kept" in node.meta]
+        map_tensors(roots.append, outputs, fx.Node)
+        live = ancestors(roots)
+        return cls([node for node in graph.nodes if node in live], outputs)
+
+
+@contextlib.contextmanager
+def clean_slate() -> Iterator[None]:
+    """Trace alike whatever the caller's modes are, and leave torch's generator as it was."""
+    with (
+        no_fetching(),
+        TRACING,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        torch.default_generator.manual_seed(TRACE_SEED)
+        yield
+
+
+def trace_function(
+    function: Callable[[dict[str, torch.Tensor]], Any], inputs: Mapping[str, TensorType]
+) -> Trace:
+    """Trace `function` on a dict of tensors of these types, without gradients."""
+    recorder = Recorder()
+    with clean_slate(), torch.no_grad():
+        fakes = {name: recorder.placeholder(name, kind) for name, kind in inputs.items()}
+        with recorder.fakes, recorder:
+            result = function(fakes)
+        if recorder.missing:
+            raise recorder.refusal()
+        result = tuple(result) if isinstance(result, tuple) else result
+        return Trace.of(recorder.graph, map_tensors(recorder.node, result))

@@ -1,0 +1,96 @@
+"""Runs operators on fake tensors, and remembers the layouts of their results.
+
+Layers repeat, so most calls are like an earlier one, and looking that up is much faster than
+going through torch's fake mode again.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from poptorch_like import _torch
+from poptorch_like.compiler.capture.tracer import schemas
+from poptorch_like.compiler.capture.tracer.functionalize import Layout
+from poptorch_like.ops.registry import aten
+
+
+class _Result(NamedTuple):
+    dtype: torch.dtype
+    layout: Layout
+    is_view: bool
+    """Whether it lies in the memory of the first argument."""
+
+
+class Shapes:
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+        self._known: dict[Hashable, Any] = {}
+
+    def run(self, op: Any, named: Mapping[str, Any]) -> Any:
+        """What `op` returns for these fake arguments."""
+        if not _depends_only_on_layouts(op):
+            return _quietly(op, named)
+        arguments = list(named.values())
+        key = (op, torch.get_default_dtype(), _describe(arguments))
+        if (known := self._known.get(key)) is None:
+            result = _quietly(op, named)
+            self._known[key] = _plan(result, arguments)
+            return result
+        if isinstance(known, _Result):
+            return self._make(known, arguments[0])
+        return type(known)(part and self._make(part, arguments[0]) for part in known)
+
+    def _make(self, result: _Result, first: Any) -> Tensor:
+        if result.is_view:
+            return _torch.fake_view(first, result.dtype, *result.layout)
+        return _torch.fake_like(self._mode, result.dtype, *result.layout[:2])
+
+
+def _quietly(op: Any, named: Mapping[str, Any]) -> Any:
+    """torch would log a traceback for wrong shapes, as well as raising."""
+    log = _torch.FAKE_TENSOR_LOG
+    before, log.disabled = log.disabled, True
+    try:
+        return schemas.call(op, named)
+    finally:
+        log.disabled = before
+
+
+@functools.cache
+def _depends_only_on_layouts(op: Any) -> bool:
+    # `as_strided` also checks the size of the storage.
+    return op.namespace == "aten" and op is not aten.as_strided.default and not schemas.written(op)
+
+
+def _describe(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride(), value.storage_offset()
+    if isinstance(value, list | tuple):
+        return tuple([_describe(item) for item in value])
+    return type(value), value
+
+
+def _plan(result: Any, arguments: list[Any]) -> Any:
+    """How to make the like of `result`, or None if it is anything but plain."""
+    parts = result if type(result) in (list, tuple) else [result]
+    given = [x for a in arguments for x in (a if isinstance(a, list | tuple) else [a])]
+    taken = {_torch.storage_id(x) for x in given if isinstance(x, Tensor)}
+    first = arguments[0] if arguments and isinstance(arguments[0], Tensor) else None
+    plans: list[_Result | None] = []
+    for part in parts:
+        if part is None and parts is result:
+            plans.append(None)
+            continue
+        if not isinstance(part, Tensor) or part.layout != torch.strided or part.is_neg():
+            return None
+        storage = _torch.storage_id(part)
+        is_view = first is not None and storage == _torch.storage_id(first)
+        is_whole = part.untyped_storage().nbytes() == part.nbytes and storage not in taken
+        if part is first or part.device.type != "cpu" or not (is_view or is_whole):
+            return None
+        taken.add(storage)
+        plans.append(_Result(part.dtype, Layout.of(part), is_view))
+    return type(result)(plans) if parts is result else plans[0]

@@ -1,0 +1,1 @@
+"""How executables are written to files and to the cache, and read back."""

@@ -1,0 +1,229 @@
+"""A graph as a standard ONNX model from which the very same graph can be read back."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+import torch
+from onnx import AttributeProto, helper
+
+from poptorch_like.compiler.passes.legalize import expand_composites
+from poptorch_like.compiler.records import FormatError
+from poptorch_like.ops.ir import Builder, Graph, Node, Origin, TensorType, Value
+from poptorch_like.ops.ir.composites import COMPOSITES
+from poptorch_like.ops.ir.graph import REDUCTIONS
+from poptorch_like.ops.ir.onnx import ELEMENT_TYPES, OPSET, Writer, constant_of, tensor_proto
+
+DOMAIN = "poptorch_like"
+_DTYPES: dict[int, torch.dtype] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
+
+
+def write_graph(graph: Graph, name: str, number_of: Callable[[Origin], int]) -> bytes:
+    """Each node's metadata has the number of its origin."""
+    return bytes(_StoringWriter(graph, name, number_of).model.SerializeToString())
+
+
+def with_own_outputs(graph: Graph) -> Graph:
+    """Afterwards the last nodes are an Identity for each output, since ONNX names a value once."""
+    copies = {port: Node("Identity", [x], {}, Origin()) for port, x in graph.outputs.items()}
+    for node in copies.values():
+        node.outputs = (Value(node.inputs[0].g, *TensorType.of(node.inputs[0]), node),)
+    outputs = {port: node.output for port, node in copies.items()}
+    return Graph(graph.inputs, [*graph.nodes, *copies.values()], outputs)
+
+
+def require_standard(node: Node) -> None:
+    if not onnx.defs.has(node.op.removeprefix("::")):
+        raise FormatError(f"{node.op} is not a standard ONNX operator")
+
+
+class _StoringWriter(Writer):
+    def __init__(self, graph: Graph, name: str, number_of: Callable[[Origin], int]) -> None:
+        self._number_of = number_of
+        self._overloads: dict[object, str] = {}
+        self._ports = set(graph.outputs)
+        super().__init__(with_own_outputs(graph), name)
+
+    def add(self, node: Node) -> None:
+        nodes, outputs = self.model.graph.node, [self.names[value] for value in node.outputs]
+        if node.op == "Constant":
+            value = tensor_proto("", constant_of(node))
+            nodes.append(helper.make_node("Constant", [], outputs, value=value))
+        elif node.op in COMPOSITES:
+            inputs = [self.names[value] for value in node.inputs]
+            proto = nodes.add(op_type=node.op, domain=DOMAIN, input=inputs, output=outputs)
+            proto.overload = self._function(node)
+            proto.attribute.extend(_numbers(node, name) for name in node.attrs)
+            self.domains[DOMAIN] = 1
+        else:
+            self.write(node)
+            if "::" in node.op:
+                nodes[-1].metadata_props.add(key="verbatim", value="1")
+            else:
+                require_standard(node)
+            nodes[-1].ClearField("doc_string")
+        nodes[-1].metadata_props.add(key="origin", value=str(self._number_of(node.origin)))
+        if node.op != "Constant":
+            inner = (value for value in node.outputs if self.names[value] not in self._ports)
+            self.model.graph.value_info.extend(map(self.info, inner))
+
+    def _function(self, node: Node) -> str:
+        """A body has static shapes, so each use of a composite on other types is an overload."""
+        key = (node.op, *node.attrs.items(), *map(TensorType.of, (*node.inputs, *node.outputs)))
+        if key not in self._overloads:
+            overload = self._overloads[key] = str(len(self._overloads))
+            g = Builder()
+            inputs = {
+                f"x{i}": g.input(f"x{i}", x.dtype, x.shape) for i, x in enumerate(node.inputs)
+            }
+            kinds = map(TensorType.of, node.outputs)
+            results = g.emit(node.op, list(inputs.values()), kinds, **node.attrs)
+            outputs = {f"y{i}": value for i, value in enumerate(results)}
+            body = Writer(with_own_outputs(expand_composites(g.finish(outputs))), "").model.graph
+            nodes = [helper.make_node("Constant", [], [x.name], value=x) for x in body.initializer]
+            function = self.model.functions.add(name=node.op, domain=DOMAIN, overload=overload)
+            function.input.extend(inputs)
+            function.output.extend(outputs)
+            function.attribute.extend(node.attrs)
+            function.node.extend([*nodes, *body.node])
+            function.opset_import.append(helper.make_opsetid("", OPSET))
+        return self._overloads[key]
+
+
+def _numbers(node: Node, name: str) -> AttributeProto:
+    value = node.attrs[name]
+    if isinstance(value, int):
+        return helper.make_attribute(name, int(value))
+    if isinstance(value, tuple) and all(isinstance(item, int) for item in value):
+        return helper.make_attribute(name, value, attr_type=AttributeProto.INTS)
+    raise FormatError(f"the attribute {name} of {node.op} is not made of integers")
+
+
+def read_graph(data: bytes, origins: Sequence[Origin]) -> Graph:
+    """Only known operators pass, with attributes of the types that their schemas give."""
+    try:
+        model = onnx.load_model_from_string(data)
+        graph = _Reader(model.graph, origins).graph
+        # Generated kernels rely on the shapes.
+        onnx.shape_inference.infer_shapes(model, strict_mode=True)
+    except (FormatError, MemoryError):
+        raise
+    except Exception as error:
+        raise FormatError(f"a program is malformed ({error!r:.300})") from error
+    return graph
+
+
+class _Reader:
+    def __init__(self, proto: onnx.GraphProto, origins: Sequence[Origin]) -> None:
+        self._g = g = Builder()
+        self._literals = {tensor.name: _tensor(tensor).tolist() for tensor in proto.initializer}
+        self._types = {x.name: _type(x) for x in itertools.chain(proto.input, proto.value_info)}
+        inputs = {x.name: g.input(x.name, *self._types[x.name]) for x in proto.input}
+        self._values = dict(inputs)
+        ports = {x.name for x in proto.output}
+        outputs: dict[str, Value] = {}
+        nodes: dict[Node, None] = {}
+        for node in proto.node:
+            if node.op_type == "Identity" and node.output[0] in ports:
+                outputs[node.output[0]] = self._values[node.input[0]]
+                continue
+            metadata = {item.key: item.value for item in node.metadata_props}
+            g.origin = origins[int(metadata["origin"])]
+            results = self._verbatim(node) if "verbatim" in metadata else self._read(node)
+            self._values.update(zip(node.output, results, strict=True))
+            nodes.update(dict.fromkeys(x.node for x in results if x.node))
+        self.graph = Graph(inputs, list(nodes), outputs)
+
+    def _verbatim(self, node: onnx.NodeProto) -> Sequence[Value]:
+        """An operator that the user named. No pass looks into it, and no kernel takes it."""
+        if node.domain.startswith(DOMAIN):
+            raise FormatError(f"it calls into the domain {node.domain:.100}")
+        inputs = [self._values[name] for name in node.input]
+        kinds = [self._types[name] for name in node.output]
+        attrs = {attribute.name: _value(attribute) for attribute in node.attribute}
+        return self._g.emit(f"{node.domain}::{node.op_type}", inputs, kinds, **attrs)
+
+    def _read(self, node: onnx.NodeProto) -> Sequence[Value]:
+        op, g = node.op_type, self._g
+        if (op, node.domain) == ("Constant", ""):
+            tensor = _tensor(node.attribute[0].t)
+            if not tensor.ndim:
+                return [g.scalar(tensor.item(), tensor.dtype)]
+            content = {"value": tensor} if tensor.numel() else {}
+            return g.emit(op, (), [TensorType.of(tensor)], **content)
+        attrs = _attributes(node)
+        kinds = [self._types[name] for name in node.output]
+        inputs = [self._values[name] for name in node.input if name not in self._literals]
+        literals = [self._literals[name] for name in node.input if name in self._literals]
+        if op in REDUCTIONS:
+            attrs["axes"] = tuple(literals[0])
+        elif op == "Slice":
+            (start,), _, (axis,), (step,) = literals
+            attrs = {"axis": axis, "start": start, "count": kinds[0].shape[axis], "step": step}
+            _require_inside(
+                op,
+                attrs["count"],
+                [start, start + (attrs["count"] - 1) * step],
+                inputs[0].shape[axis],
+            )
+        elif op == "Pad":
+            rank = inputs[0].rank
+            attrs["pads"] = tuple(zip(literals[0][:rank], literals[0][rank:], strict=True))
+        elif op == "Cast":
+            attrs["to"] = _DTYPES[attrs["to"]]
+        elif op in ("Strided", "Fold"):
+            view, base = (kinds[0].shape, inputs[0].shape)[:: 1 if op == "Strided" else -1]
+            spans = [(size - 1) * step for size, step in zip(view, attrs["strides"], strict=True)]
+            ends = [attrs["offset"] + sum(end(span, 0) for span in spans) for end in (min, max)]
+            _require_inside(op, math.prod(view), ends, math.prod(base))
+        return g.emit(op, inputs, kinds, **attrs)
+
+
+def _require_inside(op: str, count: int, ends: Sequence[int], size: int) -> None:
+    if count and not all(0 <= end < size for end in ends):
+        raise FormatError(f"a {op} reaches outside its tensor")
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """Text passes only where ONNX's schema has it, and is then only ever compared."""
+    op, is_composite = node.op_type, node.domain == DOMAIN and node.op_type in COMPOSITES
+    if not is_composite and (node.domain or not onnx.defs.has(op)):
+        name = f"{node.domain}::{op}" if node.domain else op
+        raise FormatError(f"it uses the operator {name:.100}, which this release does not know")
+    schema: dict[str, Any] = {} if is_composite else onnx.defs.get_schema(op, OPSET).attributes
+    attrs = {}
+    for attribute in node.attribute:
+        if is_composite:
+            fits = attribute.type in (AttributeProto.INT, AttributeProto.INTS)
+        else:
+            fits = attribute.name in schema and schema[attribute.name].type.value == attribute.type
+        if not fits:
+            raise FormatError(f"{op} has an unknown attribute {attribute.name:.100}")
+        attrs[attribute.name] = _value(attribute)
+    return attrs
+
+
+def _value(attribute: AttributeProto) -> Any:
+    def plain(item: Any) -> Any:
+        if not isinstance(item, int | float | bytes):
+            raise FormatError(f"the attribute {attribute.name:.100} is neither numbers nor text")
+        return item.decode() if isinstance(item, bytes) else item
+
+    value = helper.get_attribute_value(attribute)
+    return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
+
+
+def _type(info: onnx.ValueInfoProto) -> TensorType:
+    tensor = info.type.tensor_type
+    shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+    if any(size < 0 for size in shape):
+        raise FormatError(f"{info.name:.100} has a negative size")
+    return TensorType(_DTYPES[tensor.elem_type], shape)
+
+
+def _tensor(proto: onnx.TensorProto) -> torch.Tensor:
+    dtype, data = _DTYPES[proto.data_type], bytearray(proto.raw_data)
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    return flat.reshape(tuple(proto.dims))

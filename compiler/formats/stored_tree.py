@@ -1,0 +1,99 @@
+"""The structure of arguments and results as JSON. Reading it imports nothing."""
+
+import enum
+import sys
+from typing import Any
+
+import torch
+
+from poptorch_like.compiler.capture.python.pytree import Context, TreeSpec, flatten
+from poptorch_like.compiler.formats import schema
+from poptorch_like.compiler.records import FormatError
+
+
+def write_spec(spec: TreeSpec) -> Any:
+    if spec.form == "tensor":
+        return {"form": "tensor"}
+    if spec.form == "constant":
+        assert spec.context is not None
+        if isinstance(spec.keys, tuple) and spec.keys and isinstance(spec.keys[0], TreeSpec):
+            return write_spec(TreeSpec("object", spec.kind, None, spec.keys))
+        return _write_constant(spec.context.value)
+    if spec.form == "custom":
+        raise FormatError(f"a {spec.kind.__name__} needs a custom parser, which a file cannot hold")
+    record = {
+        "form": spec.form,
+        "type": _name(spec.kind),
+        "items": [*map(write_spec, spec.children)],
+    }
+    if spec.form == "mapping" and spec.context:
+        order, factory = spec.context.value
+        record["keys"] = [write_spec(flatten(key, [])) for key in spec.keys]
+        record["order"] = [spec.keys.index(key) for key in order]
+        record["factory"] = _write_constant(factory)
+    return record
+
+
+def _write_constant(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, enum.Enum):
+        return {"form": "enum", "type": _name(type(value)), "name": value.name}
+    if isinstance(value, torch.dtype | torch.device):
+        return {"form": type(value).__name__, "name": str(value).removeprefix("torch.")}
+    if isinstance(value, type):
+        return {"form": "type", "type": _name(value)}
+    raise FormatError(f"an argument or result holds a {type(value).__name__}")
+
+
+def read_spec(record: Any) -> TreeSpec:
+    return flatten(_value(record), [])
+
+
+def _value(record: Any) -> Any:
+    if not isinstance(record, dict):
+        return record
+    form = record["form"]
+    if form == "tensor":
+        return torch.empty(0)
+    if form == "dtype":
+        return schema.decode(torch.dtype, record["name"])
+    if form == "device":
+        return torch.device(record["name"])
+    kind = _find(record["type"])
+    if form == "type":
+        return kind
+    if form == "enum":
+        return schema.decode(kind, record["name"])
+    bases: Any = {"sequence": (tuple, list), "mapping": dict, "object": object}.get(form, ())
+    # A finalizer would act on attributes that the file chose.
+    if not issubclass(kind, bases) or hasattr(kind, "__del__"):
+        raise FormatError(f"{record['type']} is no {form} that a file can hold")
+    keys = [_value(key) for key in record.get("keys", ())]
+    context = Context(([keys[i] for i in record.get("order", ())], _value(record.get("factory"))))
+    items = [
+        TreeSpec("constant", object, context=Context(_value(item))) for item in record["items"]
+    ]
+    return TreeSpec(form, kind, keys, tuple(items), context).build(iter(()))
+
+
+def _name(kind: type) -> str:
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    if _look_up(name) is not kind:
+        raise FormatError(f"the class {kind.__qualname__} is not defined at the top of a module")
+    return name
+
+
+def _find(name: str) -> type:
+    kind = _look_up(name)
+    if not isinstance(kind, type):
+        raise FormatError(f"it needs the class {name:.200}, whose module must be imported first")
+    return kind
+
+
+def _look_up(name: str) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found

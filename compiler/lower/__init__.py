@@ -1,0 +1,1 @@
+"""Lowers a captured graph and an optimizer to an `Executable` in standard ONNX operators."""

@@ -1,0 +1,157 @@
+"""Lowers a trace to ONNX nodes: by a rule where there is one, else by tracing a decomposition."""
+
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+import poptorch_like.ops.aten  # noqa: F401
+from poptorch_like import _torch
+from poptorch_like.compiler.capture.tracer import schemas
+from poptorch_like.compiler.capture.tracer.recorder import Trace, map_tensors, trace_function
+from poptorch_like.ops.aten.unsupported import why_missing
+from poptorch_like.ops.ir import Origin, TensorType, Value
+from poptorch_like.ops.poptorch.blocks import KEEP
+from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported, aten
+from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
+
+Inputs = Callable[[str, TensorType], Value]
+
+
+class Lowerer:
+    """Lowers traces into one builder. It goes on past what it cannot do, to report all of it."""
+
+    def __init__(self) -> None:
+        self.g = Lowering()
+        self._missing: dict[str, MissingOp] = {}
+        self._traces: dict[Hashable, Trace] = {}
+        self._open: list[tuple[Any, Hashable]] = []
+
+    def lower(self, trace: Trace, inputs: Inputs) -> Any:
+        """The values of the trace's outputs, given a value for each placeholder."""
+        outputs = self._inline(trace, inputs, None, 0)
+        if self._missing:
+            raise UnsupportedOpError(list(self._missing.values()))
+        return outputs
+
+    def call(
+        self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
+    ) -> Any:
+        """Lower a torch function of a dict of tensors. Calls of equal `key` share one trace."""
+        return self.lower(self._traced(key, function, inputs), lambda name, _: inputs[name])
+
+    def _traced(
+        self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
+    ) -> Trace:
+        kinds = {name: TensorType.of(value) for name, value in inputs.items()}
+        key = (key, *kinds.items())
+        if key not in self._traces:
+            self._traces[key] = trace_function(function, kinds)
+        return self._traces[key]
+
+    def _inline(self, trace: Trace, inputs: Inputs, origin: Origin | None, rng_stream: int) -> Any:
+        values: dict[fx.Node, Any] = {}
+        kept = {_source(node.args[0]) for node in trace.nodes if node.target is KEEP}
+        for node in (node for node in trace.nodes if node.target is not KEEP):
+            kind = node.meta["type"]
+            if isinstance(kind, TensorType) and 0 in kind.shape:
+                values[node] = self.g.full(kind.shape, 0, kind.dtype)
+            elif node.op == "placeholder":
+                values[node] = inputs(str(node.target), kind)
+            elif node.op == "get_attr":
+                values[node] = self.g.constant(node.meta["value"])
+            else:
+                args = map_tensors(values.__getitem__, node.args, fx.Node)
+                if node.target is operator.getitem:
+                    value = args[0][args[1]]
+                else:
+                    own_stream = (rng_stream * 0x01000193 + node.meta.get("rng_stream", 0)) % 2**32
+                    value = self._call(node, args, origin or node.meta["origin"], own_stream)
+                if node in kept:
+                    self.g.origin = (origin or node.meta["origin"])._replace(kept=True)
+                    value = self.g.op("Identity", [value], value.shape)
+                values[node] = value
+        return map_tensors(values.__getitem__, trace.outputs, fx.Node)
+
+    def _call(self, node: fx.Node, args: list[Any], origin: Origin, rng_stream: int) -> Any:
+        g, op, kind = self.g, node.target, node.meta["type"]
+        kinds = [kind] if isinstance(kind, TensorType) else kind
+        g.origin, g.results, g.rng_stream = origin, tuple(kinds), rng_stream
+        try:
+            if any(isinstance(arg, torch.Generator) for arg in args):
+                raise Unsupported("it is given a generator, but Options.randomSeed seeds each draw")
+            results = (
+                RULES[op](g, *args)
+                if op in RULES
+                else self._decompose(op, args, origin, rng_stream)
+            )
+        except Unsupported as refusal:
+            # The user knows the outermost operator, not those that it decomposes to.
+            outer: Any = self._open[0][0] if self._open else op
+            name = str(outer.overloadpacket)
+            reason = str(refusal) if outer is op else f"it needs {op}, and {refusal}"
+            self._missing.setdefault(name, MissingOp(name, reason, origin.source))
+            results = [k and g.full(k.shape, 0, k.dtype) for k in kinds]
+        results = results if isinstance(results, list | tuple) else [results]
+        fitted = [self._fit(value, k) for value, k in zip(results, kinds, strict=bool(kinds))]
+        return fitted[0] if isinstance(kind, TensorType) else fitted
+
+    def _fit(self, value: Value | None, kind: TensorType | None) -> Value | None:
+        if value is None or kind is None:
+            return None
+        if 0 in kind.shape:
+            return self.g.full(kind.shape, 0, kind.dtype)
+        return self.g.reshape(self.g.cast(value, kind.dtype), kind.shape)
+
+    def _decompose(self, op: Any, args: list[Any], origin: Origin, rng_stream: int) -> Any:
+        decomposition = DECOMPOSITIONS.get(op) or _torch.torch_decomposition(op)
+        inputs: dict[str, Value] = {}
+
+        def name(value: Value) -> _Argument:
+            inputs[str(len(inputs))] = value
+            return _Argument(len(inputs) - 1)
+
+        template = map_tensors(name, args, Value)
+        key = (op, repr(template))
+        call = (op, (key, *map(TensorType.of, inputs.values())))
+        if decomposition is None or call in self._open:
+            raise Unsupported(why_missing(op) or "there is no lowering or decomposition for it")
+
+        def run(tensors: dict[str, torch.Tensor]) -> Any:
+            filled = map_tensors(lambda at: tensors[str(at.index)], template, _Argument)
+            positional, keywords = schemas.as_call(op, schemas.by_name(op, filled, {}))
+            result = decomposition(*positional, **schemas.without_defaults(op, keywords))
+            if result is NotImplemented:
+                raise Unsupported("its decomposition does not cover these arguments")
+            return result
+
+        try:
+            trace = self._traced(key, run, inputs)
+        except UnsupportedOpError as error:
+            raise Unsupported(f"it needs {error.ops[0].name}, and {error.ops[0].reason}") from error
+        except Error as error:
+            raise Unsupported("its decomposition needs the values of its inputs") from error
+        self._open.append(call)
+        try:
+            return self._inline(trace, lambda name, _: inputs[name], origin, rng_stream)
+        finally:
+            self._open.pop()
+
+
+def _source(node: Any) -> Any:
+    """The node of which this one is only another name."""
+    while node.target in (aten.detach.default, aten.alias.default):
+        node = node.args[0]
+    return node
+
+
+class _Argument:
+    """Stands for a tensor in an operator's arguments."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __repr__(self) -> str:
+        return f"%{self.index}"

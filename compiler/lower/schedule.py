@@ -1,0 +1,45 @@
+"""The order of a call's work, as data."""
+
+from collections.abc import Iterable, Mapping
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import Result, SlotRef, Task
+from poptorch_like.options.enums import OutputMode
+from poptorch_like.options.settings import Settings
+
+GRADIENT, FORWARD, UPDATE = "gradient", "forward", "update"
+
+
+def output_layout(
+    slot: str, mode: OutputMode, period: int, settings: Settings
+) -> tuple[list[int], Result]:
+    """The row that each micro-batch writes, and how the rows are returned."""
+    pieces, replicas = range(settings.micro_batches_per_call), settings.replication_factor
+    if mode == OutputMode.Final:
+        return [piece % replicas for piece in pieces], Result(slot, replicas)
+    if mode == OutputMode.Sum:
+        return list(pieces), Result(slot, replicas, summed=True)
+    # An iteration that is not returned writes the rows of the next one that is.
+    period, step = period if mode == OutputMode.EveryN else 1, settings.micro_batches
+    rows = [piece // (step * period) * step + piece % step for piece in pieces]
+    return rows, Result(slot, settings.micro_batches_per_call // period)
+
+
+def sequential(
+    settings: Settings, rows: Mapping[str, list[int]], per_replica: Iterable[str], updates: bool
+) -> list[Task]:
+    """Each micro-batch after the other on one device, and an update after each step's last.
+
+    `rows` gives the row of each micro-batch in the slots that have several.
+    """
+    tasks = []
+    for piece in range(settings.micro_batches_per_call):
+        position = piece % settings.micro_batches
+        replica = piece % settings.replication_factor
+        slot_refs = {slot: SlotRef(names.of_replica(slot, replica)) for slot in per_replica}
+        slot_refs |= {slot: SlotRef(slot, row[piece]) for slot, row in rows.items()}
+        slot_refs[names.POSITION] = SlotRef(names.POSITION, position)
+        tasks.append(Task(GRADIENT if settings.training else FORWARD, 0, slot_refs))
+        if updates and position == settings.micro_batches - 1:
+            tasks.append(Task(UPDATE, 0, {}))
+    return tasks

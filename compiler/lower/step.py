@@ -1,0 +1,174 @@
+"""Joins a capture, the optimizer and the batching options into an `Executable`."""
+
+import itertools
+
+import torch
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.model import Capture
+from poptorch_like.compiler.executable import Executable, Result, Role, Slot
+from poptorch_like.compiler.lower import schedule, traps
+from poptorch_like.compiler.lower.anchors import Anchors
+from poptorch_like.compiler.lower.lowerer import Lowerer
+from poptorch_like.compiler.lower.update import (
+    OptimizerPlan,
+    keeps_running_mean,
+    loss_scale,
+    scale_rule,
+    update_program,
+)
+from poptorch_like.ops.autocast.casting import casting_disabled
+from poptorch_like.ops.ir import Graph, Origin, TensorType, Value
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.registry import Check, Lowering, compute_type
+from poptorch_like.options.enums import OutputMode
+from poptorch_like.options.settings import Settings
+
+_ROLES = {
+    "weight": Role.WEIGHT,
+    "optimizer": Role.MOMENT,
+    "hyper": Role.HYPER,
+    names.RANDOM: Role.PRIVATE,
+}
+
+
+@casting_disabled()
+def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings) -> Executable:
+    """One program runs a micro-batch and writes only scratch; another commits the step."""
+    produced = captured.trace.outputs
+    written = [name for name in captured.weights if names.working(name) in produced]
+    anchors = Anchors(captured, plan, settings)
+    first, checks = _micro_batch_program(captured, written, plan, settings, anchors)
+    gradients = {
+        name: TensorType.of(first.outputs[NEXT + names.gradient(name)])
+        for name in captured.weights
+        if NEXT + names.gradient(name) in first.outputs
+    }
+    uses_rng = names.RANDOM in first.inputs
+    update = update_program(plan, settings, captured.weights, gradients, written, uses_rng)
+    programs = {schedule.GRADIENT if settings.training else schedule.FORWARD: first}
+    if update.outputs:
+        programs[schedule.UPDATE] = anchors.in_update(update)
+
+    slots = _state_slots(programs, written, settings)
+    rows: dict[str, list[int]] = {}
+    inputs = [names.input_(i) for i in range(len(captured.inputs))]
+    for slot, kind in zip(inputs, captured.inputs, strict=True):
+        slots[slot] = Slot(Role.INPUT, kind, settings.micro_batches_per_call)
+        rows[slot] = list(range(settings.micro_batches_per_call))
+
+    def stream(slot: str, mode: OutputMode) -> Result:
+        rows[slot], result = schedule.output_layout(slot, mode, settings.output_period, settings)
+        slots[slot] = Slot(Role.OUTPUT, produced[slot].meta["type"], max(rows[slot]) + 1)
+        return result if produced[slot].meta["varies"] else Result(slot, 1)
+
+    results = [
+        stream(slot, settings.output_mode) for slot in produced if slot.startswith("output/")
+    ]
+    written_inputs = {
+        i: stream(names.written_input(i), OutputMode.All).slot
+        for i in range(len(inputs))
+        if names.written_input(i) in produced
+    }
+    for slot in (slot for each in captured.prints for slot in (each.slot, *each.conditions)):
+        stream(slot, OutputMode.All)
+    anchored = anchors.lay_out(slots, rows)
+    host_steps = {name: host.step for name, host in captured.host_functions.items()}
+    for host in captured.host_functions.values():
+        kinds = (*(produced[slot].meta["type"] for slot in host.step.inputs), *host.results)
+        for slot, kind in zip((*host.step.inputs, *host.step.outputs), kinds, strict=True):
+            slots[slot] = Slot(Role.SCRATCH, kind)
+    per_replica = [slot(name) for name in written for slot in (names.weight, names.working)]
+    tasks = schedule.sequential(settings, rows, per_replica, schedule.UPDATE in programs)
+    return Executable(
+        programs,
+        slots,
+        tasks,
+        inputs,
+        results,
+        written_inputs,
+        checks,
+        host_steps=host_steps,
+        tensor_names=anchors.names,
+        anchors=anchored,
+        prints=captured.prints,
+    )
+
+
+def _micro_batch_program(
+    captured: Capture, written: list[str], plan: OptimizerPlan, settings: Settings, anchors: Anchors
+) -> tuple[Graph, list[Check]]:
+    lowerer = Lowerer()
+    g = lowerer.g
+    position = g.input(names.POSITION, torch.int64)
+    working = {names.weight(name): names.working(name) for name in written}
+
+    def read(slot: str, kind: TensorType) -> Value:
+        if slot == names.LOSS_SCALE:
+            return loss_scale(g, plan, settings)
+        if slot in working and settings.gradient_accumulation > 1:
+            is_first = position < settings.replication_factor
+            return g.where(is_first, g.input(slot, *kind), g.input(working[slot], *kind))
+        return g.input(slot, *kind)
+
+    outputs = lowerer.lower(captured.trace, read)
+    anchors.in_micro_batch(g, read, outputs)
+    if settings.precision.exceptions:
+        traps.trap_outputs(g, outputs)
+        if not ((rule := scale_rule(plan, settings)) and rule.dynamic):
+            traps.trap_gradients(g, outputs)
+    for name in captured.weights:
+        slot = names.gradient(name)
+        if slot in outputs and settings.micro_batches > 1:
+            outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
+    if g.checks:
+        outputs[names.FAULT] = _fault(g)
+    kept = {NEXT + slot: value for slot, value in outputs.items() if value.numel}
+    return g.finish(kept), list(g.checks.values())
+
+
+def _accumulated(
+    g: Lowering, slot: str, grad: Value, plan: OptimizerPlan, settings: Settings
+) -> Value:
+    """A step's first micro-batch overwrites the accumulator, so nothing has to clear it."""
+    g.origin = grad.node.origin if grad.node else Origin()
+    grad = g.cast(grad, compute_type(grad.dtype))
+    stored = torch.float16 if plan.half_accumulators else grad.dtype
+    position = g.input(names.POSITION, torch.int64)
+    total, seen = (
+        g.cast(g.input(slot, stored, grad.shape), grad.dtype),
+        g.cast(position, grad.dtype),
+    )
+    running = keeps_running_mean(plan, settings)
+    total = (seen * total + grad) / (seen + 1) if running else total + grad
+    return g.cast(g.where(position.eq(0), grad, total), stored)
+
+
+def _fault(g: Lowering) -> Value:
+    """The number of the earliest check that has failed, in this micro-batch or before it."""
+    g.origin = Origin()
+    code = g.scalar(0, torch.int32)
+    for number, failed in reversed(list(enumerate(g.checks, start=1))):
+        code = g.where(failed, number, code)
+    earlier = g.input(names.FAULT, torch.int32)
+    return g.where(earlier.eq(0), code, earlier)
+
+
+def _state_slots(
+    programs: dict[str, Graph], written: list[str], settings: Settings
+) -> dict[str, Slot]:
+    slots = {}
+    for graph in programs.values():
+        for port, value in (*graph.inputs.items(), *graph.outputs.items()):
+            name = port.removeprefix(NEXT)
+            role = _ROLES.get(name.partition("/")[0], Role.SCRATCH)
+            slots[name] = Slot(role, TensorType.of(value))
+    for name, replica in itertools.product(written, range(1, settings.replication_factor)):
+        weight, working = names.weight(name), names.working(name)
+        if weight in slots:
+            own = Slot(Role.PRIVATE, slots[weight].type, copy_of=weight)
+            slots[names.of_replica(weight, replica)] = own
+            slots[names.of_replica(working, replica)] = slots[working]
+    slots[names.FAULT] = Slot(Role.SCRATCH, TensorType(torch.int32, ()))
+    slots[names.POSITION] = Slot(Role.SCRATCH, TensorType(torch.int64, ()), settings.micro_batches)
+    return slots

@@ -1,0 +1,307 @@
+"""The update program: unscale, check, clip, apply the optimizer, and commit all or nothing."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.lower.lowerer import Lowerer
+from poptorch_like.ops.aten import rng
+from poptorch_like.ops.ir import Builder, Graph, Origin, TensorType, Value
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.optim import clipping, scaling, updates
+from poptorch_like.ops.optim.rounding import round_stochastically
+from poptorch_like.ops.registry import HALF_TYPES, compute_type
+from poptorch_like.options.enums import MeanReductionStrategy, ReductionType
+from poptorch_like.options.errors import Error
+from poptorch_like.options.settings import Settings
+
+
+@dataclass(frozen=True)
+class OptimizerPlan:
+    """All about an optimizer that shapes the programs. Its numbers are inputs."""
+
+    groups: tuple[tuple[updates.Update, tuple[str, ...]], ...] = ()
+    """Each parameter group's update, and the names of its trainable parameters."""
+    clips: bool = False
+    """Whether the optimizer has a `max_grad_norm`."""
+    scales_loss: bool = False
+    """Whether its `loss_scaling` is a number other than 1."""
+    scaler: scaling.ScaleRule | None = None
+    """The rule of the scaler that it brings along."""
+    clipping: str | None = None
+    """The kind of clipping that follows `max_grad_norm`."""
+    half_accumulators: bool = False
+    masters: tuple[str, ...] = ()
+    """The half parameters that follow a float32 master."""
+    averaged: tuple[str, ...] = ()
+    """The weights of which a moving average is kept."""
+
+
+def scale_rule(plan: OptimizerPlan, settings: Settings) -> scaling.ScaleRule | None:
+    """The rule of the step's one scaler, if the scale is state and not a hyperparameter."""
+    automatic = settings.training and settings.precision.automatic_loss_scaling
+    refuse_two_scalers(automatic, plan.scaler)
+    return scaling.ScaleRule() if automatic else plan.scaler
+
+
+def refuse_two_scalers(automatic: bool, own: scaling.ScaleRule | None) -> None:
+    if automatic and own:
+        raise Error(
+            "Two loss scalers on one model: setAutomaticLossScaling(True), and the one that the "
+            "optimizer has from amp.initialize or as its loss_scaling.",
+            fix="Keep one: remove the call to setAutomaticLossScaling.",
+        )
+
+
+def loss_scale(g: Builder, plan: OptimizerPlan, settings: Settings) -> Value:
+    if scale_rule(plan, settings):
+        return g.input(names.scaler("scale"), torch.float64)
+    if plan.scales_loss:
+        return g.input(names.LOSS_SCALE, torch.float64)
+    return g.scalar(1, torch.float64)
+
+
+def keeps_running_mean(plan: OptimizerPlan, settings: Settings) -> bool:
+    """A sum would soon overflow a half accumulator."""
+    running = settings.mean_strategy == MeanReductionStrategy.Running or plan.half_accumulators
+    return running and settings.reduction == ReductionType.Mean
+
+
+def update_program(
+    plan: OptimizerPlan,
+    settings: Settings,
+    weights: Mapping[str, TensorType],
+    gradients: Mapping[str, TensorType],
+    written: Sequence[str],
+    uses_rng: bool,
+) -> Graph:
+    """Afterwards every weight, moment and counter has moved on; after a fault, none has.
+
+    After an overflow only the scaler, the random state and what forward wrote have moved.
+    `gradients` has the accumulators of the weights that got one, and `written` names the
+    weights that forward changed.
+    """
+    update = _Update(plan, settings, weights, written)
+    grads = update.unscaled(gradients)
+    rule = scale_rule(plan, settings)
+    if rule and rule.dynamic:
+        update.check_for_overflow(grads, rule)
+    if plan.clips:
+        grads = update.clipped(grads, "norm", names.MAX_GRAD_NORM)
+    if plan.clipping:
+        grads = update.clipped(grads, plan.clipping, names.CLIP_THRESHOLD)
+    grads = update.transformed(grads)
+    for index, (recipe, members) in enumerate(plan.groups):
+        shared = {key: update.shared(key, grads, index) for key in recipe.shared}
+        for name in (name for name in members if name in grads):
+            update.step(name, grads[name], recipe, index, shared)
+    for name in (name for name in written if name not in grads):
+        update.keep_written(name)
+    for name in plan.averaged:
+        update.average(name)
+    return update.finish(uses_rng)
+
+
+class _Update:
+    """Builds the program. A weight's nodes have the origin of its module."""
+
+    def __init__(
+        self,
+        plan: OptimizerPlan,
+        settings: Settings,
+        weights: Mapping[str, TensorType],
+        written: Sequence[str],
+    ) -> None:
+        self._plan, self._settings, self._weights, self._written = plan, settings, weights, written
+        self._lowerer = Lowerer()
+        self._g = g = self._lowerer.g
+        self._outputs: dict[str, Value] = {}
+        self._stepped: dict[str, Value] = {}
+        self._healthy = g.input(names.FAULT, torch.int32).eq(0)
+        self._finite = g.scalar(True, torch.bool)
+        self._applies = self._healthy
+        self._rounds_at_random = False
+
+    def unscaled(self, gradients: Mapping[str, TensorType]) -> dict[str, Value]:
+        """The accumulated gradients, averaged and at their true size."""
+        g, plan, settings = self._g, self._plan, self._settings
+        summed = settings.reduction == ReductionType.Mean and not keeps_running_mean(plan, settings)
+        factor = g.scalar(1 / settings.micro_batches if summed else 1, torch.float64)
+        factor = factor / loss_scale(g, plan, settings)
+        grads = {name: g.input(names.gradient(name), *kind) for name, kind in gradients.items()}
+        return self._times(grads, factor)
+
+    def check_for_overflow(self, grads: Mapping[str, Value], rule: scaling.ScaleRule) -> None:
+        """Gate what follows by one verdict on all gradients, and tell it to the scaler."""
+        g = self._g
+        # Zero times a number is NaN just if that is not finite, and no sum of zeros overflows.
+        overflow = g.apply("IsNaN", self._total(grads, lambda x: x * 0))
+        self._finite = ~overflow
+        self._applies = self._healthy & self._finite
+        state = {key: g.input(names.scaler(key), dtype) for key, dtype in scaling.STATE.items()}
+        moved = self._lowerer.call(
+            rule, lambda x: rule.advance(x, x["overflow"]), state | {"overflow": overflow}
+        )
+        for key, value in moved.items():
+            self._commit(names.scaler(key), value, self._healthy)
+
+    def clipped(self, grads: Mapping[str, Value], kind: str, slot: str) -> dict[str, Value]:
+        g, call = self._g, self._lowerer.call
+        threshold = g.input(slot, torch.float64)
+        if kind == "norm":
+            norm = g.apply("Sqrt", self._total(grads, lambda x: x * x))
+            inputs = {"grads_norm": norm, "max_norm": threshold}
+            return self._times(grads, call(kind, lambda x: updates.clip_factor(**x), inputs))
+        clipped = {}
+        for name, grad in grads.items():
+            self._turn_to(name)
+            inputs = {"grad": grad, "weight": self._precise(name), "threshold": threshold}
+            clipped[name] = call(kind, lambda x: clipping.clip_alone(kind, **x), inputs)
+        return clipped
+
+    def transformed(self, grads: Mapping[str, Value]) -> dict[str, Value]:
+        """The gradients after each group's `before` rule."""
+        results = dict(grads)
+        for group, (update, members) in enumerate(self._plan.groups):
+            for name in members:
+                if update.before and name in grads:
+                    self._turn_to(name)
+                    weight, grad = self._precise(name), grads[name]
+                    results[name], _ = _apply(
+                        self._lowerer, update.before, group, name, weight, grad, {}
+                    )
+        return results
+
+    def shared(self, key: str, grads: Mapping[str, Value], group: int) -> Value:
+        """A number that the whole group's rules are given, as `Recipe.shared` names it."""
+        g, slot = self._g, names.group_step(group)
+        if key == "grads_norm":
+            return g.apply("Sqrt", self._total(grads, lambda x: x * x))
+        g.origin = Origin()
+        count = g.input(slot, torch.int64) + 1
+        self._commit(slot, count, self._applies)
+        return g.cast(count, torch.float64)
+
+    def step(
+        self, name: str, grad: Value, update: updates.Update, group: int, shared: dict[str, Value]
+    ) -> None:
+        self._turn_to(name)
+        new, state = _apply(self._lowerer, update, group, name, self._precise(name), grad, shared)
+        self._turn_to(name)
+        if name in self._plan.masters:
+            state[names.MASTER] = new
+        for key, value in state.items():
+            self._commit(names.moment(name, key), value, self._applies)
+        # FusedAdam keeps its own master, under this key.
+        rounded = self._rounded(name, new, name in self._plan.masters or "master_weight" in state)
+        self._stepped[name] = new if name in self._plan.masters else rounded
+        if name not in self._written:
+            self._commit(names.weight(name), rounded, self._applies)
+            return
+        rounded = self._g.where(self._finite, rounded, self._stored(name))
+        for replica in range(self._settings.replication_factor):
+            self._commit(names.of_replica(names.weight(name), replica), rounded, self._healthy)
+
+    def keep_written(self, name: str) -> None:
+        self._turn_to(name)
+        for replica in range(self._settings.replication_factor):
+            slot = names.of_replica(names.working(name), replica)
+            working = self._g.input(slot, *self._weights[name])
+            self._commit(names.of_replica(names.weight(name), replica), working, self._healthy)
+
+    def average(self, name: str) -> None:
+        g, slot = self._g, names.moment(name, names.AVERAGE)
+        g.origin = Origin()
+        smoothing = g.input(names.SMOOTHING, torch.float64)
+        keep, take = (g.cast(share, torch.float32) for share in (smoothing, 1 - smoothing))
+        self._turn_to(name)
+        weight = self._stepped[name] if name in self._stepped else self._precise(name)
+        if weight.numel:
+            old = g.input(slot, torch.float32, weight.shape)
+            new = g.cast(weight, torch.float32)
+            # Blending would let a constant drift, and turn an infinite one into NaN.
+            self._commit(slot, g.where(old.eq(new), old, old * keep + new * take), self._applies)
+
+    def finish(self, uses_rng: bool) -> Graph:
+        g = self._g
+        g.origin = Origin()
+        if uses_rng or self._rounds_at_random:
+            self._commit(names.RANDOM, rng.random_state(g) + g.iota(2), self._healthy)
+        return g.finish(self._outputs)
+
+    def _turn_to(self, name: str) -> None:
+        scope = None if self._settings.module_namescope else ""
+        self._g.origin = Origin(module=name.rpartition(".")[0], scope=scope)
+
+    def _commit(self, slot: str, value: Value, gate: Value) -> None:
+        g = self._g
+        self._outputs[NEXT + slot] = g.where(gate, value, g.input(slot, value.dtype, value.shape))
+
+    def _stored(self, name: str) -> Value:
+        source = names.working(name) if name in self._written else names.weight(name)
+        return self._g.input(source, *self._weights[name])
+
+    def _precise(self, name: str) -> Value:
+        """The weight's master if it has one, else the weight in float32 or wider."""
+        dtype, shape = self._weights[name]
+        if name in self._plan.masters:
+            return self._g.input(names.moment(name, names.MASTER), torch.float32, shape)
+        return self._g.cast(self._stored(name), compute_type(dtype))
+
+    def _rounded(self, name: str, value: Value, has_master: bool) -> Value:
+        dtype = self._weights[name].dtype
+        loses_bits = dtype in HALF_TYPES and not has_master
+        if not (loses_bits and self._settings.precision.stochastic_rounding):
+            return self._g.cast(value, dtype)
+        self._rounds_at_random = True
+        return round_stochastically(self._g, value, dtype, zlib.crc32(name.encode()))
+
+    def _times(self, grads: Mapping[str, Value], factor: Value) -> dict[str, Value]:
+        g, products = self._g, {}
+        for name, grad in grads.items():
+            dtype, g.origin = compute_type(grad.dtype), Origin()
+            narrowed = g.cast(factor, dtype)
+            self._turn_to(name)
+            products[name] = g.cast(grad, dtype) * narrowed
+        return products
+
+    def _total(self, grads: Mapping[str, Value], term: Callable[[Value], Value]) -> Value:
+        """The sum of `term` over every element of every gradient."""
+        g, parts = self._g, []
+        for name, grad in grads.items():
+            self._turn_to(name)
+            parts.append(g.reshape(g.sum(term(grad), range(grad.rank)), ()))
+        g.origin = Origin()
+        return sum((g.cast(part, torch.float64) for part in parts), g.scalar(0, torch.float64))
+
+
+def _apply(
+    lowerer: Lowerer,
+    update: updates.Update,
+    group: int,
+    name: str,
+    weight: Value,
+    grad: Value,
+    shared: Mapping[str, Value],
+) -> tuple[Value, dict[str, Value]]:
+    g = lowerer.g
+    inputs = {"weight": weight, "grad": grad} | {f"number {k}": v for k, v in shared.items()}
+    for key in update.numbers:
+        inputs[f"number {key}"] = g.input(names.hyper(group, key), torch.float64)
+    for key, moment in update.state:
+        shape = () if moment.scalar else weight.shape
+        inputs[f"state {key}"] = g.input(
+            names.moment(name, key), moment.dtype_for(weight.dtype), shape
+        )
+
+    def run(x: dict[str, torch.Tensor]) -> Any:
+        state = {key: x[f"state {key}"] for key, _ in update.state}
+        numbers = {key: x[f"number {key}"] for key in (*update.numbers, *shared)}
+        return update.apply(x["weight"], x["grad"], state, numbers)
+
+    new_weight, new_state = lowerer.call(update, run, inputs)
+    return new_weight, new_state

@@ -1,0 +1,197 @@
+"""Spreads an executable over stages, devices and processes. Its results stay the same."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import torch
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import (
+    ALL_REDUCE,
+    PROCESS,
+    Executable,
+    HostStep,
+    PlacedStage,
+    Processes,
+    Role,
+    Slot,
+    Task,
+)
+from poptorch_like.compiler.lower.schedule import UPDATE
+from poptorch_like.compiler.partition import device_groups, stages
+from poptorch_like.compiler.partition.host import around_host_steps
+from poptorch_like.compiler.partition.ordering import concurrent_schedule
+from poptorch_like.compiler.partition.plan import Plan, written_by
+from poptorch_like.compiler.partition.recompute import recompute
+from poptorch_like.compiler.partition.stages import Part, Segment
+from poptorch_like.compiler.partition.updates import split_update
+from poptorch_like.ops.ir import Builder, TensorType
+from poptorch_like.ops.registry import Check
+from poptorch_like.options.enums import ReductionType
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
+from poptorch_like.options.settings import Settings
+
+_FAULT_ELSEWHERE = Check("Another process found bad data.", "See its error.", None, False)
+_HOST_OPS = "poptorch.CPU or ctc_beam_search_decoder"
+_SEED_STRIDE = 0x1E3779B97F4A7C15
+"""Keeps the seeds of processes far apart."""
+
+
+def place(executable: Executable, settings: Settings, devices: int) -> Executable:
+    """`executable` has one program for a micro-batch and at most one more, on one device."""
+    name = executable.schedule[0].program
+    graph = recompute(executable.programs[name])
+    if graph is not executable.programs[name]:
+        executable = dataclasses.replace(executable, programs={**executable.programs, name: graph})
+    executable = _with_input_groups(executable, settings)
+    calls_python = bool(executable.host_steps)
+    if settings.training and settings.parallel.processes > 1 and UPDATE in executable.programs:
+        if calls_python:
+            raise Error(
+                f"A model that uses {_HOST_OPS} cannot train in several processes.",
+                fix="Return what that call needs, and make it after the step.",
+            )
+        executable = _among_processes(executable, name, settings)
+    assignments = stages.assignments_of(graph)
+    stages.check_pipeline(graph, assignments, settings)
+    segments = stages.segments_of(assignments, settings, devices)
+    layout = device_groups.DeviceGroups(
+        settings.replication_factor, max(s.ipu for s in assignments) + 1, devices
+    )
+    is_spread = len(segments) > 1 or layout.size > 1 or assignments[0].ipu % devices
+    if calls_python:
+        if is_spread:
+            warn(f"A model that uses {_HOST_OPS} runs all its stages and replicas on one device.")
+        return around_host_steps(executable, name)
+    if graph.outputs and (is_spread or executable.processes):
+        executable = _spread(executable, name, settings, segments, layout)
+    if any(assignment.block_index for assignment in assignments):
+        executable = dataclasses.replace(executable, stages=_described(segments, executable))
+    return executable
+
+
+def _with_input_groups(executable: Executable, settings: Settings) -> Executable:
+    """Afterwards the replicas of a group read the same rows."""
+    replicas = settings.replication_factor
+    groups = settings.parallel.input_groups(replicas)
+    count = max(groups) + 1
+    if count == replicas:
+        return executable
+    fed = {*executable.inputs, *executable.written_inputs.values()}
+
+    def regrouped(task: Task) -> Task:
+        moved = {
+            port: at._replace(row=at.row // replicas * count + groups[at.row % replicas])
+            for port, at in task.slot_refs.items()
+            if port in fed
+        }
+        return task._replace(slot_refs={**task.slot_refs, **moved})
+
+    rows = settings.micro_batches_per_call // replicas * count
+    slots = {
+        k: slot._replace(rows=rows) if k in fed else slot for k, slot in executable.slots.items()
+    }
+    schedule = list(map(regrouped, executable.schedule))
+    return dataclasses.replace(executable, slots=slots, schedule=schedule)
+
+
+def _among_processes(executable: Executable, name: str, settings: Settings) -> Executable:
+    """Afterwards a host step reduces the gradients, and each process has its own draws."""
+    graph, update = executable.programs[name], executable.programs[UPDATE]
+    g = Builder()
+    inputs = {slot: g.input(slot, value.dtype, value.shape) for slot, value in graph.inputs.items()}
+    if names.RANDOM in inputs:
+        inputs[names.RANDOM] += g.input(PROCESS, torch.int64) * _SEED_STRIDE * (1 - g.iota(2))
+    reduced = (names.FAULT, *filter(device_groups.is_accumulator, update.inputs))
+    terms = (
+        sorted((slot, str(TensorType.of(value))) for slot, value in update.inputs.items()),
+        sorted((k, str(s.type)) for k, s in executable.slots.items() if s.role == Role.WEIGHT),
+        [node.op for node in update.nodes],
+        (reduced, settings.micro_batches, settings.reduction.name),
+    )
+    return dataclasses.replace(
+        executable,
+        programs={**executable.programs, name: g.finish(g.inline(graph, inputs))},
+        slots={**executable.slots, PROCESS: Slot(Role.SCRATCH, TensorType(torch.int64, ()))},
+        checks=[*executable.checks, _FAULT_ELSEWHERE],
+        host_steps={**executable.host_steps, ALL_REDUCE: HostStep(reduced, reduced)},
+        processes=Processes(
+            settings.parallel.processes,
+            settings.parallel.timeout,
+            averages=settings.reduction == ReductionType.Mean,
+            signature=int.from_bytes(hashlib.sha256(repr(terms).encode()).digest()[:7]),
+        ),
+    )
+
+
+def _spread(
+    executable: Executable,
+    name: str,
+    settings: Settings,
+    segments: Sequence[Segment],
+    layout: device_groups.DeviceGroups,
+) -> Executable:
+    graph, means = executable.programs[name], set[str]()
+    if layout.size > 1:
+        graph, means = device_groups.counting_local_steps(graph)
+    passes = [Part(name, graph, 0)]
+    if len(segments) > 1:
+        passes = stages.split_by_stage(graph, segments, executable.inputs, settings.training)
+    owners = {
+        device_groups.of_device_group(slot, device_group): part.segment
+        for part in passes
+        for slot in written_by(part.graph)
+        for device_group in range(layout.size)
+        if slot != names.FAULT
+    }
+    closing: list[Part | str] = []
+    commits: set[str] = set()
+    if update := executable.programs.get(UPDATE):
+        if executable.processes is None:
+            update = device_groups.reading_all_device_groups(update, layout, means)
+        elif layout.size > 1:
+            reduced = {
+                slot: update.inputs[slot] for slot in executable.host_steps[ALL_REDUCE].inputs
+            }
+            joining = device_groups.reading_all_device_groups(
+                device_groups.unchanged(reduced), layout, means
+            )
+            closing += split_update(joining, "join", owners, segments)
+        parts = split_update(update, UPDATE, owners, segments)
+        if executable.processes:
+            # Once the others have this process's gradients they update, and so must it.
+            closing.append(ALL_REDUCE)
+            commits = {ALL_REDUCE, *(part.name for part in parts)}
+        else:
+            commits = {p.name for p in parts if p.graph.outputs.keys() & update.outputs.keys()}
+        closing += parts
+    plan = Plan(settings, layout, segments, passes, closing, commits, executable.host_steps)
+    jobs = list(plan.jobs([task.slot_refs for task in executable.schedule if task.program == name]))
+    return dataclasses.replace(
+        executable,
+        programs={p.name: p.graph for p in (*passes, *closing) if isinstance(p, Part)},
+        slots=plan.slots(executable.slots, jobs),
+        schedule=concurrent_schedule(jobs),
+    )
+
+
+def _described(segments: Sequence[Segment], executable: Executable) -> tuple[PlacedStage, ...]:
+    return tuple(
+        PlacedStage(
+            segment.name,
+            tuple(
+                dict.fromkeys(
+                    assignment.block for assignment in segment.assignments if assignment.block_index
+                )
+            ),
+            tuple(dict.fromkeys(assignment.ipu for assignment in segment.assignments)),
+            tuple(
+                p
+                for p in executable.programs
+                if len(segments) == 1 or p.startswith(f"{segment.name}/")
+            ),
+        )
+        for segment in segments
+    )

@@ -1,0 +1,65 @@
+"""Computes once what depends on no input, such as the indices of a convolution's patches."""
+
+import onnxruntime as ort
+import torch
+
+from poptorch_like.compiler.passes import in_place, legalize
+from poptorch_like.ops.aten.foreign import results_of
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.graph import POINTWISE
+from poptorch_like.ops.ir.onnx import to_onnx
+from poptorch_like.ops.registry import compute_type
+
+_FOLDED = POINTWISE | {
+    "Range",
+    "Reshape",
+    "Expand",
+    "Transpose",
+    "Slice",
+    "Concat",
+    "Pad",
+    "Gather",
+}
+_LARGEST, _LARGEST_EXPANDED = 1 << 21, 1 << 14
+"""In bytes. A constant is held for as long as its session."""
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Afterwards small values that never change are constants.
+
+    That also keeps on the host the operands that CUDA kernels read there, such as TopK's count.
+    """
+    known: set[Value] = set()
+    for node in graph.nodes:
+        limit = _LARGEST_EXPANDED if node.op == "Expand" else _LARGEST
+        folds = node.op in _FOLDED and node.output.nbytes <= limit
+        if node.op == "Constant" or (folds and known.issuperset(node.inputs)):
+            known.add(node.output)
+    read = [x for node in graph.nodes if node.output not in known for x in node.inputs]
+    wanted = [x for x in dict.fromkeys(read) if x in known and not x.made_by("Constant")]
+    if not wanted:
+        return graph
+    tensors = dict(zip(wanted, _evaluated(graph, wanted), strict=True))
+
+    def rewrite(g: Builder, node: Node, _inputs: list[Value]) -> Value | None:
+        if node.output not in tensors:
+            return None
+        return g.emit("Constant", (), [TensorType.of(node.output)], value=tensors[node.output])[0]
+
+    return Builder().rebuild(graph, rewrite)
+
+
+def _evaluated(graph: Graph, values: list[Value]) -> list[torch.Tensor]:
+    g = Builder()
+    part = g.rebuild(Graph(graph.inputs, graph.nodes, {f"k{i}": x for i, x in enumerate(values)}))
+    # NumPy has no bfloat16.
+    part = g.finish({port: g.cast(x, compute_type(x.dtype)) for port, x in part.outputs.items()})
+    model = to_onnx(in_place.own_outputs(legalize.legalize(part, "cpu"))).SerializeToString()
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    tensors = results_of(ort.InferenceSession(model, options, ["CPUExecutionProvider"]), {})
+    return [
+        tensor.to(value.dtype).reshape(value.shape)
+        for tensor, value in zip(tensors, values, strict=True)
+    ]

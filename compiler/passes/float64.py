@@ -1,0 +1,108 @@
+"""float64 forms of the ops that have only float32 kernels, at float64's precision."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from poptorch_like.ops.aten.elementary import copysign, expm1, log1p
+from poptorch_like.ops.aten.special import erf
+from poptorch_like.ops.ir import Builder, Node, Value
+from poptorch_like.ops.ir.composites import conv_windows
+from poptorch_like.ops.ir.windows import channels_first, channels_last
+
+_HUGE = 1e150
+"""Its square is still finite."""
+
+
+def _tan(g: Builder, x: Value) -> Value:
+    return g.apply("Sin", x) / g.apply("Cos", x)
+
+
+def _atan(g: Builder, x: Value) -> Value:
+    """float32's answer, plus the tangent of what it misses."""
+    x = g.clamp(x, -_HUGE, _HUGE)
+    rough = g.cast(g.apply("Atan", g.cast(x, torch.float32)), x.dtype)
+    sine, cosine = g.apply("Sin", rough), g.apply("Cos", rough)
+    return rough + (x * cosine - sine) / (cosine + x * sine)
+
+
+def _asin(g: Builder, x: Value) -> Value:
+    return _atan(g, x / g.apply("Sqrt", (1 - x) * (1 + x)))
+
+
+def _acos(g: Builder, x: Value) -> Value:
+    return 2 * _atan(g, g.apply("Sqrt", (1 - x) / (1 + x)))
+
+
+def _sinh(g: Builder, x: Value) -> Value:
+    return (expm1(g, x * 0.5) - expm1(g, x * -0.5)) * _cosh(g, x * 0.5)
+
+
+def _cosh(g: Builder, x: Value) -> Value:
+    root = g.apply("Exp", g.apply("Abs", x) * 0.5)  # e^x overflows a little before cosh does.
+    return root * 0.5 * root + 0.5 / (root * root)
+
+
+def _asinh(g: Builder, x: Value) -> Value:
+    size = g.apply("Abs", x)
+    near = log1p(g, size + x * x / (1 + g.apply("Sqrt", 1 + x * x)))
+    return copysign(g, g.where(size > _HUGE, g.apply("Log", size) + math.log(2), near), x)
+
+
+def _acosh(g: Builder, x: Value) -> Value:
+    near = log1p(g, x - 1 + g.apply("Sqrt", x - 1) * g.apply("Sqrt", x + 1))
+    return g.where(x > _HUGE, g.apply("Log", x) + math.log(2), near)
+
+
+def _atanh(g: Builder, x: Value) -> Value:
+    return (log1p(g, x) - log1p(g, -x)) * 0.5
+
+
+def _filters(g: Builder, node: Node, weight: Value) -> Value:
+    """The weight as `[group, taps * channels, filter]`."""
+    groups = node.attrs["group"]
+    rows = g.reshape(channels_last(g, weight), (groups, weight.shape[0] // groups, -1))
+    return g.transpose(rows, (0, 2, 1))
+
+
+def _conv(g: Builder, node: Node, inputs: list[Value]) -> Value:
+    (x, weight), shape, groups = inputs, node.output.shape, node.attrs["group"]
+    patches = conv_windows(node, x.shape, shape, weight.shape).unfold(g, channels_last(g, x))
+    patches = g.reshape(patches, (-1, math.prod(weight.shape[2:]), groups, weight.shape[1]))
+    rows = g.reshape(g.move_axis(patches, 2, 0), (groups, patches.shape[0], -1))
+    product = g.move_axis(g.matmul(rows, _filters(g, node, weight)), 0, 1)
+    return channels_first(g, g.reshape(product, (shape[0], *shape[2:], shape[1])))
+
+
+def _conv_transpose(g: Builder, node: Node, inputs: list[Value]) -> Value:
+    (x, weight), shape, groups = inputs, node.output.shape, node.attrs["group"]
+    rows = g.move_axis(g.reshape(channels_last(g, x), (-1, groups, x.shape[1] // groups)), 1, 0)
+    product = g.matmul(rows, g.transpose(_filters(g, node, weight), (0, 2, 1)))
+    patches = g.move_axis(g.reshape(product, (*rows.shape[:2], -1, weight.shape[1])), 0, 2)
+    taps = g.reshape(patches, (shape[0], *x.shape[2:], *weight.shape[2:], shape[1]))
+    return channels_first(g, conv_windows(node, shape, x.shape, weight.shape).fold(g, taps))
+
+
+Form = Callable[[Builder, Node, list[Value]], Value]
+
+
+def _unary(function: Callable[[Builder, Value], Value]) -> Form:
+    return lambda g, _node, inputs: function(g, inputs[0])
+
+
+DOUBLE_FORMS: dict[str, Form] = {
+    "Tan": _unary(_tan),
+    "Atan": _unary(_atan),
+    "Asin": _unary(_asin),
+    "Acos": _unary(_acos),
+    "Sinh": _unary(_sinh),
+    "Cosh": _unary(_cosh),
+    "Asinh": _unary(_asinh),
+    "Acosh": _unary(_acosh),
+    "Atanh": _unary(_atanh),
+    "Erf": _unary(erf),
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+}
+"""A form may use composites."""

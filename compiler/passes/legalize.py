@@ -1,0 +1,181 @@
+"""Rewrites a graph into the standard ops and dtypes for which a provider has right kernels."""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Sequence
+from importlib import resources
+
+import torch
+
+from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.composites import COMPOSITES
+from poptorch_like.ops.ir.graph import PREDICATES, REDUCTIONS
+from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.options.log import warn
+
+# What to compute in where a dtype has no kernel, best first.
+_FALLBACK_DTYPES = {
+    **dict.fromkeys(HALF_TYPES, (torch.float32,)),
+    **dict.fromkeys(
+        (torch.bool, torch.uint8, torch.int8, torch.int16),
+        (torch.int32, torch.int64, torch.float32),
+    ),
+    torch.int32: (torch.int64, torch.float64, torch.float32),
+    **dict.fromkeys((torch.uint16, torch.uint32), (torch.int64,)),
+    torch.int64: (torch.float64, torch.float32),
+    torch.float64: (torch.float32,),
+}
+# The inputs that are indices or conditions, whose dtype is not the op's.
+_UNTYPED = {
+    "Where": (0,),
+    **dict.fromkeys(("Gather", "GatherElements", "ScatterElements", "CumSum", "TopK"), (1,)),
+}
+_INDICES = {("TopK", 1), ("MaxPool", 1), ("ArgMax", 0), ("ArgMin", 0)}
+_MOVES_DATA = {
+    "Reshape",
+    "Transpose",
+    "Expand",
+    "Slice",
+    "Concat",
+    "Gather",
+    "GatherElements",
+    "Identity",
+}
+
+
+@functools.cache
+def kernel_types(provider: str) -> dict[str, frozenset[torch.dtype]]:
+    """The dtypes of each op's kernels at opset 21, from ONNX Runtime 1.32's registry."""
+    table = json.loads(resources.files(__package__).joinpath("provider_types.json").read_text())
+    return {
+        op: frozenset(getattr(torch, name) for name in names.split())
+        for op, names in table[provider].items()
+    }
+
+
+def expand_composites(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -> Graph:
+    """Afterwards only the composites to `keep` remain."""
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
+        return (
+            COMPOSITES[node.op](g, node, inputs)
+            if node.op in COMPOSITES and not keep(node)
+            else None
+        )
+
+    while any(node.op in COMPOSITES and not keep(node) for node in graph.nodes):
+        graph = Builder().rebuild(graph, rewrite)
+    return graph
+
+
+def legalize(
+    graph: Graph, provider: str, skip: Callable[[Node], bool] = lambda node: False
+) -> Graph:
+    """Afterwards the provider can run every node but those to `skip`, and gets torch's results."""
+
+    def mend(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if skip(node):
+            return None
+        if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
+            has_kernel = torch.float64 in kernel_types(provider).get(node.op, ())
+            return None if has_kernel else DOUBLE_FORMS[node.op](g, node, inputs)
+        return worked_around(g, node, inputs, provider)
+
+    def retype(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        return None if skip(node) else _retyped(g, node, inputs, provider)
+
+    graph = Builder().rebuild(expand_composites(graph, skip), mend)
+    return Builder().rebuild(expand_composites(graph, skip), retype)
+
+
+def _retyped(g: Builder, node: Node, inputs: list[Value], provider: str) -> Sequence[Value] | None:
+    typed = [i for i in range(len(inputs)) if i not in _UNTYPED.get(node.op, ())]
+    supported = kernel_types(provider).get(node.op)
+    if not typed or supported is None or node.op == "Cast":
+        return None
+    dtype = inputs[typed[0]].dtype
+    # The CPU's half kernels are few, and it would drop our roundings along with its own.
+    avoided = provider == "cpu" and dtype in HALF_TYPES and node.op not in _MOVES_DATA
+    wider = next((other for other in _FALLBACK_DTYPES.get(dtype, ()) if other in supported), None)
+    if wider is None or (dtype in supported and not avoided):
+        return None
+    if wider.itemsize < dtype.itemsize:
+        warn(f"The {provider} provider has no {dtype} {node.op}, so it is computed in {wider}.")
+    operands = [
+        g.cast(x, wider) if i in typed and x.dtype == dtype else x for i, x in enumerate(inputs)
+    ]
+    kinds = [
+        TensorType(
+            out.dtype if node.op in PREDICATES or (node.op, i) in _INDICES else wider, out.shape
+        )
+        for i, out in enumerate(node.outputs)
+    ]
+    results = g.emit(node.op, operands, kinds, **node.attrs)
+    return [g.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
+
+
+# Other forms for the nodes whose kernels in ONNX Runtime are wrong on some values.
+
+
+_NARROW_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
+_LONGEST_SUM, _BLOCK = 2048, 256
+
+
+def worked_around(g: Builder, node: Node, inputs: list[Value], provider: str) -> Value | None:
+    """The node's value as torch computes it, or None if the kernel already does."""
+    op, dtype = node.op, node.output.dtype
+    if op in ("Max", "Min") and dtype == torch.int64:
+        return _combined(op, *inputs)
+    if op not in REDUCTIONS:
+        return None
+    x, axes = inputs[0], node.attrs["axes"]
+    if not dtype.is_floating_point:
+        if op == "ReduceSum":
+            return _whole_sum(g, x, axes)
+        if op == "ReduceProd" or dtype == torch.int64:
+            return functools.reduce(functools.partial(_by_halves, REDUCTIONS[op]), axes, x)
+    elif op in ("ReduceMax", "ReduceMin"):
+        # The kernels drop a NaN unless it comes first.
+        return g.where(g.any(g.apply("IsNaN", x), axes), math.nan, g.reduce(op, x, axes))
+    elif op == "ReduceSum" and provider == "cpu" and x.numel > _LONGEST_SUM * node.output.numel:
+        wide = g.cast(x, torch.promote_types(dtype, torch.float32))
+        return g.cast(functools.reduce(_sum_in_blocks, reversed(axes), wide), dtype)
+    return None
+
+
+def _combined(op: str, a: Value, b: Value) -> Value:
+    """The int64 Max and Min kernels compare the low 32 bits as if they had a sign."""
+    return a * b if op == "Mul" else a.g.where(a > b if op == "Max" else a < b, a, b)
+
+
+def _by_halves(op: str, x: Value, axis: int) -> Value:
+    """Combines the two halves of an axis until one entry is left."""
+    g = x.g
+    while (size := x.shape[axis]) > 1:
+        half = size // 2
+        merged = _combined(op, g.slice(x, axis, 0, half), g.slice(x, axis, half, half))
+        x = g.concat([merged, g.slice(x, axis, 2 * half, size % 2)], axis)
+    return x
+
+
+def _whole_sum(g: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The kernels add integers as float64 and saturate, so each half of an int64 goes alone."""
+    wide, cast = g.cast(x, torch.int64), x.made_by("Cast")
+    if (cast.inputs[0] if cast else x).dtype in _NARROW_TYPES:
+        return g.cast(g.sum(wide, axes), x.dtype)
+    high = wide / 2**32
+    return g.cast(g.sum(high, axes) * 2**32 + g.sum(wide - high * 2**32, axes), x.dtype)
+
+
+def _sum_in_blocks(x: Value, axis: int) -> Value:
+    """The kernel keeps one running total, which drifts by 0.2% over two million terms."""
+    g, size = x.g, x.shape[axis]
+    if size <= _LONGEST_SUM:
+        return g.sum(x, [axis])
+    blocks, rest = divmod(size, _BLOCK)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    whole = g.reshape(g.slice(x, axis, 0, size - rest), (*before, blocks, _BLOCK, *after))
+    sums = g.reshape(g.sum(whole, [axis + 1]), (*before, blocks, *after))
+    return _sum_in_blocks(g.concat([sums, g.slice(x, axis, size - rest, rest)], axis), axis)

@@ -1,0 +1,88 @@
+"""Better forms for matrix products and convolutions, in ONNX Runtime's own kernels."""
+
+import torch
+
+from poptorch_like.compiler.passes.manager import rewritten, sole_users
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+
+
+def transposed_as_plain(graph: Graph) -> Graph:
+    """Afterwards a ConvTranspose of stride 1 is a Conv with flipped weights, which is faster."""
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if set(node.attrs["strides"]) != {1}:
+            return None
+        (x, weight), attrs = inputs, dict(node.attrs)
+        (channels, filters, *kernel), groups = weight.shape, attrs["group"]
+        axes = zip(kernel, attrs["dilations"], attrs["pads"], strict=False)
+        pads = tuple((size - 1) * dilation - padding for size, dilation, padding in axes)
+        if min(pads) < 0 or any(attrs.pop("output_padding")):
+            return None
+        swapped = g.move_axis(g.reshape(weight, (groups, -1, filters, *kernel)), 2, 1)
+        swapped = g.reshape(swapped, (groups * filters, channels // groups, *kernel))
+        flipped = g.flip(swapped, range(2, weight.rank))
+        return g.op("Conv", [x, flipped], node.output.shape, **attrs | {"pads": pads * 2})
+
+    return rewritten(graph, {"ConvTranspose"}, rewrite)
+
+
+def _matrix(g: Builder, x: Value) -> tuple[Value, int]:
+    """A matrix as it lies in memory, and whether `x` is its transpose."""
+    rows, columns = x.shape[-2:]
+    source = node.inputs[0] if (node := x.made_by("Reshape")) else x
+    if node := source.made_by("Transpose"):
+        shape, perm = node.inputs[0].shape, node.attrs["perm"]
+        moved = [axis for axis in perm if shape[axis] != 1]
+        cut = moved.index(min(moved))
+        first = torch.Size(shape[axis] for axis in moved[:cut]).numel()
+        if moved[cut:] + moved[:cut] == sorted(moved) and first == rows:
+            return g.reshape(node.inputs[0], (columns, rows)), 1
+    return g.reshape(x, (rows, columns)), 0
+
+
+def fold_transposes(graph: Graph) -> Graph:
+    """Afterwards a product of two float matrices is a Gemm that transposes its own operands."""
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        out = node.output
+        is_plain = out.numel == out.shape[-1] * out.shape[-2]
+        if not is_plain or not out.dtype.is_floating_point:
+            return None
+        (a, turn_a), (b, turn_b) = _matrix(g, inputs[0]), _matrix(g, inputs[1])
+        product = g.op("Gemm", [a, b], out.shape[-2:], transA=turn_a, transB=turn_b)
+        return g.reshape(product, out.shape)
+
+    return rewritten(graph, {"MatMul"}, rewrite)
+
+
+def swap_last(g: Builder, x: Value) -> Value:
+    return g.move_axis(x, x.rank - 1, x.rank - 2)
+
+
+def _swaps_last(node: Node) -> bool:
+    rank = node.output.rank
+    return node.op == "Transpose" and node.attrs["perm"][-1] == rank - 2
+
+
+def transpose_matmuls(graph: Graph) -> Graph:
+    """Afterwards a product that is only read transposed is computed that way round."""
+    sole = sole_users(graph)
+
+    def is_read_transposed(product: Value) -> bool:
+        user = sole.get(product)
+        while (
+            user and user.op in ("Reshape", "Mul") and user.output.shape[-2:] == product.shape[-2:]
+        ):
+            if any(x.numel > 1 for x in user.inputs[1:]):
+                break
+            user = sole.get(user.output)
+        return user is not None and _swaps_last(user)
+
+    chosen = {n for n in graph.nodes if n.op == "MatMul" and is_read_transposed(n.output)}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if node not in chosen:
+            return None
+        return swap_last(g, g.matmul(swap_last(g, inputs[1]), swap_last(g, inputs[0])))
+
+    return rewritten(graph, {node.op for node in chosen}, rewrite)

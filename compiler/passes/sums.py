@@ -1,0 +1,77 @@
+"""Autograd adds up gradients one term at a time. Some of those sums are really one operation."""
+
+from collections.abc import Callable
+
+from poptorch_like.compiler.passes.manager import sole_users
+from poptorch_like.compiler.passes.matmul import swap_last
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
+
+
+def join_sums(graph: Graph) -> Graph:
+    """Afterwards thin products that were summed, as for an RNN's weights, are one product, and
+    zero-padded slices that were summed are concatenated."""
+    sole = sole_users(graph)
+    terms: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        parts = [
+            x.node for x in node.inputs if x.node and x in sole and x.shape == node.output.shape
+        ]
+        if node.op == "Add" and len(parts) == 2:
+            terms[node.output] = [t for part in parts for t in terms.pop(part.output, [part])]
+    forms = {total: form for total, summed in terms.items() if (form := _form_for(summed, sole))}
+    operands: dict[Node, list[Value]] = {}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        operands[node] = inputs
+        form = forms.get(node.output)
+        return form(g, terms[node.output], operands) if form else None
+
+    return Builder().rebuild(graph, rewrite) if forms else graph
+
+
+def _form_for(terms: list[Node], sole: dict[Value, Node]) -> Callable[..., Value | None] | None:
+    if len(terms) > 2 and all(_thin_product(term, sole) for term in terms):
+        return _one_product
+    return _tiled if all(t.op == "Pad" and t.inputs[1].number == 0 for t in terms) else None
+
+
+def _thin_product(term: Node, sole: dict[Value, Node]) -> bool:
+    if term.op == "Transpose" and term.inputs[0] in sole and term.inputs[0].node:
+        term = term.inputs[0].node
+    is_matrix = term.op == "MatMul" and term.output.rank == 2
+    return is_matrix and term.inputs[0].shape[1] < min(term.output.shape)
+
+
+def _one_product(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value:
+    lefts, rights = [], []
+    # Autograd meets the terms last first; in forward order they match the forward pass's stacks.
+    for term in reversed(terms):
+        turned = term.inputs[0].node if term.op == "Transpose" else None
+        a, b = operands[turned or term]
+        lefts.append(b if turned else swap_last(g, a))
+        rights.append(swap_last(g, a) if turned else b)
+    return g.matmul(swap_last(g, _stacked(g, lefts)), _stacked(g, rights))
+
+
+def _stacked(g: Builder, matrices: list[Value]) -> Value:
+    """The matrices' rows, stacked as an RNN stacks its steps where possible, to share that work."""
+    if len({matrix.shape for matrix in matrices}) > 1:
+        return g.concat(matrices, 0)
+    return g.reshape(g.concat([g.unsqueeze(x, 1) for x in matrices], 1), (-1, matrices[0].shape[1]))
+
+
+def _tiled(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value | None:
+    axes = {axis for term in terms for axis, pad in enumerate(term.attrs["pads"]) if any(pad)}
+    if len(axes) != 1:
+        return None
+    axis, parts, end = axes.pop(), [], 0
+    for term in sorted(terms, key=lambda term: term.attrs["pads"][axis]):
+        start, part = term.attrs["pads"][axis][0], operands[term][0]
+        if start < end:
+            return None
+        gap = [start - end if i == axis else size for i, size in enumerate(part.shape)]
+        parts += [g.full(gap, 0, part.dtype), part]
+        end = start + part.shape[axis]
+    joined = g.concat(parts, axis)
+    rest = terms[0].output.shape[axis] - end
+    return g.pad(joined, [(0, rest * (i == axis)) for i in range(joined.rank)])

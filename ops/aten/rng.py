@@ -1,0 +1,46 @@
+"""Random numbers as a pure function of the seed, the step, the micro-batch, the draw and the index.
+
+ONNX's own random ops keep hidden state, so they could not be replayed, saved or recomputed.
+"""
+
+import math
+
+import torch
+
+from poptorch_like.ops.ir import Builder, Shape, Value
+
+RANDOM = "random"
+"""The input that holds the seed and the number of steps taken."""
+POSITION = "position"
+"""The input that numbers a micro-batch among those of its step."""
+
+_GOLDEN = 0x9E3779B9
+
+
+def random_state(g: Builder) -> Value:
+    return g.input(RANDOM, torch.int64, (2,))
+
+
+def _mix(x: Value) -> Value:
+    """The lowbias32 hash."""
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
+    return x ^ (x >> 16)
+
+
+def bits(g: Builder, shape: Shape, rng_stream: int) -> Value:
+    """Uniform uint32 values. The high bits are the better ones."""
+    seed, step = (g.reshape(g.slice(random_state(g), 0, i, 1), ()) for i in range(2))
+    key = g.scalar(_GOLDEN, torch.uint32)
+    for word in (seed / 2**32, seed, step, g.input(POSITION, torch.int64)):
+        key = _mix(key + g.cast(word, torch.uint32))
+    offset = _mix(key + rng_stream)
+    mask = _mix((offset ^ g.cast(seed, torch.uint32)) + _GOLDEN)
+    x = (g.iota(math.prod(shape), torch.uint32) + offset) * _GOLDEN
+    x = (x ^ (x >> 16) ^ mask) * 0x7FEB352D
+    return g.reshape((x ^ (x >> 15)) * 0x846CA68B, shape)
+
+
+def uniform(g: Builder, shape: Shape, rng_stream: int) -> Value:
+    """float32 values in [0, 1), in steps of 2^-24."""
+    return g.cast(g.cast(bits(g, shape, rng_stream) >> 8, torch.int32), torch.float32) * 2.0**-24

@@ -1,0 +1,129 @@
+"""CTC loss, sized by the padded targets, so that the lengths may change from batch to batch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from poptorch_like.ops.registry import aten, overrides
+from poptorch_like.options.errors import Error
+
+Lengths = Tensor | Sequence[int] | int
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _log(allowed: Tensor, like: Tensor) -> Tensor:
+    return torch.where(allowed, like.new_zeros(()), -math.inf)
+
+
+def _arrivals(emitted: Tensor, labels: Tensor, entries: Tensor) -> Tensor:
+    """For each `[time, sample, state]`, the log probability of all that is emitted before it."""
+    # A path stays, takes the next state, or skips a blank that stands between unequal labels.
+    differs = labels != labels.roll(2, 1)
+    moves = functional.pad(_log(differs, emitted)[..., None], (0, 2))
+    steps: list[Tensor] = []
+    for time, entering in enumerate(_log(entries, emitted).expand_as(emitted).unbind()):
+        if time:
+            before = functional.pad(steps[-1] + emitted[time - 1], (2, 0), value=-math.inf)
+            entering = entering.maximum((before.unfold(1, 3, 1) + moves).logsumexp(-1))
+        steps.append(entering)
+    return torch.stack(steps)
+
+
+class _Loss(torch.autograd.Function):
+    """One loss for each sample. `labels` has a blank before, between and after the targets."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Tensor, labels: Tensor, frames: Tensor, counts: Tensor, forgive: bool
+    ) -> Tensor:
+        time, state = torch.arange(len(scores))[:, None, None], torch.arange(labels.shape[1])
+        end, last = frames[:, None], 2 * counts[:, None]
+        emitted = scores.gather(2, labels.expand(len(scores), -1, -1))
+        emitted = emitted.where((time < end) & (state <= last), -math.inf)
+        exits = (time == end - 1) & (state >= last - 1) & (state <= last)
+        paths = _arrivals(emitted, labels, ((time == 0) & (state < 2))) + emitted
+        losses = -paths.where(exits, -math.inf).logsumexp((0, 2))
+        losses = losses.where((frames > 0) | (counts > 0), 0)
+        forgiven = (losses == math.inf) & forgive
+        learns = (time < end) & ~forgiven[:, None]
+        ctx.save_for_backward(scores, labels, emitted, exits, paths, losses[:, None], learns)
+        return losses.where(~forgiven, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        scores, labels, emitted, exits, paths, losses, learns = ctx.saved_tensors
+        onward = _arrivals(emitted.flip(0, 2), labels.flip(1), exits.flip(0, 2)).flip(0, 2)
+        visits = (paths + onward + losses).exp()
+        by_class = torch.zeros_like(scores).scatter_add(2, labels.expand_as(visits), visits)
+        # Like torch, this is the gradient at the logits, which log_softmax then passes unchanged.
+        slope = (scores.exp() - by_class).where(losses != math.inf, math.nan)
+        return (slope * grad[:, None]).where(learns, 0), None, None, None, None
+
+
+def _as_tensor(lengths: Lengths) -> Tensor:
+    return (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).long().reshape(-1)
+
+
+def _padded(targets: Tensor, counts: Tensor, width: int) -> Tensor:
+    """One row for each sample, from targets that are joined end to end."""
+    message = "The target lengths of ctc_loss must add up to the number of targets"
+    torch._assert_async(counts.sum() == len(targets), message)
+    places = (counts.cumsum(0) - counts)[:, None] + torch.arange(width)
+    return targets[places.clamp(0, len(targets) - 1)]
+
+
+@overrides(functional.ctc_loss)
+def ctc_loss(
+    _function: Callable[..., Any],
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    scores = log_probs[:, None] if log_probs.ndim == 2 else log_probs
+    frames, counts = _as_tensor(input_lengths), _as_tensor(target_lengths)
+    if (
+        scores.ndim != 3
+        or not len(frames) == len(counts) == scores.shape[1]
+        or not 0 <= blank < scores.shape[2]
+        or reduction not in _REDUCTIONS
+    ):
+        raise Error(
+            f"ctc_loss got log_probs {list(log_probs.shape)}, {len(frames)} input lengths, "
+            f"{len(counts)} target lengths, blank={blank} and reduction={reduction!r}.",
+            fix="Pass log_probs as [time, batch, classes], two lengths for each sample, "
+            "a blank that is a class, and the reduction none, mean or sum.",
+        )
+    if targets.ndim == 1 and log_probs.ndim == 2:
+        targets = targets[None]
+    elif targets.ndim == 1:
+        width = max(target_lengths) if isinstance(target_lengths, Sequence) else len(targets)
+        targets = _padded(targets, counts, width)
+    for name, lengths, limit in (
+        ("input", frames, len(scores)),
+        ("target", counts, targets.shape[1]),
+    ):
+        message = f"The {name} lengths of ctc_loss must lie between 0 and {limit}"
+        torch._assert_async(((lengths >= 0) & (lengths <= limit)).all(), message)
+    targets = targets.long().where(torch.arange(targets.shape[1]) < counts[:, None], blank)
+    labels = functional.pad(targets[..., None], (1, 0), value=blank).flatten(1)
+    labels = functional.pad(labels, (0, 1), value=blank)
+    losses: Tensor = _Loss.apply(scores, labels, frames, counts, zero_infinity)
+    if reduction == "mean":
+        return (losses / counts.clamp(min=1)).mean()
+    return losses.sum() if reduction == "sum" else losses.reshape(log_probs.shape[1:-1])
+
+
+@overrides(torch.ctc_loss, aten.ctc_loss)
+def numbered_ctc_loss(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    """The same, with the reduction given by its number."""
+    kwargs.update(zip(("blank", "reduction", "zero_infinity"), args[4:], strict=False))
+    kwargs["reduction"] = _REDUCTIONS[kwargs.get("reduction", 1)]
+    return ctc_loss(function, *args[:4], **kwargs)

@@ -1,0 +1,58 @@
+"""Functions that want numbers, and would read 0-d tensors into Python to get them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like.ops.registry import overrides
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
+
+
+@overrides(torch.full, torch.full_like, Tensor.new_full)
+def full(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    *others, fill = (*args, kwargs["fill_value"]) if "fill_value" in kwargs else args
+    if not _is_number(fill):
+        return function(*args, **kwargs)
+    # The kind of number decides the dtype of `torch.full`.
+    zero = 0.0 if fill.is_floating_point() else False if fill.dtype == torch.bool else 0
+    result = function(*others, **kwargs | {"fill_value": zero})
+    result.detach().copy_(fill)
+    return result
+
+
+@overrides(torch.clamp, torch.clip, Tensor.clamp, Tensor.clip, Tensor.clamp_, Tensor.clip_)
+def clamp(
+    function: Callable[..., Any], input: Tensor, min: Any = None, max: Any = None, **out: Any
+) -> Any:
+    """Both bounds must be tensors, or both numbers."""
+    bounds = (min, max)
+    if not (any(map(_is_number, bounds)) and any(isinstance(x, int | float) for x in bounds)):
+        return function(input, min, max, **out)
+    return function(function(input, min=min), max=max, **out)
+
+
+def _has_tensors(data: Any) -> bool:
+    is_list = isinstance(data, list | tuple)
+    return is_list and any(isinstance(item, Tensor) or _has_tensors(item) for item in data)
+
+
+def _stacked(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.reshape(())
+    return torch.stack([*map(_stacked, data)]) if _has_tensors(data) else torch.tensor(data)
+
+
+@overrides(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+def from_scalars(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([a, b])` would read `a` and `b` into Python."""
+    args += (kwargs.pop("data"),) if "data" in kwargs else ()
+    if not any(map(_has_tensors, args)):
+        return function(*args, **kwargs)
+    stacked = [_stacked(arg).detach() if _has_tensors(arg) else arg for arg in args]
+    dtype = kwargs.get("dtype") or stacked[0].dtype
+    return stacked[-1].to(dtype).requires_grad_(kwargs.get("requires_grad", False))

@@ -1,0 +1,191 @@
+"""Every private torch API that capture needs, so that a new torch breaks one file."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+FAKE_TENSOR_LOG = fake_tensor.log
+NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+ALL_TRUE = {torch.ops.aten._is_all_true.default}
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+# torch 2.11 lacks this shape rule.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "Meta"):
+    torch.library.impl("aten::_standard_gamma", "Meta", lambda x, *_, **__: torch.empty_like(x))
+
+
+def fake_mode() -> fake_tensor.FakeTensorMode:
+    """The mode in which tensors have shapes, strides and dtypes, but no data."""
+    # The fallback would run an op without a shape rule on zeros, and trust the shapes it saw.
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    # Else dlpack, `apply_` and their like would get a null pointer, and crash the process.
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+def fake_like(mode: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        if strides is None:
+            meta = torch.empty(shape, dtype=dtype, device="meta")
+        else:
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(mode, meta, torch.device("cpu"))
+
+
+def fake_view(base: Any, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty(0, dtype=dtype, device="meta")
+        meta.set_(base.untyped_storage(), offset, shape, strides)
+        return FakeTensor(base.fake_mode, meta, base.fake_device)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leave the trace for a moment, to compute on real data."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def lacks_shape_rule(error: RuntimeError) -> bool:
+    unknown = isinstance(error, fake_tensor.UnsupportedOperatorException)
+    return unknown or "no fake impl" in str(error)
+
+
+def is_guessing_causality() -> bool:
+    """Whether `nn.Transformer` asks if its mask is causal. That is a hint: no is always right."""
+    frame: FrameType | None = sys._getframe()
+    while (
+        frame and frame.f_code is not torch.nn.modules.transformer._detect_is_causal_mask.__code__
+    ):
+        frame = frame.f_back
+    return frame is not None
+
+
+def no_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether torch itself defines `op` through other operators."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(
+        torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    )
+
+
+def torch_decomposition(op: Any) -> Callable[..., Any] | None:
+    """torch's own way to compute `op` from other operators."""
+    from torch._decomp import decomposition_table
+
+    if op in decomposition_table:
+        return decomposition_table[op]
+    return getattr(op, "impl_aten", None) or (op.decompose if is_composite(op) else None)
+
+
+def forward_number() -> int:
+    """The number of the autograd node that the running forward op has made."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def backward_number() -> int | None:
+    """The number of the autograd node that is running, or None in the forward pass."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def run_backward(edge: torch.autograd.graph.GradientEdge, seed: torch.Tensor) -> None:
+    """`backward`, with function modes left on, so that a recomputed forward is traced alike."""
+    torch.autograd.graph._engine_run_backward(
+        (edge,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+@contextlib.contextmanager
+def unchecked_distributions() -> Iterator[None]:
+    """`torch.distributions` validates its arguments by branching on their values."""
+    base = torch.distributions.Distribution
+    before, base._validate_args = base._validate_args, False
+    try:
+        yield
+    finally:
+        base._validate_args = before
+
+
+def pass_for_parameter(fake: torch.Tensor) -> None:
+    """Make `isinstance(fake, nn.Parameter)` true."""
+    vars(fake)["_is_param"] = True
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """The overloads that an entry of `torch.ops` or a `custom_op` stands for; else none."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    op = getattr(op, "_opoverload", op)
+    return [op] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether `vmap` or `torch.func.grad` made `tensor`. It is unwrapped before it is recorded."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_in_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The tables of the hooks that run with `module`."""
+    return [vars(module)[name] for name in _HOOKS]
+
+
+# The private parts of torch that make a call cheap. torch.compile's guards are built on them.
+
+
+_guards: Any = torch._C._dynamo.guards
+
+dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
+"""A number that changes with each write to a dict."""
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+empty_on_cpu = _guards._empty_strided_cpu
+"""From a shape, strides and a dtype, without torch's dispatcher."""
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells in one call if as many tensors have these classes, devices, layouts and flags.
+
+    It may also say no without reason: to a tensor given twice, or in another of torch's modes.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

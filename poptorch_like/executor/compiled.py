@@ -1,0 +1,235 @@
+"""One compiled form of a wrapped model: for one shape of call and one layout of state."""
+
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from poptorch_like._torch import FakeTensor
+from poptorch_like.compiler.capture.effects import HostFunction
+from poptorch_like.compiler.capture.python.parameters import ExternalWeights
+from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.state import PythonGuards
+from poptorch_like.compiler.executable import Executable, OptimizedProgram, PrintFormat, Result
+from poptorch_like.executor import arguments
+from poptorch_like.executor.guards import ItemGuard, MemoryGuard
+from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.poptorch.arguments import listed
+from poptorch_like.options.errors import Error
+from poptorch_like.options.settings import Settings
+from poptorch_like.reports.profile import Profile
+from poptorch_like.runtime.devices import transfer
+from poptorch_like.runtime.devices.device import Device
+from poptorch_like.runtime.runner import Runner
+from poptorch_like.runtime.state.prepack import PrepackCache
+
+
+@dataclass
+class CompiledEntry:
+    shape: arguments.CallShape
+    portable: Executable
+    """Before it was placed on `devices`: what is saved and exported."""
+    executable: Executable
+    programs: dict[str, OptimizedProgram]
+    result: TreeSpec
+    devices: Sequence[Device]
+    seconds: float
+    """How long it took to compile."""
+    external: ExternalWeights
+    guards: list[ItemGuard | MemoryGuard]
+    """Over the weights of `external`, which no survey covers."""
+    provenance: str
+    """What the cache did, or which file it was loaded from."""
+    runner: Runner | None = None
+    bound_to: StateSnapshot | None = field(default=None, repr=False)
+    host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
+    python_guards: PythonGuards = field(default_factory=PythonGuards)
+    profile: Profile | None = None
+    is_fed: bool = True
+    """False with synthetic data."""
+    times: tuple[float, ...] = ()
+    """When the latest call began, had fed its inputs, had run, and had fetched its outputs."""
+    anchored: Mapping[str, Tensor] = field(default_factory=dict)
+    """The latest call's anchored tensors."""
+
+    def follow(self, settings: Settings) -> None:
+        """Take the settings that act at run time."""
+        self.is_fed = not settings.synthetic_data
+        if settings.profile_dir is not None:
+            self.profile = Profile(settings.profile_dir, settings.model_name)
+
+    @property
+    def stamps(self) -> tuple[float, ...]:
+        """The `times`, for the performance counters: none if nothing was transferred."""
+        return self.times if self.is_fed else ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a call is nothing but the runner's."""
+        return self.is_fed and not (self._hidden or self.guards or self.profile)
+
+    def is_stale(self) -> bool:
+        """Whether what forward reaches outside the model has been replaced or switched mode."""
+        return bool(self.guards) and not (
+            all(guard.holds() for guard in self.guards)
+            and all(module.training == mode for module, mode in self.external.modes)
+        )
+
+    def with_external(self, snapshot: StateSnapshot) -> StateSnapshot:
+        return snapshot._replace(weights=snapshot.weights | self.external.weights)
+
+    def attach(self, state: LiveState, snapshot: StateSnapshot) -> Runner:
+        """The runner, started if need be, and bound to the state of `snapshot`."""
+        if self.runner is None or (self.profile and not self.profile.is_recording):
+            self.runner, self.bound_to = self._new_runner(state.prepack_cache), None
+        if self.bound_to is not snapshot:
+            self.bound_to = None  # In case of an interrupt.
+            self.runner.bind(state.tensors(self.with_external(snapshot), self.executable))
+            self.bound_to = snapshot
+        return self.runner
+
+    def _new_runner(self, prepack_cache: PrepackCache) -> Runner:
+        executable = self.executable
+        results = [*executable.results, *self._hidden]
+        executable = dataclasses.replace(executable, results=results)
+        if not self.is_fed:
+            executable = dataclasses.replace(executable, inputs=(), written_inputs={})
+        programs = self.profile.started(self.programs) if self.profile else self.programs
+        calls = {k: functools.partial(_call_host, each) for k, each in self.host_functions.items()}
+        return Runner(executable, programs, self.devices, calls, prepack_cache)
+
+    @functools.cached_property
+    def _hidden(self) -> list[Result]:
+        return hidden_results(self.executable)
+
+    def read_profile(self) -> None:
+        """A session cannot record again once it is read, so the next call starts new ones."""
+        if self.runner and self.profile and self.profile.is_recording:
+            self.profile.read(self.runner.end_profiles())
+
+    def detach(self) -> None:
+        self.read_profile()
+        self.runner = self.bound_to = None
+
+    def run(
+        self, state: LiveState, snapshot: StateSnapshot, tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        self.python_guards.check()
+        runner = self.attach(state, snapshot)
+        if self.executable.written_inputs:
+            arguments.refuse_shared_memory(
+                self.shape, tensors, list(self.executable.written_inputs)
+            )
+        runner.set_hyperparameters(state.hyperparameters)
+        state.broadcast()
+        self.anchored, start = {}, time.perf_counter()
+        try:
+            outputs = runner.run(tensors if self.is_fed else ())
+        except Error:
+            # A check has failed after a whole run, and the prints may show why.
+            if self.executable.prints and runner.ran_at > start:
+                print_all(self.executable, self._take_hidden(runner.results()))
+            raise
+        finally:
+            state.note_run()
+        self.times = (start, runner.fed_at, runner.ran_at, time.perf_counter())
+        if self._hidden:
+            values = self._take_hidden(outputs)
+            self.anchored = _anchored(self.executable, values)
+            print_all(self.executable, values)
+        return outputs
+
+    def _take_hidden(self, outputs: list[Tensor]) -> dict[str, Tensor]:
+        """Afterwards `outputs` has the model's alone."""
+        return {result.slot: outputs.pop() for result in reversed(self._hidden)}
+
+
+# The host's part in a run: calling the model's Python functions, and showing its tensors.
+
+
+def _call_host(host: HostFunction, tensors: Mapping[str, Tensor]) -> None:
+    """Do a host step. The function gets copies, which it may keep or change."""
+    with torch.no_grad():
+        inputs = [tensors[slot].to("cpu", copy=True) for slot in host.step.inputs]
+        try:
+            result = host.function(*inputs)
+        except Exception as error:
+            raise Error(f"{host.title} raised {error!r}.", host.source) from error
+        results = [] if result is None else listed(result)
+        if any(isinstance(x, FakeTensor) for x in results):
+            raise Error(
+                f"{host.title} uses a tensor of the model that is not among its arguments.",
+                host.source,
+                "Pass it as an argument.",
+            )
+        found = [TensorType.of(x) if isinstance(x, Tensor) else type(x).__name__ for x in results]
+        if tuple(found) != host.results:
+            raise Error(
+                f"{host.title} returned ({', '.join(map(str, found))}), but it was compiled for "
+                f"({', '.join(map(str, host.results))}), which it returns for zeros.",
+                host.source,
+                "Pad its results to fixed shapes.",
+            )
+        for slot, value in zip(host.step.outputs, results, strict=True):
+            tensors[slot].copy_(value)
+
+
+def hidden_results(executable: Executable) -> list[Result]:
+    """What a call must fetch beside the model's outputs, for anchors and prints."""
+    anchors = executable.anchors.values()
+    return [
+        *(Result(each.result.slot, 1) if each.updates else each.result for each in anchors),
+        *(Result(slot, executable.slots[slot].rows) for slot in _printed_slots(executable)),
+    ]
+
+
+def _printed_slots(executable: Executable) -> list[str]:
+    return [slot for each in executable.prints for slot in (each.slot, *each.conditions)]
+
+
+def _anchored(executable: Executable, fetched: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The anchored tensors by short name, given the hidden results by slot."""
+    found = {}
+    for name, (result, updates) in executable.anchors.items():
+        value = fetched[result.slot]
+        found[name] = transfer.collector(value[list(updates)], result)() if updates else value
+    return found
+
+
+def print_all(executable: Executable, fetched: Mapping[str, Tensor]) -> None:
+    """Print one micro-batch after the other."""
+    slots = {name: executable.slots[name] for name in _printed_slots(executable)}
+    rows = {k: fetched[k].reshape(slot.rows, *slot.type.shape) for k, slot in slots.items()}
+    for piece in range(max(map(len, rows.values()), default=0)):
+        for each in executable.prints:
+            if all(rows[slot][piece] for slot in each.conditions):
+                start = f"{each.title}: " if each.title else ""
+                print(start + _text(rows[each.slot][piece], each.layout, start), file=sys.stderr)
+
+
+def _text(tensor: Tensor, layout: PrintFormat, start: str) -> str:
+    digits = layout.digits or None
+    formats = {
+        "fixed": lambda x: np.format_float_positional(x, digits, unique=not digits),
+        "scientific": lambda x: np.format_float_scientific(x, digits, unique=not digits),
+        "none": str,
+    }
+    chosen = formats.get(layout.float_format)
+    text = np.array2string(
+        (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(),
+        max_line_width=layout.max_line_width or sys.maxsize,
+        precision=digits,
+        separator=layout.separator,
+        prefix=start,
+        formatter={"float_kind": chosen} if chosen else None,
+        threshold=layout.summarise_threshold or sys.maxsize,
+        edgeitems=layout.edge_items,
+    )
+    return text.translate({ord("["): layout.open_bracket, ord("]"): layout.close_bracket})

@@ -1,0 +1,69 @@
+"""Repeats a call of inference with as little Python as can be, for models that take microseconds.
+
+Such a call changes no state. So it may give up at any point, and leave the executor to start again
+the usual way, which also reports what is wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import call
+from time import perf_counter
+
+from torch import Tensor
+
+from poptorch_like._torch import dict_version, tensor_guard
+from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.runtime.devices.transfer import contiguous_address
+
+FastPath = Callable[[Sequence[Tensor]], list[Tensor] | None]
+"""From a call's positional arguments to its outputs, or to None."""
+
+
+def fast_path(
+    entry: CompiledEntry, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Tensor]
+) -> FastPath | None:
+    """For calls like the one that `entry` has just run on `sample`, if that was a plain one.
+
+    It must be dropped when the executor's mode or its latest executable changes.
+    """
+    steps = entry.runner.fast_path_steps() if entry.runner and entry.is_plain else None
+    if steps is None or not all(map(contiguous_address, sample)):
+        return None
+    feeders, runs, failed, collectors = steps
+    feeds = [*enumerate(feeders)]
+    weights = tuple(snapshot.weights.values())
+    registries = state.model.registries()
+    if not all(type(registry) is dict for registry in registries):
+        return None
+    filled, empty = [x for x in registries if x], [x for x in registries if not x]
+    count, check_frozen, address_of = len(sample), entry.python_guards.check, Tensor.data_ptr
+    addresses, versions = [*map(address_of, weights)], [*map(dict_version, filled)]
+    are_alike = tensor_guard((*sample, *weights))
+
+    def run(args: Sequence[Tensor]) -> list[Tensor] | None:
+        if not (
+            len(args) == count
+            and are_alike(*args, *weights)
+            and [*map(address_of, weights)] == addresses
+            and [*map(dict_version, filled)] == versions
+            and not any(empty)
+        ):
+            return None
+        check_frozen()
+        start = perf_counter()
+        for i, feed in feeds:
+            feed(address_of(args[i]))
+        fed = perf_counter()
+        try:
+            for step in runs:
+                step()
+        except RuntimeError:
+            return None
+        if failed and failed():
+            return None
+        ran = perf_counter()
+        outputs = [*map(call, collectors)]
+        entry.times = (start, fed, ran, perf_counter())
+        return outputs
+
+    return run if are_alike(*sample, *weights) else None

@@ -1,0 +1,1 @@
+"""Saved executables and exported steps: writing them, checking them and opening them."""

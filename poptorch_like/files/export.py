@@ -1,0 +1,171 @@
+"""The step and its state in forms that need no torch, and the state's way back."""
+
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import Executable, Role, Slot
+from poptorch_like.compiler.formats import export
+from poptorch_like.compiler.records import FormatError
+from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
+from poptorch_like.options.settings import Settings
+from poptorch_like.runtime import archive
+
+PathLike = str | os.PathLike[str]
+STATE_FILE = "state.safetensors"
+_BETAS = ("beta1", "beta2")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns what can go wrong into one kind of error."""
+    try:
+        yield
+    except (OSError, FormatError) as error:
+        raise Error(f"Cannot write {path}: {error}.") from error
+
+
+def export_step(
+    folder: PathLike,
+    state: LiveState,
+    snapshot: StateSnapshot,
+    entry: CompiledEntry,
+    settings: Settings,
+) -> None:
+    folder, provider = Path(folder), entry.devices[0].provider
+    with writing(folder), contextlib.ExitStack() as files:
+        model, manifest = export.export_step(entry.portable, settings.device_iterations, provider)
+        values = present_state(state, entry.with_external(snapshot), entry.portable)
+        values[names.FAULT] = torch.zeros((), dtype=torch.int32)
+        contents = {
+            "manifest.json": json.dumps(manifest, indent=1).encode() + b"\n",
+            "step.onnx": model.SerializeToString(),
+            STATE_FILE: as_safetensors({name: values[name] for name in manifest["state"]}),
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        # None of the older files goes until all three are written.
+        for name, data in contents.items():
+            file = files.enter_context(archive.replacing(folder / name))
+            file.write(data)
+            file.flush()
+
+
+def export_model(path: Path, executable: Executable, settings: Settings, provider: str) -> None:
+    with writing(path):
+        model, _ = export.export_step(executable, settings.device_iterations, provider)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with archive.replacing(path) as file:
+            file.write(model.SerializeToString())
+
+
+def present_state(
+    state: LiveState, snapshot: StateSnapshot, executable: Executable
+) -> dict[str, Tensor]:
+    """Every slot that lasts between calls, as the next call would find it."""
+    values = state.tensors(snapshot, executable)
+    state.broadcast()
+    used = {
+        name: number for name, number in state.hyperparameters.items() if name in executable.slots
+    }
+    return values | {k: torch.tensor(number, dtype=torch.float64) for k, number in used.items()}
+
+
+def as_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
+    """safetensors refuses tensors that share memory, so those are copied."""
+    own, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        own[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return safetensors.torch.save(own)
+
+
+def import_state(
+    path: PathLike, state: LiveState, snapshot: StateSnapshot, entry: CompiledEntry | None
+) -> None:
+    path = Path(path)
+    path = path / STATE_FILE if path.is_dir() else path
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FormatError("it is not a regular file")
+        # This maps the file, so another model's tensors are refused without being read.
+        values = safetensors.torch.load_file(path)
+    except Exception as error:  # safetensors raises several kinds on bad bytes.
+        raise Error(f"Cannot read the state file {path}: {error}.") from error
+    fault = values.pop(names.FAULT, None)
+    if state.optimizer is None:
+        values = {k: v for k, v in values.items() if not k.startswith(("optimizer/", "hyper/"))}
+    try:
+        if not values:
+            raise FormatError("it holds no state")
+        assign(values, state, entry.with_external(snapshot) if entry else snapshot)
+    except FormatError as error:
+        fix = "Pass a state file of this model and this kind of optimizer. Nothing was changed."
+        raise Error(f"Cannot import {path}: {error}.", fix=fix) from error
+    slots = entry.portable.slots if entry else {}
+    if absent := [
+        k for k, s in slots.items() if s.role in (Role.WEIGHT, Role.MOMENT) and k not in values
+    ]:
+        warn(f"{path} lacks {len(absent)} tensors, such as {absent[0]}. They keep their values.")
+    if fault is not None and fault.any():
+        warn(f"The run behind {path} met bad data, and its state stands at the update before that.")
+
+
+def assign(values: Mapping[str, Tensor], state: LiveState, snapshot: StateSnapshot) -> None:
+    """Give these slots these values, or none of them if one does not fit."""
+    weights = {names.weight(name): weight for name, weight in snapshot.weights.items()}
+    _require_fit({k: v for k, v in values.items() if k.startswith("weight/")}, weights)
+    slots = {name: _slot(name, value, weights) for name, value in values.items()}
+    for name, weight in snapshot.weights.items():
+        slots[names.gradient(name)] = Slot(Role.SCRATCH, TensorType.of(weight))
+    targets = present_state(state, snapshot, Executable({}, slots, (), (), (), {}, ()))
+    _require_fit(values, targets)
+    with torch.inference_mode():
+        for name, value in values.items():
+            if name not in state.hyperparameters:
+                targets[name].copy_(value)
+            elif value.item() != state.hyperparameters[name]:
+                _set_number(state, name, value.item())
+    state.note_run()  # Or the replicas would take replica 0's buffers.
+
+
+def _slot(name: str, value: Tensor, weights: Mapping[str, Tensor]) -> Slot:
+    replica = re.fullmatch(r"replica\d+/(.*)", name)
+    source = replica[1] if replica and replica[1] in weights else None
+    return Slot(Role.PRIVATE, TensorType.of(value), copy_of=source)
+
+
+def _require_fit(values: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        if name not in targets:
+            raise FormatError(f"neither the model nor the optimizer has its {name:.200}")
+        if (given := TensorType.of(value)) != (needed := TensorType.of(targets[name])):
+            raise FormatError(f"its {name} is {given}, but {needed} is needed")
+
+
+def _set_number(state: LiveState, slot: str, number: float) -> None:
+    assert state.optimizer is not None
+    optimizer = state.optimizer.optimizer
+    *index, key = slot.split("/")[1:]
+    holder = optimizer.param_groups[int(index[0])] if index else vars(optimizer)
+    if key in holder:
+        holder[key] = number
+    elif key in _BETAS and "betas" in holder:
+        betas = dict(zip(_BETAS, holder["betas"], strict=True)) | {key: number}
+        holder["betas"] = tuple(betas.values())
+    else:
+        warn(f"The optimizer has no setting named {key}, so the file's {slot} is not taken.")

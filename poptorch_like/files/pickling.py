@@ -1,0 +1,119 @@
+"""The one pickled part of a saved file: the model, the optimizer and the options."""
+
+import importlib
+import inspect
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from poptorch_like.executor.model import _Function
+from poptorch_like.optim.recipes import innermost
+from poptorch_like.options import Options
+from poptorch_like.options.errors import Error
+from poptorch_like.options.group import OptionGroup
+
+_PUBLIC_MODULES = tuple(
+    f"poptorch_like{suffix}"
+    for suffix in (
+        *("", ".optim", ".autocasting", ".functional", ".torch_core"),
+        *(".apex.normalization", ".apex.optimizers", ".apex.parallel"),
+    )
+)
+_OF_THIS_RUN = ("cache_dir", "distributed_process_id", "num_distributed_processes")
+
+
+class Objects(NamedTuple):
+    model: nn.Module
+    optimizer: torch.optim.Optimizer | None
+    options: Options
+
+
+def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
+    """The pickle refers to `tensors` by name, and holds none of their data."""
+    content = objects._asdict() | {"options": _values(objects.options)}
+    if isinstance(objects.model, _Function):
+        content["model"] = objects.model.forward
+    if objects.optimizer is not None:
+        # torch's own pickle drops these, although the step reads some: `max_grad_norm`, say.
+        owner = innermost(objects.optimizer)
+        kept = owner.__getstate__()
+        content["optimizer attributes"] = {
+            name: value
+            for name, value in vars(owner).items()
+            if not (name in kept or name.startswith("_") or inspect.isroutine(value))
+        }
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, tensors).dump(content)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise Error(
+            f"The model cannot be pickled: {error}",
+            fix="Define its classes and functions at the top of a module, or pass "
+            "export_model=False and open the file with loadExecutable.",
+        ) from error
+    return buffer.getvalue()
+
+
+def loads(data: bytes, tensors: Mapping[str, Tensor]) -> Objects:
+    content, options = _Unpickler(data, tensors).load(), Options()
+    _restore(options, content["options"])
+    model, optimizer = content["model"], content["optimizer"]
+    for name, value in content.get("optimizer attributes", {}).items():
+        vars(innermost(optimizer))[name] = value
+    return Objects(model if isinstance(model, nn.Module) else _Function(model), optimizer, options)
+
+
+def _values(group: OptionGroup) -> dict[str, Any]:
+    """Plain values, so that options which a later release adds get their defaults."""
+    return {
+        "values": {k: v for k, v in group._values.items() if k not in _OF_THIS_RUN},
+        "groups": {name: _values(inner) for name, inner in group._groups().items()},
+    }
+
+
+def _restore(group: OptionGroup, saved: Mapping[str, Any]) -> None:
+    group._values.update(saved["values"])
+    for name, inner in group._groups().items():
+        if name in saved["groups"]:
+            _restore(inner, saved["groups"][name])
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(file, protocol=4)
+        self._names = {_place(tensor): name for name, tensor in tensors.items() if tensor.numel()}
+
+    def persistent_id(self, value: Any) -> tuple[str, str] | None:
+        # A parameter is pickled as usual, around its data, which is such a tensor.
+        if type(value) is Tensor and not (value.requires_grad or vars(value) or value.is_sparse):
+            name = self._names.get(_place(value))
+            return ("tensor", name) if name else None
+        # Our classes go by their public names, which stay when their modules move.
+        if isinstance(value, type) and value.__module__.startswith("poptorch_like."):
+            for module in _PUBLIC_MODULES:
+                if getattr(sys.modules.get(module), name := value.__name__, None) is value:
+                    return module, name
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, key: Any) -> Any:
+        space, name = key
+        return (
+            self._tensors[name]
+            if space == "tensor"
+            else getattr(importlib.import_module(space), name)
+        )

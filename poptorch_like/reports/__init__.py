@@ -1,0 +1,1 @@
+"""What an executor can tell about itself: its summary, its timeline and its profile."""

@@ -1,0 +1,161 @@
+"""What a kind of device provides, and the CPU's way of providing it. `cuda` has the other."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import types
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnxruntime as ort
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from poptorch_like.compiler.executable import PREPACKED, OptimizedProgram
+from poptorch_like.options.libraries import LIBRARIES
+
+Run = Callable[[], None]
+Move = Callable[[int], None]
+"""Points a port of a run at an address."""
+
+_sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
+
+
+def _keep_sessions_forever() -> None:
+    """Freeing a session waits for its threads, which a forked process does not have."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_forever)
+
+
+def session_options(program: OptimizedProgram, threads: int) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    # Tuning has optimized the graph, and writing in place relies on its order of nodes.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # The memory pattern doubles the peak and saves no time.
+    options.enable_mem_pattern = False
+    # An arena keeps its memory for the next run, and weights are seldom prepared again.
+    options.enable_cpu_mem_arena = not any(port.startswith(PREPACKED) for port in program.outputs)
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    if program.spins:
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
+    else:
+        # Left spinning, one session's threads would slow the next session's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    if program.profile:
+        options.enable_profiling, options.profile_file_prefix = True, program.profile
+    for library in (*LIBRARIES, *([program.library] if program.library else [])):
+        options.register_custom_ops_library(str(library))
+    return options
+
+
+class Loaded:
+    """A program in a session."""
+
+    note = ""
+    """What a summary should say about how it runs."""
+
+    def __init__(self, session: ort.InferenceSession, place: tuple[str, int] = ("cpu", 0)) -> None:
+        self.session, self._place = session, place
+        _sessions.add(session)
+
+    def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
+        """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""
+        return functools.partial(self.session.run_with_iobinding, self._binding(tensors))
+
+    def redirect(self, run: Run, port: str, is_output: bool) -> Move:
+        """For a run that `bind` made."""
+        assert isinstance(run, functools.partial)
+        _, _, kind, shape = next(each for each in self._ports if each[:2] == (is_output, port))
+        bind = run.args[0].bind_output if is_output else run.args[0].bind_input
+        bound = None
+
+        def move(address: int) -> None:
+            nonlocal bound
+            if address != bound:
+                bound = None  # In case of an interrupt.
+                bind(port, *self._place, kind, shape, address)
+                bound = address
+
+        return move
+
+    def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
+        binding = self.session.io_binding()
+        for is_output, port, kind, shape in self._ports:
+            bind = binding.bind_output if is_output else binding.bind_input
+            bind(port, *self._place, kind, shape, tensors[port].data_ptr())
+        assert all(tensor.is_contiguous() for tensor in tensors.values())
+        binding.tensors = tensors  # It holds addresses alone.
+        return binding
+
+    @functools.cached_property
+    def _ports(self) -> list[tuple[bool, str, int, list[int]]]:
+        sides = {False: self.session.get_inputs(), True: self.session.get_outputs()}
+        return [
+            (is_output, port.name, TensorProto.DataType.Value(kind.upper()), port.shape)
+            for is_output, ports in sides.items()
+            for port in ports
+            for kind in [port.type.removeprefix("tensor(").removesuffix(")")]
+        ]
+
+
+def unwrapped(run: Run) -> Run:
+    """`run` without the microsecond of ONNX Runtime's Python wrapper. It must be kept alive."""
+    if not (isinstance(run, functools.partial) and isinstance(run.func, types.MethodType)):
+        return run
+    session: Any = run.func.__self__
+    return functools.partial(session._sess.run_with_iobinding, run.args[0]._iobinding, None)
+
+
+class Engine:
+    """A device's sessions, memory and order of work. On the CPU all work is done on return."""
+
+    memory = torch.device("cpu")
+    kind = "cpu"
+    """ONNX Runtime's name for the memory."""
+    is_queued = False
+    """Whether work is only queued on return, and inputs and results travel by `pinned` memory."""
+
+    def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
+        """`replayed` promises that one thread at a time runs it, on memory that stays put."""
+        options, providers = session_options(program, threads), ["CPUExecutionProvider"]
+        return Loaded(ort.InferenceSession(program.model, options, providers, enable_fallback=0))
+
+    def working(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds a call. Inside, torch's work on the device is in order with the programs'."""
+        return contextlib.nullcontext()
+
+    def group_settings(self) -> dict[str, Any]:
+        """The arguments with which `torch.distributed` connects such devices."""
+        return {"backend": "gloo"}
+
+    def pinned(self, like: Tensor) -> Tensor:
+        """Host memory that the device can copy to and from on its own."""
+        return torch.empty(like.shape, dtype=like.dtype)
+
+    def send(self, target: Tensor, pinned: Tensor) -> None:
+        """Copy beside the work that is queued, and before any that follows."""
+        target.copy_(pinned)
+
+    def wait(self) -> None:
+        """Return once the work that was queued while `working` is done."""
+
+    def synchronize(self) -> None:
+        """Return once all work on the device is done, whoever queued it."""
+
+
+@contextlib.contextmanager
+def all_working(engines: Sequence[Engine]) -> Iterator[None]:
+    """Every caller takes the devices in the same order, so none waits for another forever."""
+    with contextlib.ExitStack() as stack:
+        for engine in sorted(engines, key=lambda engine: str(engine.memory)):
+            stack.enter_context(engine.working())
+        yield

@@ -1,0 +1,107 @@
+"""What happens around the C compiler: its absence, its cache, and memory safety."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import poptorch_like as poptorch
+from poptorch_like.compiler.backends.cpu.c import toolchain
+from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "poptorch_like" / "kernels"
+
+
+def _train():
+    model = Loss(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)))
+    return assert_trains_as_eager(model, [(torch.randn(3, 4), torch.randn(3, 2))] * 3)
+
+
+@pytest.mark.parametrize("fault", ["missing", "fails"])
+def test_without_a_working_compiler_the_standard_graph_runs(fault, tmp_path, monkeypatch):
+    compiler = tmp_path / "cc"
+    if fault == "fails":
+        compiler.write_text(
+            '#!/bin/sh\ncase "$*" in *-E*) exit 0;; esac\necho broken >&2; exit 1\n'
+        )
+        compiler.chmod(0o700)
+    monkeypatch.setenv("CC", str(compiler))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        summaries = [_train().summary() for _ in range(2)]
+    assert len([w for w in caught if "C compiler" in str(w.message)]) == 1
+    assert not any("Kernel " in summary for summary in summaries)
+
+
+def test_a_library_built_for_another_processor_is_not_reused(cache, monkeypatch):
+    _train()
+    here = toolchain.find()
+    other = here._replace(identity=here.identity + "#define __OTHER_FEATURE__ 1\n")
+    monkeypatch.setattr(toolchain, "find", lambda: other)
+    _train()
+    assert len(list(cache.glob("*.so"))) == 2
+
+
+def test_a_truncated_library_is_rebuilt(cache):
+    source = '#include "kernels.h"\nconst Kernel *const kernels[] = {0};\n'
+    library = toolchain.build([source], ["driver.c"])
+    whole = library.stat().st_size
+    library.write_bytes(library.read_bytes()[: whole // 2])
+    assert toolchain.build([source], ["driver.c"]).stat().st_size == whole
+
+
+def test_the_cache_is_private_and_a_shared_folder_is_not_used(cache):
+    _train()
+    assert cache.stat().st_mode & 0o777 == 0o700
+    cache.chmod(0o777)
+    assert toolchain.cache_folder() != cache
+    _train()
+
+
+def test_names_from_the_model_never_reach_the_source(monkeypatch):
+    sources, build = [], toolchain.build
+    monkeypatch.setattr(toolchain, "build", lambda *args: sources.extend(args[0]) or build(*args))
+    net = nn.Sequential()
+    net.add_module("*/ hostile(); /*", nn.Linear(3, 3))
+    assert_infers_as_eager(net, torch.randn(2, 3))
+    assert sources and not any("hostile" in source for source in sources)
+
+
+@pytest.mark.parametrize("index", [10, -1, 2**40, -(2**62)])
+def test_an_index_from_data_is_checked(index):
+    trainer = poptorch.trainingModel(Loss(nn.Embedding(10, 4)))
+    with pytest.raises(IndexError, match="out of range"):
+        trainer(torch.tensor([1, index]), torch.zeros(2, 4))
+
+
+@pytest.mark.slow
+def test_generated_code_is_clean_under_address_sanitizer():
+    runtimes = [
+        subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    sanitized = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "POPTORCH_CFLAGS": "-fsanitize=address",
+    }
+    folder = Path(__file__).parent
+    names = (
+        "../../codegen/test_layers",
+        "test_matmuls",
+        "../../codegen/test_random_programs",
+        "../../../runtime/state/test_prepack",
+    )
+    tests = [*(folder / f"{name}.py" for name in names), __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "-s", "-m", "not slow", *map(str, tests)]
+    done = subprocess.run(command, env=os.environ | sanitized, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]

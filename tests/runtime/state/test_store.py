@@ -1,0 +1,49 @@
+import weakref
+
+import torch
+
+import poptorch_like as poptorch
+from poptorch_like.runtime.state import store
+
+CPU = torch.device("cpu")
+
+
+def test_a_contiguous_tensor_is_its_own_resident_until_it_moves(monkeypatch):
+    monkeypatch.delenv("POPTORCH_FORCE_SHADOWS", raising=False)
+    host = torch.ones(3)
+    first = store.device_buffer(host, CPU)
+    assert first.tensor.data_ptr() == host.data_ptr()
+    assert store.device_buffer(host, CPU) is first
+    host.data = torch.zeros(3)
+    assert store.device_buffer(host, CPU).tensor.data_ptr() == host.data_ptr()
+
+
+def test_a_shadow_is_uploaded_only_after_a_write_of_the_hosts():
+    host = torch.ones(2, 3).t()
+    device_buffer = store.device_buffer(host, CPU)
+    device_buffer.upload_if_changed()
+    device_buffer.tensor.mul_(2)
+    device_buffer.upload_if_changed()
+    device_buffer.download()
+    assert device_buffer.tensor.is_contiguous()
+    assert (host == 2).all()
+    host.add_(1)
+    device_buffer.upload_if_changed()
+    assert (device_buffer.tensor == 3).all()
+
+
+def test_the_store_keeps_nothing_alive():
+    host = torch.ones(2, 3).t()
+    device_buffer = store.device_buffer(host, CPU)
+    alive = weakref.ref(host), weakref.ref(device_buffer)
+    del host, device_buffer
+    assert [reference() for reference in alive] == [None, None]
+
+
+def test_a_shadow_follows_statistics_that_an_eager_call_moved(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
+    norm, x = torch.nn.BatchNorm1d(3), torch.randn(4, 3)
+    scorer = poptorch.inferenceModel(norm.eval())
+    scorer(x)
+    norm.train()(x * 5)
+    torch.testing.assert_close(scorer(x), norm.eval()(x))
