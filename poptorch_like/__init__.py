@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from poptorch_like import _onnxruntime, enums, optim, poptorch_core, replica_groups, testing
+from poptorch_like import _moved, _onnxruntime, enums, optim, poptorch_core, replica_groups, testing
 from poptorch_like._version import __version__
 from poptorch_like.compiler.capture.python.pytree import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import AsynchronousDataAccessor, DataLoader
