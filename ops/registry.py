@@ -73,7 +73,7 @@ def decomposes(*ops: Any) -> Callable[[F], F]:
 
 
 def overrides(*functions: Any) -> Callable[[F], F]:
-    """Register `stand_in(function, *args, **kwargs)`, traced in place of a public torch function.
+    """Register `override(function, *args, **kwargs)`, traced in place of a public torch function.
 
     It runs above autograd, so its gradient comes from the operators that it calls.
     """

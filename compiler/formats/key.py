@@ -69,7 +69,7 @@ def cache_key(
 
 
 def c_compiler() -> toolchain.Toolchain | None:
-    """The compiler that tuning would use. Its identity covers the processor's features."""
+    """The compiler that would build the kernels. Its identity covers the processor's features."""
     try:
         return None if os.environ.get("POPTORCH_FUSION") == "never" else toolchain.find()
     except toolchain.CompilerError:

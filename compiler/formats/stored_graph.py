@@ -78,8 +78,8 @@ class _StoringWriter(Writer):
             inputs = {
                 f"x{i}": g.input(f"x{i}", x.dtype, x.shape) for i, x in enumerate(node.inputs)
             }
-            kinds = map(TensorType.of, node.outputs)
-            results = g.emit(node.op, list(inputs.values()), kinds, **node.attrs)
+            tensor_types = map(TensorType.of, node.outputs)
+            results = g.emit(node.op, list(inputs.values()), tensor_types, **node.attrs)
             outputs = {f"y{i}": value for i, value in enumerate(results)}
             body = Writer(with_own_outputs(expand_composites(g.finish(outputs))), "").model.graph
             nodes = [helper.make_node("Constant", [], [x.name], value=x) for x in body.initializer]
@@ -141,9 +141,9 @@ class _Reader:
         if node.domain.startswith(DOMAIN):
             raise FormatError(f"it calls into the domain {node.domain:.100}")
         inputs = [self._values[name] for name in node.input]
-        kinds = [self._types[name] for name in node.output]
+        tensor_types = [self._types[name] for name in node.output]
         attrs = {attribute.name: _value(attribute) for attribute in node.attribute}
-        return self._g.emit(f"{node.domain}::{node.op_type}", inputs, kinds, **attrs)
+        return self._g.emit(f"{node.domain}::{node.op_type}", inputs, tensor_types, **attrs)
 
     def _read(self, node: onnx.NodeProto) -> Sequence[Value]:
         op, g = node.op_type, self._g
@@ -154,14 +154,19 @@ class _Reader:
             content = {"value": tensor} if tensor.numel() else {}
             return g.emit(op, (), [TensorType.of(tensor)], **content)
         attrs = _attributes(node)
-        kinds = [self._types[name] for name in node.output]
+        tensor_types = [self._types[name] for name in node.output]
         inputs = [self._values[name] for name in node.input if name not in self._literals]
         literals = [self._literals[name] for name in node.input if name in self._literals]
         if op in REDUCTIONS:
             attrs["axes"] = tuple(literals[0])
         elif op == "Slice":
             (start,), _, (axis,), (step,) = literals
-            attrs = {"axis": axis, "start": start, "count": kinds[0].shape[axis], "step": step}
+            attrs = {
+                "axis": axis,
+                "start": start,
+                "count": tensor_types[0].shape[axis],
+                "step": step,
+            }
             _require_inside(
                 op,
                 attrs["count"],
@@ -174,11 +179,11 @@ class _Reader:
         elif op == "Cast":
             attrs["to"] = _DTYPES[attrs["to"]]
         elif op in ("Strided", "Fold"):
-            view, base = (kinds[0].shape, inputs[0].shape)[:: 1 if op == "Strided" else -1]
+            view, base = (tensor_types[0].shape, inputs[0].shape)[:: 1 if op == "Strided" else -1]
             spans = [(size - 1) * step for size, step in zip(view, attrs["strides"], strict=True)]
             ends = [attrs["offset"] + sum(end(span, 0) for span in spans) for end in (min, max)]
             _require_inside(op, math.prod(view), ends, math.prod(base))
-        return g.emit(op, inputs, kinds, **attrs)
+        return g.emit(op, inputs, tensor_types, **attrs)
 
 
 def _require_inside(op: str, count: int, ends: Sequence[int], size: int) -> None:

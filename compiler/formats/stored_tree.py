@@ -60,35 +60,35 @@ def _value(record: Any) -> Any:
         return schema.decode(torch.dtype, record["name"])
     if form == "device":
         return torch.device(record["name"])
-    kind = _find(record["type"])
+    cls = _find(record["type"])
     if form == "type":
-        return kind
+        return cls
     if form == "enum":
-        return schema.decode(kind, record["name"])
+        return schema.decode(cls, record["name"])
     bases: Any = {"sequence": (tuple, list), "mapping": dict, "object": object}.get(form, ())
     # A finalizer would act on attributes that the file chose.
-    if not issubclass(kind, bases) or hasattr(kind, "__del__"):
+    if not issubclass(cls, bases) or hasattr(cls, "__del__"):
         raise FormatError(f"{record['type']} is no {form} that a file can hold")
     keys = [_value(key) for key in record.get("keys", ())]
     context = Context(([keys[i] for i in record.get("order", ())], _value(record.get("factory"))))
     items = [
         TreeSpec("constant", object, context=Context(_value(item))) for item in record["items"]
     ]
-    return TreeSpec(form, kind, keys, tuple(items), context).build(iter(()))
+    return TreeSpec(form, cls, keys, tuple(items), context).build(iter(()))
 
 
-def _name(kind: type) -> str:
-    name = f"{kind.__module__}:{kind.__qualname__}"
-    if _look_up(name) is not kind:
-        raise FormatError(f"the class {kind.__qualname__} is not defined at the top of a module")
+def _name(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    if _look_up(name) is not cls:
+        raise FormatError(f"the class {cls.__qualname__} is not defined at the top of a module")
     return name
 
 
 def _find(name: str) -> type:
-    kind = _look_up(name)
-    if not isinstance(kind, type):
+    cls = _look_up(name)
+    if not isinstance(cls, type):
         raise FormatError(f"it needs the class {name:.200}, whose module must be imported first")
-    return kind
+    return cls
 
 
 def _look_up(name: str) -> Any:

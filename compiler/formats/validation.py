@@ -19,8 +19,8 @@ def check_executable(executable: Executable) -> None:
             raise FormatError(f"{name:.200} has {slot.rows} rows, which its schedule cannot use")
         if min(slot.type.shape, default=0) < 0:
             raise FormatError(f"{name:.200} has a negative size")
-    for name, kind in _COUNTERS.items():
-        if name not in slots or (slots[name].role, slots[name].type) != (Role.SCRATCH, kind):
+    for name, tensor_type in _COUNTERS.items():
+        if name not in slots or (slots[name].role, slots[name].type) != (Role.SCRATCH, tensor_type):
             raise FormatError(f"it lacks the slot {name}")
     for result in executable.results:
         if result.slot not in slots or not 0 < result.micro_batches <= slots[result.slot].rows:
@@ -39,7 +39,10 @@ def check_executable(executable: Executable) -> None:
 
 def check_inputs(executable: Executable, given: Mapping[str, TensorType]) -> None:
     """A batch is copied into its slot byte for byte."""
-    for name, (path, kind) in zip(executable.inputs, given.items(), strict=True):
+    for name, (path, tensor_type) in zip(executable.inputs, given.items(), strict=True):
         slot = executable.slots[name]
-        if (kind.dtype, kind.nbytes) != (slot.type.dtype, slot.rows * slot.type.nbytes):
+        if (tensor_type.dtype, tensor_type.nbytes) != (
+            slot.type.dtype,
+            slot.rows * slot.type.nbytes,
+        ):
             raise FormatError(f"the input {path:.200} does not fit its slot")

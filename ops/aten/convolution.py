@@ -44,10 +44,8 @@ class _Convolution:
         return self.g.pad(full, [(0, a - b) for a, b in zip(shape, full.shape, strict=True)])
 
     def widen(self, narrow: Value, shape: Shape) -> Value:
-        reach = zip(shape[2:], narrow.shape[2:], self._steps, self._spans, strict=True)
-        spare = [
-            divmod(size - (count - 1) * step - span, step) for size, count, step, span in reach
-        ]
+        axes = zip(shape[2:], narrow.shape[2:], self._steps, self._spans, strict=True)
+        spare = [divmod(size - (count - 1) * step - span, step) for size, count, step, span in axes]
         # ONNX Runtime wants an output padding below the stride. Zero windows give the rest.
         narrow = self.g.pad(narrow, [(0, 0), (0, 0), *((0, windows) for windows, _ in spare)])
         extra = tuple(rest for _, rest in spare)

@@ -77,8 +77,10 @@ def linspace(g: Lowering, start: Operand, end: Operand, count: int, *_: Any) -> 
     first, last = (g.cast(g.cast(x, g.out.dtype), dtype) for x in (start, end))
     if count == 1:
         return first
-    step, places = (last - first) / (count - 1), g.iota(count, dtype)
-    return g.where(places < count // 2, first + step * places, last - step * (count - 1 - places))
+    step, positions = (last - first) / (count - 1), g.iota(count, dtype)
+    return g.where(
+        positions < count // 2, first + step * positions, last - step * (count - 1 - positions)
+    )
 
 
 @lowers(aten.eye.default, aten.eye.m)

@@ -23,10 +23,10 @@ def _scan(
     g: Builder, combine: Callable[[Value, Value], Value], x: Value, dim: int, fill: Operand
 ) -> Value:
     """Each round combines every entry with one twice as far back. `fill` lies before the start."""
-    axis, reach = dim % max(x.rank, 1), 1
-    while x.rank and reach < x.shape[axis]:
-        pads = [(reach, -reach) if i == axis else (0, 0) for i in range(x.rank)]
-        x, reach = combine(g.pad(x, pads, fill), x), 2 * reach
+    axis, distance = dim % max(x.rank, 1), 1
+    while x.rank and distance < x.shape[axis]:
+        pads = [(distance, -distance) if i == axis else (0, 0) for i in range(x.rank)]
+        x, distance = combine(g.pad(x, pads, fill), x), 2 * distance
     return x
 
 
@@ -55,8 +55,8 @@ def _running_extremum(op: str, g: Lowering, x: Value, dim: int) -> list[Value]:
     axis = dim % x.rank
     best = _scan(g, functools.partial(g.apply, op), x, axis, neutral(op, x.dtype))
     hit = x.eq(best) | g.apply("IsNaN", x) if x.dtype.is_floating_point else x.eq(best)
-    places = g.iota(x.shape[axis], torch.int32, trailing=x.rank - axis - 1)
-    return [best, _scan(g, functools.partial(g.apply, "Max"), g.where(hit, places, 0), axis, 0)]
+    positions = g.iota(x.shape[axis], torch.int32, trailing=x.rank - axis - 1)
+    return [best, _scan(g, functools.partial(g.apply, "Max"), g.where(hit, positions, 0), axis, 0)]
 
 
 lowers(aten.cummax.default)(functools.partial(_running_extremum, "Max"))

@@ -57,8 +57,8 @@ def _run(inputs: Sequence[Tensor], model: str) -> list[Tensor]:
 
 @torch.library.register_fake(ONNX_MODEL, lib=_library)
 def _shapes(inputs: Sequence[Tensor], model: str) -> list[Tensor]:
-    kinds = map(_type, _parsed(model).graph.output)
-    return [torch.empty(kind.shape, dtype=kind.dtype) for kind in kinds]
+    tensor_types = map(_type, _parsed(model).graph.output)
+    return [torch.empty(tensor_type.shape, dtype=tensor_type.dtype) for tensor_type in tensor_types]
 
 
 class _Float(float):
@@ -82,7 +82,7 @@ def _hashable(value: Any) -> Any:
 def onnx_model(g: Lowering, inputs: Sequence[Value], model: str) -> list[Value]:
     """Even a standard node is named `domain::Op`, so that no pass takes it for one of ours."""
     graph = _parsed(model).graph
-    kinds = {x.name: _type(x) for x in (*graph.value_info, *graph.output)}
+    tensor_types = {x.name: _type(x) for x in (*graph.value_info, *graph.output)}
     values = {x.name: value for x, value in zip(graph.input, inputs, strict=True)}
 
     def constant(tensor: onnx.TensorProto) -> Value:
@@ -99,7 +99,7 @@ def onnx_model(g: Lowering, inputs: Sequence[Value], model: str) -> list[Value]:
         results = g.emit(
             f"{node.domain}::{node.op_type}",
             [values[name] for name in node.input],
-            [kinds[name] for name in node.output],
+            [tensor_types[name] for name in node.output],
             **{name: _hashable(value) for name, value in attrs.items()},
         )
         values.update(zip(node.output, results, strict=True))

@@ -13,29 +13,29 @@ LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 
 
-def _bounded(place: Tensor, size: int, padding: int, corners: bool) -> Tensor:
+def _bounded(position: Tensor, size: int, padding: int, corners: bool) -> Tensor:
     if padding == REFLECTION and size > 1:
         low, span = (0, size - 1) if corners else (-0.5, size)
-        phase = (place - low).abs().fmod(2 * span)
-        place = torch.where(phase < span, phase, 2 * span - phase) + low
+        phase = (position - low).abs().fmod(2 * span)
+        position = torch.where(phase < span, phase, 2 * span - phase) + low
     if padding == ZEROS:
-        return place
+        return position
     # Unlike `clamp`, this passes no gradient on the border itself.
-    return torch.where(place > 0, torch.where(place < size - 1, place, size - 1), 0)
+    return torch.where(position > 0, torch.where(position < size - 1, position, size - 1), 0)
 
 
 def _taps(
     coordinate: Tensor, size: int, method: int, padding: int, corners: bool
 ) -> list[tuple[Tensor, Tensor | int]]:
-    """The places that one axis reads, and their weights."""
+    """The positions that one axis reads, and their weights."""
     half = (size - 1) / 2 if corners else size / 2
-    place = (coordinate + 1) * half if corners else (coordinate + 1) * half - 0.5
+    position = (coordinate + 1) * half if corners else (coordinate + 1) * half - 0.5
     if method != CUBIC:
-        place = _bounded(place, size, padding, corners)
+        position = _bounded(position, size, padding, corners)
     if method == NEAREST:
-        return [(place.detach().round(), 1)]
-    floor = place.detach().floor()
-    t = place - floor
+        return [(position.detach().round(), 1)]
+    floor = position.detach().floor()
+    t = position - floor
     if method == LINEAR:
         return [(floor, 1 - t), (floor + 1, t)]
     near = [(1.25 * d - 2.25) * d * d + 1 for d in (t, 1 - t)]
@@ -54,9 +54,9 @@ def grid_sample(x: Tensor, grid: Tensor, method: int, padding: int, corners: boo
     total = rows.new_zeros(())
     for corner in itertools.product(*axes):
         row, inside = torch.arange(batch)[:, None], torch.ones((), dtype=torch.bool)
-        for (place, _), size in zip(corner, sizes, strict=True):
-            fits = (place >= 0) & (place < size)
-            row, inside = row * size + torch.where(fits, place, 0).long(), inside & fits
+        for (position, _), size in zip(corner, sizes, strict=True):
+            fits = (position >= 0) & (position < size)
+            row, inside = row * size + torch.where(fits, position, 0).long(), inside & fits
         read = torch.where(inside.view(-1, 1), rows.index_select(0, row.flatten()), 0)
         weight = math.prod(weight for _, weight in corner)
         total = total + (read * weight.reshape(-1, 1) if isinstance(weight, Tensor) else read)

@@ -40,9 +40,9 @@ def at_least_1d(g: Lowering, x: Value) -> Value:
     return g.reshape(x, x.shape or (1,))
 
 
-def gather_elements(g: Lowering, x: Value, places: Value, axis: int) -> Value:
-    """ONNX's operator. The places must lie in range."""
-    return g.op("GatherElements", [x, places], places.shape, axis=axis)
+def gather_elements(g: Lowering, x: Value, positions: Value, axis: int) -> Value:
+    """ONNX's operator. The positions must lie in range."""
+    return g.op("GatherElements", [x, positions], positions.shape, axis=axis)
 
 
 def index_add(g: Lowering, base: Value, index: Value, rows: Value) -> Value:
@@ -107,7 +107,7 @@ def running_count(g: Lowering, x: Value) -> Value:
 
 
 def _placed(g: Lowering, values: Value, mask: Value, rest: int) -> Value:
-    """`values`, with their axis before the last `rest` spread over the true places of `mask`."""
+    """`values`, with their axis before the last `rest` spread over the true positions of `mask`."""
     axis = values.rank - rest - 1
     if axis < 0:
         return values
@@ -116,7 +116,7 @@ def _placed(g: Lowering, values: Value, mask: Value, rest: int) -> Value:
         return g.reshape(values, shape[:axis] + (1,) * mask.rank + shape[axis + 1 :])
     g.check(
         ~g.sum(g.cast(mask, torch.int64), range(mask.rank)).eq(count),
-        f"A mask does not select as many places as the {count} values assigned to them.",
+        f"A mask does not select as many positions as the {count} values assigned to them.",
         "Use torch.where with values of the mask's shape.",
     )
     if count == 0:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.aten.indexing import gather_elements, in_range
-from poptorch_like.ops.aten.pooling import max_pool, max_pool_backward, place_of, ranked
+from poptorch_like.ops.aten.pooling import max_pool, max_pool_backward, position_of, ranked
 from poptorch_like.ops.aten.resizing import adaptive_windows
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
@@ -19,20 +19,22 @@ def _planes(g: Lowering, x: Value, rank: int) -> Value:
 
 
 def _maxima(g: Lowering, x: Value, windows: list[Value]) -> list[Value]:
-    """`windows` holds for each axis the places `[planes or 1, count, taps]` that it reads."""
-    rank, places = len(windows), g.scalar(0, torch.int32)
+    """`windows` holds for each axis the positions `[planes or 1, count, taps]` that it reads."""
+    rank, positions = len(windows), g.scalar(0, torch.int32)
     for axis, window in enumerate(windows):
         shape = [window.shape[0]] + [1] * (2 * rank)
         shape[1 + axis], shape[1 + rank + axis] = window.shape[1:]
-        places = places * x.shape[axis - rank] + g.reshape(g.cast(window, torch.int32), shape)
-    places = g.reshape(places, (places.shape[0], math.prod(places.shape[1 : 1 + rank]), -1))
+        positions = positions * x.shape[axis - rank] + g.reshape(g.cast(window, torch.int32), shape)
+    positions = g.reshape(
+        positions, (positions.shape[0], math.prod(positions.shape[1 : 1 + rank]), -1)
+    )
     planes = _planes(g, x, rank)
-    if places.shape[0] == 1:
-        taps = g.gather(planes, g.reshape(places, places.shape[1:]), 1)
+    if positions.shape[0] == 1:
+        taps = g.gather(planes, g.reshape(positions, positions.shape[1:]), 1)
     else:
-        taps = g.reshape(gather_elements(g, planes, _planes(g, places, 2), 1), places.shape)
+        taps = g.reshape(gather_elements(g, planes, _planes(g, positions, 2), 1), positions.shape)
     best = g.reduce("ReduceMax", taps, [2])
-    return [best, place_of(g, g.reduce("ReduceMin", ranked(g, taps, best, places), [2]))]
+    return [best, position_of(g, g.reduce("ReduceMin", ranked(g, taps, best, positions), [2]))]
 
 
 def _even_geometry(sizes: Shape, counts: Shape) -> tuple[Any, ...] | None:
@@ -52,7 +54,7 @@ def adaptive_max_pool(g: Lowering, x: Value, counts: list[int]) -> list[Value]:
     if geometry := _even_geometry(x.shape[-rank:], tuple(counts)):
         return max_pool(rank, g, x, *geometry)
     windows = map(adaptive_windows, x.shape[-rank:], counts)
-    return _maxima(g, x, [g.constant(taps.places[None]) for taps in windows])
+    return _maxima(g, x, [g.constant(taps.positions[None]) for taps in windows])
 
 
 @lowers(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
@@ -73,18 +75,18 @@ def fractional_max_pool(
     return _maxima(g, x, windows)
 
 
-def _scattered(g: Lowering, rank: int, x: Value, places: Value, reduction: str) -> Value:
-    """The call's result: zeros, with each entry of `x` at its place on its map."""
+def _scattered(g: Lowering, rank: int, x: Value, positions: Value, reduction: str) -> Value:
+    """The call's result: zeros, with each entry of `x` at its position on its map."""
     x = _planes(g, g.cast(x, compute_type(x.dtype)), rank)
     blank = _planes(g, g.full(g.out.shape, 0, x.dtype), rank)
-    operands = [blank, _planes(g, places, rank), x]
+    operands = [blank, _planes(g, positions, rank), x]
     return g.op("ScatterElements", operands, blank.shape, axis=1, reduction=reduction)
 
 
-def _adaptive_backward(rank: int, g: Lowering, grad: Value, x: Value, places: Value) -> Value:
+def _adaptive_backward(rank: int, g: Lowering, grad: Value, x: Value, positions: Value) -> Value:
     if geometry := _even_geometry(x.shape[-rank:], grad.shape[-rank:]):
-        return max_pool_backward(rank, g, grad, x, *geometry, places)
-    return _scattered(g, rank, grad, places, "add")
+        return max_pool_backward(rank, g, grad, x, *geometry, positions)
+    return _scattered(g, rank, grad, positions, "add")
 
 
 @lowers(aten.fractional_max_pool2d_backward.default)
@@ -92,9 +94,9 @@ def fractional_max_pool_backward(g: Lowering, grad: Value, *rest: Any) -> Value:
     return _scattered(g, 2, grad, rest[-1], "add")
 
 
-def _max_unpool(rank: int, g: Lowering, x: Value, places: Value, *_: Any) -> Value:
-    places = in_range(g, places, math.prod(g.out.shape[-rank:]), "An unpooling index")
-    return _scattered(g, rank, x, places, "none")
+def _max_unpool(rank: int, g: Lowering, x: Value, positions: Value, *_: Any) -> Value:
+    positions = in_range(g, positions, math.prod(g.out.shape[-rank:]), "An unpooling index")
+    return _scattered(g, rank, x, positions, "none")
 
 
 for _rank in (2, 3):

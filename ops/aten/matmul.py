@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplications: `mm`, `bmm`, `addmm` and their like."""
 
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
@@ -9,7 +9,7 @@ def require_one_dtype(g: Lowering, a: Value, b: Value) -> None:
     """Eager PyTorch refuses this when it runs the op; tracing does not."""
     if a.dtype != b.dtype:
         raise Error(
-            f"A product's operands must have the same dtype, but got {a.dtype} and {b.dtype}.",
+            f"A matmul's operands must have the same dtype, but got {a.dtype} and {b.dtype}.",
             g.origin.source,
             "Convert the input to the weights' dtype, for example with x.float().",
         )

@@ -24,17 +24,17 @@ def constant_pad(g: Lowering, x: Value, amounts: list[int], fill: Operand) -> Va
     return g.pad(x, _pairs(x, amounts), fill)
 
 
-def _mirrored(places: Tensor, last: int) -> Tensor:
-    return last - (last - places.abs()).abs()
+def _mirrored(positions: Tensor, last: int) -> Tensor:
+    return last - (last - positions.abs()).abs()
 
 
-def _nearest_edge(places: Tensor, last: int) -> Tensor:
-    return places.clamp(0, last)
+def _nearest_edge(positions: Tensor, last: int) -> Tensor:
+    return positions.clamp(0, last)
 
 
 def _taps(source: Source, size: int, before: int, after: int) -> Taps:
-    places = source(torch.arange(-before, size + after), size - 1)[:, None]
-    return Taps(size, places, torch.ones(places.shape))
+    positions = source(torch.arange(-before, size + after), size - 1)[:, None]
+    return Taps(size, positions, torch.ones(positions.shape))
 
 
 def _pad(source: Source, g: Lowering, x: Value, amounts: list[int]) -> Value:
@@ -42,8 +42,8 @@ def _pad(source: Source, g: Lowering, x: Value, amounts: list[int]) -> Value:
         if min(before, after) < 0:
             x = _taps(source, x.shape[axis], before, after).apply(g, x, axis)
         elif before or after:
-            places = _taps(source, x.shape[axis], before, after).places[:, 0]
-            ends = places[:before], places[len(places) - after :]
+            positions = _taps(source, x.shape[axis], before, after).positions[:, 0]
+            ends = positions[:before], positions[len(positions) - after :]
             head, tail = (g.gather(x, g.constant(end), axis) for end in ends)
             x = g.concat([head, x, tail], axis)
     return x
@@ -62,15 +62,15 @@ def _pad_backward(source: Source, g: Lowering, grad: Value, x: Value, amounts: l
             grad = taps.apply(g, grad, axis)
             continue
         first, last = (
-            Taps(taps.size, taps.places[end], taps.weights[end]).apply(g, grad, axis)
+            Taps(taps.size, taps.positions[end], taps.weights[end]).apply(g, grad, axis)
             for end in (slice(head), slice(-tail, None))
         )
         grad = g.concat([first, g.slice(grad, axis, before + head, size - head - tail), last], axis)
     return grad
 
 
-for _kind, _source in (("reflection", _mirrored), ("replication", _nearest_edge)):
-    for _name in (f"{_kind}_pad{rank}d" for rank in (1, 2, 3)):
+for _mode, _source in (("reflection", _mirrored), ("replication", _nearest_edge)):
+    for _name in (f"{_mode}_pad{rank}d" for rank in (1, 2, 3)):
         lowers(getattr(aten, _name).default)(functools.partial(_pad, _source))
         lowers(getattr(aten, f"{_name}_backward").default)(
             functools.partial(_pad_backward, _source)

@@ -27,37 +27,37 @@ def _windows(
     return Windows(wide[-rank:], narrow[-rank:], *numbers)
 
 
-def _places(g: Lowering, windows: Windows) -> Value:
+def _positions(g: Lowering, windows: Windows) -> Value:
     """Each tap's position on the flattened map."""
     counted = g.iota(math.prod(windows.sizes), torch.int32)
     return windows.unfold(g, g.reshape(counted, (1, *windows.sizes, 1)), _NOWHERE)
 
 
-def ranked(g: Lowering, taps: Value, best: Value, places: Value) -> Value:
+def ranked(g: Lowering, taps: Value, best: Value, positions: Value) -> Value:
     """A number for each tap. The least in a window belongs to the tap that torch reports."""
-    ranks = g.where(taps.eq(best), places, _NOWHERE)
+    ranks = g.where(taps.eq(best), positions, _NOWHERE)
     if not taps.dtype.is_floating_point:
         return ranks
     # That is the first maximum but the last NaN, so NaNs rank below zero.
-    return g.where(g.apply("IsNaN", taps), -1 - places, ranks)
+    return g.where(g.apply("IsNaN", taps), -1 - positions, ranks)
 
 
-def place_of(g: Lowering, rank: Value) -> Value:
+def position_of(g: Lowering, rank: Value) -> Value:
     return g.where(rank < 0, -1 - rank, rank)
 
 
 def max_pool(rank: int, g: Lowering, x: Value, *geometry: Any) -> list[Value]:
     windows = _windows(rank, x.shape, g.out.shape, *geometry[:4])
     taps = windows.unfold(g, _maps(g, x, rank), neutral("Max", x.dtype))
-    best, places = windows.reduce(g, "ReduceMax", taps), _places(g, windows)
-    first = windows.reduce(g, "ReduceMin", ranked(g, taps, windows.spread(g, best), places))
-    return [channels_first(g, best), channels_first(g, place_of(g, first))]
+    best, positions = windows.reduce(g, "ReduceMax", taps), _positions(g, windows)
+    first = windows.reduce(g, "ReduceMin", ranked(g, taps, windows.spread(g, best), positions))
+    return [channels_first(g, best), channels_first(g, position_of(g, first))]
 
 
 def max_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any) -> Value:
     windows = _windows(rank, x.shape, grad.shape, *rest[:4])
     chosen = windows.spread(g, _maps(g, g.cast(rest[-1], torch.int32), rank))
-    taps = g.where(_places(g, windows).eq(chosen), windows.spread(g, _maps(g, grad, rank)), 0)
+    taps = g.where(_positions(g, windows).eq(chosen), windows.spread(g, _maps(g, grad, rank)), 0)
     return channels_first(g, windows.fold(g, taps))
 
 

@@ -41,8 +41,10 @@ def _words(g: Lowering, shape: Shape) -> Value:
 def _largest(g: Lowering, keys: Value, count: int) -> Value:
     """The positions of the `count` largest keys along the last axis, in order."""
     shape = (*keys.shape[:-1], count)
-    kinds = [TensorType(dtype, shape) for dtype in (keys.dtype, torch.int64)]
-    return g.emit("TopK", [keys, g.full((1,), count, torch.int64)], kinds, axis=keys.rank - 1)[1]
+    tensor_types = [TensorType(dtype, shape) for dtype in (keys.dtype, torch.int64)]
+    return g.emit(
+        "TopK", [keys, g.full((1,), count, torch.int64)], tensor_types, axis=keys.rank - 1
+    )[1]
 
 
 # Continuous

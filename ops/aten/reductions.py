@@ -74,8 +74,8 @@ def _extremum(op: str, g: Lowering, x: Value, dim: int | None, _keep: bool) -> l
     x = g.cast(x, torch.int32) if x.dtype == torch.bool else x
     best = g.reduce(op, x, [axis])
     hit = x.eq(best) | g.apply("IsNaN", x) if x.dtype.is_floating_point else x.eq(best)
-    places = g.iota(x.shape[axis], torch.int32, trailing=x.rank - axis - 1)
-    first = g.reduce("ReduceMin", g.where(hit, places, x.shape[axis]), [axis])
+    positions = g.iota(x.shape[axis], torch.int32, trailing=x.rank - axis - 1)
+    first = g.reduce("ReduceMin", g.where(hit, positions, x.shape[axis]), [axis])
     return [best, first][-len(g.results) :]
 
 

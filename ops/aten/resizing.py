@@ -34,9 +34,9 @@ class _Axis:
     def centres(self) -> Tensor:
         return self.step * self.results if self.corners else self.step * (self.results + 0.5) - 0.5
 
-    def taps(self, places: Tensor, weights: Tensor | None = None) -> Taps:
+    def taps(self, positions: Tensor, weights: Tensor | None = None) -> Taps:
         weights = torch.ones_like(self.results) if weights is None else weights
-        return Taps(self.size, places.long().clamp(0, self.size - 1), weights)
+        return Taps(self.size, positions.long().clamp(0, self.size - 1), weights)
 
 
 def _nearest(axis: _Axis) -> Taps:
@@ -72,13 +72,13 @@ def _linear(axis: _Axis) -> Taps:
     if axis.count == axis.size:
         return axis.taps(axis.results)
     centres = axis.centres.clamp(min=0)
-    places = centres.floor() + torch.arange(2)
-    return axis.taps(places, _triangle(places - centres))
+    positions = centres.floor() + torch.arange(2)
+    return axis.taps(positions, _triangle(positions - centres))
 
 
 def _bicubic(axis: _Axis) -> Taps:
-    places = axis.centres.floor() + torch.arange(-1, 3)
-    return axis.taps(places, _cubic(places - axis.centres, -0.75))
+    positions = axis.centres.floor() + torch.arange(-1, 3)
+    return axis.taps(positions, _cubic(positions - axis.centres, -0.75))
 
 
 def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -> Taps:
@@ -87,10 +87,10 @@ def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -
     stretch, centres = axis.step.clamp(min=1), axis.step * (axis.results + 0.5)
     first = (centres - radius * stretch + 0.5).floor().clamp(min=0)
     end = (centres + radius * stretch + 0.5).floor().clamp(max=axis.size)
-    places = first + torch.arange(int((end - first).max()))
-    weights = torch.where(places < end, kernel((places - centres + 0.5) / stretch), 0)
+    positions = first + torch.arange(int((end - first).max()))
+    weights = torch.where(positions < end, kernel((positions - centres + 0.5) / stretch), 0)
     total = weights.sum(1, keepdim=True)
-    return axis.taps(places, weights / torch.where(total == 0, 1, total))
+    return axis.taps(positions, weights / torch.where(total == 0, 1, total))
 
 
 Method = Callable[[_Axis], Taps]
@@ -144,8 +144,8 @@ def adaptive_windows(size: int, count: int) -> Taps:
     """The means of `count` windows that cover `size` entries. Short ones repeat their last."""
     results = torch.arange(count)[:, None]
     first, end = results * size // count, -(-(results + 1) * size // count)
-    places = first + torch.arange(int((end - first).max()))
-    return Taps(size, places.minimum(end - 1), (places < end).double() / (end - first))
+    positions = first + torch.arange(int((end - first).max()))
+    return Taps(size, positions.minimum(end - 1), (positions < end).double() / (end - first))
 
 
 @lowers(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)

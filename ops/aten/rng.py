@@ -1,4 +1,4 @@
-"""Random numbers as a pure function of the seed, the step, the micro-batch, the draw and the index.
+"""Random numbers as a hash of the seed, the step, the micro-batch, the stream and the index.
 
 ONNX's own random ops keep hidden state, so they could not be replayed, saved or recomputed.
 """

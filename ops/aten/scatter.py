@@ -1,4 +1,4 @@
-"""Writes and reductions into the places that an index or a mask names."""
+"""Writes and reductions into the positions that an index or a mask names."""
 
 import math
 from typing import Any
@@ -106,13 +106,13 @@ def masked_scatter(g: Lowering, x: Value, mask: Value, source: Value) -> Value:
     taken = running_count(g, mask)
     g.check(
         g.slice(taken, 0, taken.numel - 1, 1) > source.numel,
-        f"The mask of masked_scatter selects more places than its {source.numel} values fill.",
+        f"The mask of masked_scatter selects more positions than its {source.numel} values fill.",
         "Pass at least one value for each true element of the mask.",
     )
     if source.numel == 0:
         return g.expand(x, mask.shape)
-    places = g.reshape(g.clamp(taken - 1, 0, source.numel - 1), mask.shape)
-    return g.where(mask, g.gather(g.reshape(source, [-1]), places, 0), x)
+    positions = g.reshape(g.clamp(taken - 1, 0, source.numel - 1), mask.shape)
+    return g.where(mask, g.gather(g.reshape(source, [-1]), positions, 0), x)
 
 
 def _compacted(g: Lowering, x: Value, mask: Value, size: int, fill: Operand) -> Value:

@@ -27,8 +27,8 @@ class _Segments:
             assert lengths is not None
             offsets = functional.pad(lengths.cumsum(-1), (1, 0))
         self.axis, self.count = offsets.ndim - 1, offsets.shape[-1] - 1
-        places = torch.arange(data.shape[self.axis]).expand(data.shape[: offsets.ndim])
-        ids = torch.searchsorted(offsets, places, right=True) - 1
+        positions = torch.arange(data.shape[self.axis]).expand(data.shape[: offsets.ndim])
+        ids = torch.searchsorted(offsets, positions, right=True) - 1
         trailing = (..., *[None] * (data.ndim - offsets.ndim))
         self.ids = torch.where(ids < 0, self.count, ids)[trailing].expand(data.shape)
         self.lengths = offsets.diff()[trailing]

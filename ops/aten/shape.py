@@ -99,8 +99,8 @@ def roll(g: Lowering, x: Value, shifts: list[int], dims: list[int]) -> Value:
     if not dims or x.rank == 0:
         x, dims = g.reshape(x, [x.numel]), [0]
     for shift, axis in zip(shifts, axes_of(x, dims), strict=True):
-        cut = -shift % x.shape[axis]
-        x = g.concat(_split(g, x, axis, [cut, x.shape[axis] - cut])[::-1], axis)
+        split = -shift % x.shape[axis]
+        x = g.concat(_split(g, x, axis, [split, x.shape[axis] - split])[::-1], axis)
     return x
 
 
@@ -118,15 +118,15 @@ def triu(g: Lowering, x: Value, diagonal: int) -> Value:
     return g.where(_above_diagonal(g, x) >= max(-x.numel, min(diagonal, x.numel)), x, 0)
 
 
-def _spread(g: Lowering, x: Value, axis: int, places: range, size: int) -> Value:
-    """Zeros that are `size` long on `axis`, with `x` at `places`."""
+def _spread(g: Lowering, x: Value, axis: int, positions: range, size: int) -> Value:
+    """Zeros that are `size` long on `axis`, with `x` at `positions`."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     rest = [(0, 0)] * len(after)
-    if places.step > 1:
-        gaps = [(0, 0)] * (axis + 1) + [(0, places.step - 1)] + rest
+    if positions.step > 1:
+        gaps = [(0, 0)] * (axis + 1) + [(0, positions.step - 1)] + rest
         spaced = g.pad(g.unsqueeze(x, axis + 1), gaps)
-        x = g.reshape(spaced, (*before, len(places) * places.step, *after))
-    ends = (places.start, size - places.start - x.shape[axis])
+        x = g.reshape(spaced, (*before, len(positions) * positions.step, *after))
+    ends = (positions.start, size - positions.start - x.shape[axis])
     return g.pad(x, [(0, 0)] * axis + [ends] + rest)
 
 
@@ -148,14 +148,14 @@ def slice_scatter(
     g: Lowering, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Value:
     axis, size = dim % x.rank, x.shape[dim]
-    places, source = range(size)[start:end:step], g.cast(source, x.dtype)
-    if not places:
+    positions, source = range(size)[start:end:step], g.cast(source, x.dtype)
+    if not positions:
         return x
     if step == 1:
-        after = g.slice(x, axis, places.stop, size - places.stop)
-        return g.concat([g.slice(x, axis, 0, places.start), source, after], axis)
-    written = _spread(g, g.full(source.shape, True, torch.bool), axis, places, size)
-    return g.where(written, _spread(g, source, axis, places, size), x)
+        after = g.slice(x, axis, positions.stop, size - positions.stop)
+        return g.concat([g.slice(x, axis, 0, positions.start), source, after], axis)
+    written = _spread(g, g.full(source.shape, True, torch.bool), axis, positions, size)
+    return g.where(written, _spread(g, source, axis, positions, size), x)
 
 
 @lowers(aten.select_scatter.default)

@@ -22,7 +22,7 @@ def _top(g: Lowering, keys: Value, axis: int, count: int, largest: bool) -> Valu
 
 
 def _order(g: Lowering, x: Value, axis: int, count: int, largest: bool = False) -> Value:
-    """The places of the first `count` entries in sorted order. ONNX's TopK cannot order NaN."""
+    """The positions of the first `count` entries in sorted order. ONNX's TopK cannot order NaN."""
     if not x.dtype.is_floating_point:
         return _top(g, x, axis, count, largest)
     nan = g.apply("IsNaN", x)
@@ -31,10 +31,10 @@ def _order(g: Lowering, x: Value, axis: int, count: int, largest: bool = False) 
         keys = g.apply("Min", g.cast(x, torch.float64), torch.finfo(torch.float64).max)
         return _top(g, g.where(nan, math.inf, keys), axis, count, largest)
     by_number = _top(g, g.where(nan, 0, x), axis, x.shape[axis], largest)
-    by_kind = _top(
+    by_class = _top(
         g, gather_elements(g, g.cast(nan, torch.int32), by_number, axis), axis, count, largest
     )
-    return gather_elements(g, by_number, by_kind, axis)
+    return gather_elements(g, by_number, by_class, axis)
 
 
 def _along(g: Lowering, x: Value, dim: int) -> tuple[Value, int]:
@@ -44,8 +44,8 @@ def _along(g: Lowering, x: Value, dim: int) -> tuple[Value, int]:
 @lowers(aten.topk.default)
 def topk(g: Lowering, x: Value, count: int, dim: int, largest: bool, *_: Any) -> list[Value]:
     x, axis = _along(g, x, dim)
-    places = _order(g, x, axis, count if g.out.shape else 1, largest)
-    return [gather_elements(g, x, places, axis), places]
+    positions = _order(g, x, axis, count if g.out.shape else 1, largest)
+    return [gather_elements(g, x, positions, axis), positions]
 
 
 @lowers(aten.sort.default, aten.sort.stable)
@@ -57,8 +57,8 @@ def sort(g: Lowering, x: Value, *options: Any) -> list[Value]:
 @lowers(aten.kthvalue.default)
 def kthvalue(g: Lowering, x: Value, k: int, dim: int, _keep: bool) -> list[Value]:
     x, axis = _along(g, x, dim)
-    place = g.slice(_order(g, x, axis, k), axis, k - 1, 1)
-    return [gather_elements(g, x, place, axis), place]
+    position = g.slice(_order(g, x, axis, k), axis, k - 1, 1)
+    return [gather_elements(g, x, position, axis), position]
 
 
 def _median(skip_nan: bool, g: Lowering, x: Value, dim: int | None = None, *_: Any) -> list[Value]:
@@ -69,8 +69,8 @@ def _median(skip_nan: bool, g: Lowering, x: Value, dim: int | None = None, *_: A
     middle = g.apply("Max", numbers - 1, 0) / 2
     if not skip_nan:
         middle = g.where(numbers < x.shape[axis], numbers, middle)
-    place = gather_elements(g, _order(g, x, axis, x.shape[axis]), middle, axis)
-    return [gather_elements(g, x, place, axis), place][: len(g.results)]
+    position = gather_elements(g, _order(g, x, axis, x.shape[axis]), middle, axis)
+    return [gather_elements(g, x, position, axis), position][: len(g.results)]
 
 
 lowers(aten.median.default, aten.median.dim)(functools.partial(_median, False))
@@ -79,7 +79,7 @@ lowers(aten.nanmedian.default, aten.nanmedian.dim)(functools.partial(_median, Tr
 
 @lowers(aten.mode.default)
 def mode(g: Lowering, x: Value, dim: int, _keep: bool) -> list[Value]:
-    """The least of the most frequent values, and its last place."""
+    """The least of the most frequent values, and its last position."""
     x, axis = _along(g, x, dim)
     size = x.shape[axis]
     order = _order(g, x, axis, size)

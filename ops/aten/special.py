@@ -111,7 +111,7 @@ def log_ndtr(g: Builder, x: Value) -> Value:
 # The gamma function and its derivatives, in float64, since their terms cancel
 
 
-def _turn(g: Builder, x: Value) -> Value:
+def _angle(g: Builder, x: Value) -> Value:
     """pi * x, less the nearest multiple of pi."""
     return (x - g.apply("Round", x)) * math.pi
 
@@ -126,7 +126,7 @@ def lgamma(g: Builder, x: Value) -> Value:
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, start=1)]
     stirling = (w - 0.5) * (g.apply("Log", w) - 1) + _polynomial(1 / (w * w), terms) / w
     y = stirling + (math.log(2 * math.pi) - 1) / 2 - g.apply("Log", skipped)
-    sine = g.apply("Abs", g.apply("Sin", _turn(g, x)))
+    sine = g.apply("Abs", g.apply("Sin", _angle(g, x)))
     y = g.where(x < 0, math.log(math.pi) - g.apply("Log", sine) - y, y)
     return g.where(g.apply("IsInf", x), math.inf, g.where(x.eq(1) | x.eq(2), 0, y))
 
@@ -140,9 +140,9 @@ def digamma(g: Builder, x: Value) -> Value:
     y = g.apply("Log", w) - 0.5 / w - _polynomial(1 / (w * w), terms)
     for k in range(1, _FAR):
         y = y - 1 / (z + k)
-    turn = _turn(g, x)
+    angle = _angle(g, x)
     reflection = g.where(
-        turn.eq(0), math.nan, math.pi * g.apply("Cos", turn) / g.apply("Sin", turn)
+        angle.eq(0), math.nan, math.pi * g.apply("Cos", angle) / g.apply("Sin", angle)
     )
     return g.where(x < 0, y - 1 / z - reflection, y - 1 / x)
 

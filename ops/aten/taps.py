@@ -1,4 +1,4 @@
-"""Linear maps along one axis in which each result reads a few places: resizing and its like."""
+"""Linear maps along one axis in which each result reads a few positions: resizing and its like."""
 
 import functools
 from dataclasses import dataclass
@@ -14,34 +14,34 @@ _FEW = 8
 
 @dataclass(frozen=True)
 class Taps:
-    """Result `i` is the sum over `k` of `weights[i, k]` times entry `places[i, k]` of `size`."""
+    """Result `i` is the sum over `k` of `weights[i, k]` times entry `positions[i, k]` of `size`."""
 
     size: int
-    places: Tensor
+    positions: Tensor
     weights: Tensor
 
     def adjoint(self) -> "Taps":
         """The transposed map, which is the gradient. It reads too, so it needs no scatter."""
         results, taps = self.weights.nonzero(as_tuple=True)
-        sources, order = self.places[results, taps].sort(stable=True)
+        sources, order = self.positions[results, taps].sort(stable=True)
         slots = torch.arange(len(sources)) - torch.searchsorted(sources, sources)
-        places = torch.zeros(self.size, int(slots.max()) + 1, dtype=torch.int64)
-        weights = torch.zeros_like(places, dtype=self.weights.dtype)
-        places[sources, slots] = results[order]
+        positions = torch.zeros(self.size, int(slots.max()) + 1, dtype=torch.int64)
+        weights = torch.zeros_like(positions, dtype=self.weights.dtype)
+        positions[sources, slots] = results[order]
         weights[sources, slots] = self.weights[results, taps][order]
-        return Taps(len(self.places), places, weights)
+        return Taps(len(self.positions), positions, weights)
 
     def apply(self, g: Builder, x: Value, axis: int) -> Value:
-        count, taps = self.places.shape
+        count, taps = self.positions.shape
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         shape = (*before, count, *after)
         in_order = torch.arange(count * taps).view(count, taps)
-        if count * taps == self.size and self.places.equal(in_order):
+        if count * taps == self.size and self.positions.equal(in_order):
             blocks = g.reshape(x, (*before, count, taps, *after))
         elif (
             taps == 1
             and count % self.size == 0
-            and self.places.equal(in_order // (count // self.size))
+            and self.positions.equal(in_order // (count // self.size))
         ):
             copies = g.expand(
                 g.unsqueeze(x, axis + 1), (*before, self.size, count // self.size, *after)
@@ -49,12 +49,12 @@ class Taps:
             return _weighted(g, g.reshape(copies, shape), self.weights[:, 0], len(after))
         elif taps <= _FEW:
             terms = (
-                _weighted(g, g.gather(x, g.constant(places), axis), weights, len(after))
-                for places, weights in zip(self.places.T, self.weights.T, strict=True)
+                _weighted(g, g.gather(x, g.constant(positions), axis), weights, len(after))
+                for positions, weights in zip(self.positions.T, self.weights.T, strict=True)
             )
             return functools.reduce(Value.__add__, terms)
         else:
-            blocks = g.gather(x, g.constant(self.places), axis)
+            blocks = g.gather(x, g.constant(self.positions), axis)
         return g.reshape(g.sum(_weighted(g, blocks, self.weights, len(after)), [axis + 1]), shape)
 
 
@@ -70,7 +70,7 @@ def _weighted(g: Builder, x: Value, weights: Tensor, trailing: int) -> Value:
 def apply_to_last_axes(g: Builder, x: Value, maps: list[Taps]) -> Value:
     """One map for each of the last axes. Rows are the cheaper read, so they get the large map."""
     axes = list(enumerate(maps, x.rank - len(maps)))
-    grows = len(maps[-1].places) > maps[-1].size
+    grows = len(maps[-1].positions) > maps[-1].size
     for axis, taps in reversed(axes) if grows else axes:
         x = taps.apply(g, x, axis)
     return x

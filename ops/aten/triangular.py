@@ -1,4 +1,4 @@
-"""Triangular systems, solved with a number of products that grows with the log of their size."""
+"""Triangular systems, solved with a number of matmuls that grows with the log of their size."""
 
 import torch
 from torch import Tensor

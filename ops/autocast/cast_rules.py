@@ -187,8 +187,8 @@ def _normalize(
     result = run(args[0].to(dtype), *wide_args, **wide_kwargs)
     is_builtin = len(args) > 5  # `torch.batch_norm`, where the functional form names these.
     if args[5] if is_builtin else kwargs.get("training", kwargs.get("use_input_stats")):
-        places = slice(2, 4) if is_builtin else slice(0, 2)
-        pairs = list(zip(args[1:][places], wide_args[places], strict=True))
+        positions = slice(2, 4) if is_builtin else slice(0, 2)
+        pairs = list(zip(args[1:][positions], wide_args[positions], strict=True))
         pairs += [(kwargs[key], wide_kwargs[key]) for key in kwargs if key.startswith("running_")]
         for kept, moved in pairs:
             if kept is not moved:

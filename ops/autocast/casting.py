@@ -72,7 +72,7 @@ class Scope:
             undo.enter_context(autocast_region(vars(module)[ANNOTATION]))
         region = current()
         classes = region.casting.classes if region.casting else ()
-        if listed := tuple(kind for kind in type(module).__mro__ if kind in classes):
+        if listed := tuple(cls for cls in type(module).__mro__ if cls in classes):
             undo.enter_context(self.entered(region._replace(inside=listed + region.inside)))
         if isinstance(module, nn.RNNBase) and "check_input" not in vars(module):
             vars(module)["check_input"] = functools.partial(_check_all_but_dtype, module)

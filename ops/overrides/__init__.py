@@ -1,4 +1,4 @@
-"""Functions traced in place of public torch ones. Importing this fills the table."""
+"""Functions that are traced instead of public torch ones. Importing this fills their table."""
 
 import importlib
 import pkgutil

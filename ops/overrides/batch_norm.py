@@ -1,4 +1,4 @@
-"""Batch norm, where its operator does not say all."""
+"""Batch norm calls whose behaviour depends on more than their ATen operator records."""
 
 import functools
 from collections.abc import Callable

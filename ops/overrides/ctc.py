@@ -57,8 +57,8 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         scores, labels, emitted, exits, paths, losses, learns = ctx.saved_tensors
         onward = _arrivals(emitted.flip(0, 2), labels.flip(1), exits.flip(0, 2)).flip(0, 2)
-        visits = (paths + onward + losses).exp()
-        by_class = torch.zeros_like(scores).scatter_add(2, labels.expand_as(visits), visits)
+        posteriors = (paths + onward + losses).exp()
+        by_class = torch.zeros_like(scores).scatter_add(2, labels.expand_as(posteriors), posteriors)
         # Like torch, this is the gradient at the logits, which log_softmax then passes unchanged.
         slope = (scores.exp() - by_class).where(losses != math.inf, math.nan)
         return (slope * grad[:, None]).where(learns, 0), None, None, None, None
@@ -72,8 +72,8 @@ def _padded(targets: Tensor, counts: Tensor, width: int) -> Tensor:
     """One row for each sample, from targets that are joined end to end."""
     message = "The target lengths of ctc_loss must add up to the number of targets"
     torch._assert_async(counts.sum() == len(targets), message)
-    places = (counts.cumsum(0) - counts)[:, None] + torch.arange(width)
-    return targets[places.clamp(0, len(targets) - 1)]
+    positions = (counts.cumsum(0) - counts)[:, None] + torch.arange(width)
+    return targets[positions.clamp(0, len(targets) - 1)]
 
 
 @overrides(functional.ctc_loss)

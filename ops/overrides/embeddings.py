@@ -32,9 +32,9 @@ class _Runs:
     def __init__(self, offsets: Tensor, size: int, has_end: bool) -> None:
         ordered = (offsets[:1] == 0).all() & (offsets.diff() >= 0).all() & (offsets <= size).all()
         torch._assert_async(ordered, f"The offsets of bags must rise from 0 to at most {size}")
-        self.count, self.places = len(offsets) - has_end, torch.arange(size)
+        self.count, self.positions = len(offsets) - has_end, torch.arange(size)
         # What lies past the last bag goes to a spare one.
-        self.bags = torch.searchsorted(offsets, self.places, right=True) - 1
+        self.bags = torch.searchsorted(offsets, self.positions, right=True) - 1
 
     def _blank(self, values: Tensor, fill: float) -> Tensor:
         return values.new_full((self.count + 1, values.shape[1]), fill)
@@ -45,7 +45,7 @@ class _Runs:
     def best(self, values: Tensor) -> Tensor:
         seen, bags, size = values.detach(), self.bags[:, None].expand_as(values), len(values)
         peaks = self._blank(seen, -math.inf).scatter_reduce(0, bags, seen, "amax")
-        hits = torch.where((seen == peaks[self.bags]) | seen.isnan(), self.places[:, None], size)
+        hits = torch.where((seen == peaks[self.bags]) | seen.isnan(), self.positions[:, None], size)
         first = self._blank(hits, size).scatter_reduce(0, bags, hits, "amin")[:-1]
         return functional.pad(values, (0, 0, 0, 1)).gather(0, first)
 

@@ -1,4 +1,4 @@
-"""The grouped product of mixture-of-experts layers, whose groups change with the data."""
+"""The grouped matmul of mixture-of-experts layers, whose groups change with the data."""
 
 from collections.abc import Callable
 from typing import Any

@@ -53,16 +53,16 @@ def histogramdd(
 ) -> Any:
     columns = input.detach().flatten(0, -2).unbind(1)
     bins = [bins] * len(columns) if isinstance(bins, int) else bins
-    place, counted, volumes = torch.tensor(0), torch.tensor(True), input.new_ones(())
+    position, counted, volumes = torch.tensor(0), torch.tensor(True), input.new_ones(())
     all_edges = []
     for i, (x, own) in enumerate(zip(columns, bins, strict=True)):
         edges = _edges(x, own, range and range[2 * i : 2 * i + 2])
-        place = place * (len(edges) - 1) + torch.searchsorted(edges[1:-1], x, right=True)
+        position = position * (len(edges) - 1) + torch.searchsorted(edges[1:-1], x, right=True)
         counted = counted & (x >= edges[0]) & (x <= edges[-1])
         volumes = volumes[..., None] * edges.diff()
         all_edges.append(edges)
     weight = torch.ones_like(columns[0]) if weight is None else weight
-    counts = _counts(place, counted, weight, math.prod(volumes.shape)).view(volumes.shape)
+    counts = _counts(position, counted, weight, math.prod(volumes.shape)).view(volumes.shape)
     counts = counts / counts.sum() / volumes if density else counts
     return torch.return_types.histogramdd((counts, tuple(all_edges)))
 

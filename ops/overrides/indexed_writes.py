@@ -40,7 +40,7 @@ def _masked_write(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     wide = mask.reshape(mask.shape + (1,) * len(rest))
     if count == 1:
         return values.reshape(values.shape[max(values.ndim - len(rest), 0) :]).where(wide, x)
-    message = f"A mask does not select as many places as the {count} values assigned to them"
+    message = f"A mask does not select as many positions as the {count} values assigned to them"
     torch._assert_async(mask.sum() == count, message)
     return x.masked_scatter(wide, values.expand(count, *rest))
 

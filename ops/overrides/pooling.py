@@ -13,6 +13,6 @@ from poptorch_like.ops.registry import overrides
 def fractional_max_pool3d(
     function: Callable[..., Any], x: Tensor, *args: Any, **options: Any
 ) -> Any:
-    _, places = functional.fractional_max_pool3d_with_indices(x.detach(), *args, **options)
-    y = x.flatten(-3).gather(-1, places.flatten(-3)).view(places.shape)
-    return y if function is functional.fractional_max_pool3d else (y, places)
+    _, positions = functional.fractional_max_pool3d_with_indices(x.detach(), *args, **options)
+    y = x.flatten(-3).gather(-1, positions.flatten(-3)).view(positions.shape)
+    return y if function is functional.fractional_max_pool3d else (y, positions)

@@ -14,9 +14,9 @@ Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:
-    admit, keep, candidate, show = (from_input + from_hidden).chunk(4, 1)
-    cell = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-    return [show.sigmoid() * cell.tanh(), cell]
+    input_gate, forget_gate, cell_gate, output_gate = (from_input + from_hidden).chunk(4, 1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * cell_gate.tanh()
+    return [output_gate.sigmoid() * cell.tanh(), cell]
 
 
 def _gru(from_input: Tensor, from_hidden: Tensor, state: list[Tensor]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Tensor methods that go round the dispatcher, and so would be lost on the recorder."""
+"""Tensor methods that bypass the dispatcher, so that the tracer would not see them."""
 
 from collections.abc import Callable
 from typing import Any

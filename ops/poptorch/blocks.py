@@ -1,4 +1,4 @@
-"""Blocks: named runs of operations. They act while a model is traced, and do nothing eagerly."""
+"""Blocks and recomputation checkpoints. They act while a model is traced, not eagerly."""
 
 import functools
 from collections.abc import Callable
@@ -141,9 +141,7 @@ def BlockFunction(
     return decorate
 
 
-# `recomputationCheckpoint`: the values that a stage keeps for its backward pass.
-
-
+# `keep` marks a value that a stage keeps for its backward pass: a recomputation checkpoint.
 _library = torch.library.Library("poptorch_like", "FRAGMENT")
 _library.define("keep(Tensor x) -> ()")
 _library.impl("keep", lambda x: None, "CompositeExplicitAutograd")

@@ -121,9 +121,9 @@ def _names(prefix: str, tensors: Sequence[Tensor]) -> list[str]:
 
 def _ports(prefix: str, tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
     dtypes = (np.dtype(str(x.dtype).removeprefix("torch.")) for x in tensors)
-    kinds = map(helper.np_dtype_to_tensor_dtype, dtypes)
+    element_types = map(helper.np_dtype_to_tensor_dtype, dtypes)
     shapes = (list(x.shape) for x in tensors)
-    return list(map(helper.make_tensor_value_info, _names(prefix, tensors), kinds, shapes))
+    return list(map(helper.make_tensor_value_info, _names(prefix, tensors), element_types, shapes))
 
 
 def _model_of(
@@ -146,13 +146,13 @@ def _attribute(key: object, value: Any) -> Any:
     items = list(value) if isinstance(value, list | tuple) else [value]
     if not (isinstance(key, str) and key.isascii()):
         raise ValueError(f"custom_op's attribute names must be ASCII strings, got {key!r}")
-    kind = next((k for k in (int, float, str) if all(isinstance(x, k) for x in items)), None)
-    if not items or kind is None or (kind is str and not "".join(items).isascii()):
+    cls = next((k for k in (int, float, str) if all(isinstance(x, k) for x in items)), None)
+    if not items or cls is None or (cls is str and not "".join(items).isascii()):
         raise ValueError(
             f"The attribute {key} must be a float, an int, an ASCII string, or a list or tuple of "
-            f"just one of those kinds, got {value!r}"
+            f"just one of those types, got {value!r}"
         )
-    if kind is int and not all(-(2**63) <= item < 2**63 for item in items):
+    if cls is int and not all(-(2**63) <= item < 2**63 for item in items):
         raise ValueError(f"The attribute {key} does not fit an int64: {value!r}")
-    stored = [float(np.float32(item)) if kind is float else kind(item) for item in items]
+    stored = [float(np.float32(item)) if cls is float else cls(item) for item in items]
     return stored if isinstance(value, list | tuple) else stored[0]

@@ -1,4 +1,4 @@
-"""Loss marks. They are made when a loss function is called; later nothing tells a loss apart."""
+"""Marks the results of loss functions as they are called, since the graph cannot tell them."""
 
 from collections.abc import Callable
 

@@ -79,11 +79,11 @@ class MultiConv:
             self._open.counter = _ConvolutionCount().__enter__()
         return self
 
-    def __exit__(self, kind: type | None, *exception: Any) -> None:
+    def __exit__(self, error_type: type | None, *exception: Any) -> None:
         if (counter := vars(self._open).pop("counter", None)) is None:
             return
-        counter.__exit__(kind, *exception)
-        if kind is None:
+        counter.__exit__(error_type, *exception)
+        if error_type is None:
             self._note_mismatches(counter.count)
 
     def _note_mismatches(self, count: int) -> None:

@@ -1,4 +1,4 @@
-"""Ops on parts of a tensor: slices whose start is data, and products computed in pieces."""
+"""Ops on parts of a tensor: slices whose start is data, and matmuls computed in parts."""
 
 import functools
 
@@ -12,12 +12,12 @@ from poptorch_like.options.group import checked, require
 
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     """`tensor[start : start + size : step]` on `dim`, for a `start` that is known at run time."""
-    return tensor.index_select(dim, _places("dynamic_slice", tensor, dim, start, size, step))
+    return tensor.index_select(dim, _positions("dynamic_slice", tensor, dim, start, size, step))
 
 
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:
     """A copy of `input` in which `src` replaces `size` entries of `dim`, from `start`."""
-    places = _places("dynamic_update", input, dim, start, size, 1)
+    positions = _positions("dynamic_update", input, dim, start, size, 1)
     require_tensors("dynamic_update", src)
     if src.ndim != input.ndim:
         raise misuse(
@@ -33,10 +33,10 @@ def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: in
     shape[dim] = size
     if list(src.shape) != shape:
         raise misuse(f"dynamic_update's src must have the shape {shape}, got {list(src.shape)}.")
-    return input.index_copy(dim, places, src)
+    return input.index_copy(dim, positions, src)
 
 
-def _places(name: str, tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
+def _positions(name: str, tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     require_tensors(name, tensor, start)
     if start.numel() != 1 or start.is_floating_point():
         raise misuse(f"{name}'s start must hold one integer, got {start.dtype}{list(start.shape)}.")
@@ -62,7 +62,7 @@ def serializedMatMul(
     factor: int = 0,
     keep_precision: bool = False,
 ) -> Tensor:
-    """`lhs @ rhs` as `factor` smaller products. `keep_precision` adds half parts in float32."""
+    """`lhs @ rhs` as `factor` smaller matmuls. `keep_precision` adds half parts in float32."""
     checked("serializedMatMul's lhs", lhs, Tensor)
     checked("serializedMatMul's rhs", rhs, Tensor)
     checked("serializedMatMul's mode", mode, MatMulSerializationMode)

@@ -128,18 +128,18 @@ def import_state(
 def assign(values: Mapping[str, Tensor], state: LiveState, snapshot: StateSnapshot) -> None:
     """Give these slots these values, or none of them if one does not fit."""
     weights = {names.weight(name): weight for name, weight in snapshot.weights.items()}
-    _require_fit({k: v for k, v in values.items() if k.startswith("weight/")}, weights)
+    _require_compatible({k: v for k, v in values.items() if k.startswith("weight/")}, weights)
     slots = {name: _slot(name, value, weights) for name, value in values.items()}
     for name, weight in snapshot.weights.items():
         slots[names.gradient(name)] = Slot(Role.SCRATCH, TensorType.of(weight))
     targets = present_state(state, snapshot, Executable({}, slots, (), (), (), {}, ()))
-    _require_fit(values, targets)
+    _require_compatible(values, targets)
     with torch.inference_mode():
         for name, value in values.items():
             if name not in state.hyperparameters:
                 targets[name].copy_(value)
             elif value.item() != state.hyperparameters[name]:
-                _set_number(state, name, value.item())
+                _set_hyperparameter(state, name, value.item())
     state.note_run()  # Or the replicas would take replica 0's buffers.
 
 
@@ -149,7 +149,7 @@ def _slot(name: str, value: Tensor, weights: Mapping[str, Tensor]) -> Slot:
     return Slot(Role.PRIVATE, TensorType.of(value), copy_of=source)
 
 
-def _require_fit(values: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> None:
+def _require_compatible(values: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> None:
     for name, value in values.items():
         if name not in targets:
             raise FormatError(f"neither the model nor the optimizer has its {name:.200}")
@@ -157,7 +157,7 @@ def _require_fit(values: Mapping[str, Tensor], targets: Mapping[str, Tensor]) ->
             raise FormatError(f"its {name} is {given}, but {needed} is needed")
 
 
-def _set_number(state: LiveState, slot: str, number: float) -> None:
+def _set_hyperparameter(state: LiveState, slot: str, number: float) -> None:
     assert state.optimizer is not None
     optimizer = state.optimizer.optimizer
     *index, key = slot.split("/")[1:]

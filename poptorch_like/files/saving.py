@@ -71,8 +71,8 @@ def save(
             "compiled_for": compatibility.facts(state, snapshot, settings),
             "arguments": dict(zip(shape.names, map(write_spec, shape.specs), strict=True)),
             "inputs": {
-                where: schema.encode(TensorType(*kind))
-                for where, kind in zip(shape.paths(), shape.tensors, strict=True)
+                where: schema.encode(TensorType(*tensor_type))
+                for where, tensor_type in zip(shape.paths(), shape.tensors, strict=True)
             },
             "result": write_spec(entry.result),
             "executable": executable,
@@ -175,7 +175,7 @@ class SavedFile:
             )
 
     def entry(self, settings: Settings, offline: bool) -> CompiledEntry:
-        """The executable, placed and tuned for this machine."""
+        """The executable, placed and optimized for this machine."""
         start, devices = time.perf_counter(), target_devices(settings, offline)
         with self.reading():
             arguments = self.manifest["arguments"]

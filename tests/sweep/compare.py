@@ -107,8 +107,8 @@ def compare(function, args, kwargs=None, *, backward=False, values=True):
             Status.CRASH, f"{error!r:.400} at {Path(frame.filename).name}:{frame.lineno}"
         )
     try:
-        kinds = [[(x.dtype, tuple(x.shape)) for x in side] for side in (actual, expected)]
-        assert kinds[0] == kinds[1], f"got {kinds[0]}, expected {kinds[1]}"
+        types = [[(x.dtype, tuple(x.shape)) for x in side] for side in (actual, expected)]
+        assert types[0] == types[1], f"got {types[0]}, expected {types[1]}"
         if values and is_random:
             _assert_same_distribution(compiled, model)
         elif values:

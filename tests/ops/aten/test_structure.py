@@ -139,10 +139,10 @@ def test_matches_eager(case):
 def test_tied_indices_are_distinct_and_hold_the_values(pick):
     """torch leaves open which of several equal entries it names."""
     x = torch.randint(4, (3, 100))
-    values, places = poptorch.inferenceModel(Call(pick, [x], {}, backward=False))(x)
+    values, positions = poptorch.inferenceModel(Call(pick, [x], {}, backward=False))(x)
     assert values.equal(pick(x).values)
-    assert values.equal(x.gather(1, places))
-    assert places.sort().values.diff().all()
+    assert values.equal(x.gather(1, positions))
+    assert positions.sort().values.diff().all()
 
 
 X = torch.ones(3)
@@ -153,9 +153,9 @@ BAD_DATA = {
         lambda m: X.masked_scatter(m, X[:2]),
         MASK[0],
         MASK[0] | True,
-        "more places",
+        "more positions",
     ),
-    "mask-count": (lambda m: assign(X, m, X[:2]), MASK[0], MASK[1], "as many places"),
+    "mask-count": (lambda m: assign(X, m, X[:2]), MASK[0], MASK[1], "as many positions"),
     "bincount": (partial(torch.bincount, minlength=3), INDEX, INDEX + 1, "minlength"),
     "repeats": (partial(torch.repeat_interleave, output_size=6), INDEX, INDEX + 1, "add up to 6"),
     "probability": (lambda p: F.binary_cross_entropy(p, X), X / 2, X * 2, "between 0 and 1"),

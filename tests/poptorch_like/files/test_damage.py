@@ -49,13 +49,13 @@ def damaged(data, rng):
 
 
 def spoil_one_value(record, rng):
-    def places(holder):
+    def positions(holder):
         for key in holder if isinstance(holder, dict) else range(len(holder)):
             yield holder, key
             if isinstance(holder[key], dict | list):
-                yield from places(holder[key])
+                yield from positions(holder[key])
 
-    holder, key = rng.choice(list(places(record)))
+    holder, key = rng.choice(list(positions(record)))
     if rng.random() < 0.2:
         del holder[key]
     else:

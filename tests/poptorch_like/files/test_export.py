@@ -93,7 +93,7 @@ def test_a_bad_label_sets_the_fault_and_holds_the_weights(tmp_path):
     assert_close(trainer.state_dict(), before, rtol=0, atol=0)
 
 
-def test_hyperparameters_come_back_and_a_misfit_changes_nothing(tmp_path):
+def test_hyperparameters_come_back_and_a_mismatch_changes_nothing(tmp_path):
     model = models.linear()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.5, betas=(0.7, 0.8))
     trainer = poptorch.trainingModel(model, optimizer=optimizer)
