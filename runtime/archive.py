@@ -63,5 +63,5 @@ def read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
         return dict(json.loads(members.pop(_MANIFEST))), members
     except (DamagedError, MemoryError):
         raise
-    except Exception as error:  # zipfile raises a dozen kinds on bad bytes.
+    except Exception as error:  # zipfile raises a dozen types of error on bad bytes.
         raise DamagedError(f"it is truncated, altered or of another kind ({error})") from error

@@ -49,7 +49,7 @@ class Binder:
         self._forced = store.device_copies_forced()
         self._runs: dict[tuple[Any, ...], tuple[Run, list[_Port]]] = {}
         self._mirrors: dict[tuple[SlotRef, int], Tensor] = {}
-        """Copies, on other devices, of places that tasks use from there."""
+        """Copies, on other devices, of the slots that tasks use from there."""
         self._fresh: dict[SlotRef, set[int]] = defaultdict(set)
         """The devices whose mirror is up to date at this point of a call."""
         self.written: set[str] = set()
@@ -124,20 +124,20 @@ class Binder:
 
     def _bound(self, task: Task, ports: Sequence[_Port]) -> Run:
         session, device = self._sessions[task.program, task.device], self._devices[task.device]
-        staying, visitors = {}, []
+        on_device, on_host = {}, []
         for port in ports:
             home = self._slots[port.slot_ref.slot].device
             is_away = home != task.device and not self._reaches(device, port.slot_ref)
             if is_away and home == HOST:
-                visitors.append((port, self._tensor_at(port.slot_ref)))
+                on_host.append((port, self._tensor_at(port.slot_ref)))
             elif is_away:
-                staying[port.name] = self._mirror(port.slot_ref, task.device)
+                on_device[port.name] = self._mirror(port.slot_ref, task.device)
             else:
-                staying[port.name] = self._tensor_at(port.slot_ref)
-        if visitors:
-            return functools.partial(_with_visitors, session, device, staying, visitors)
+                on_device[port.name] = self._tensor_at(port.slot_ref)
+        if on_host:
+            return functools.partial(_with_host_tensors, session, device, on_device, on_host)
         return session.bind(
-            staying, {x.name for x in ports if self._slots[x.slot_ref.slot].rows > 1}
+            on_device, {x.name for x in ports if self._slots[x.slot_ref.slot].rows > 1}
         )
 
     def _reaches(self, device: Device, slot_ref: SlotRef) -> bool:
@@ -147,13 +147,13 @@ class Binder:
 
     def _mirror(self, slot_ref: SlotRef, device: int) -> Tensor:
         if (slot_ref, device) not in self._mirrors:
-            self._mirrors[slot_ref, device] = _room_for(
+            self._mirrors[slot_ref, device] = _empty_like(
                 self._tensor_at(slot_ref), self._devices[device]
             )
         return self._mirrors[slot_ref, device]
 
 
-def _room_for(tensor: Tensor, device: Device) -> Tensor:
+def _empty_like(tensor: Tensor, device: Device) -> Tensor:
     with torch.inference_mode(False):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device.memory)
 
@@ -173,17 +173,17 @@ def _between_copies(
     device.engine.synchronize()
 
 
-def _with_visitors(
+def _with_host_tensors(
     session: Loaded,
     device: Device,
-    staying: Mapping[str, Tensor],
-    visitors: Sequence[tuple[_Port, Tensor]],
+    on_device: Mapping[str, Tensor],
+    on_host: Sequence[tuple[_Port, Tensor]],
 ) -> None:
     """Run with copies of the host's tensors, which are on the device for this run alone."""
-    copies = {port.slot_ref: _room_for(host, device) for port, host in visitors}
+    copies = {port.slot_ref: _empty_like(host, device) for port, host in on_host}
     _between_copies(
         device,
-        [(copies[port.slot_ref], host) for port, host in visitors if not port.is_output],
-        session.bind({**staying, **{port.name: copies[port.slot_ref] for port, _ in visitors}}),
-        [(host, copies[port.slot_ref]) for port, host in visitors if port.is_output],
+        [(copies[port.slot_ref], host) for port, host in on_host if not port.is_output],
+        session.bind({**on_device, **{port.name: copies[port.slot_ref] for port, _ in on_host}}),
+        [(host, copies[port.slot_ref]) for port, host in on_host if port.is_output],
     )

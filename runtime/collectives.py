@@ -24,10 +24,10 @@ _shared: WeakIdKeyDictionary = WeakIdKeyDictionary()
 class Peers:
     """The default group of `torch.distributed`, with a time limit on every wait."""
 
-    def __init__(self, terms: Processes, device: Device, remote_fault: int) -> None:
+    def __init__(self, processes: Processes, device: Device, remote_fault: int) -> None:
         """`remote_fault` is the fault number that stands for one in another process."""
-        self._terms, self._device, self._remote_fault = terms, device, remote_fault
-        self._timeout = datetime.timedelta(seconds=terms.timeout)
+        self._processes, self._device, self._remote_fault = processes, device, remote_fault
+        self._timeout = datetime.timedelta(seconds=processes.timeout)
         self._buckets: list[tuple[Tensor, dict[str, Tensor]]] = []
 
     def join(self, state: Sequence[Tensor]) -> int:
@@ -62,13 +62,13 @@ class Peers:
             for work in pending:
                 work.wait()
         for flat, views in self._buckets:
-            if self._terms.averages:
-                flat /= self._terms.size
+            if self._processes.averages:
+                flat /= self._processes.size
             for slot, view in views.items():
                 tensors[slot].copy_(view)
 
     def _start_group(self) -> None:
-        size = self._terms.size
+        size = self._processes.size
         if not dist.is_initialized() and all(name in os.environ for name in _LAUNCH_VARIABLES):
             with self._waiting():
                 settings = self._device.engine.group_settings()
@@ -84,7 +84,7 @@ class Peers:
 
     def _agree(self, purpose: int, fault: int) -> bool:
         """Check that all are about to send the same, and tell whether any has a fault."""
-        mine = self._terms.signature + purpose
+        mine = self._processes.signature + purpose
         header = torch.tensor([mine, -mine, fault], device=self._device.memory)
         with self._waiting():
             self._reduce(header, dist.ReduceOp.MAX).wait()
@@ -116,7 +116,7 @@ class Peers:
             yield
         except RuntimeError as error:
             raise Error(
-                f"Another process died or gave no answer in {self._terms.timeout:g} s: {error}",
+                f"Another process died or gave no answer in {self._processes.timeout:g} s: {error}",
                 fix="The model stands at its last whole update. Every process must make the same "
                 "number of calls; options.Distributed.timeout(seconds) sets the limit.",
             ) from error

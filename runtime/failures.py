@@ -27,7 +27,7 @@ def _lacks_memory(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def translating(doing: str) -> Iterator[None]:
-    """Lets all else through, such as an error of the user's own code."""
+    """Translate failures of ONNX Runtime and of allocators. Other errors pass unchanged."""
     try:
         yield
     except Exception as error:

@@ -37,11 +37,11 @@ from poptorch_like.runtime.state.store import BoundState
 from poptorch_like.runtime.workers import Span, Workers, queues_of
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
-_PREPARING = Task(PREPACK, 0, {})
+_PREPACKING = Task(PREPACK, 0, {})
 
 
 class FastPathSteps(NamedTuple):
-    """The parts of a call, for a caller that is in a hurry."""
+    """The parts of a call, which the fast path runs without going through `Runner.run`."""
 
     feeders: list[Move]
     """Each takes the address of an input."""
@@ -62,10 +62,10 @@ class Runner:
         host_calls: Mapping[str, HostCall],
         prepack_cache: PrepackCache,
     ) -> None:
-        """`host_calls` has a callable for each of the executable's host steps but the exchange."""
-        prepared = programs[PREPACK].outputs if PREPACK in programs else {}
-        shelved = {name: Slot(Role.PREPACKED, kind) for name, kind in prepared.items()}
-        executable = dataclasses.replace(executable, slots={**executable.slots, **shelved})
+        """`host_calls` has a callable for each host step other than the all-reduce."""
+        packed_types = programs[PREPACK].outputs if PREPACK in programs else {}
+        prepacked = {name: Slot(Role.PREPACKED, each) for name, each in packed_types.items()}
+        executable = dataclasses.replace(executable, slots={**executable.slots, **prepacked})
         self._executable, self._programs, self._devices = executable, programs, devices
         tasks = executable.schedule
         used = [devices[i] for i in sorted({task.device for task in tasks})] or devices[:1]
@@ -96,21 +96,21 @@ class Runner:
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
             }
-            carrier = Staging if in_line and self._queued else transfer.Transfer
-            self._transfer = carrier(executable, self._memory, engines)
-        self._memory |= {name: prepack_cache.memory(name, slot) for name, slot in shelved.items()}
+            transfer_type = Staging if in_line and self._queued else transfer.Transfer
+            self._transfer = transfer_type(executable, self._memory, engines)
+        self._memory |= {name: prepack_cache.memory(name, slot) for name, slot in prepacked.items()}
         self._prepack_cache = prepack_cache
         self._prepacker: Prepacker | None = None
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
-        self._numbers: Mapping[str, float] = {}
+        self._hyperparameters: Mapping[str, float] = {}
         self._runs: list[Run] = []
-        self._unrehearsed: list[Run] | None = None
-        """Empty once the update has been rehearsed."""
+        self._dry_runs: list[Run] | None = None
+        """The update's runs until their dry run is done, and then empty."""
         self._unjoined: list[Tensor] = []
         self._state = BoundState({}, {})
-        self._falling_behind: list[Tensor] = []
-        # Without this, the shadows would stay on the device until their tensors are read.
-        weakref.finalize(self, lazy_sync.fetch, self._falling_behind).atexit = False
+        self._stale_hosts: list[Tensor] = []
+        # Without this, the device copies would stay on the device until their tensors are read.
+        weakref.finalize(self, lazy_sync.fetch, self._stale_hosts).atexit = False
 
     def bind(self, hosts: Mapping[str, Tensor]) -> None:
         """Point the programs at the host tensors of the weights, moments and private state."""
@@ -132,7 +132,7 @@ class Runner:
         if PREPACK in self._programs:
             sources = {name: state.device_buffers[name] for name in self._programs[PREPACK].inputs}
             self._prepacker = Prepacker(
-                new_binder().program(_PREPARING), sources, self._prepack_cache
+                new_binder().program(_PREPACKING), sources, self._prepack_cache
             )
         binder = new_binder()
         work = executable.host_steps
@@ -143,11 +143,11 @@ class Runner:
             else binder.program(task)
             for task in tasks
         ]
-        self._falling_behind[:] = state.expect_writes(binder.written)
-        # A rehearsal's fault flag would not reach the copies on other devices.
-        if self._unrehearsed != [] and not binder.uses_mirrors:
+        self._stale_hosts[:] = state.expect_writes(binder.written)
+        # A dry run's fault flag would not reach the copies on other devices.
+        if self._dry_runs != [] and not binder.uses_mirrors:
             bound = zip(tasks, runs, strict=True)
-            self._unrehearsed = update_runs(bound, self._programs)
+            self._dry_runs = update_runs(bound, self._programs)
         self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
         if self._is_plain:
             # An input may lie in the memory of a weight, so it is lent only if none is written.
@@ -170,16 +170,16 @@ class Runner:
         """Write each session's profile, and return the paths."""
         return [loaded.session.end_profiling() for loaded in self._sessions.values()]
 
-    def set_hyperparameters(self, numbers: Mapping[str, float]) -> None:
-        """Set the hyperparameter slots, by name. `numbers` must not change afterwards."""
-        if numbers is self._numbers:
+    def set_hyperparameters(self, values: Mapping[str, float]) -> None:
+        """Set the hyperparameter slots, by name. `values` must not change afterwards."""
+        if values is self._hyperparameters:
             return
         # Forgotten first, so that an interrupt cannot leave a slot other than it is believed.
-        before, self._numbers = self._numbers, {}
-        for name, number in numbers.items():
-            if before.get(name) != number and name in self._memory:
-                self._memory[name].fill_(number)
-        self._numbers = numbers
+        before, self._hyperparameters = self._hyperparameters, {}
+        for name, value in values.items():
+            if before.get(name) != value and name in self._memory:
+                self._memory[name].fill_(value)
+        self._hyperparameters = values
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """One call. Whatever stops it, the state stands at its last whole update."""
@@ -216,8 +216,8 @@ class Runner:
         try:
             if self._prepacker:
                 self._prepacker.refresh()
-            if self._unrehearsed:
-                dry_run(self._unrehearsed, self._memory[FAULT])
+            if self._dry_runs:
+                dry_run(self._dry_runs, self._memory[FAULT])
             if self._queues:
                 self.timeline = Workers(self._executable.schedule, self._runs).run(self._queues)
             else:
@@ -244,8 +244,8 @@ class Runner:
             return None
         self._memory[FAULT].zero_()
         check = self._executable.checks[number - 1]
-        kind = IndexOutOfRangeError if check.is_index else Error
-        return kind(
+        error_type = IndexOutOfRangeError if check.is_index else Error
+        return error_type(
             check.message, check.source, f"{check.fix} The model stands at its last whole update."
         )
 
@@ -260,7 +260,7 @@ def _started(
     devices: Sequence[Device],
     in_line: bool,
 ) -> Sessions:
-    wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPARING))
+    wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPACKING))
     keys = [(name, i) for name, i in wanted if name in programs and programs[name].outputs]
     is_alone = in_line and len([name for name, _ in keys if name != PREPACK]) == 1
 
@@ -274,9 +274,6 @@ def _started(
     return {key: started(*key) for key in keys}
 
 
-# Keeps a lack of memory from stopping an update halfway.
-
-
 def update_runs(bound: Iterable[tuple[Task, Run]], programs: Container[str]) -> list[Run]:
     """One run of each part of the update, in order: `update`, or `stage0/update-check`, say."""
     parts = {
@@ -288,9 +285,10 @@ def update_runs(bound: Iterable[tuple[Task, Run]], programs: Container[str]) -> 
 
 
 def dry_run(runs: list[Run], fault: Tensor) -> None:
-    """Run them with the fault flag set, under which they write the old values. Empties `runs`.
+    """Run the update with the fault flag set, so that it writes the old values. Empties `runs`.
 
     A session allocates as it goes, between its writes, and keeps that memory for its later runs.
+    After a dry run, a lack of memory therefore cannot stop an update halfway.
     """
     fault.fill_(1)
     try:

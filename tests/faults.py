@@ -49,7 +49,7 @@ def out_of_memory():
     trainer, optimizer = large_between_small()
     reference, reference_optimizer = large_between_small()
     trainer.compile(*data)
-    start, places = copy.deepcopy(trainer.state_dict()), set()
+    start, phases = copy.deepcopy(trainer.state_dict()), set()
     for megabytes in range(4, 400, 4):
         if trainer.isAttachedToDevice():
             trainer.detachFromDevice()
@@ -58,9 +58,9 @@ def out_of_memory():
                 trainer(*data)
             break
         except poptorch.RecoverableError as error:
-            places.add(re.search(r"while (\w+)", str(error))[1])
+            phases.add(re.search(r"while (\w+)", str(error))[1])
             assert_close(trainer.state_dict(), start, rtol=0, atol=0)
-    assert places == {"starting", "running"}
+    assert phases == {"starting", "running"}
     trainer(*data)
     for _ in range(2):
         reference(*data)

@@ -40,7 +40,7 @@ def test_forked_and_spawned_workers_do_not_hang():
 PHASES = {
     "tracing": (torch.nn.Tanh, "forward"),
     "lowering": (compilation, "build_executable"),
-    "tuning": (compilation, "optimize_executable"),
+    "optimizing": (compilation, "optimize_executable"),
     "starting": (engine.ort, "InferenceSession"),
 }
 

@@ -20,7 +20,7 @@ from poptorch_like.options.log import warn
 from poptorch_like.runtime.devices.engine import Engine, Loaded, Run, session_options
 
 PROVIDER = "CUDAExecutionProvider"
-_CONVOLUTIONS, _PRODUCTS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
+_CONVOLUTIONS, _MATMULS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
 _PROBE = """<ir_version: 10, opset_import: ["": 21]>
 probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {y = Conv(x, x)}"""
 
@@ -41,7 +41,7 @@ def has_gpu() -> bool:
 
 @functools.cache
 def problem() -> str | None:
-    """Why CUDA cannot be used and what would mend it, or None if it can."""
+    """Why CUDA cannot be used and how to fix that, or None if it can."""
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
             return "this torch is a build without CUDA; install one for CUDA 13"
@@ -61,7 +61,7 @@ def own_ordinals() -> range:
 
 
 def provider_problem() -> str | None:
-    """Runs a convolution, since cuDNN is loaded only on first use."""
+    """Why the CUDA provider fails, or None. The probe is a convolution, which loads cuDNN."""
     if PROVIDER not in ort.get_available_providers():
         return (
             "the installed ONNX Runtime is CPU-only; run `pip uninstall -y onnxruntime "
@@ -87,7 +87,7 @@ def provider_problem() -> str | None:
 class CudaEngine(Engine):
     """Programs and torch share one stream. A second one brings the inputs."""
 
-    kind, is_queued = "cuda", True
+    device_type, is_queued = "cuda", True
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.memory = ordinal, torch.device("cuda", ordinal)
@@ -95,7 +95,7 @@ class CudaEngine(Engine):
         self._stream, self._uploads = torch.cuda.Stream(ordinal), torch.cuda.Stream(ordinal)
         self.stream_handle = self._stream.cuda_stream
         # A capture would swallow the work that another thread queued on the stream meanwhile.
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
         if not replayed:
@@ -112,15 +112,15 @@ class CudaEngine(Engine):
     def load_plain(self, program: OptimizedProgram, reason: str) -> Loaded:
         loaded = Launched(self, program)
         loaded.note = f"not replayed as a CUDA graph: {reason}"
-        if strays := ", ".join(_on_the_cpu(loaded.session)):
+        if cpu_nodes := ", ".join(_on_the_cpu(loaded.session)):
             if os.environ.get("POPTORCH_ALLOW_CPU_FALLBACK") != "1":
                 raise Error(
-                    f"ONNX Runtime has no CUDA kernel for {strays}.",
+                    f"ONNX Runtime has no CUDA kernel for {cpu_nodes}.",
                     fix="Use other operators or dtypes there, or set POPTORCH_ALLOW_CPU_FALLBACK=1 "
                     "to run these on the CPU, which is slow.",
                 )
-            warn(f"Running {strays} on the CPU.")
-            loaded.note = f"not replayed as a CUDA graph: the CPU runs {strays}"
+            warn(f"Running {cpu_nodes} on the CPU.")
+            loaded.note = f"not replayed as a CUDA graph: the CPU runs {cpu_nodes}"
         return loaded
 
     def session(self, program: OptimizedProgram, *, captured: bool) -> ort.InferenceSession:
@@ -144,7 +144,7 @@ class CudaEngine(Engine):
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         outer = torch.cuda.current_stream(self.ordinal)
-        with self._turn, torch.cuda.stream(self._stream):
+        with self._lock, torch.cuda.stream(self._stream):
             self._stream.wait_stream(outer)
             self._uploads.wait_stream(outer)
             try:
@@ -183,23 +183,25 @@ def _on_the_cpu(session: ort.InferenceSession) -> list[str]:
 
 
 def _allows_tf32(program: OptimizedProgram) -> bool:
-    """torch has a switch for products and one for convolutions; a session has one for both."""
+    """torch has a switch for matmuls and one for convolutions; a session has one for both."""
     matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    switches = ((_PRODUCTS, matmul), (_CONVOLUTIONS, conv))
+    switches = ((_MATMULS, matmul), (_CONVOLUTIONS, conv))
     return all(x.fp32_precision == "tf32" for ops, x in switches if ops & program.op_counts.keys())
 
 
 def _read_on_the_host(session: ort.InferenceSession) -> list[str]:
     """ONNX Runtime copies these inputs to the host when they are bound, and not on each run."""
-    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
-    return [port.name for port, place in places if place.name.lower() != "cuda"]
+    infos = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+    return [port.name for port, info in infos if info.name.lower() != "cuda"]
 
 
 class Launched(Loaded):
     """A program whose runs launch each kernel, and wait for the stream."""
 
     def __init__(self, engine: CudaEngine, program: OptimizedProgram) -> None:
-        super().__init__(engine.session(program, captured=False), (engine.kind, engine.ordinal))
+        super().__init__(
+            engine.session(program, captured=False), (engine.device_type, engine.ordinal)
+        )
         self._engine = engine
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
@@ -220,7 +222,9 @@ class Replayed(Loaded):
     note = "replayed as a CUDA graph"
 
     def __init__(self, engine: CudaEngine, program: OptimizedProgram) -> None:
-        super().__init__(engine.session(program, captured=True), (engine.kind, engine.ordinal))
+        super().__init__(
+            engine.session(program, captured=True), (engine.device_type, engine.ordinal)
+        )
         if ports := _read_on_the_host(self.session):
             raise Error(f"a kernel reads {', '.join(ports)} on the host")
         self._engine, self._program = engine, program
@@ -231,7 +235,7 @@ class Replayed(Loaded):
         self._plain: Loaded | None = None
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
-        fixed, inward, outward = dict(tensors), [], []
+        fixed, copies_in, copies_out = dict(tensors), [], []
         for port in (port for port in tensors if port in streamed):
             slot, row = port.removeprefix(NEXT), tensors[port].view(-1)
             if slot not in self._buffers:
@@ -239,9 +243,9 @@ class Replayed(Loaded):
                     self._buffers[slot] = torch.empty_like(row)
             buffer = fixed[port] = self._buffers[slot]
             if port in self._program.inputs:
-                inward.append((buffer, row))
+                copies_in.append((buffer, row))
             else:
-                outward.append((row, buffer))
+                copies_out.append((row, buffer))
         addresses = tuple(fixed[port].data_ptr() for port in sorted(fixed))
         graph = self._graphs.setdefault(addresses, str(len(self._graphs) + 1))
         binding, options = self._binding(fixed), ort.RunOptions()
@@ -249,7 +253,7 @@ class Replayed(Loaded):
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
         def run() -> None:
-            for target, source in inward:
+            for target, source in copies_in:
                 target.copy_(source)
             if self._plain is None and not hasattr(self._captured, graph):
                 self._capture(binding, options)
@@ -258,7 +262,7 @@ class Replayed(Loaded):
                 self.session.run_with_iobinding(binding, options)
             else:
                 self._plain.bind(fixed)()
-            for target, source in outward:
+            for target, source in copies_out:
                 target.copy_(source)
 
         return run

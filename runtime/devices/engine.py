@@ -1,4 +1,4 @@
-"""What a kind of device provides, and the CPU's way of providing it. `cuda` has the other."""
+"""The interface through which the runtime uses a device, and its implementation for the CPU."""
 
 import contextlib
 import ctypes
@@ -36,12 +36,12 @@ if hasattr(os, "register_at_fork"):
 
 def session_options(program: OptimizedProgram, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    # Tuning has optimized the graph, and writing in place relies on its order of nodes.
+    # The compiler has optimized the graph, and writing in place relies on its order of nodes.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     # The memory pattern doubles the peak and saves no time.
     options.enable_mem_pattern = False
-    # An arena keeps its memory for the next run, and weights are seldom prepared again.
+    # An arena keeps its memory for the next run, and weights are seldom prepacked again.
     options.enable_cpu_mem_arena = not any(port.startswith(PREPACKED) for port in program.outputs)
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
@@ -58,13 +58,13 @@ def session_options(program: OptimizedProgram, threads: int) -> ort.SessionOptio
 
 
 class Loaded:
-    """A program in a session."""
+    """A program that is loaded into an ONNX Runtime session."""
 
     note = ""
     """What a summary should say about how it runs."""
 
-    def __init__(self, session: ort.InferenceSession, place: tuple[str, int] = ("cpu", 0)) -> None:
-        self.session, self._place = session, place
+    def __init__(self, session: ort.InferenceSession, device: tuple[str, int] = ("cpu", 0)) -> None:
+        self.session, self._device = session, device
         _sessions.add(session)
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
@@ -72,9 +72,9 @@ class Loaded:
         return functools.partial(self.session.run_with_iobinding, self._binding(tensors))
 
     def redirect(self, run: Run, port: str, is_output: bool) -> Move:
-        """For a run that `bind` made."""
+        """A function that points one port of `run`, which `bind` made, at another address."""
         assert isinstance(run, functools.partial)
-        _, _, kind, shape = next(each for each in self._ports if each[:2] == (is_output, port))
+        _, _, dtype, shape = next(each for each in self._ports if each[:2] == (is_output, port))
         bind = run.args[0].bind_output if is_output else run.args[0].bind_input
         bound = None
 
@@ -82,16 +82,16 @@ class Loaded:
             nonlocal bound
             if address != bound:
                 bound = None  # In case of an interrupt.
-                bind(port, *self._place, kind, shape, address)
+                bind(port, *self._device, dtype, shape, address)
                 bound = address
 
         return move
 
     def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
         binding = self.session.io_binding()
-        for is_output, port, kind, shape in self._ports:
+        for is_output, port, dtype, shape in self._ports:
             bind = binding.bind_output if is_output else binding.bind_input
-            bind(port, *self._place, kind, shape, tensors[port].data_ptr())
+            bind(port, *self._device, dtype, shape, tensors[port].data_ptr())
         assert all(tensor.is_contiguous() for tensor in tensors.values())
         binding.tensors = tensors  # It holds addresses alone.
         return binding
@@ -100,10 +100,10 @@ class Loaded:
     def _ports(self) -> list[tuple[bool, str, int, list[int]]]:
         sides = {False: self.session.get_inputs(), True: self.session.get_outputs()}
         return [
-            (is_output, port.name, TensorProto.DataType.Value(kind.upper()), port.shape)
+            (is_output, port.name, TensorProto.DataType.Value(dtype.upper()), port.shape)
             for is_output, ports in sides.items()
             for port in ports
-            for kind in [port.type.removeprefix("tensor(").removesuffix(")")]
+            for dtype in [port.type.removeprefix("tensor(").removesuffix(")")]
         ]
 
 
@@ -119,7 +119,7 @@ class Engine:
     """A device's sessions, memory and order of work. On the CPU all work is done on return."""
 
     memory = torch.device("cpu")
-    kind = "cpu"
+    device_type = "cpu"
     """ONNX Runtime's name for the memory."""
     is_queued = False
     """Whether work is only queued on return, and inputs and results travel by `pinned` memory."""
@@ -154,7 +154,7 @@ class Engine:
 
 @contextlib.contextmanager
 def all_working(engines: Sequence[Engine]) -> Iterator[None]:
-    """Every caller takes the devices in the same order, so none waits for another forever."""
+    """Enter `working` on each engine. Every caller takes them in one order, to avoid deadlock."""
     with contextlib.ExitStack() as stack:
         for engine in sorted(engines, key=lambda engine: str(engine.memory)):
             stack.enter_context(engine.working())

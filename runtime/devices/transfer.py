@@ -1,7 +1,8 @@
 """Moves a call's inputs into their slots, and its results out of theirs.
 
 On the CPU it copies bytes itself. torch's copy is slow to start, and a large one leaves its threads
-spinning for milliseconds on the cores that the programs need.
+spinning for milliseconds on the cores that the programs need. On a device that
+queues its work, inputs and results travel by pinned memory.
 """
 
 import ctypes
@@ -22,6 +23,8 @@ Bytes = Any
 """A ctypes array of bytes. Assigning to its `raw` copies."""
 _WORTH_MOVING = 1 << 16
 """From this many bytes, pointing a program at the caller's tensor is quicker than a copy."""
+_LEAST_BYTES = 1 << 20
+"""Smaller micro-batches travel to a device several at a time."""
 
 
 def joined(rows: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ class _ZeroCopyOutput:
 
 
 class Transfer:
-    """Copies that are done on return. `staging` has the way for a device that queues its work."""
+    """Copies that are done on return. `Staging` serves a device that queues its work."""
 
     def __init__(
         self, executable: Executable, memory: Mapping[str, Tensor], engines: Sequence[Engine]
@@ -156,22 +159,15 @@ class Transfer:
         for result in executable.results:
             rows, move = memory[result.slot], None if result.summed else mover(result.slot)
             if move:
-                gift = _ZeroCopyOutput(rows[0], move)
-                self.room_makers.append(gift.make_room)
-            self.collectors.append(gift.take if move else collector(rows, result))
+                output = _ZeroCopyOutput(rows[0], move)
+                self.room_makers.append(output.make_room)
+            self.collectors.append(output.take if move else collector(rows, result))
 
     def finish(self) -> None:
         """Return once the call's work is done."""
 
     def results(self) -> list[Tensor]:
         return [*map(operator.call, self.collectors)]
-
-
-# A call's inputs and results on a device that queues its work: they travel by pinned memory.
-
-
-_LEAST_BYTES = 1 << 20
-"""Smaller micro-batches travel several at a time."""
 
 
 class _Inbound:

@@ -58,8 +58,8 @@ def without_a_kernel(model):
     """The nodes of a serialized model that the CUDA provider's registry has no kernel for."""
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model), strict_mode=True).graph
     values = (*graph.input, *graph.output, *graph.value_info)
-    kinds = {value.name: value.type.tensor_type.elem_type for value in values}
-    kinds |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    dtypes = {value.name: value.type.tensor_type.elem_type for value in values}
+    dtypes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     missing = []
     for node in graph.node:
         if node.domain:
@@ -68,14 +68,16 @@ def without_a_kernel(model):
             schema = onnx.defs.get_schema(node.op_type, OPSET)
             pairs = *zip(schema.inputs, node.input), *zip(schema.outputs, node.output)  # noqa: B905
             used = [(formal.type_str, name) for formal, name in pairs]
-        used = [(t, f"tensor({onnx.TensorProto.DataType.Name(kinds[x]).lower()})") for t, x in used]
+        used = [
+            (t, f"tensor({onnx.TensorProto.DataType.Name(dtypes[x]).lower()})") for t, x in used
+        ]
         candidates = _kernels()[node.domain, node.op_type]
-        if not any(all(kind in k.get(t, [kind]) for t, kind in used) for k in candidates):
+        if not any(all(dtype in k.get(t, [dtype]) for t, dtype in used) for k in candidates):
             missing.append(f"{node.op_type}{used}")
     return missing
 
 
-def assert_fit_for_cuda(program):
+def assert_runs_on_cuda(program):
     """Each node has a kernel, none is placed on the CPU, and a capture never touches the host."""
     assert not (missing := without_a_kernel(program.model)), f"No CUDA kernel: {missing}"
     if not CAN_MOCK:
@@ -96,9 +98,9 @@ def for_the_cpu(graph):
 
     def rewrite(g, node, inputs):
         if node.op.endswith("FusedMatMul") and node.output.dtype != torch.float32:
-            turns = (node.attrs["transA"], node.attrs["transB"])
-            pairs = zip(inputs, turns, strict=True)
-            return g.matmul(*(g.move_axis(x, x.rank - 1, x.rank - 1 - turn) for x, turn in pairs))
+            transposed = (node.attrs["transA"], node.attrs["transB"])
+            pairs = zip(inputs, transposed, strict=True)
+            return g.matmul(*(g.move_axis(x, x.rank - 1, x.rank - 1 - flag) for x, flag in pairs))
 
     return lowering.own_outputs(legalize.legalize(Builder().rebuild(graph, rewrite), "cpu"))
 
@@ -119,4 +121,4 @@ def lowered_for_cuda(monkeypatch):
     yield programs
     for program in programs:
         if program.outputs:
-            assert_fit_for_cuda(program)
+            assert_runs_on_cuda(program)

@@ -1,4 +1,4 @@
-"""A plugin that gives any test graphs lowered for CUDA, and shadows: `-p tests.cuda.everywhere`."""
+"""Gives any test graphs lowered for CUDA, and device copies: `-p tests.cuda.everywhere`."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The CUDA engine's logic: on the real provider over the mock, and on a stand-in that computes."""
+"""The CUDA engine's logic: on the real provider over the mock, and on a fake that computes."""
 
 import copy
 import threading
@@ -53,7 +53,7 @@ class Capturing:
 
 
 class ComputingEngine(checks.HostEngine):
-    kind, fails = "cpu", False
+    device_type, fails = "cpu", False
 
     def session(self, program, *, captured):
         return Capturing(Engine().load(program, 1, replayed=False).session, self.fails)
@@ -100,7 +100,7 @@ def test_each_program_is_captured_once_and_a_call_waits_once(mocked, stubs, monk
     assert replays_before_each_send[::2] == [0, 1, 2, 4, 5, 6]
 
 
-def test_the_provider_has_the_habits_that_the_stand_in_copies(mocked, stubs):
+def test_the_provider_has_the_habits_that_the_fake_copies(mocked, stubs):
     def executions():
         """The program is one kernel, and its capture counts as a launch."""
         stubs.reset()
@@ -144,8 +144,8 @@ def test_tf32_is_used_only_where_torch_allows(mocked, request, layers, matmul, c
     before = torch.get_float32_matmul_precision()
     request.addfinalizer(partial(torch.set_float32_matmul_precision, before))
     torch.backends.cuda.matmul.allow_tf32 = bool(matmul)
-    kinds = {"c": nn.Conv1d(4, 4, 3, padding=1), "l": nn.Linear(4, 4)}
-    scorer = poptorch.inferenceModel(nn.Sequential(*map(kinds.get, layers)))
+    modules = {"c": nn.Conv1d(4, 4, 3, padding=1), "l": nn.Linear(4, 4)}
+    scorer = poptorch.inferenceModel(nn.Sequential(*map(modules.get, layers)))
     scorer.compile(torch.ones(2, 4, 4))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(conv)):
         session = mocked.session(scorer._latest.programs["forward"], captured=True)
@@ -218,18 +218,18 @@ def test_input_groups_sums_and_written_inputs_give_the_cpus_results(computing):
 def test_another_thread_and_moved_weights_capture_afresh(computing):
     def step():
         data = batch()
-        assert_close(trainer(*data), eager_step(twin, optimizer, *data))
+        assert_close(trainer(*data), eager_step(reference, optimizer, *data))
 
     model = linear()
-    twin = copy.deepcopy(model)
-    optimizer = sgd(twin.parameters())
+    reference = copy.deepcopy(model)
+    optimizer = sgd(reference.parameters())
     trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
     step()
     with ThreadPoolExecutor(1) as other:
         other.submit(step).result()
     model.double().float()
     step()
-    assert_close(model.state_dict(), twin.state_dict())
+    assert_close(model.state_dict(), reference.state_dict())
 
 
 def test_a_fault_is_raised_once_and_the_model_stands(computing):

@@ -107,10 +107,10 @@ def curves(x):
 
 EXTREMES = torch.tensor([0, 1e-30, -1e-4, 0.3, -0.99, 1, 2.5, -40, 1e20, math.inf, math.nan])
 LARGE = torch.tensor([[2**60 + 1, -3], [5, 2**55 + 7]])
-WAYS_ROUND = {
+WORKAROUNDS = {
     **{f"curves-{t}": (curves, EXTREMES.to(t)) for t in (*HALVES, torch.float32, torch.float64)},
     "integer-pad": (lambda x: functional.pad(x, (1, 2, 0, 1), value=7), LARGE),
-    "integer-product": (lambda x: x @ (x % 3), LARGE),
+    "integer-matmul": (lambda x: x @ (x % 3), LARGE),
     "integer-remainder": (lambda x: (x % x.flip(0), x.fmod(x.t())), LARGE),
     "constant-shift": (lambda x: (x << 3, x >> 2), LARGE),
     "boolean-where": (lambda x: torch.where(x, x.t(), ~x), LARGE > 0),
@@ -124,9 +124,9 @@ WAYS_ROUND = {
 }
 
 
-@pytest.mark.parametrize("name", WAYS_ROUND)
-def test_a_way_round_a_missing_kernel_follows_eager(cuda_programs, name):
-    function, x = WAYS_ROUND[name]
+@pytest.mark.parametrize("name", WORKAROUNDS)
+def test_a_workaround_for_a_missing_kernel_follows_eager(cuda_programs, name):
+    function, x = WORKAROUNDS[name]
     outcome = compare(function, (x,))
     assert outcome.status == Status.PASS, outcome.detail
 
@@ -206,7 +206,7 @@ def planted():
 
 def test_a_planted_node_fails_the_registry_check(stubs):
     with pytest.raises(AssertionError, match=r"No CUDA kernel: .*Det"):
-        checks.assert_fit_for_cuda(planted())
+        checks.assert_runs_on_cuda(planted())
 
 
 def test_a_planted_node_is_refused_by_name_unless_allowed(stubs, monkeypatch):

@@ -45,7 +45,7 @@ class Noise(nn.Linear):
 
 def interrupted(peers, tensors, all_reduce=Peers.all_reduce):
     os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(0.1)  # The caller takes note while the exchange is under way.
+    time.sleep(0.1)  # The caller takes note while the all-reduce is under way.
     all_reduce(peers, tensors)
 
 
@@ -76,7 +76,7 @@ def work(rank, folder, ending):
     fails("bad data", trainer, x, labels + 3 * rank)
     if rank:
         trainer.destroy()  # One process alone compiles again, and is interrupted.
-        with mock.patch.object(Peers, "exchange", interrupted), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(Peers, "all_reduce", interrupted), pytest.raises(KeyboardInterrupt):
             trainer(*share(1))
     else:
         trainer(*share(1))

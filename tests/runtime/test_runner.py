@@ -16,18 +16,20 @@ FAILURES = [
 ]
 
 
-@pytest.mark.parametrize("shadows", "01")
+@pytest.mark.parametrize("device_copies", "01")
 @pytest.mark.parametrize(("failure", "raised"), FAILURES, ids=["interrupt", "memory", "context"])
-def test_a_call_that_is_stopped_leaves_the_last_whole_update(monkeypatch, shadows, failure, raised):
+def test_a_stopped_call_leaves_the_last_whole_update(
+    monkeypatch, device_copies, failure, raised
+):
     def run(session, *args):
         runs.append(session)
-        if len(runs) == 5:  # After the rehearsal, the second iteration's update.
+        if len(runs) == 5:  # After the dry run, the second iteration's update.
             raise failure
         real(session, *args)
 
     runs, real = [], onnxruntime.InferenceSession.run_with_iobinding
     monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", run)
-    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", shadows)
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", device_copies)
     model, (x, target) = normed(), batch(8)
     reference = copy.deepcopy(model)
     optimizer = sgd(reference.parameters())
@@ -38,8 +40,8 @@ def test_a_call_that_is_stopped_leaves_the_last_whole_update(monkeypatch, shadow
     eager_step(reference, optimizer, x[:4], target[:4])
     assert_close(model.state_dict(), reference.state_dict())
     trainer(x, target)
-    for piece in zip(x.chunk(2), target.chunk(2), strict=True):
-        eager_step(reference, optimizer, *piece)
+    for micro_batch in zip(x.chunk(2), target.chunk(2), strict=True):
+        eager_step(reference, optimizer, *micro_batch)
     assert_close(model.state_dict(), reference.state_dict())
 
 
