@@ -1,4 +1,4 @@
-"""The body of a loop nest, as straight-line instructions. It knows nothing of C."""
+"""The body of a loop nest, as straight-line instructions. It belongs to no back end."""
 
 import math
 from collections.abc import Container, Mapping
@@ -31,20 +31,20 @@ class Instruction(NamedTuple):
 
 
 class Body:
-    """An instruction is named by its number. Each value is computed once for each position."""
+    """A list of instructions, named by number. A value is computed once for each position."""
 
-    def __init__(self, stored: Container[Value]) -> None:
+    def __init__(self, materialized: Container[Value]) -> None:
         self.instructions: list[Instruction] = []
-        self._stored = stored
+        self._materialized = materialized
         self._known: dict[tuple[Value, Index], int] = {}
 
     def at(self, value: Value, index: Index) -> int:
-        """`value` at `index`: loaded if it is stored, else computed here."""
+        """`value` at `index`: loaded if it is materialized, else computed here."""
         key = (value, index if value.numel > 1 else ZERO)
         if key not in self._known:
             if value.number is not None:
                 found = self._add(Instruction("Number", value.dtype, (), {"number": value.number}))
-            elif value in self._stored:
+            elif value in self._materialized:
                 found = self._add(Instruction("Load", value.dtype, buffer=value, position=key[1]))
             else:
                 found = self.compute(*key)
@@ -71,8 +71,8 @@ class Body:
         self._known[value, index if value.numel > 1 else ZERO] = instruction
 
     def memory_at(self, value: Value, index: Index) -> tuple[Value, Index]:
-        """The stored value behind a chain of views, and the position in it."""
-        while value not in self._stored:
+        """The materialized value behind a chain of views, and the position in it."""
+        while value not in self._materialized:
             assert value.node is not None
             index, value = source_position(value.node, index), value.node.inputs[0]
         return value, index

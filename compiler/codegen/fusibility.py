@@ -1,4 +1,4 @@
-"""Which nodes generated kernels take, and which of their values get memory of their own."""
+"""Decides which nodes generated kernels can compute, and which values are materialized."""
 
 from collections.abc import Hashable
 
@@ -13,7 +13,7 @@ from poptorch_like.ops.registry import HALF_TYPES
 
 GATHERS = frozenset({"Gather", "GatherElements"})
 INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range"}
-"""Their value at any one position is an expression."""
+"""Ops whose result at any one position is an expression of their operands."""
 _ACCUMULATING = {*REDUCTIONS, "Fold", "IndexAdd", "ScatterElements"}
 _ASSEMBLED = {"Concat", "Pad", "Identity", "PanelMatMul"}
 SCALAR_ONLY = frozenset(
@@ -43,7 +43,7 @@ def fusible(node: Node) -> bool:
 
 
 def source_of(value: Value) -> Value:
-    """What a chain of views looks at."""
+    """The value whose memory a chain of views reads."""
     while value.node is not None and value.node.op in VIEWS:
         value = value.node.inputs[0]
     return value
@@ -56,36 +56,38 @@ def materialized_values(graph: Graph) -> set[Value]:
     maps each distinct way that it is reached to the number of elements asked for that way.
     """
     generated = _generated(graph)
-    stored = {*graph.inputs.values(), *graph.outputs.values()}
+    materialized = {*graph.inputs.values(), *graph.outputs.values()}
     demands: dict[Value, dict[Hashable, int]] = {value: {} for value in graph.values()}
     depth: dict[Value, int] = dict.fromkeys(demands, 0)
     redone: dict[Value, int] = dict.fromkeys(demands, 0)
     for node in reversed(graph.nodes):
         out = node.output
         if not fusible(node):
-            stored.update(value for value in node.outputs if value.number is None)
-            stored.update(x for x in map(memory_of, node.inputs) if x.number is None)
+            materialized.update(value for value in node.outputs if value.number is None)
+            materialized.update(x for x in map(memory_of, node.inputs) if x.number is None)
             continue
         if node.op == "PanelMatMul":
-            stored.update(map(source_of, node.inputs))
+            materialized.update(map(source_of, node.inputs))
         if node.op == "Identity" and "port" in node.attrs:
             # A write in place is a bare copy, so that it reads no state that others overwrite.
-            stored.update(x for x in map(memory_of, node.inputs) if source_of(x).number is None)
+            materialized.update(
+                x for x in map(memory_of, node.inputs) if source_of(x).number is None
+            )
         if (
             transposed_order(out)
             and (inner := memory_of(node.inputs[0]).node)
             and inner.op in POINTWISE
         ):
             # Under such a view every operand would be read against the order of its memory.
-            stored.update([] if _is_cheap(inner, generated) else inner.outputs)
+            materialized.update([] if _is_cheap(inner, generated) else inner.outputs)
         repeats = sum(demands[out].values()) / out.numel
         if node.op not in INLINABLE or depth[out] > _MAX_DEPTH:
-            stored.add(out)
+            materialized.add(out)
         elif repeats > 1 and not _is_free(node):
             cheap = out in generated or (_is_cheap(node, generated) and redone[out] < _MAX_REDONE)
             if not cheap or repeats > _MAX_REPEATS:
-                stored.add(out)
-        if out in stored:
+                materialized.add(out)
+        if out in materialized:
             count = max(out.numel, node.inputs[0].numel) if node.op in _ACCUMULATING else out.numel
             demands[out], depth[out], redone[out], repeats = {out: count}, 0, 0, 1
         for position, x in enumerate(node.inputs):
@@ -96,7 +98,7 @@ def materialized_values(graph: Graph) -> set[Value]:
             depth[x] = max(depth[x], depth[out] + 1)
             redone[x] = max(redone[x], redone[out] + (repeats > 1 and node.op not in VIEWS))
         del demands[out]
-    return stored
+    return materialized
 
 
 def _is_free(node: Node) -> bool:

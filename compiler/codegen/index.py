@@ -1,7 +1,7 @@
-"""Positions in a tensor as sums of loop variables.
+"""Index expressions: positions in a tensor, written as sums of loop variables.
 
 A loop nest starts as one flat loop over its elements. Where a view needs a quotient or a remainder
-of that position, the loop is cut in two instead, so that nearly every address is affine.
+of that position, the loop is split in two instead, so that nearly every address is affine.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from poptorch_like.ops.ir.graph import contiguous_strides
 
 
 class Loop(NamedTuple):
-    """A loop variable. One step of it passes `weight` elements of the nest."""
+    """A loop variable. One iteration of it passes `stride` elements of the nest."""
 
-    weight: int
+    stride: int
     size: int
 
 
 class Digit(NamedTuple):
-    """`of // divisor % size`, where no cut could avoid it."""
+    """`of // divisor % size`, where no split could avoid it."""
 
     of: Index
     divisor: int
@@ -42,11 +42,11 @@ class Loaded(NamedTuple):
 Atom = Loop | Digit | Loaded
 
 
-class Cut(Exception):
-    """The nest needs a loop of this weight; cut it there and start again."""
+class Split(Exception):
+    """The nest needs a loop of this stride; split it there and start again."""
 
-    def __init__(self, weight: int) -> None:
-        self.weight = weight
+    def __init__(self, stride: int) -> None:
+        self.stride = stride
 
 
 class Index(NamedTuple):
@@ -89,13 +89,13 @@ class Index(NamedTuple):
             inner = size // abs(step)
             fits = size % step == 0 and inner < atom.size and atom.size % inner == 0
             if isinstance(atom, Loop) and fits:
-                raise Cut(atom.weight * inner)
+                raise Split(atom.stride * inner)
         rest = Index(self.offset - carry * size, rest.terms)
         quotient = Digit(rest, size, high // size - carry + 1)
         return Index(carry, whole | {(quotient, 1)}), Index.of(Digit(rest, 1, size))
 
-    def shares(self, loops: Sequence[Loop], total: int) -> int:
-        """Into how many equal parts both the nest and a buffer of `total` elements can be cut,
+    def partitions(self, loops: Sequence[Loop], total: int) -> int:
+        """Into how many equal parts the nest and a buffer of `total` elements both divide,
         so that each part of the nest stays within its own part of the buffer."""
         steps, parts = dict(self.terms), 1
         for loop in loops:
@@ -110,19 +110,19 @@ class Index(NamedTuple):
 ZERO = Index(0, frozenset())
 
 
-def loops_of(cuts: Iterable[int]) -> list[Loop]:
-    """The loops between these weights, outermost first. They include 1 and the nest's size."""
-    pairs = itertools.pairwise(sorted(cuts, reverse=True))
+def loops_of(splits: Iterable[int]) -> list[Loop]:
+    """The loops between these strides, outermost first. They include 1 and the nest's size."""
+    pairs = itertools.pairwise(sorted(splits, reverse=True))
     return [Loop(inner, outer // inner) for outer, inner in pairs]
 
 
 def flat_position(loops: Sequence[Loop]) -> Index:
-    return Index(0, frozenset((loop, loop.weight) for loop in loops))
+    return Index(0, frozenset((loop, loop.stride) for loop in loops))
 
 
-def nested(cuts: Iterable[int]) -> bool:
-    """Whether one nest can have all these cuts."""
-    return all(outer % inner == 0 for inner, outer in itertools.pairwise(sorted(cuts)))
+def nested(splits: Iterable[int]) -> bool:
+    """Whether one nest can have all these splits."""
+    return all(outer % inner == 0 for inner, outer in itertools.pairwise(sorted(splits)))
 
 
 class View(NamedTuple):

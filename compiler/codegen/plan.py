@@ -1,10 +1,15 @@
-"""Turns a graph into steps, and gives each kernel its tasks, stages and scratch memory."""
+"""Plans a graph's kernels: their order, tasks, loop nests and scratch memory."""
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from poptorch_like.compiler.codegen.fusibility import fusible, materialized_values
-from poptorch_like.compiler.codegen.grouping import Step, Unit, group, stages_of
+from poptorch_like.compiler.codegen.grouping import (
+    FusionGroup,
+    FusionNode,
+    fuse_nodes,
+    loop_nests_of,
+)
 from poptorch_like.compiler.codegen.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, Value
@@ -16,14 +21,14 @@ _LINE = 64
 class Kernel:
     inputs: list[Value]
     outputs: list[Value]
-    stages: list[list[Statement]]
+    nests: list[list[Statement]]
     tasks: int
     workers: int
     scratch: dict[Value, int]
-    """The byte offset of one task's share of each value that only later stages read."""
+    """The byte offset of one task's partition of each value that only later nests read."""
     scratch_bytes: int
     """For each of the `owners`."""
-    stored: Container[Value]
+    materialized: Container[Value]
     origin: Origin
     op: str
     """The op that does most of its work. Profiles show it, and `origin` is that op's."""
@@ -33,34 +38,36 @@ class Kernel:
 
     @property
     def owners(self) -> int:
-        """The workers that run tasks, and so need scratch. The others help with products."""
+        """The workers that run tasks, and so need scratch. The others help with matmuls."""
         return min(self.workers, self.tasks)
 
 
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     """Kernels, and the nodes that are left to ONNX Runtime, in running order."""
-    stored = materialized_values(graph)
-    units = [
-        _unit(node, stored)
+    materialized = materialized_values(graph)
+    members = [
+        _fusion_node(node, materialized)
         for node in graph.nodes
-        if node.op != "Constant" and node.output in stored
+        if node.op != "Constant" and node.output in materialized
     ]
-    by_value = {unit.node.output: unit for unit in units}
+    by_value = {member.node.output: member for member in members}
     writers = {
         by_value[graph.outputs[port]]: old for port, old in in_place.overwritten(graph).items()
     }
-    for unit, old in writers.items():
-        unit.overwrites = old
-    units = in_place.place_writers(units, lambda u: u.reads, lambda u: u.node.outputs, writers)
+    for member, old in writers.items():
+        member.overwrites = old
+    members = in_place.place_writers(members, lambda u: u.reads, lambda u: u.node.outputs, writers)
     # For one thread every join would seem free, and one task would hold whole tensors.
-    steps = group(units, max(threads, 2))
+    groups = fuse_nodes(members, max(threads, 2))
     shared = set(graph.outputs.values())
-    for step in steps:
-        own = {value for unit in step.units for value in unit.node.outputs}
-        shared.update(value for unit in step.units for value in unit.reads if value not in own)
-    kernels = [_kernel(step, shared, stored, threads) for step in steps if step.is_kernel]
+    for group in groups:
+        own = {value for member in group.members for value in member.node.outputs}
+        shared.update(
+            value for member in group.members for value in member.reads if value not in own
+        )
+    kernels = [_kernel(group, shared, materialized, threads) for group in groups if group.is_kernel]
     ready = iter(_with_one_scratch(kernels))
-    return [next(ready) if step.is_kernel else step.units[0].node for step in steps]
+    return [next(ready) if group.is_kernel else group.members[0].node for group in groups]
 
 
 def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
@@ -71,48 +78,50 @@ def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
     return [replace(first, allocates=size) for first in kernels[:1]] + kernels[1:]
 
 
-def _unit(node: Node, stored: set[Value]) -> Unit:
+def _fusion_node(node: Node, materialized: set[Value]) -> FusionNode:
     if not fusible(node):
-        return Unit(node, [], [in_place.memory_of(value) for value in node.inputs])
+        return FusionNode(node, [], [in_place.memory_of(value) for value in node.inputs])
     statements = list(statements_for(node))
     for statement in statements:
-        statement.analyse(stored)
-    return Unit(node, statements, [access.buffer for s in statements for access in s.loads])
+        statement.analyse(materialized)
+    return FusionNode(node, statements, [access.buffer for s in statements for access in s.loads])
 
 
-def _kernel(step: Step, shared: set[Value], stored: set[Value], threads: int) -> Kernel:
-    made = dict.fromkeys(unit.node.output for unit in step.units)
+def _kernel(
+    group: FusionGroup, shared: set[Value], materialized: set[Value], threads: int
+) -> Kernel:
+    made = dict.fromkeys(member.node.output for member in group.members)
     inputs = dict.fromkeys(
-        value for unit in step.units for value in unit.reads if value not in made
+        value for member in group.members for value in member.reads if value not in made
     )
-    stages, tasks = stages_of(step), step.load.best(threads)[1]
-    scratch, size = _scratch(stages, shared, tasks)
-    heaviest = max(step.units, key=lambda unit: sum(s.cycles for s in unit.statements))
+    nests, tasks = loop_nests_of(group), group.cost.best(threads)[1]
+    scratch, size = _scratch(nests, shared, tasks)
+    heaviest = max(group.members, key=lambda member: sum(s.cycles for s in member.statements))
     return Kernel(
         inputs=list(inputs),
         outputs=[value for value in made if value in shared],
-        stages=stages,
+        nests=nests,
         tasks=tasks,
-        workers=step.load.workers(tasks, threads),
+        workers=group.cost.workers(tasks, threads),
         scratch=scratch,
         scratch_bytes=size,
-        stored=stored,
+        materialized=materialized,
         origin=heaviest.node.origin,
         op=heaviest.node.op.replace("PanelMatMul", "MatMul"),
     )
 
 
 def _scratch(
-    stages: list[list[Statement]], shared: set[Value], tasks: int
+    nests: list[list[Statement]], shared: set[Value], tasks: int
 ) -> tuple[dict[Value, int], int]:
-    """First fit. A value that only its own stage reads needs no memory at all."""
-    last = {a.buffer: i for i, stage in enumerate(stages) for s in stage for a in s.loads}
+    """First fit. A value that only its own nest reads needs no memory at all."""
+    last = {a.buffer: i for i, nest in enumerate(nests) for s in nest for a in s.loads}
     offsets: dict[Value, int] = {}
     live: list[tuple[int, int, Value]] = []
     total = 0
-    for i, stage in enumerate(stages):
+    for i, nest in enumerate(nests):
         live = [block for block in live if last[block[2]] >= i]
-        for value in (statement.target for statement in stage):
+        for value in (statement.target for statement in nest):
             if value in shared or value in offsets or last.get(value, i) == i:
                 continue
             # The extra line keeps equal blocks from falling on the same cache sets.

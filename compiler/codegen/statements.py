@@ -1,4 +1,4 @@
-"""How each stored value is written: one or more statements, each a loop nest with one store."""
+"""Turns a node into statements, each of which is a loop nest with one store."""
 
 import math
 from collections.abc import Callable, Container, Iterator
@@ -9,9 +9,9 @@ from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.fusibility import COSTLY, INLINABLE, SCALAR_ONLY
 from poptorch_like.compiler.codegen.index import (
     ZERO,
-    Cut,
     Index,
     Loop,
+    Split,
     View,
     broadcasting,
     flat_position,
@@ -23,45 +23,45 @@ from poptorch_like.ops.ir.graph import REDUCTIONS, contiguous_strides
 T = TypeVar("T")
 _COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
-"""From about these sizes, `c/multiply.c` offers parts of a product to idle workers."""
+"""From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
 _CROSSING_CYCLES = 8
 """What helping loses for each element of the left operand and the result, which change caches."""
 
 
 class Scatter(NamedTuple):
-    """Adds `indices[place(i)] * step` to the position that a statement stores at."""
+    """Adds `indices[index_map(i)] * step` to the position that a statement writes."""
 
     indices: Value
-    place: View
+    index_map: View
     size: int
     step: int
 
 
 class Access(NamedTuple):
     buffer: Value
-    shares: int
-    """See `Index.shares`."""
+    partitions: int
+    """See `Index.partitions`."""
     in_step: bool
     """Whether element i of the nest touches element i of the buffer."""
 
 
 @dataclass(eq=False)
 class Statement:
-    """For each `i` below `size`: `target[place(i)] = combine(target[place(i)], source[i])`."""
+    """For each `i` below `size`, combines `source[i]` into `target[index_map(i)]`."""
 
     target: Value
     source: Value
     size: int
-    place: View | None = None
+    index_map: View | None = None
     combine: str | None = None
     fresh: bool = False
     """Whether `target` starts as the neutral element of `combine`."""
     scatter: Scatter | None = None
 
     # What `analyse` finds.
-    cuts: frozenset[int] = frozenset()
+    splits: frozenset[int] = frozenset()
     loads: list[Access] = field(default_factory=list)
-    shares: int = 1
+    partitions: int = 1
     cycles: float = 0.0
     cycles_per_task: float = 40.0
     shared_cycles: float = 0.0
@@ -69,7 +69,7 @@ class Statement:
 
     @property
     def is_plain(self) -> bool:
-        return self.place is None and self.size == self.target.numel
+        return self.index_map is None and self.size == self.target.numel
 
     def evaluate(self, body: Body, position: Index) -> tuple[int, Index]:
         """The instruction to store, and where."""
@@ -78,20 +78,20 @@ class Statement:
         result = body.at(self.source, position)
         if self.is_plain:
             body.remember(self.target, position, result)
-        index = self.place.at(position) if self.place else position
+        index = self.index_map.at(position) if self.index_map else position
         if self.scatter:
-            indices, place, size, step = self.scatter
+            indices, index_map, size, step = self.scatter
             index = Index.sum(
-                0, [(index, 1), (body.choice(indices, place.at(position), size), step)]
+                0, [(index, 1), (body.choice(indices, index_map.at(position), size), step)]
             )
         return result, index
 
-    def analyse(self, stored: Container[Value]) -> None:
+    def analyse(self, materialized: Container[Value]) -> None:
         def attempt(position: Index) -> tuple[Body, Index]:
-            body = Body(stored)
+            body = Body(materialized)
             return body, self.evaluate(body, position)[1]
 
-        self.cuts, loops, (body, index) = with_splits({1, self.size}, attempt)
+        self.splits, loops, (body, index) = with_splits({1, self.size}, attempt)
         loads = [
             (i.buffer, i.position)
             for i in body.instructions
@@ -105,11 +105,11 @@ class Statement:
 
     def _note(self, loops: list[Loop], store: Index, loads: list[tuple[Value, Index]]) -> None:
         flat = flat_position(loops)
-        self.shares = store.shares(loops, self.target.numel)
+        self.partitions = store.partitions(loops, self.target.numel)
         self.loads = [
             Access(
                 buffer,
-                index.shares(loops, buffer.numel),
+                index.partitions(loops, buffer.numel),
                 index == flat and buffer.numel == self.size,
             )
             for buffer, index in loads
@@ -117,7 +117,7 @@ class Statement:
 
 
 class Operands(NamedTuple):
-    """Where a product's matrices lie, over a nest of batch, rows, panels and depth."""
+    """Where a matmul's matrices lie, over a nest of batch, rows, panels and depth."""
 
     left: tuple[Value, Index]
     right: tuple[Value, Index]
@@ -151,22 +151,24 @@ class MatMul(Statement):
             body.memory_at(left, in_left), body.memory_at(right, in_right), bias, result
         )
 
-    def analyse(self, stored: Container[Value]) -> None:
+    def analyse(self, materialized: Container[Value]) -> None:
         assert self.target.node is not None
         batch, rows, panels, depth = self.dims
         lanes = self.target.node.inputs[1].shape[-1]
-        cuts = {1, depth, depth * panels, depth * panels * rows, self.size}
-        self.cuts, loops, found = with_splits(cuts, lambda at: self.operands(Body(stored), at))
+        splits = {1, depth, depth * panels, depth * panels * rows, self.size}
+        self.splits, loops, found = with_splits(
+            splits, lambda at: self.operands(Body(materialized), at)
+        )
         # A task takes whole rows of the result, and all of a matrix on the right.
         self._note(
-            [loop for loop in loops if loop.weight >= depth * panels], found.result, [found.left]
+            [loop for loop in loops if loop.stride >= depth * panels], found.result, [found.left]
         )
         right, index = found.right
-        batches = [loop for loop in loops if loop.weight >= depth * panels * rows]
+        batches = [loop for loop in loops if loop.stride >= depth * panels * rows]
         self.loads = [self.loads[0]._replace(in_step=False)]
-        self.loads.append(Access(right, index.shares(batches, right.numel), in_step=False))
+        self.loads.append(Access(right, index.partitions(batches, right.numel), in_step=False))
         if found.bias:
-            self.loads.append(Access(found.bias[0], shares=1, in_step=False))
+            self.loads.append(Access(found.bias[0], partitions=1, in_step=False))
         # Fewer than four rows wait for the right matrix to arrive.
         self.cycles = self.size * lanes / 14 * max(4 / rows, 1)
         if self.cycles / batch > _SHARED_CYCLES and panels * lanes >= _SHARED_COLUMNS:
@@ -177,15 +179,15 @@ class MatMul(Statement):
 
 
 def with_splits(
-    cuts: set[int], attempt: Callable[[Index], T]
+    splits: set[int], attempt: Callable[[Index], T]
 ) -> tuple[frozenset[int], list[Loop], T]:
-    """Run `attempt` on the nest's position, cutting loops until it needs no more cuts."""
+    """Run `attempt` on the nest's position, splitting loops until it needs no more splits."""
     while True:
-        loops = loops_of(cuts)
+        loops = loops_of(splits)
         try:
-            return frozenset(cuts), loops, attempt(flat_position(loops))
-        except Cut as cut:
-            cuts = cuts | {cut.weight}
+            return frozenset(splits), loops, attempt(flat_position(loops))
+        except Split as split:
+            splits = splits | {split.stride}
 
 
 def statements_for(node: Node) -> Iterator[Statement]:
@@ -196,11 +198,11 @@ def statements_for(node: Node) -> Iterator[Statement]:
     elif node.op == "Identity":
         yield Statement(out, inputs[0], out.numel)
     elif node.op in REDUCTIONS:
-        place = broadcasting(out.shape, inputs[0].shape)
-        yield Statement(out, inputs[0], inputs[0].numel, place, REDUCTIONS[node.op], fresh=True)
+        index_map = broadcasting(out.shape, inputs[0].shape)
+        yield Statement(out, inputs[0], inputs[0].numel, index_map, REDUCTIONS[node.op], fresh=True)
     elif node.op == "Fold":
-        place = View.of(inputs[0].shape, attrs["strides"], attrs["offset"])
-        yield Statement(out, inputs[0], inputs[0].numel, place, "Add", fresh=True)
+        index_map = View.of(inputs[0].shape, attrs["strides"], attrs["offset"])
+        yield Statement(out, inputs[0], inputs[0].numel, index_map, "Add", fresh=True)
     elif node.op == "Concat":
         offset = 0
         for part in inputs:

@@ -22,9 +22,9 @@ from poptorch_like.ops.ir import Graph, Node
 
 def fusible_forms(programs: Mapping[str, Graph], target: panels.Target) -> dict[str, Graph]:
     """The programs in the forms from which the best kernels come."""
-    handover = CrossStageLayout()
+    stage_layout = CrossStageLayout()
     passes = (
-        handover.reading,
+        stage_layout.reading,
         matmul.transposed_as_plain,
         attention.forget_scores,
         sums.join_sums,
@@ -33,7 +33,7 @@ def fusible_forms(programs: Mapping[str, Graph], target: panels.Target) -> dict[
         lambda graph: convolutions.as_matmuls(graph, target.read_only),
         lambda graph: legalize.expand_composites(graph, fusible),
         layout.keep_layouts,
-        handover.writing,
+        stage_layout.writing,
         reductions.reshape_reductions,
         lambda graph: panels.choose_matmuls(graph, target),
         panels.fold_biases,
@@ -50,5 +50,5 @@ def _legalize_the_rest(graph: Graph) -> Graph:
 
 
 def _is_ready(node: Node) -> bool:
-    is_plain_product = node.op == "Gemm" and node.output.dtype == torch.float32
-    return node.op == "Constant" or is_plain_product or fusible(node)
+    is_plain_matmul = node.op == "Gemm" and node.output.dtype == torch.float32
+    return node.op == "Constant" or is_plain_matmul or fusible(node)

@@ -1,4 +1,4 @@
-"""Convolutions as products over channels-last windows, which generated kernels read in place."""
+"""Lowers convolutions to matmuls over channels-last windows, which kernels read in place."""
 
 import math
 from collections.abc import Callable, Collection
@@ -14,10 +14,10 @@ from poptorch_like.ops.ir.composites import conv_weight_gradient, conv_windows
 from poptorch_like.ops.ir.windows import channels_first, channels_last
 
 _MIN_DEPTH = 256
-"""A share of the batch that has fewer pixels is not worth a partial weight gradient."""
+"""A partition of the batch that has fewer pixels is not worth a partial weight gradient."""
 _MAX_PARTS = 32
 _SHALLOW = 9
-"""Up to so many taps on one channel, a plain sum over whole vectors beats a product's tiles."""
+"""Up to so many taps on one channel, a plain sum over whole vectors beats a matmul's tiles."""
 
 
 def as_matmuls(graph: Graph, read_only_weights: Collection[str]) -> Graph:
@@ -72,7 +72,7 @@ def _forward(g: Builder, node: Node, x: Value, weight: Value) -> Value:
 
 
 def _transposed(g: Builder, node: Node, x: Value, weight: Value) -> Value:
-    """Each pixel's taps are computed once and added to their places, so no zero is multiplied."""
+    """Each pixel's taps are computed once and added where they fall, so no zero is multiplied."""
     out, groups, taps = node.output, node.attrs["group"], math.prod(weight.shape[2:])
     windows = conv_windows(node, out.shape, x.shape, weight.shape)
     pixels = channels_last(g, x)
@@ -99,7 +99,7 @@ def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Valu
         grad = windows.spread(g, channels_last(g, narrow))
         summed = g.sum(windows.unfold(g, channels_last(g, wide)) * grad, range(wide.rank - 1))
         return g.reshape(g.move_axis(summed, summed.rank - 1, 0), out.shape)
-    # Partial sums over shares of the batch let each task keep to its own images.
+    # Partial sums over partitions of the batch let each task keep to its own images.
     batch, pixels = wide.shape[0], narrow.numel // narrow.shape[1]
     most = min(_MAX_PARTS, pixels // _MIN_DEPTH, 2 * (wide.numel + narrow.numel) // out.numel)
     parts = max(n for n in range(1, max(most, 1) + 1) if batch % n == 0)

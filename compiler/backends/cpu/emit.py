@@ -34,14 +34,14 @@ def _assemble(graph: Graph, steps: list[Kernel | Node], kernels: list[Kernel]) -
     for step in steps:
         g.origin = step.origin
         inputs = [find(value) for value in step.inputs]
-        kinds = [TensorType.of(value) for value in step.outputs]
+        result_types = [TensorType.of(value) for value in step.outputs]
         if isinstance(step, Kernel):
-            kinds += [TensorType(torch.uint8, (step.allocates,))] if step.allocates else []
+            result_types += [TensorType(torch.uint8, (step.allocates,))] if step.allocates else []
             attrs = {"number": len(kernels), "work": step.op}
-            results = g.emit(f"{DOMAIN}::Kernel", inputs + scratch, kinds, **attrs)
+            results = g.emit(f"{DOMAIN}::Kernel", inputs + scratch, result_types, **attrs)
             scratch = scratch or [results[-1]]
             kernels.append(step)
         else:
-            results = g.emit(step.op, inputs, kinds, **step.attrs)
+            results = g.emit(step.op, inputs, result_types, **step.attrs)
         new.update(zip(step.outputs, results, strict=False))
     return g.finish({port: new[value] for port, value in graph.outputs.items()})

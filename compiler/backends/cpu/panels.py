@@ -1,4 +1,4 @@
-"""Chooses the products that generated kernels compute, and lays out their right-hand sides.
+"""Chooses the matmuls that generated kernels compute, and lays out their right-hand sides.
 
 ONNX Runtime keeps the large plain ones, whose operands it packs on each run. Kernels take those
 whose weight can be packed once, and those that gain from fusing with their neighbours or from
@@ -24,11 +24,11 @@ from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.registry import HALF_TYPES
 
 _SMALL = 1 << 22
-"""Multiplications up to which a plain product is ours."""
+"""Multiplications up to which a plain matmul is ours."""
 _FEW_ROWS = 128
 """With no more rows than this, ONNX Runtime spends a large share on packing a transposed weight."""
 _REUSED = 4
-"""A weight in so many products, as in an RNN, is packed once for all of them."""
+"""A weight in so many matmuls, as in an RNN, is packed once for all of them."""
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
 _MAX_LOOPS = 12
@@ -97,14 +97,14 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
 
 
 def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
-    """A product whose right-hand side is packed once for many uses."""
+    """A matmul whose right-hand side is packed once for many uses."""
     left = left if _strides(left) is not None else _copied(g, left)
     shape = (*left.shape[:-1], right.shape[-1])
     return g.op("PanelMatMul", [left, _panels(g, right, lanes, must_copy=True)], shape)
 
 
 def choose_matmuls(graph: Graph, target: Target) -> Graph:
-    """Afterwards each float product that a kernel should compute is a PanelMatMul."""
+    """Afterwards each float matmul that a kernel should compute is a PanelMatMul."""
     users, read_only, lanes = graph.users(), read_only_values(graph, target.read_only), target.lanes
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
@@ -118,20 +118,20 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
             return g.cast(_by_packed(g, left, right, lanes), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.
         straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
-        turning = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel
-        turn = turning < straight and not _is_windowed(left)
+        transposing = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel
+        transpose = transposing < straight and not _is_windowed(left)
         is_small = out.numel * left.shape[-1] <= _SMALL
-        spares_packing = turn and rows <= _FEW_ROWS and transposed_order(right) is not None
+        spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         is_vector = rows < 4 and right.numel > _SMALL // 64
         gains = (is_small or spares_packing) and not is_vector
         if not (gains or math.prod(batch) > 1 or _is_windowed(left)):
             return None
-        if turn:
+        if transpose:
             left, right = swap_last(g, right), swap_last(g, left)
         left = left if _strides(left) is not None else _copied(g, left)
         shape = (*left.shape[:-1], right.shape[-1])
-        product = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape)
-        return g.cast(swap_last(g, product) if turn else product, out.dtype)
+        matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape)
+        return g.cast(swap_last(g, matmul) if transpose else matmul, out.dtype)
 
     return rewritten(graph, {"MatMul"}, rewrite)
 
@@ -142,11 +142,11 @@ def fold_biases(graph: Graph) -> Graph:
 
     def can_fold(node: Node, side: int) -> bool:
         x, bias, columns = node.inputs[side], node.inputs[1 - side], node.output.shape[-1:]
-        product = memory_of(x).made_by("PanelMatMul")
-        if not product or len(product.inputs) > 2 or not {x, product.output} <= sole.keys():
+        matmul = memory_of(x).made_by("PanelMatMul")
+        if not matmul or len(matmul.inputs) > 2 or not {x, matmul.output} <= sole.keys():
             return False
-        is_row = bias.shape[-1:] == (bias.numel,) == columns == product.output.shape[-1:]
-        # Anything else is computed later than the product, or is worth no memory of its own.
+        is_row = bias.shape[-1:] == (bias.numel,) == columns == matmul.output.shape[-1:]
+        # Anything else is computed later than the matmul, or is worth no memory of its own.
         return is_row and x.shape == node.output.shape and memory_of(bias).node is None
 
     sides = {n: i for n in graph.nodes if n.op == "Add" for i in (0, 1) if can_fold(n, i)}
@@ -154,10 +154,10 @@ def fold_biases(graph: Graph) -> Graph:
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         if node not in sides:
             return None
-        product, bias = memory_of(inputs[sides[node]]), memory_of(inputs[1 - sides[node]])
-        assert product.node is not None
-        g.origin = product.node.origin
-        biased = g.op("PanelMatMul", [*product.node.inputs, bias], product.shape)
+        matmul, bias = memory_of(inputs[sides[node]]), memory_of(inputs[1 - sides[node]])
+        assert matmul.node is not None
+        g.origin = matmul.node.origin
+        biased = g.op("PanelMatMul", [*matmul.node.inputs, bias], matmul.shape)
         return g.reshape(biased, node.output.shape)
 
     return rewritten(graph, {node.op for node in sides}, rewrite)

@@ -1,4 +1,4 @@
-"""Moves work on weights alone, such as packing them for a product, into a program of its own.
+"""Moves work on weights alone, such as packing them for a matmul, into a program of its own.
 
 The runtime runs that program again only when a weight has changed.
 """
@@ -22,8 +22,8 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import NEXT
 
 _WEIGHTS = range(1 << 14, 1 << 29)
-"""A smaller model gains less than watching it costs; a larger one may have no room for a copy."""
-_WORTH_WATCHING = 2048
+"""A smaller model gains less than guarding it costs; a larger one may have no room for a copy."""
+_WORTH_GUARDING = 2048
 _MOST_GROWTH = 32
 """A single column is padded to a whole panel."""
 
@@ -42,10 +42,10 @@ def read_only_weights(executable: Executable) -> set[str]:
 def read_only_values(graph: Graph, weights: Collection[str]) -> dict[Value, int]:
     """What follows from `weights` and constants, with the size of the largest weight behind it.
 
-    That is 0 if none is worth watching.
+    That is 0 if none is worth a guard.
     """
     sources = (value for name, value in graph.inputs.items() if name in weights)
-    found = {value: value.numel if value.numel >= _WORTH_WATCHING else 0 for value in sources}
+    found = {value: value.numel if value.numel >= _WORTH_GUARDING else 0 for value in sources}
     for node in graph.nodes if any(found.values()) else ():
         if all(x in found for x in node.inputs):
             largest = max((found[x] for x in node.inputs), default=0)
@@ -54,11 +54,11 @@ def read_only_values(graph: Graph, weights: Collection[str]) -> dict[Value, int]
 
 
 def split_off(programs: Mapping[str, Graph], weights: Collection[str]) -> dict[str, Graph]:
-    """Afterwards the programs read from `PREPACK` what they would store of `weights` alone."""
+    """Afterwards the programs read from `PREPACK` the tensors that follow from `weights`."""
     early, result = Builder(), {}
     outputs: dict[str, Value] = {}
     for name, graph in programs.items():
-        ports = _worth_preparing(graph, weights)
+        ports = _worth_prepacking(graph, weights)
         result[name] = rest = _reading(graph, ports) if ports else graph
         if wanted := {port: value for value, port in ports.items() if port in rest.inputs}:
             outputs |= early.rebuild(Graph(graph.inputs, graph.nodes, wanted)).outputs
@@ -73,10 +73,10 @@ def _reading(graph: Graph, ports: Mapping[Value, str]) -> Graph:
     return Builder().rebuild(graph, rewrite)
 
 
-def _worth_preparing(graph: Graph, weights: Collection[str]) -> dict[Value, str]:
+def _worth_prepacking(graph: Graph, weights: Collection[str]) -> dict[Value, str]:
     """A value is named for how it is computed, so executables for other shapes can share it."""
     read_only = read_only_values(graph, weights)
-    stored = materialized_values(graph) if any(read_only.values()) else set()
+    materialized = materialized_values(graph) if any(read_only.values()) else set()
     recipes = {value: name for name, value in graph.inputs.items()}
     ports = {}
     for node in (node for node in graph.nodes if node.output in read_only):
@@ -86,6 +86,10 @@ def _worth_preparing(graph: Graph, weights: Collection[str]) -> dict[Value, str]
             recipe = repr((node.op, attrs, operands, i, value.dtype, value.shape))
             recipes[value] = hashlib.sha256(recipe.encode()).hexdigest()[:32]
         out = node.output
-        if out in stored and out.numel <= _MOST_GROWTH * read_only[out] and len(node.outputs) == 1:
+        if (
+            out in materialized
+            and out.numel <= _MOST_GROWTH * read_only[out]
+            and len(node.outputs) == 1
+        ):
             ports[out] = PREPACKED + recipes[out]
     return ports

@@ -7,7 +7,7 @@ from poptorch_like.ops.ir.graph import NEXT
 
 
 class CrossStageLayout:
-    """For the programs of one executable, as they are tuned in running order."""
+    """For the programs of one executable, as they are optimized in running order."""
 
     def __init__(self) -> None:
         self._left_out: dict[str, Node] = {}
@@ -22,23 +22,26 @@ class CrossStageLayout:
         g = Builder()
 
         def read(slot: str, value: Value) -> Value:
-            if (turn := self._left_out.get(slot)) is None:
+            if (transpose := self._left_out.get(slot)) is None:
                 return g.input(slot, value.dtype, value.shape)
-            stored = g.input(slot, value.dtype, turn.inputs[0].shape)
-            return g.reshape(g.transpose(stored, turn.attrs["perm"]), value.shape)
+            stored = g.input(slot, value.dtype, transpose.inputs[0].shape)
+            return g.reshape(g.transpose(stored, transpose.attrs["perm"]), value.shape)
 
         return g.finish(g.inline(graph, {k: read(k, value) for k, value in graph.inputs.items()}))
 
     def writing(self, graph: Graph) -> Graph:
         """Afterwards no value that only later stages read ends in a transpose."""
-        turns = {
-            port: turn
+        transposes = {
+            port: transpose
             for port, value in graph.outputs.items()
             if port.startswith(NEXT + ACTIVATION) and port.removeprefix(NEXT) not in self._read
-            if (turn := memory_of(value).made_by("Transpose"))
+            if (transpose := memory_of(value).made_by("Transpose"))
         }
-        if not turns:
+        if not transposes:
             return graph
-        self._left_out |= {port.removeprefix(NEXT): turn for port, turn in turns.items()}
-        outputs = {**graph.outputs, **{port: turn.inputs[0] for port, turn in turns.items()}}
+        self._left_out |= {port.removeprefix(NEXT): node for port, node in transposes.items()}
+        outputs = {
+            **graph.outputs,
+            **{port: node.inputs[0] for port, node in transposes.items()},
+        }
         return Builder().rebuild(Graph(graph.inputs, graph.nodes, outputs))

@@ -15,7 +15,7 @@ from poptorch_like.ops.ir.windows import Windows, channels_first, channels_last
 Transform = Callable[..., list[Value]]
 _FEWEST = (32, 128)
 """Channels and tiles, below which the transforms cost more than they save."""
-_FEWEST_IF_STILL = (16, 9)
+_FEWEST_IF_READ_ONLY = (16, 9)
 """For a weight that is transformed once, ahead of the calls."""
 _TILES_PER_TASK = 48
 
@@ -52,7 +52,7 @@ def suits(node: Node, weight: Shape, narrow: Shape, is_read_only: bool = False) 
     attrs = node.attrs
     is_plain = attrs["group"] == 1 and attrs["strides"] == attrs["dilations"] == (1, 1)
     tiles = narrow[0] * math.prod(size // 2 for size in narrow[2:])
-    fewest_channels, fewest_tiles = _FEWEST_IF_STILL if is_read_only else _FEWEST
+    fewest_channels, fewest_tiles = _FEWEST_IF_READ_ONLY if is_read_only else _FEWEST
     is_large = min(weight[:2]) >= fewest_channels and tiles >= fewest_tiles
     return is_plain and weight[2:] == (3, 3) and is_large
 

@@ -101,7 +101,7 @@ def _reduce(rng, x, _):
     )()
 
 
-def _product(rng, x, _):
+def _matmul(rng, x, _):
     x = _real(x).tanh() if x.ndim > 1 else _real(x).tanh()[None]
     if x.shape[-2] > 200:
         return x.mT @ x / x.shape[-2] if x.shape[-1] <= 200 else x
@@ -124,7 +124,7 @@ def random_program(seed):
             for special in (torch.nan, torch.inf, -torch.inf):
                 x.view(-1)[rng.randrange(x.numel())] = special
         inputs.append(x > 0 if dtype == torch.bool else x.to(dtype))
-    steps = [_unary] * 3 + [_binary] * 4 + [_view] * 3 + [_reduce] * 2 + [_assemble, _product]
+    steps = [_unary] * 3 + [_binary] * 4 + [_view] * 3 + [_reduce] * 2 + [_assemble, _matmul]
 
     def function(*pool):
         rng, pool = random.Random(seed), list(pool)

@@ -16,9 +16,9 @@ def _after_conv(channels, *layers):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind, width=24):
+    def __init__(self, rnn_class, width=24):
         super().__init__()
-        self.rnn = kind(10, width, num_layers=2, batch_first=True, bidirectional=True)
+        self.rnn = rnn_class(10, width, num_layers=2, batch_first=True, bidirectional=True)
 
     def forward(self, x):
         return self.rnn(x)[0]
@@ -143,8 +143,8 @@ def test_state_is_never_read_after_it_is_overwritten(fusion, accumulation, monke
     options.Training.gradientAccumulation(accumulation)
     x = torch.randn(200 * accumulation, 200)
     poptorch.trainingModel(model, options)(x, x)
-    for piece in x.chunk(accumulation):
-        reference(piece)
+    for micro_batch in x.chunk(accumulation):
+        reference(micro_batch)
     torch.testing.assert_close(dict(model.net.named_buffers()), dict(reference.named_buffers()))
 
 
@@ -200,4 +200,4 @@ def test_stages_hand_maps_over_as_they_lie():
         eager_step(reference, optimizer, x, target)
     torch.testing.assert_close(net.state_dict(), reference.net.state_dict())
     taken = trainer._latest.programs["stage1/forward"].inputs.values()
-    assert [kind.shape[-1] for kind in taken if kind.shape[0] == 2] == [8]  # Channels last.
+    assert [t.shape[-1] for t in taken if t.shape[0] == 2] == [8]  # Channels last.

@@ -1,7 +1,8 @@
-"""How a stage's C function `(char *const *p, int t, long n, Desk *desk)` reaches memory.
+"""Prints the addresses by which a loop nest's C function reaches memory.
 
+The function takes `(char *const *p, int t, long n, JobQueue *queue)`.
 `p` holds its pointers, `t` is the task, and `n` is the length of a lone loop. Offsets and such
-lengths are data, not code, so that equal stages of different layers compile once.
+lengths are data, not code, so that equal nests of different layers compile once.
 """
 
 from collections.abc import Container
@@ -31,31 +32,35 @@ class Function(NamedTuple):
 class Addressing:
     """Splits a nest into the loops that number the tasks and those that one task runs."""
 
-    def __init__(self, kernel: Kernel, stage: list[Statement]) -> None:
+    def __init__(self, kernel: Kernel, statements: list[Statement]) -> None:
         self.kernel = kernel
-        self.share = stage[0].size // kernel.tasks
-        self.cuts = {self.share} | {cut for statement in stage for cut in statement.cuts}
+        self.partition = statements[0].size // kernel.tasks
+        self.splits = {self.partition} | {
+            split for statement in statements for split in statement.splits
+        }
         self.pointers: list[Pointer] = []
         self.head: list[str] = []
         self._bases: dict[tuple[Value, int], int] = {}
 
     def settle(self, loops: list[Loop]) -> None:
-        self.across = [loop for loop in loops if loop.weight >= self.share]
-        self.loops = [loop for loop in loops if loop.weight < self.share]
+        self.across = [loop for loop in loops if loop.stride >= self.partition]
+        self.loops = [loop for loop in loops if loop.stride < self.partition]
 
     def locate(self, buffer: Value, index: Index, *, from_start: bool = False) -> tuple[str, Index]:
         """A pointer into `buffer`, and what is left of `index` to add to it."""
         steps = dict(index.terms)
         per_task = steps.get(self.across[-1], 0) if self.across else 0
-        if all(steps.get(loop, 0) * self.share == per_task * loop.weight for loop in self.across):
+        if all(
+            steps.get(loop, 0) * self.partition == per_task * loop.stride for loop in self.across
+        ):
             steps = {atom: step for atom, step in steps.items() if atom not in self.across}
         else:
             per_task = 0
         if (buffer, per_task) not in self._bases:
             number = self._bases[buffer, per_task] = len(self.pointers)
             self.pointers.append(Pointer(buffer, 0 if from_start else index.offset, per_task))
-            kind = c.memory_type(buffer.dtype)
-            self.head.append(f"{kind} *p{number} = ({kind} *)p[{number}];")
+            element_type = c.memory_type(buffer.dtype)
+            self.head.append(f"{element_type} *p{number} = ({element_type} *)p[{number}];")
         number = self._bases[buffer, per_task]
         return f"p{number}", Index(
             index.offset - self.pointers[number].start, frozenset(steps.items())
@@ -71,7 +76,7 @@ class Addressing:
         if isinstance(atom, Loaded):
             return f"v{atom.instruction}"
         if atom in self.across:
-            return f"(t / {atom.weight // self.share} % {atom.size})"
+            return f"(t / {atom.stride // self.partition} % {atom.size})"
         return f"i{self.loops.index(atom)}"
 
     def call(self, inside: Container[Atom], line: str, *located: tuple[str, Index]) -> Function:

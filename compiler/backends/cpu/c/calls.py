@@ -1,4 +1,4 @@
-"""Stages that call a hand-written routine: matrix products, and copies that transpose."""
+"""Prints loop nests that call a hand-written routine: matmuls, and copies that transpose."""
 
 import math
 
@@ -8,32 +8,32 @@ from poptorch_like.compiler.codegen.index import Index, Loop, flat_position, loo
 from poptorch_like.compiler.codegen.statements import MatMul
 
 
-def matmul_call(nest: Addressing, product: MatMul) -> Function:
-    nest.settle(loops_of(nest.cuts))
+def matmul_call(nest: Addressing, matmul: MatMul) -> Function:
+    nest.settle(loops_of(nest.splits))
     position = flat_position(nest.across + nest.loops)
-    left, right, bias, result = product.operands(Body(nest.kernel.stored), position)
-    located = [nest.locate(*x) for x in (left, right, bias, (product.target, result)) if x]
+    left, right, bias, result = matmul.operands(Body(nest.kernel.materialized), position)
+    located = [nest.locate(*x) for x in (left, right, bias, (matmul.target, result)) if x]
     in_left, in_right = (dict(index.terms) for _, index in located[:2])
-    _, rows, panels, depth = product.dims
+    _, rows, panels, depth = matmul.dims
 
     def between(low: int, high: int) -> list[Loop]:
-        return [loop for loop in nest.loops if low <= loop.weight < high]
+        return [loop for loop in nest.loops if low <= loop.stride < high]
 
-    def walk(loops: list[Loop]) -> str:
+    def strided_view(loops: list[Loop]) -> str:
         dims = ", ".join(f"{{{loop.size}, {in_left.get(loop, 0)}}}" for loop in loops[::-1])
         return f"{{{math.prod(loop.size for loop in loops)}, {len(loops)}, {{{dims or '{1, 0}'}}}}}"
 
     inner, across = between(1, depth), between(depth, depth * panels)
     down = between(depth * panels, depth * panels * rows)
     steps = [in_right.get(loops[-1], 0) if loops else 0 for loops in (inner, across)]
-    fields = (walk(down), walk(inner), product.target.shape[-1], *steps)
-    nest.head.append(f"static const Product shape = {{{', '.join(map(str, fields))}}};")
-    line = f"multiply(desk, &shape, {{}}, {{}}, {'{}' if bias else 0}, {{}});"
+    fields = (strided_view(down), strided_view(inner), matmul.target.shape[-1], *steps)
+    nest.head.append(f"static const MatmulShape shape = {{{', '.join(map(str, fields))}}};")
+    line = f"multiply(queue, &shape, {{}}, {{}}, {'{}' if bias else 0}, {{}});"
     return nest.call({*inner, *across, *down}, line, *located)
 
 
 def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> Function | None:
-    """For a stage that only copies, if its source is contiguous along an outer loop."""
+    """For a loop nest that only copies, if its source is contiguous along an outer loop."""
     load = body.instructions[0]
     if load.buffer is None or load.position is None or load.dtype.itemsize != 4 or not nest.loops:
         return None

@@ -24,7 +24,7 @@ static void *const *api;
 
 typedef struct { int32_t first, end; } __attribute__((aligned(8))) Parts;
 
-struct Desk {
+struct JobQueue {
     _Alignas(64) Parts open;
     int done;
     Job *job;
@@ -35,29 +35,29 @@ struct Desk {
 typedef struct {
     const Kernel *kernel;
     char **buffers, *scratch;
-    Desk *desks; /* One for each worker. */
+    JobQueue *queues; /* One for each worker. */
     _Alignas(64) int tasks_done;
 } Run;
 
 /* The owner takes parts from the front and helpers from the back, so each tends to get the same
    ones in every run. The job is read only after a part is won, when it cannot change. */
-static int do_a_part(Desk *desk, int is_owner) {
+static int do_a_part(JobQueue *queue, int is_owner) {
     Parts seen, rest;
-    __atomic_load(&desk->open, &seen, __ATOMIC_RELAXED);
+    __atomic_load(&queue->open, &seen, __ATOMIC_RELAXED);
     do {
         if (seen.first == seen.end) return 0;
         rest = (Parts){seen.first + is_owner, seen.end - !is_owner};
-    } while (!__atomic_compare_exchange(&desk->open, &seen, &rest, 1, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED));
-    desk->job(desk->work, is_owner ? seen.first : rest.end);
-    __atomic_fetch_add(&desk->done, 1, __ATOMIC_RELEASE);
+    } while (!__atomic_compare_exchange(&queue->open, &seen, &rest, 1, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED));
+    queue->job(queue->work, is_owner ? seen.first : rest.end);
+    __atomic_fetch_add(&queue->done, 1, __ATOMIC_RELEASE);
     return 1;
 }
 
-void share(Desk *desk, Job *job, const void *work, int parts) {
-    desk->job = job, desk->work = work, desk->done = 0;
-    __atomic_store(&desk->open, (&(Parts){0, parts}), __ATOMIC_RELEASE);
-    while (do_a_part(desk, 1)) {}
-    while (__atomic_load_n(&desk->done, __ATOMIC_ACQUIRE) < parts) PAUSE();
+void share(JobQueue *queue, Job *job, const void *work, int parts) {
+    queue->job = job, queue->work = work, queue->done = 0;
+    __atomic_store(&queue->open, (&(Parts){0, parts}), __ATOMIC_RELEASE);
+    while (do_a_part(queue, 1)) {}
+    while (__atomic_load_n(&queue->done, __ATOMIC_ACQUIRE) < parts) PAUSE();
 }
 
 static void help(Run *run) {
@@ -65,21 +65,21 @@ static void help(Run *run) {
     for (int waited = 0; waited < PATIENCE; waited++) {
         if (__atomic_load_n(&run->tasks_done, __ATOMIC_RELAXED) == kernel->tasks) return;
         for (int i = 0; i < kernel->workers; i++)
-            while (do_a_part(&run->desks[i], 0)) waited = 0;
+            while (do_a_part(&run->queues[i], 0)) waited = 0;
         PAUSE();
     }
 }
 
-static void run_task(const Run *run, char *scratch, int task, Desk *desk) {
+static void run_task(const Run *run, char *scratch, int task, JobQueue *queue) {
     const Pointer *pointer = run->kernel->pointers;
-    for (int s = 0; s < run->kernel->stage_count; s++) {
-        const Stage *stage = &run->kernel->stages[s];
-        char *arguments[stage->pointers];
-        for (int i = 0; i < stage->pointers; i++, pointer++) {
+    for (int s = 0; s < run->kernel->nest_count; s++) {
+        const LoopNest *nest = &run->kernel->nests[s];
+        char *arguments[nest->pointers];
+        for (int i = 0; i < nest->pointers; i++, pointer++) {
             char *base = pointer->buffer < 0 ? scratch : run->buffers[pointer->buffer];
             arguments[i] = base + pointer->start + task * pointer->per_task;
         }
-        stage->run(arguments, task, stage->length, desk);
+        nest->run(arguments, task, nest->length, queue);
     }
 }
 
@@ -90,12 +90,12 @@ static void work(void *context, size_t worker) {
     const Kernel *kernel = run->kernel;
     const int tasks = kernel->tasks, owners = tasks < kernel->workers ? tasks : kernel->workers;
     int done = 0;
-    for (int turn = 0; worker < owners && turn < owners; turn++) {
-        const int owner = (worker + turn) % owners, end = (owner + 1) * tasks / owners;
-        int task, first = owner * tasks / owners, *taken = &run->desks[owner].tasks_taken;
+    for (int i = 0; worker < owners && i < owners; i++) {
+        const int owner = (worker + i) % owners, end = (owner + 1) * tasks / owners;
+        int task, first = owner * tasks / owners, *taken = &run->queues[owner].tasks_taken;
         for (; (task = first + __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < end; done++) {
-            Desk *desk = task == end - 1 ? &run->desks[worker] : NULL;
-            run_task(run, run->scratch + worker * kernel->scratch_bytes, task, desk);
+            JobQueue *queue = task == end - 1 ? &run->queues[worker] : NULL;
+            run_task(run, run->scratch + worker * kernel->scratch_bytes, task, queue);
         }
     }
     __atomic_fetch_add(&run->tasks_done, done, __ATOMIC_RELAXED);
@@ -123,9 +123,9 @@ static void *compute(void *state, void *context) {
         for (int task = 0; task < kernel->tasks; task++) run_task(&run, run.scratch, task, NULL);
         return NULL;
     }
-    Desk desks[kernel->workers];
-    for (int i = 0; i < kernel->workers; i++) desks[i].open = (Parts){0}, desks[i].tasks_taken = 0;
-    run.desks = desks;
+    JobQueue queues[kernel->workers];
+    for (int i = 0; i < kernel->workers; i++) queues[i].open = (Parts){0}, queues[i].tasks_taken = 0;
+    run.queues = queues;
     return CALL(PARALLEL_FOR, (void *, void (*)(void *, size_t), size_t, size_t, void *), context,
                 work, kernel->workers, 0, &run);
 }

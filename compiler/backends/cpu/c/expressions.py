@@ -102,14 +102,14 @@ def _of_floats(op: str, dtype: torch.dtype, x: Sequence[str]) -> str:
 
 
 def _of_integers(op: str, dtype: torch.dtype, x: Sequence[str], attrs: Mapping[str, Any]) -> str:
-    a, b, kind = x[0], x[-1], value_type(dtype)
+    a, b, c_type = x[0], x[-1], value_type(dtype)
     # Signed overflow is undefined in C, and wraps in torch.
     wrapping = f"({'uint64_t' if dtype.itemsize == 8 else 'uint32_t'}){a}"
-    negated = f"({kind})(0 - {wrapping})"
+    negated = f"({c_type})(0 - {wrapping})"
     minus_one = f"{b} == -1" if dtype != torch.bool and dtype.is_signed else "0"
     match op:
         case "Add" | "Sub" | "Mul":
-            return f"({kind})({wrapping} {_INFIX[op]} {b})"
+            return f"({c_type})({wrapping} {_INFIX[op]} {b})"
         case "Neg":
             return negated
         case "Abs":
@@ -122,14 +122,14 @@ def _of_integers(op: str, dtype: torch.dtype, x: Sequence[str], attrs: Mapping[s
             rest = f"{a} % {b}" if attrs.get("fmod") else f"floor_mod({a}, {b})"
             return f"{b} == 0 || {minus_one} ? 0 : {rest}"
         case "Pow":
-            return f"({kind})integer_power({a}, {b})"
+            return f"({c_type})integer_power({a}, {b})"
         case "Max" | "Min":
             return f"{b} {'>' if op == 'Max' else '<'} {a} ? {b} : {a}"
         case "Not":
             return f"{a} ^ 1"
         case "BitwiseNot":
-            return f"({kind})~{a}"
+            return f"({c_type})~{a}"
         case "BitShift":
             shift = ">>" if attrs["direction"] == "RIGHT" else "<<"
-            return f"{b} >= {8 * dtype.itemsize} ? 0 : ({kind})({a} {shift} {b})"
+            return f"{b} >= {8 * dtype.itemsize} ? 0 : ({c_type})({a} {shift} {b})"
     return f"{a} {_INFIX[op]} {b}"

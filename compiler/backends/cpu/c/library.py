@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
-from poptorch_like.compiler.backends.cpu.c.loop_nests import stage_function
+from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
 from poptorch_like.compiler.codegen.plan import Kernel
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
-_SIGNATURE = "void stage{}(char *const *p, int t, long n, Desk *desk)"
+_SIGNATURE = "void nest{}(char *const *p, int t, long n, JobQueue *queue)"
 
 
 def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
@@ -33,11 +33,11 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
     inputs = len(kernel.inputs) + (not kernel.allocates)
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
-    stages, pointers = [], []
-    for stage in kernel.stages:
-        function = stage_function(kernel, stage)
-        name = f"stage{functions.setdefault(function.source, len(functions))}"
-        stages.append(f"{{{name}, {len(function.pointers)}, {function.length}}}")
+    nests, pointers = [], []
+    for nest in kernel.nests:
+        function = nest_function(kernel, nest)
+        name = f"nest{functions.setdefault(function.source, len(functions))}"
+        nests.append(f"{{{name}, {len(function.pointers)}, {function.length}}}")
         for buffer, start, per_task in function.pointers:
             size = buffer.dtype.itemsize
             if buffer in kernel.scratch:
@@ -49,11 +49,11 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
     )
     scratch = inputs + len(shapes) - 1 if kernel.allocates else inputs - 1
     dims = ", ".join(str(size) for shape in shapes for size in (len(shape), *shape))
-    counts = (inputs, len(shapes), scratch, len(stages), kernel.tasks, kernel.workers)
+    counts = (inputs, len(shapes), scratch, len(nests), kernel.tasks, kernel.workers)
     return (
-        f"static const Stage stages{number}[] = {{{', '.join(stages)}}};\n"
+        f"static const LoopNest nests{number}[] = {{{', '.join(nests)}}};\n"
         f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
         f"static const int64_t shapes{number}[] = {{{dims}}};\n"
         f"static const Kernel kernel{number} = {{{', '.join(map(str, counts))}, "
-        f"{kernel.scratch_bytes}, stages{number}, pointers{number}, shapes{number}}};"
+        f"{kernel.scratch_bytes}, nests{number}, pointers{number}, shapes{number}}};"
     )

@@ -1,4 +1,4 @@
-"""A stage as a C loop nest."""
+"""Prints statements that share one loop nest as a C function."""
 
 import math
 
@@ -18,24 +18,24 @@ _IN_REGISTERS = 128
 _CLAUSES = {"Add": "+", "Mul": "*", "Max": "max", "Min": "min"}
 
 
-def stage_function(kernel: Kernel, stage: list[Statement]) -> Function:
-    if isinstance(stage[0], MatMul):
-        return matmul_call(Addressing(kernel, stage), stage[0])
-    return _LoopNest(kernel, stage).function(stage)
+def nest_function(kernel: Kernel, statements: list[Statement]) -> Function:
+    if isinstance(statements[0], MatMul):
+        return matmul_call(Addressing(kernel, statements), statements[0])
+    return _LoopNest(kernel, statements).function(statements)
 
 
 class _LoopNest(Addressing):
     """Each line goes in the outermost loop that it can. Level 0 is outside all of them."""
 
-    def function(self, stage: list[Statement]) -> Function:
+    def function(self, statements: list[Statement]) -> Function:
         def attempt(position: Index) -> tuple[Body, list[tuple[int, Index]]]:
-            body = Body(self.kernel.stored)
-            return body, [statement.evaluate(body, position) for statement in stage]
+            body = Body(self.kernel.materialized)
+            return body, [statement.evaluate(body, position) for statement in statements]
 
-        _, loops, (body, stores) = with_splits(self.cuts, attempt)
+        _, loops, (body, stores) = with_splits(self.splits, attempt)
         self.settle(loops)
-        if len(body.instructions) == len(stage) == 1 and stage[0].combine is None:
-            call = transposing_call(self, body, self.locate(stage[0].target, stores[0][1]))
+        if len(body.instructions) == len(statements) == 1 and statements[0].combine is None:
+            call = transposing_call(self, body, self.locate(statements[0].target, stores[0][1]))
             if call is not None:
                 return call
         self._before: list[list[str]] = [[] for _ in range(len(self.loops) + 1)]
@@ -48,7 +48,7 @@ class _LoopNest(Addressing):
         for instruction in body.instructions:
             self._define(instruction, body)
         # All loads come before all stores, because an output may share an input's memory.
-        for statement, (result, index) in zip(stage, stores, strict=True):
+        for statement, (result, index) in zip(statements, stores, strict=True):
             if statement.target in self.kernel.scratch or statement.target in self.kernel.outputs:
                 self._store(statement, self._names[result], index)
         return self._assemble()
@@ -59,9 +59,9 @@ class _LoopNest(Addressing):
         for level, loop in enumerate(self.loops, start=1):
             if level == len(self.loops) and self._independent:
                 lines.append(" ".join(["#pragma omp simd", *self._clauses]))
-            kind, i = "int" if loop.size < 2**31 else "long", self.name(loop)
+            c_type, i = "int" if loop.size < 2**31 else "long", self.name(loop)
             lines.append(
-                f"for ({kind} {i} = 0; {i} < {f'({kind})n' if lone else loop.size}; {i}++) {{"
+                f"for ({c_type} {i} = 0; {i} < {f'({c_type})n' if lone else loop.size}; {i}++) {{"
             )
             lines += self._before[level]
         for level in range(len(self.loops), 0, -1):

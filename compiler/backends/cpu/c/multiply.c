@@ -1,4 +1,4 @@
-/* The product of float matrices, in register tiles of up to six rows by one or two vectors. */
+/* Multiplies float matrices, in register tiles of up to six rows by one or two vectors. */
 #include "kernels.h"
 
 #if defined(__AVX512F__)
@@ -45,22 +45,22 @@ typedef struct {
 static long smaller(long a, long b) { return a < b ? a : b; }
 static long larger(long a, long b) { return a > b ? a : b; }
 
-static void list_offsets(const Walk *walk, long first, long count, long *offsets) {
-    long digits[MAX_WALK] = {0}, offset = 0;
+static void list_offsets(const StridedView *view, long first, long count, long *offsets) {
+    long digits[MAX_RANK] = {0}, offset = 0;
     for (int d = 0; first; d++) {
-        digits[d] = first % walk->dims[d].size;
-        first /= walk->dims[d].size;
-        offset += digits[d] * walk->dims[d].step;
+        digits[d] = first % view->dims[d].size;
+        first /= view->dims[d].size;
+        offset += digits[d] * view->dims[d].step;
     }
     while (count > 0) {
-        const long step = walk->dims[0].step, run = smaller(count, walk->dims[0].size - digits[0]);
+        const long step = view->dims[0].step, run = smaller(count, view->dims[0].size - digits[0]);
         for (long i = 0, next = offset; i < run; i++, next += step) offsets[i] = next;
         offsets += run, count -= run;
         offset -= digits[0] * step, digits[0] = 0;
-        for (int d = 1; d < walk->rank; d++) {
-            offset += walk->dims[d].step;
-            if (++digits[d] < walk->dims[d].size) break;
-            offset -= digits[d] * walk->dims[d].step, digits[d] = 0;
+        for (int d = 1; d < view->rank; d++) {
+            offset += view->dims[d].step;
+            if (++digits[d] < view->dims[d].size) break;
+            offset -= digits[d] * view->dims[d].step, digits[d] = 0;
         }
     }
 }
@@ -103,7 +103,7 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
 }
 
 INLINE void tile(const int height, const int vectors, const Left *left, long top, Panel *panel) {
-    /* A small tile takes turns between two sets of sums, or it would wait for each addition. */
+    /* A small tile alternates between two sets of sums, or it would wait for each addition. */
     const int spare = height * vectors <= TILE ? height * vectors : 0;
     const float *row[TILE], *right = panel->right;
     const long step = panel->step, columns = panel->columns, pace = panel->pace;
@@ -193,7 +193,7 @@ static void spread_rows(Left *left, float *copy) {
 }
 
 /* How to copy each block of the left matrix, if enough panels share the cost. */
-static Copier *copier_for(const Product *shape, long columns) {
+static Copier *copier_for(const MatmulShape *shape, long columns) {
     const long down = shape->rows.dims[0].step, across = shape->depth.dims[0].step;
     if (shape->rows.rank == 1 && down == 1 && across >= 192 && columns >= 4 * LANES)
         return gather_columns;
@@ -208,9 +208,9 @@ static long even_block(long total, long most, long unit) {
     return (total + blocks * unit - 1) / (blocks * unit) * unit;
 }
 
-/* A product whose columns are cut into parts of `width`. */
+/* A matmul whose columns are cut into parts of `width`. */
 typedef struct {
-    const Product *shape;
+    const MatmulShape *shape;
     const float *left, *right, *bias;
     float *result;
     long width;
@@ -218,7 +218,7 @@ typedef struct {
 
 static void multiply_part(const void *context, int part) {
     const Work *work = context;
-    const Product *shape = work->shape;
+    const MatmulShape *shape = work->shape;
     const long rows = shape->rows.count, depth = shape->depth.count, columns = shape->columns;
     const long first = part * work->width, end = smaller(first + work->width, columns);
     const long tall = even_block(rows, ROW_BLOCK, TILE), deep = even_block(depth, DEPTH_BLOCK, 4);
@@ -249,14 +249,14 @@ static void multiply_part(const void *context, int part) {
         }
 }
 
-void multiply(Desk *desk, const Product *shape, const float *left, const float *right,
+void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
               const float *bias, float *result) {
     const long columns = shape->columns;
     Work work = {shape, left, right, bias, result, columns};
     /* Fewer than four rows take as long as four: they wait for the right matrix. */
     const long size = larger(shape->rows.count, 4) * shape->depth.count * columns;
     const long parts = smaller(size / LEAST_PART, columns / PART_COLUMNS);
-    if (!desk || parts < 2) return multiply_part(&work, 0);
+    if (!queue || parts < 2) return multiply_part(&work, 0);
     work.width = even_block(columns, (columns + parts - 1) / parts, LANES);
-    share(desk, multiply_part, &work, (columns + work.width - 1) / work.width);
+    share(queue, multiply_part, &work, (columns + work.width - 1) / work.width);
 }

@@ -28,7 +28,7 @@ _FLAGS = (
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _MAX_CACHE_BYTES = 256 << 20
 _TIMEOUT_SECONDS = 600
-_turns: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
+_build_locks: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
 """By process, since a forked child may inherit a lock that is held."""
 
 
@@ -151,7 +151,7 @@ def _support_object(name: str) -> Path:
     """Compiled once for all libraries."""
     source = (_HERE / name).read_text()
     kept = _path_for(".o", source)
-    with _turns[os.getpid(), name]:
+    with _build_locks[os.getpid(), name]:
         if _is_whole(kept):
             return kept
         with tempfile.TemporaryDirectory(dir=kept.parent) as work:

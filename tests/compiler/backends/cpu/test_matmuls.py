@@ -1,4 +1,4 @@
-"""The hand-written product, at each size where it changes its way."""
+"""The hand-written matmul, at each size where it changes its way."""
 
 import pytest
 import torch
@@ -36,19 +36,21 @@ def _threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=list(SIZES))
-def test_products_of_whole_numbers_are_exact(sizes, is_turned):
-    def products(pairs):
-        return [(a.mT if is_turned else a) @ b for a, b in pairs]
+def test_matmuls_of_whole_numbers_are_exact(sizes, is_transposed):
+    def matmuls(pairs):
+        return [(a.mT if is_transposed else a) @ b for a, b in pairs]
 
-    pairs = [(whole(2, *((k, m) if is_turned else (m, k))), whole(2, k, n)) for m, k, n in sizes]
-    found = poptorch.inferenceModel(products)(pairs)
-    torch.testing.assert_close(found, products(pairs), rtol=0, atol=0)
+    pairs = [
+        (whole(2, *((k, m) if is_transposed else (m, k))), whole(2, k, n)) for m, k, n in sizes
+    ]
+    found = poptorch.inferenceModel(matmuls)(pairs)
+    torch.testing.assert_close(found, matmuls(pairs), rtol=0, atol=0)
 
 
 @pytest.mark.usefixtures("_threads")
-def test_flat_products_with_biases_are_exact_whoever_does_their_parts():
+def test_flat_matmuls_with_biases_are_exact_whoever_does_their_parts():
     sizes = [(1, 700, 1003), (7, 330, 517), (13, 2000, 136), (5, 1050, 7), (3, 40, 16)]
     layers = [torch.nn.Linear(depth, columns) for _, depth, columns in sizes]
     model = Each(layers)
@@ -61,7 +63,7 @@ def test_flat_products_with_biases_are_exact_whoever_does_their_parts():
 
 
 @pytest.mark.usefixtures("_threads")
-def test_shared_products_round_alike_in_every_run():
+def test_shared_matmuls_round_alike_in_every_run():
     net = torch.nn.Sequential(torch.nn.Linear(600, 900), torch.nn.Tanh(), torch.nn.Linear(900, 300))
     scorer, x = poptorch.inferenceModel(net), torch.randn(6, 600)
     first = scorer(x)
