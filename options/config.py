@@ -31,9 +31,9 @@ _ENCODINGS = {
 
 def _classes_of(module: Any) -> dict[str, type]:
     return {
-        name: kind
-        for name, kind in vars(module).items()
-        if isinstance(kind, type) and kind.__module__ == module.__name__ and name[0] != "_"
+        name: cls
+        for name, cls in vars(module).items()
+        if isinstance(cls, type) and cls.__module__ == module.__name__ and name[0] != "_"
     }
 
 
@@ -77,8 +77,8 @@ def load_json(options: OptionGroup, settings: Mapping[str, Any]) -> None:
 
 
 def _enum_or_value(value: Any) -> Any:
-    kind, _, member = str(value).removeprefix("poptorch.").partition(".")
-    owner = _ENUMS.get(kind) or (_MODULES["torch"] if kind == "torch" else None)
+    owner_name, _, member = str(value).removeprefix("poptorch.").partition(".")
+    owner = _ENUMS.get(owner_name) or (_MODULES["torch"] if owner_name == "torch" else None)
     return _member(owner, member) if isinstance(value, str) and owner and member else value
 
 

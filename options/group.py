@@ -17,10 +17,10 @@ def require(condition: object, message: str) -> None:
         raise AssertionError(message)
 
 
-def checked(name: str, value: Any, *kinds: type) -> Any:
-    """Return `value` if it is of one of `kinds`. A bool does not pass for an int."""
-    fits = isinstance(value, kinds) and (bool in kinds or not isinstance(value, bool))
-    expected = " or ".join(kind.__name__ for kind in kinds)
+def checked(name: str, value: Any, *types: type) -> Any:
+    """Return `value` if it is of one of `types`. A bool does not pass for an int."""
+    fits = isinstance(value, types) and (bool in types or not isinstance(value, bool))
+    expected = " or ".join(cls.__name__ for cls in types)
     require(fits, f"{name} needs a value of type {expected}, got {value!r}")
     return value
 
@@ -95,9 +95,9 @@ class OptionGroup:
     __copy__ = clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _frozen=False, _used=False)
-        return twin
+        copied = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo), _frozen=False, _used=False)
+        return copied
 
     def __repr__(self) -> str:
         groups = {name.lstrip("_"): group for name, group in self._groups().items()}

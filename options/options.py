@@ -207,16 +207,16 @@ class Options(DebuggingOptions, ParallelOptions):
 
         An optimizer may force a `running_mean`.
         """
-        twin = self.clone()
+        resolved = self.clone()
         if running_mean:
-            twin.Training.setMeanAccumulationAndReplicationReductionStrategy(
+            resolved.Training.setMeanAccumulationAndReplicationReductionStrategy(
                 MeanReductionStrategy.Running
             )
-        if twin.defaultOutputMode():
-            twin.outputMode(OutputMode.Final if training else OutputMode.All)
-        if not twin.exists("model_name"):
-            twin.modelName("training" if training else "inference")
-        return twin._freeze()
+        if resolved.defaultOutputMode():
+            resolved.outputMode(OutputMode.Final if training else OutputMode.All)
+        if not resolved.exists("model_name"):
+            resolved.modelName("training" if training else "inference")
+        return resolved._freeze()
 
     def _check_wrapper(self, training: bool) -> None:
         if not training and self.Training.gradient_accumulation != 1:

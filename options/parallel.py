@@ -44,7 +44,7 @@ class ParallelSettings:
 
 
 class DistributedOptions(OptionGroup):
-    """`Options.Distributed`: this process's place among those that train together."""
+    """`Options.Distributed`: this process's rank among those that train together."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -53,7 +53,7 @@ class DistributedOptions(OptionGroup):
         under_torchrun = all(name in os.environ for name in _TORCHRUN_VARIABLES)
         self.setEnvVarNames(*(_TORCHRUN_VARIABLES if under_torchrun else _MPI_VARIABLES))
         self._is_chosen = False
-        """Whether the user has set the place, so that running alone is meant."""
+        """Whether the user has set the rank, so that running alone is meant."""
 
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         """This is process `process_id`, counted from 0, of `num_processes`."""

@@ -155,10 +155,10 @@ def _of_torch(names: str) -> list[Any]:
 
 
 CONVOLUTIONS = "conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d"
-PRODUCTS = "addbmm addmm addmv addr baddbmm bmm matmul mm mv"
+MATMULS = "addbmm addmm addmv addr baddbmm bmm matmul mm mv"
 RECURRENT = "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"
 
-default_fp16 = [*_of_torch(f"{PRODUCTS} chain_matmul {CONVOLUTIONS} convolution"), nn.Conv2d]
+default_fp16 = [*_of_torch(f"{MATMULS} chain_matmul {CONVOLUTIONS} convolution"), nn.Conv2d]
 default_fp32: list[Any] = []
 default_promote = _of_torch(
     "addcdiv addcmul atan2 bilinear cat cross dot equal index_put stack tensordot"
@@ -184,7 +184,7 @@ _O1_LOSSES = (
 
 def o1_policy() -> Policy:
     """Apex's preset."""
-    low = f"{CONVOLUTIONS} {PRODUCTS} {RECURRENT} linear prelu scaled_dot_product_attention einsum"
+    low = f"{CONVOLUTIONS} {MATMULS} {RECURRENT} linear prelu scaled_dot_product_attention einsum"
     return Policy(
         fp16=low.split(),
         fp32=[*f"{O1_MATHS} {_O1_LAYERS}".split(), *(f"{x}_loss" for x in _O1_LOSSES.split())],

@@ -24,10 +24,10 @@ class PrecisionSettings:
     automatic_loss_scaling: bool = False
 
 
-def _expect(method: str, value: Any, kind: type) -> Any:
+def _expect(method: str, value: Any, expected: type) -> Any:
     """Like `checked`, for the setters that raise `ValueError` in PopTorch."""
-    if not isinstance(value, kind):
-        raise ValueError(f"{method} must be set to a {kind.__name__}, got {value!r}")
+    if not isinstance(value, expected):
+        raise ValueError(f"{method} must be set to a {expected.__name__}, got {value!r}")
     return value
 
 
@@ -66,7 +66,7 @@ class PrecisionOptions(OptionGroup):
 
     @hint
     def setPartialsType(self, dtype: torch.dtype) -> Self:
-        """A hint. Products always accumulate in float32."""
+        """A hint. Matmuls always accumulate in float32."""
         if dtype not in (torch.float32, torch.float16):
             raise ValueError(f"setPartialsType needs torch.float or torch.half, got {dtype!r}")
         return self._store(partials_type=dtype)

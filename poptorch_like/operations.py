@@ -1,4 +1,7 @@
-"""The `poptorch.*` operations and helpers that the package exports."""
+"""The `poptorch.*` operations that a model calls: control flow, host calls and annotations.
+
+The bodies of `for_loop` and `cond` get their tensors by value, and may use outer ones.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -63,11 +66,9 @@ __all__ = [
 ]
 
 
-# `for_loop` and `cond`. Bodies get their tensors by value, and may use outer ones.
-
-
 Body = Callable[..., Any]
 _LONG_LOOP = 1000
+_FLOAT_FORMATS = ("auto", "fixed", "scientific", "none")
 
 
 def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
@@ -80,8 +81,9 @@ def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
     _note_training("for_loop")
     if count > _LONG_LOOP and context.isRunningOnIpu():
         logger.warning(
-            "for_loop is unrolled, so compiling its %d turns takes time and memory in proportion. "
-            "Consider a shorter loop that is called several times, with its values in buffers.",
+            "for_loop is unrolled, so compiling its %d iterations takes time and memory in "
+            "proportion. Consider a shorter loop that is called several times, with its values in "
+            "buffers.",
             count,
         )
     values = list(inputs)
@@ -148,12 +150,6 @@ def _note_training(name: str) -> None:
         )
 
 
-# The ops that reach the host from a compiled model, and `NameScope`.
-
-
-_FLOAT_FORMATS = ("auto", "fixed", "scientific", "none")
-
-
 def ipu_print_tensor(
     tensor: Tensor,
     title: str = "",
@@ -172,12 +168,12 @@ def ipu_print_tensor(
     In training it prints the copy's gradient too, as `<title>_gradient`.
     """
     require_tensors("ipu_print_tensor", tensor)
-    numbers = (summarise_threshold, edge_items, max_line_width, digits)
-    layout = PrintFormat(*numbers, float_format, separator, open_bracket, close_bracket)
+    sizes = (summarise_threshold, edge_items, max_line_width, digits)
+    layout = PrintFormat(*sizes, float_format, separator, open_bracket, close_bracket)
     checked("ipu_print_tensor's title", title, str)
     for name, value in layout._asdict().items():
         checked(f"ipu_print_tensor's {name}", value, PrintFormat.__annotations__[name])
-    require(min(numbers) >= 0, f"ipu_print_tensor's sizes cannot be negative, got {numbers}")
+    require(min(sizes) >= 0, f"ipu_print_tensor's sizes cannot be negative, got {sizes}")
     require(float_format in _FLOAT_FORMATS, f"float_format must be one of {_FLOAT_FORMATS}")
     copy = tensor.clone()
     if trace := effects.current():
@@ -226,8 +222,8 @@ class CPU:
         return results[0] if len(results) == 1 else results
 
     def _traced(self, trace: effects.Effects, inputs: Sequence[Tensor]) -> list[Tensor]:
-        kinds, is_trained = trace.try_on_zeros(self._title, self._function, inputs)
-        results = trace.call(self._title, self._function, inputs, kinds)
+        result_types, is_trained = trace.try_on_zeros(self._title, self._function, inputs)
+        results = trace.call(self._title, self._function, inputs, result_types)
         if not (is_trained or any(x.requires_grad for x in inputs)):
             return results
         refusal = (self._title, trace.recorder.origin().source)
@@ -278,10 +274,10 @@ def ctc_beam_search_decoder(
     decode = functools.partial(beam_search.decode, blank=blank, width=beam_width, count=top_paths)
     if (trace := effects.current()) is None:
         return decode(probs, lengths)
-    kinds = [
+    result_types = [
         TensorType(probs.dtype, (batch, top_paths)),
         TensorType(torch.int32, (batch, top_paths)),
         TensorType(torch.int32, (batch, top_paths, frames)),
     ]
-    scores, sizes, labels = trace.call(title, decode, [probs, lengths], kinds)
+    scores, sizes, labels = trace.call(title, decode, [probs, lengths], result_types)
     return scores, sizes, labels

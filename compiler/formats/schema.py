@@ -109,7 +109,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
         averaged="averaged",
     ),
     Update: _row(
-        rule="rule", state="state", flags="flags", numbers="numbers", shared="shared",
+        rule="rule", state="state", flags="flags", hyperparameters="numbers", shared="shared",
         before="before",
     ),
     Moment: _row(initial="initial", dtype="dtype", scalar="scalar"),

@@ -31,7 +31,7 @@ class Anchors:
         self._slots = {names.anchor(i): anchor for i, anchor in enumerate(settings.anchors)}
         self._types: dict[str, TensorType] = {}
         self._updated: dict[str, str] = {}
-        """The weight behind each slot that the update fills."""
+        """By slot that the update fills, the name of the weight that it holds."""
 
     def in_micro_batch(self, g: Builder, read: Read, outputs: dict[str, Value]) -> None:
         """`outputs` has the trace's, with gradients that are not accumulated yet."""
@@ -42,7 +42,7 @@ class Anchors:
         }
         trained = [name for name in self._captured.weights if names.gradient(name) in outputs]
         traced |= {names.GRADIENT + name: outputs[names.gradient(name)] for name in trained}
-        made = self._inputs(read) | self._numbers(g, trained)
+        made = self._inputs(read) | self._scalars(g, trained)
         updated = {names.UPDATED + name: name for name in trained}
         self.names = list(dict.fromkeys([*made, *self._captured.activations, *traced, *updated]))
         g.origin = Origin()
@@ -96,13 +96,15 @@ class Anchors:
 
     def _inputs(self, read: Read) -> dict[str, Callable[[], Value]]:
         found = {
-            f"input/{i}" if i else "input": functools.partial(read, names.input_(i), kind)
-            for i, kind in enumerate(self._captured.inputs)
+            f"input/{i}" if i else "input": functools.partial(read, names.input_(i), tensor_type)
+            for i, tensor_type in enumerate(self._captured.inputs)
         }
         weights = self._captured.weights.items()
-        return found | {k: functools.partial(read, names.weight(k), kind) for k, kind in weights}
+        return found | {
+            k: functools.partial(read, names.weight(k), tensor_type) for k, tensor_type in weights
+        }
 
-    def _numbers(self, g: Builder, trained: list[str]) -> dict[str, Callable[[], Value]]:
+    def _scalars(self, g: Builder, trained: list[str]) -> dict[str, Callable[[], Value]]:
         """The loss scale, and the two factors by which PopTorch describes a step of SGD."""
 
         def scale() -> Value:
@@ -119,11 +121,11 @@ class Anchors:
             return 1 - rate(group) * (g.input(slot, torch.float64) if decays else 0)
 
         found: dict[str, Callable[[], Value]] = {"finalLossScale": scale} if trained else {}
-        reached = set(trained)
+        has_gradient = set(trained)
         for group, (update, members) in enumerate(self._plan.groups):
             scaled = functools.partial(scaled_rate, group)
-            shrunk = functools.partial(shrinkage, group, "weight_decay" in update.numbers)
-            for name in (x for x in members if x in reached and update.rule is updates.sgd):
+            shrunk = functools.partial(shrinkage, group, "weight_decay" in update.hyperparameters)
+            for name in (x for x in members if x in has_gradient and update.rule is updates.sgd):
                 found[f"scaledLearningRate0___specific___{name}"] = scaled
                 found[f"weightDecayScaleFactor0___specific___{name}"] = shrunk
         return {k: functools.partial(_as_float, g, make) for k, make in found.items()}

@@ -45,21 +45,21 @@ class Lowerer:
     def _traced(
         self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
     ) -> Trace:
-        kinds = {name: TensorType.of(value) for name, value in inputs.items()}
-        key = (key, *kinds.items())
+        input_types = {name: TensorType.of(value) for name, value in inputs.items()}
+        key = (key, *input_types.items())
         if key not in self._traces:
-            self._traces[key] = trace_function(function, kinds)
+            self._traces[key] = trace_function(function, input_types)
         return self._traces[key]
 
     def _inline(self, trace: Trace, inputs: Inputs, origin: Origin | None, rng_stream: int) -> Any:
         values: dict[fx.Node, Any] = {}
         kept = {_source(node.args[0]) for node in trace.nodes if node.target is KEEP}
         for node in (node for node in trace.nodes if node.target is not KEEP):
-            kind = node.meta["type"]
-            if isinstance(kind, TensorType) and 0 in kind.shape:
-                values[node] = self.g.full(kind.shape, 0, kind.dtype)
+            result_type = node.meta["type"]
+            if isinstance(result_type, TensorType) and 0 in result_type.shape:
+                values[node] = self.g.full(result_type.shape, 0, result_type.dtype)
             elif node.op == "placeholder":
-                values[node] = inputs(str(node.target), kind)
+                values[node] = inputs(str(node.target), result_type)
             elif node.op == "get_attr":
                 values[node] = self.g.constant(node.meta["value"])
             else:
@@ -76,9 +76,9 @@ class Lowerer:
         return map_tensors(values.__getitem__, trace.outputs, fx.Node)
 
     def _call(self, node: fx.Node, args: list[Any], origin: Origin, rng_stream: int) -> Any:
-        g, op, kind = self.g, node.target, node.meta["type"]
-        kinds = [kind] if isinstance(kind, TensorType) else kind
-        g.origin, g.results, g.rng_stream = origin, tuple(kinds), rng_stream
+        g, op, result_type = self.g, node.target, node.meta["type"]
+        result_types = [result_type] if isinstance(result_type, TensorType) else result_type
+        g.origin, g.results, g.rng_stream = origin, tuple(result_types), rng_stream
         try:
             if any(isinstance(arg, torch.Generator) for arg in args):
                 raise Unsupported("it is given a generator, but Options.randomSeed seeds each draw")
@@ -93,17 +93,20 @@ class Lowerer:
             name = str(outer.overloadpacket)
             reason = str(refusal) if outer is op else f"it needs {op}, and {refusal}"
             self._missing.setdefault(name, MissingOp(name, reason, origin.source))
-            results = [k and g.full(k.shape, 0, k.dtype) for k in kinds]
+            results = [t and g.full(t.shape, 0, t.dtype) for t in result_types]
         results = results if isinstance(results, list | tuple) else [results]
-        fitted = [self._fit(value, k) for value, k in zip(results, kinds, strict=bool(kinds))]
-        return fitted[0] if isinstance(kind, TensorType) else fitted
+        conformed = [
+            self._conform(value, t)
+            for value, t in zip(results, result_types, strict=bool(result_types))
+        ]
+        return conformed[0] if isinstance(result_type, TensorType) else conformed
 
-    def _fit(self, value: Value | None, kind: TensorType | None) -> Value | None:
-        if value is None or kind is None:
+    def _conform(self, value: Value | None, result_type: TensorType | None) -> Value | None:
+        if value is None or result_type is None:
             return None
-        if 0 in kind.shape:
-            return self.g.full(kind.shape, 0, kind.dtype)
-        return self.g.reshape(self.g.cast(value, kind.dtype), kind.shape)
+        if 0 in result_type.shape:
+            return self.g.full(result_type.shape, 0, result_type.dtype)
+        return self.g.reshape(self.g.cast(value, result_type.dtype), result_type.shape)
 
     def _decompose(self, op: Any, args: list[Any], origin: Origin, rng_stream: int) -> Any:
         decomposition = DECOMPOSITIONS.get(op) or _torch.torch_decomposition(op)

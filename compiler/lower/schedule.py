@@ -1,4 +1,4 @@
-"""The order of a call's work, as data."""
+"""The schedule of a call: which program runs on which micro-batch, as a list of tasks."""
 
 from collections.abc import Iterable, Mapping
 
@@ -14,14 +14,14 @@ def output_layout(
     slot: str, mode: OutputMode, period: int, settings: Settings
 ) -> tuple[list[int], Result]:
     """The row that each micro-batch writes, and how the rows are returned."""
-    pieces, replicas = range(settings.micro_batches_per_call), settings.replication_factor
+    indices, replicas = range(settings.micro_batches_per_call), settings.replication_factor
     if mode == OutputMode.Final:
-        return [piece % replicas for piece in pieces], Result(slot, replicas)
+        return [index % replicas for index in indices], Result(slot, replicas)
     if mode == OutputMode.Sum:
-        return list(pieces), Result(slot, replicas, summed=True)
+        return list(indices), Result(slot, replicas, summed=True)
     # An iteration that is not returned writes the rows of the next one that is.
     period, step = period if mode == OutputMode.EveryN else 1, settings.micro_batches
-    rows = [piece // (step * period) * step + piece % step for piece in pieces]
+    rows = [index // (step * period) * step + index % step for index in indices]
     return rows, Result(slot, settings.micro_batches_per_call // period)
 
 
@@ -33,11 +33,11 @@ def sequential(
     `rows` gives the row of each micro-batch in the slots that have several.
     """
     tasks = []
-    for piece in range(settings.micro_batches_per_call):
-        position = piece % settings.micro_batches
-        replica = piece % settings.replication_factor
+    for index in range(settings.micro_batches_per_call):
+        position = index % settings.micro_batches
+        replica = index % settings.replication_factor
         slot_refs = {slot: SlotRef(names.of_replica(slot, replica)) for slot in per_replica}
-        slot_refs |= {slot: SlotRef(slot, row[piece]) for slot, row in rows.items()}
+        slot_refs |= {slot: SlotRef(slot, row[index]) for slot, row in rows.items()}
         slot_refs[names.POSITION] = SlotRef(names.POSITION, position)
         tasks.append(Task(GRADIENT if settings.training else FORWARD, 0, slot_refs))
         if updates and position == settings.micro_batches - 1:

@@ -34,7 +34,7 @@ _ROLES = {
 
 @casting_disabled()
 def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings) -> Executable:
-    """One program runs a micro-batch and writes only scratch; another commits the step."""
+    """The executable of a step: a program for one micro-batch, and one that commits the update."""
     produced = captured.trace.outputs
     written = [name for name in captured.weights if names.working(name) in produced]
     anchors = Anchors(captured, plan, settings)
@@ -53,8 +53,8 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     slots = _state_slots(programs, written, settings)
     rows: dict[str, list[int]] = {}
     inputs = [names.input_(i) for i in range(len(captured.inputs))]
-    for slot, kind in zip(inputs, captured.inputs, strict=True):
-        slots[slot] = Slot(Role.INPUT, kind, settings.micro_batches_per_call)
+    for slot, tensor_type in zip(inputs, captured.inputs, strict=True):
+        slots[slot] = Slot(Role.INPUT, tensor_type, settings.micro_batches_per_call)
         rows[slot] = list(range(settings.micro_batches_per_call))
 
     def stream(slot: str, mode: OutputMode) -> Result:
@@ -75,9 +75,11 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     anchored = anchors.lay_out(slots, rows)
     host_steps = {name: host.step for name, host in captured.host_functions.items()}
     for host in captured.host_functions.values():
-        kinds = (*(produced[slot].meta["type"] for slot in host.step.inputs), *host.results)
-        for slot, kind in zip((*host.step.inputs, *host.step.outputs), kinds, strict=True):
-            slots[slot] = Slot(Role.SCRATCH, kind)
+        tensor_types = (*(produced[slot].meta["type"] for slot in host.step.inputs), *host.results)
+        for slot, tensor_type in zip(
+            (*host.step.inputs, *host.step.outputs), tensor_types, strict=True
+        ):
+            slots[slot] = Slot(Role.SCRATCH, tensor_type)
     per_replica = [slot(name) for name in written for slot in (names.weight, names.working)]
     tasks = schedule.sequential(settings, rows, per_replica, schedule.UPDATE in programs)
     return Executable(
@@ -103,13 +105,15 @@ def _micro_batch_program(
     position = g.input(names.POSITION, torch.int64)
     working = {names.weight(name): names.working(name) for name in written}
 
-    def read(slot: str, kind: TensorType) -> Value:
+    def read(slot: str, tensor_type: TensorType) -> Value:
         if slot == names.LOSS_SCALE:
             return loss_scale(g, plan, settings)
         if slot in working and settings.gradient_accumulation > 1:
             is_first = position < settings.replication_factor
-            return g.where(is_first, g.input(slot, *kind), g.input(working[slot], *kind))
-        return g.input(slot, *kind)
+            return g.where(
+                is_first, g.input(slot, *tensor_type), g.input(working[slot], *tensor_type)
+            )
+        return g.input(slot, *tensor_type)
 
     outputs = lowerer.lower(captured.trace, read)
     anchors.in_micro_batch(g, read, outputs)

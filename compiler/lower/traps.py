@@ -15,17 +15,17 @@ _FIX = (
 
 
 def trap_outputs(g: Lowering, outputs: Mapping[str, Value]) -> None:
-    """NaN may also come with the data."""
+    """Check the outputs for NaN, which may come with the data and not from any operator."""
     for slot, value in outputs.items():
-        kind, _, index = slot.partition("/")
-        if kind == "output" and value.dtype.is_floating_point:
+        prefix, _, index = slot.partition("/")
+        if prefix == "output" and value.dtype.is_floating_point:
             g.origin = _origin(value)
             message = f"Floating point exception: output {index} is NaN."
             g.check(g.apply("IsNaN", value), message, "Look for NaN in the inputs and weights.")
 
 
 def trap_gradients(g: Lowering, outputs: Mapping[str, Value]) -> None:
-    """If a gradient is not finite, blame the first line whose backward pass hands on the like."""
+    """If a gradient is not finite, blame the first line whose backward pass yields such a value."""
     grads = {k: value for k, value in outputs.items() if k.startswith(names.gradient(""))}
     if not grads:
         return
@@ -34,14 +34,14 @@ def trap_gradients(g: Lowering, outputs: Mapping[str, Value]) -> None:
     g.origin = Origin()
     any_bad = functools.reduce(operator.or_, bad.values())
     message = "Floating point exception: this line's backward pass yields NaN or infinity."
-    for value in _handed_on(graph):
+    for value in _passed_between_lines(graph):
         g.check(_is_bad(g, value) & any_bad, message, _FIX)
     for slot, value in grads.items():
         g.origin, name = _origin(value), slot.removeprefix(names.gradient(""))
         g.check(bad[slot], f"Floating point exception: the gradient of {name} is not finite.", _FIX)
 
 
-def _handed_on(graph: Graph) -> list[Value]:
+def _passed_between_lines(graph: Graph) -> list[Value]:
     """The floats that one line's backward pass gives to another's, in running order."""
     return [
         value

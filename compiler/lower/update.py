@@ -22,7 +22,7 @@ from poptorch_like.options.settings import Settings
 
 @dataclass(frozen=True)
 class OptimizerPlan:
-    """All about an optimizer that shapes the programs. Its numbers are inputs."""
+    """All about an optimizer that shapes the programs. Its hyperparameters are inputs."""
 
     groups: tuple[tuple[updates.Update, tuple[str, ...]], ...] = ()
     """Each parameter group's update, and the names of its trainable parameters."""
@@ -66,7 +66,7 @@ def loss_scale(g: Builder, plan: OptimizerPlan, settings: Settings) -> Value:
 
 
 def keeps_running_mean(plan: OptimizerPlan, settings: Settings) -> bool:
-    """A sum would soon overflow a half accumulator."""
+    """Whether gradients accumulate as a running mean. A sum would overflow a half accumulator."""
     running = settings.mean_strategy == MeanReductionStrategy.Running or plan.half_accumulators
     return running and settings.reduction == ReductionType.Mean
 
@@ -79,7 +79,7 @@ def update_program(
     written: Sequence[str],
     uses_rng: bool,
 ) -> Graph:
-    """Afterwards every weight, moment and counter has moved on; after a fault, none has.
+    """The program that advances every weight, moment and counter, or after a fault none.
 
     After an overflow only the scaler, the random state and what forward wrote have moved.
     `gradients` has the accumulators of the weights that got one, and `written` names the
@@ -95,10 +95,10 @@ def update_program(
     if plan.clipping:
         grads = update.clipped(grads, plan.clipping, names.CLIP_THRESHOLD)
     grads = update.transformed(grads)
-    for index, (recipe, members) in enumerate(plan.groups):
-        shared = {key: update.shared(key, grads, index) for key in recipe.shared}
+    for index, (group, members) in enumerate(plan.groups):
+        shared = {key: update.shared(key, grads, index) for key in group.shared}
         for name in (name for name in members if name in grads):
-            update.step(name, grads[name], recipe, index, shared)
+            update.step(name, grads[name], group, index, shared)
     for name in (name for name in written if name not in grads):
         update.keep_written(name)
     for name in plan.averaged:
@@ -107,7 +107,7 @@ def update_program(
 
 
 class _Update:
-    """Builds the program. A weight's nodes have the origin of its module."""
+    """Builds the update program. The nodes for a weight have the origin of its module."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class _Update:
         self._healthy = g.input(names.FAULT, torch.int32).eq(0)
         self._finite = g.scalar(True, torch.bool)
         self._applies = self._healthy
-        self._rounds_at_random = False
+        self._rounds_stochastically = False
 
     def unscaled(self, gradients: Mapping[str, TensorType]) -> dict[str, Value]:
         """The accumulated gradients, averaged and at their true size."""
@@ -132,7 +132,7 @@ class _Update:
         summed = settings.reduction == ReductionType.Mean and not keeps_running_mean(plan, settings)
         factor = g.scalar(1 / settings.micro_batches if summed else 1, torch.float64)
         factor = factor / loss_scale(g, plan, settings)
-        grads = {name: g.input(names.gradient(name), *kind) for name, kind in gradients.items()}
+        grads = {name: g.input(names.gradient(name), *type_) for name, type_ in gradients.items()}
         return self._times(grads, factor)
 
     def check_for_overflow(self, grads: Mapping[str, Value], rule: scaling.ScaleRule) -> None:
@@ -158,7 +158,7 @@ class _Update:
             return self._times(grads, call(kind, lambda x: updates.clip_factor(**x), inputs))
         clipped = {}
         for name, grad in grads.items():
-            self._turn_to(name)
+            self._set_origin(name)
             inputs = {"grad": grad, "weight": self._precise(name), "threshold": threshold}
             clipped[name] = call(kind, lambda x: clipping.clip_alone(kind, **x), inputs)
         return clipped
@@ -169,7 +169,7 @@ class _Update:
         for group, (update, members) in enumerate(self._plan.groups):
             for name in members:
                 if update.before and name in grads:
-                    self._turn_to(name)
+                    self._set_origin(name)
                     weight, grad = self._precise(name), grads[name]
                     results[name], _ = _apply(
                         self._lowerer, update.before, group, name, weight, grad, {}
@@ -177,7 +177,7 @@ class _Update:
         return results
 
     def shared(self, key: str, grads: Mapping[str, Value], group: int) -> Value:
-        """A number that the whole group's rules are given, as `Recipe.shared` names it."""
+        """A scalar that the whole group's rules are given, as `Recipe.shared` names it."""
         g, slot = self._g, names.group_step(group)
         if key == "grads_norm":
             return g.apply("Sqrt", self._total(grads, lambda x: x * x))
@@ -189,9 +189,9 @@ class _Update:
     def step(
         self, name: str, grad: Value, update: updates.Update, group: int, shared: dict[str, Value]
     ) -> None:
-        self._turn_to(name)
+        self._set_origin(name)
         new, state = _apply(self._lowerer, update, group, name, self._precise(name), grad, shared)
-        self._turn_to(name)
+        self._set_origin(name)
         if name in self._plan.masters:
             state[names.MASTER] = new
         for key, value in state.items():
@@ -207,7 +207,7 @@ class _Update:
             self._commit(names.of_replica(names.weight(name), replica), rounded, self._healthy)
 
     def keep_written(self, name: str) -> None:
-        self._turn_to(name)
+        self._set_origin(name)
         for replica in range(self._settings.replication_factor):
             slot = names.of_replica(names.working(name), replica)
             working = self._g.input(slot, *self._weights[name])
@@ -218,7 +218,7 @@ class _Update:
         g.origin = Origin()
         smoothing = g.input(names.SMOOTHING, torch.float64)
         keep, take = (g.cast(share, torch.float32) for share in (smoothing, 1 - smoothing))
-        self._turn_to(name)
+        self._set_origin(name)
         weight = self._stepped[name] if name in self._stepped else self._precise(name)
         if weight.numel:
             old = g.input(slot, torch.float32, weight.shape)
@@ -229,11 +229,11 @@ class _Update:
     def finish(self, uses_rng: bool) -> Graph:
         g = self._g
         g.origin = Origin()
-        if uses_rng or self._rounds_at_random:
+        if uses_rng or self._rounds_stochastically:
             self._commit(names.RANDOM, rng.random_state(g) + g.iota(2), self._healthy)
         return g.finish(self._outputs)
 
-    def _turn_to(self, name: str) -> None:
+    def _set_origin(self, name: str) -> None:
         scope = None if self._settings.module_namescope else ""
         self._g.origin = Origin(module=name.rpartition(".")[0], scope=scope)
 
@@ -257,23 +257,23 @@ class _Update:
         loses_bits = dtype in HALF_TYPES and not has_master
         if not (loses_bits and self._settings.precision.stochastic_rounding):
             return self._g.cast(value, dtype)
-        self._rounds_at_random = True
+        self._rounds_stochastically = True
         return round_stochastically(self._g, value, dtype, zlib.crc32(name.encode()))
 
     def _times(self, grads: Mapping[str, Value], factor: Value) -> dict[str, Value]:
-        g, products = self._g, {}
+        g, scaled = self._g, {}
         for name, grad in grads.items():
             dtype, g.origin = compute_type(grad.dtype), Origin()
             narrowed = g.cast(factor, dtype)
-            self._turn_to(name)
-            products[name] = g.cast(grad, dtype) * narrowed
-        return products
+            self._set_origin(name)
+            scaled[name] = g.cast(grad, dtype) * narrowed
+        return scaled
 
     def _total(self, grads: Mapping[str, Value], term: Callable[[Value], Value]) -> Value:
         """The sum of `term` over every element of every gradient."""
         g, parts = self._g, []
         for name, grad in grads.items():
-            self._turn_to(name)
+            self._set_origin(name)
             parts.append(g.reshape(g.sum(term(grad), range(grad.rank)), ()))
         g.origin = Origin()
         return sum((g.cast(part, torch.float64) for part in parts), g.scalar(0, torch.float64))
@@ -289,9 +289,9 @@ def _apply(
     shared: Mapping[str, Value],
 ) -> tuple[Value, dict[str, Value]]:
     g = lowerer.g
-    inputs = {"weight": weight, "grad": grad} | {f"number {k}": v for k, v in shared.items()}
-    for key in update.numbers:
-        inputs[f"number {key}"] = g.input(names.hyper(group, key), torch.float64)
+    inputs = {"weight": weight, "grad": grad} | {f"hyper {k}": v for k, v in shared.items()}
+    for key in update.hyperparameters:
+        inputs[f"hyper {key}"] = g.input(names.hyper(group, key), torch.float64)
     for key, moment in update.state:
         shape = () if moment.scalar else weight.shape
         inputs[f"state {key}"] = g.input(
@@ -300,8 +300,8 @@ def _apply(
 
     def run(x: dict[str, torch.Tensor]) -> Any:
         state = {key: x[f"state {key}"] for key, _ in update.state}
-        numbers = {key: x[f"number {key}"] for key in (*update.numbers, *shared)}
-        return update.apply(x["weight"], x["grad"], state, numbers)
+        hyperparameters = {key: x[f"hyper {key}"] for key in (*update.hyperparameters, *shared)}
+        return update.apply(x["weight"], x["grad"], state, hyperparameters)
 
     new_weight, new_state = lowerer.call(update, run, inputs)
     return new_weight, new_state

@@ -1,7 +1,7 @@
 """Optimizer updates as pure functions. The same code steps eagerly and is traced into the graph.
 
 A rule is `rule(weight, grad, state, **hyper)`, and returns the new weight and the new state.
-Traced, the numbers in `hyper` are 0-d float64 tensors, so only flags may steer Python's control
+Traced, the hyperparameters are 0-d float64 tensors, so only flags may steer Python's control
 flow. Weights, gradients and state arrive in float32 or wider; `apply` rounds them back.
 """
 
@@ -39,17 +39,17 @@ class Update(NamedTuple):
     rule: Callable[..., tuple[Tensor, State]]
     state: tuple[tuple[str, Moment], ...]
     flags: tuple[tuple[str, Any], ...]
-    numbers: tuple[str, ...]
+    hyperparameters: tuple[str, ...]
     shared: tuple[str, ...] = ()
     before: "Update | None" = None
 
     def apply(
-        self, weight: Tensor, grad: Tensor, state: State, numbers: Mapping[str, Number]
+        self, weight: Tensor, grad: Tensor, state: State, hyperparameters: Mapping[str, Number]
     ) -> tuple[Tensor, State]:
         """Run the rule in full precision, and round the results to their storage types."""
         wide = compute_type(weight.dtype)
         widened = {key: value.to(compute_type(value.dtype)) for key, value in state.items()}
-        hyper = {**dict(self.flags), **numbers}
+        hyper = {**dict(self.flags), **hyperparameters}
         new, moved = self.rule(weight.to(wide), grad.to(wide), widened, **hyper)
         return new.to(weight.dtype), {k: moved.get(k, v).to(v.dtype) for k, v in state.items()}
 

@@ -37,7 +37,7 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Status 1 if anything needs mending."""
+    """Status 1 if anything needs fixing."""
     faults = 0
     for finding in _findings(arguments.device):
         faults += finding.is_fault
@@ -101,16 +101,18 @@ def _training(device: str | None) -> Finding:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model, batch = _Tiny(), (torch.randn(8, 2, 4, 4), torch.randint(3, (8,)))
-    twin = copy.deepcopy(model)
-    ours, theirs = (torch.optim.SGD(x.parameters(), lr=0.1, momentum=0.9) for x in (model, twin))
+    reference = copy.deepcopy(model)
+    ours, theirs = (
+        torch.optim.SGD(x.parameters(), lr=0.1, momentum=0.9) for x in (model, reference)
+    )
     try:
         trainer = trainingModel(model, Options().useDevices([device]) if device else None, ours)
         for _ in range(_STEPS):
             trainer(*batch)
             theirs.zero_grad()
-            twin(*batch).backward()
+            reference(*batch).backward()
             theirs.step()
-        pairs = zip(model.parameters(), twin.parameters(), strict=True)
+        pairs = zip(model.parameters(), reference.parameters(), strict=True)
         gap = torch.cat([(a - b).flatten() for a, b in pairs]).abs().max().item()
     except Exception as error:
         return Finding("Training", str(error) or repr(error), is_fault=True)

@@ -56,7 +56,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._options = checked("DataLoader's first argument", options, Options)
         checked("DataLoader's mode", mode, DataLoaderMode)
         self._accessor: AsynchronousDataAccessor | None = None
-        pieces = (
+        micro_batches = (
             options.device_iterations
             * options.Training.gradient_accumulation
             * options._input_replicas
@@ -71,10 +71,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                     "batch_sampler is mutually exclusive with auto_distributed_partitioning.",
                     fix=f"With several processes, {_PARTITION_YOURSELF}.",
                 )
-            kwargs["batch_sampler"] = CombinedBatches(batch_sampler, pieces, drop_last)
+            kwargs["batch_sampler"] = CombinedBatches(batch_sampler, micro_batches, drop_last)
         else:
             if batch_size is not None:
-                self._combined = batch_size * pieces
+                self._combined = batch_size * micro_batches
             if is_shared:
                 share = self._share_of(dataset, kwargs.get("sampler"), shuffle, drop_last)
                 kwargs["sampler"], shuffle = share, False
@@ -98,17 +98,17 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         is_plain = self.collate_fn is default_collate and self.batch_sampler is not None
         if not (is_plain and self.num_workers == 0 and TensorRows.fits(self.dataset)):
             return super().__iter__()
-        by_index = self._twin(dataset=TensorRows(self.dataset), collate_fn=list)
+        by_index = self._copy_with(dataset=TensorRows(self.dataset), collate_fn=list)
         return super(DataLoader, by_index).__iter__()
 
     def __len__(self) -> int:
         return super().__len__() if self._accessor is None else len(self._accessor)
 
-    def _twin(self, **changes: Any) -> "DataLoader":
+    def _copy_with(self, **changes: Any) -> "DataLoader":
         """A loader that shares the sampler and the generator. torch forbids these assignments."""
-        twin = copy.copy(self)
-        vars(twin).update(changes)
-        return twin
+        copied = copy.copy(self)
+        vars(copied).update(changes)
+        return copied
 
     def _share_of(self, dataset: Any, sampler: Any, shuffle: bool, drop_last: bool) -> ProcessShare:
         options, group = self._options, self._options.Distributed
@@ -137,15 +137,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 f"The rebatched_worker_size ({rows}) must be <= the combined batch size ({size})",
             )
         elif is_resized:
-            return self._twin()
+            return self._copy_with()
         rows = rows if mode == DataLoaderMode.AsyncRebatched and rows else size
         # Only the workers of a stream can each leave a remainder.
         has_remainders = isinstance(self.dataset, IterableDataset) and self.num_workers > 1
         keeps_them = mode == DataLoaderMode.AsyncRebatched or not drop_last
         if rows is None or (rows == size and not (has_remainders and keeps_them)):
-            return Rebatched(self._twin(), None, drop_last)
+            return Rebatched(self._copy_with(), None, drop_last)
         batches = BatchSampler(self.sampler, rows, drop_last=False)
-        source = self._twin(batch_sampler=batches, batch_size=rows, drop_last=False)
+        source = self._copy_with(batch_sampler=batches, batch_size=rows, drop_last=False)
         return Rebatched(source, size, drop_last)
 
     def _warn_of_surprises(self) -> None:

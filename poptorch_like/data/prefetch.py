@@ -15,7 +15,7 @@ class End(NamedTuple):
 
 
 class Prefetcher:
-    """Loads the rest of `batches` behind `first`; then, if it `repeats`, `source` over and over."""
+    """Loads the rest of `batches` after `first`; then, if it `repeats`, `source` over and over."""
 
     def __init__(
         self, source: Iterable[Any], batches: Iterator[Any], first: Any, depth: int, repeats: bool

@@ -27,16 +27,16 @@ class TensorRows(Dataset[Any]):
         while type(dataset) is Subset:
             indices = list(map(dataset.indices.__getitem__, indices))
             dataset = dataset.dataset
-        places = np.asarray(indices)
-        return [_take(tensor, places) for tensor in dataset.tensors]
+        rows = np.asarray(indices)
+        return [_take(tensor, rows) for tensor in dataset.tensors]
 
 
-def _take(tensor: Tensor, places: np.ndarray) -> Tensor:
+def _take(tensor: Tensor, rows: np.ndarray) -> Tensor:
     """NumPy copies on this thread alone. torch's threads would go on spinning against the step."""
     if tensor.dtype == torch.bfloat16 and not tensor.requires_grad:
-        return _take(tensor.view(torch.int16), places).view(torch.bfloat16)
+        return _take(tensor.view(torch.int16), rows).view(torch.bfloat16)
     try:
         array = tensor.numpy()
     except (TypeError, RuntimeError):
-        return torch.stack([tensor[place] for place in places.tolist()])
-    return torch.from_numpy(np.ascontiguousarray(array[places]))
+        return torch.stack([tensor[row] for row in rows.tolist()])
+    return torch.from_numpy(np.ascontiguousarray(array[rows]))

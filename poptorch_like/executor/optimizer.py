@@ -1,4 +1,4 @@
-"""An executor's view of the user's optimizer: its structure and numbers, read at each call."""
+"""An executor's view of the user's optimizer: its structure, hyperparameters and state."""
 
 import abc
 import functools
@@ -26,11 +26,20 @@ from poptorch_like.optim.scaler import LINKS, STATE_KEY, LossScaler
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 
-# What an update may do beside the optimizer's rule: clip gradients, and average weights.
+_IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
+_NOT_SETTINGS = {
+    *("state", "param_groups", "defaults", "variable_attrs", "optim"),
+    *("step", "zero_grad", "add_param_group"),
+    *("params", "param_names"),
+}
+_ALWAYS_READ = {"loss_scaling", "max_grad_norm"}
 
 
 class UpdateExtras(abc.ABC):
-    """A base of `LinkedOptimizer`. These belong to the executor, and outlast `setOptimizer`."""
+    """What an update does beside the optimizer's rule: clip gradients, and average weights.
+
+    These settings belong to the executor, so they outlast `setOptimizer`.
+    """
 
     def __init__(self) -> None:
         self._clipping: str | None = None
@@ -47,7 +56,7 @@ class UpdateExtras(abc.ABC):
         if kind != self._clipping:
             self._clipping = kind
             self._outdate()
-        self._set_number(names.CLIP_THRESHOLD, threshold)
+        self._set_hyperparameter(names.CLIP_THRESHOLD, threshold)
 
     def average_weights(self, smoothing: float, start: Mapping[str, Tensor] | None = None) -> None:
         """Keep `e = smoothing * e + (1 - smoothing) * w` of each weight, after each update.
@@ -58,7 +67,7 @@ class UpdateExtras(abc.ABC):
             raise ValueError(f"smoothing must lie between 0 and 1, got {smoothing}.")
         for name, value in (start or {}).items():
             self._average_of(name, value).copy_(value.detach())
-        self._set_number(names.SMOOTHING, smoothing)
+        self._set_hyperparameter(names.SMOOTHING, smoothing)
 
     def averages(self) -> dict[str, Tensor]:
         """A float32 copy of each average, by its weight's name. The next step makes new ones."""
@@ -70,13 +79,10 @@ class UpdateExtras(abc.ABC):
                 self._averages[name] = weight.detach().to(torch.float32, copy=True)
         return self._averages[name]
 
-    def _set_number(self, slot: str, number: float) -> None:
+    def _set_hyperparameter(self, slot: str, number: float) -> None:
         if self._extra_hyperparameters.get(slot) != number:
             self._extra_hyperparameters[slot] = float(number)
             self._outdate()
-
-
-_IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 
 
 def _is_immutable(value: Any) -> bool:
@@ -147,7 +153,7 @@ class LinkedOptimizer(UpdateExtras):
             return self._reading
         before, self._guard = self._reading, None
         self._reading = self._read_groups()
-        # What has just changed, as under a scheduler, will change again: a watch would not pay.
+        # What has just changed, as under a scheduler, will change again: a guard would not pay.
         if self._reading == before:
             groups = self.optimizer.param_groups
             holders = [vars(self.optimizer), vars(self._given), *groups]
@@ -174,7 +180,7 @@ class LinkedOptimizer(UpdateExtras):
             *self._extra_hyperparameters,
             _has_half_accumulators(optimizer),
         )
-        numbers = {
+        hyper = {
             names.LOSS_SCALE: scale,
             names.MAX_GRAD_NORM: limit,
         } | self._extra_hyperparameters
@@ -183,8 +189,8 @@ class LinkedOptimizer(UpdateExtras):
             structure.append((recipe.update, id(group.get("step")), *map(id, group["params"])))
             earlier = recipe.before.numbers if recipe.before else {}
             for key, number in {**earlier, **recipe.numbers}.items():
-                numbers[names.hyper(index, key)] = number
-        return structure, numbers
+                hyper[names.hyper(index, key)] = number
+        return structure, hyper
 
     def plan(self, weights: Mapping[str, Tensor]) -> OptimizerPlan:
         name_of, model_of = self._names(weights), self._masters().model_of
@@ -194,12 +200,12 @@ class LinkedOptimizer(UpdateExtras):
             return tuple(dict.fromkeys(name_of[id(p)] for p in members))
 
         groups = tuple((self._read(g).update, trained(g)) for g in self.optimizer.param_groups)
-        numbers, scaler = self.read()[1], own_scaler(self.optimizer)
-        averaged = weights if names.SMOOTHING in numbers else ()
+        hyper, scaler = self.read()[1], own_scaler(self.optimizer)
+        averaged = weights if names.SMOOTHING in hyper else ()
         return OptimizerPlan(
             groups,
-            clips=numbers[names.MAX_GRAD_NORM] < math.inf,
-            scales_loss=numbers[names.LOSS_SCALE] != 1,
+            clips=hyper[names.MAX_GRAD_NORM] < math.inf,
+            scales_loss=hyper[names.LOSS_SCALE] != 1,
             scaler=scaler.rule if scaler else None,
             clipping=self._clipping,
             half_accumulators=_has_half_accumulators(self.optimizer),
@@ -259,9 +265,6 @@ class LinkedOptimizer(UpdateExtras):
     def _rules(self) -> set[Any]:
         recipes = (self._read(group) for group in self.optimizer.param_groups)
         return {(recipe.rule, recipe.flags.get("decoupled")) for recipe in recipes}
-
-
-# What a compiled step keeps in the user's optimizer: moments, step counts and the loss scale.
 
 
 def own_scaler(optimizer: Optimizer) -> LossScaler | None:
@@ -337,17 +340,6 @@ def take_over_scale(new: Any, old: Any) -> None:
         new.state.setdefault(STATE_KEY, old.state[STATE_KEY])
 
 
-# Tells the user what of an optimizer a compiled step ignores.
-
-
-_NOT_SETTINGS = {
-    *("state", "param_groups", "defaults", "variable_attrs", "optim"),
-    *("step", "zero_grad", "add_param_group"),
-    *("params", "param_names"),
-}
-_ALWAYS_READ = {"loss_scaling", "max_grad_norm"}
-
-
 def settings_of(holder: Mapping[str, Any]) -> dict[str, Any]:
     """Those entries of a group, or attributes of an optimizer, that may steer the update."""
     return {k: v for k, v in holder.items() if k not in _NOT_SETTINGS and k[:1] != "_"}
@@ -362,16 +354,19 @@ def _attributes(optimizer: Optimizer) -> set[tuple[str, str]]:
 
 
 class OptimizerNotes:
-    """An attribute that an optimizer has when its class is first seen is taken to be its own."""
+    """Tells the user which attributes of an optimizer a compiled step ignores.
+
+    An attribute that an optimizer has when its class is first seen is taken to be its own.
+    """
 
     def __init__(self, relaxed: bool) -> None:
         self._level = logging.DEBUG if relaxed else logging.WARNING
-        self._kind: type | None = None
+        self._class: type | None = None
         self._seen: set[tuple[str, str]] = set()
 
     def on_link(self, optimizer: Optimizer) -> None:
-        if type(optimizer) is not self._kind:
-            self._kind = type(optimizer)
+        if type(optimizer) is not self._class:
+            self._class = type(optimizer)
             self._seen |= _attributes(optimizer)
         for index, group in enumerate(optimizer.param_groups):
             for name in sorted(group.keys() & getattr(optimizer, "_WIDE", {}).keys()):
@@ -393,5 +388,5 @@ class OptimizerNotes:
 
     def _report(self, optimizer: Optimizer, owner: str, name: str) -> None:
         self._seen.add((owner, name))
-        kind = type(optimizer).__name__
-        logger.log(self._level, "Ignoring unexpected %s attribute in %s: %s", owner, kind, [name])
+        cls = type(optimizer).__name__
+        logger.log(self._level, "Ignoring unexpected %s attribute in %s: %s", owner, cls, [name])

@@ -47,7 +47,7 @@ def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
         found[f"group {index}"] = schema.stored_fields(update) | {
             "parameters": members,
             "state": {key: moment.dtype for key, moment in update.state},
-            "numbers": sorted(update.numbers),
+            "numbers": sorted(update.hyperparameters),
             "flags": dict(update.flags),
         }
     return found | {"group count": len(plan.groups)}

@@ -54,7 +54,7 @@ def apply_alibi(model: nn.Module, max_sequence_length: int, optimizers: Optimize
         logger.warning(
             "ALiBi knows BERT, RoBERTa and GPT-2 from Hugging Face, by the classes %s. Add others "
             "with policy_registry.register.",
-            ", ".join(kind.__name__ for kind in converters),
+            ", ".join(cls.__name__ for cls in converters),
         )
     operate(model, policies, optimizers, wanted="attention that ALiBi knows", edits_root=True)
 

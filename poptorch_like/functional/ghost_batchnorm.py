@@ -1,4 +1,4 @@
-"""Ghost batch norm (Hoffer, Hubara and Soudry, 2017): statistics over pieces of the batch."""
+"""Ghost batch norm (Hoffer, Hubara and Soudry, 2017): statistics over chunks of the batch."""
 
 import copy
 import math
@@ -32,7 +32,7 @@ class _GhostBatchNorm(nn.Module):
         if layer.momentum is not None and not isinstance(layer.momentum, CumulativeMomentum):
             momentum, layer = layer.momentum, copy.copy(layer)  # It shares the tensors.
             layer.momentum = momentum / count
-        return torch.cat([layer.forward(piece) for piece in x.chunk(count)])
+        return torch.cat([layer.forward(chunk) for chunk in x.chunk(count)])
 
 
 class GhostBatchNorm1d(_GhostBatchNorm):
@@ -50,7 +50,7 @@ class GhostBatchNorm3d(_GhostBatchNorm):
 def apply_ghost_batchnorm(
     model: nn.Module, ghost_batch_size: int = 32, optimizers: Optimizers = None
 ) -> nn.Module:
-    """Make each batch norm work on pieces of at most `ghost_batch_size` samples."""
+    """Make each batch norm work on chunks of at most `ghost_batch_size` samples."""
     check_count(1, ghost_batch_size=ghost_batch_size)
     operate(
         model,

@@ -35,5 +35,5 @@ def _one_hot(indices: Tensor, classes: int) -> Tensor:
             raise ValueError(f"target holds {int(indices.max())}, but there are {classes} classes.")
         if (indices < 0).any():
             warn("target holds a negative index, which counts as no class at all.")
-    numbers = torch.arange(classes, device=indices.device).view(-1, *[1] * (indices.dim() - 1))
-    return indices.unsqueeze(1) == numbers
+    ids = torch.arange(classes, device=indices.device).view(-1, *[1] * (indices.dim() - 1))
+    return indices.unsqueeze(1) == ids

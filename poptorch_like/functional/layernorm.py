@@ -84,7 +84,7 @@ def apply_low_precision_layernorm(
     return model
 
 
-def _rebuilt(kind: type[Norm], old: nn.LayerNorm) -> Norm:
-    new = kind(old.normalized_shape, old.eps, old.elementwise_affine)
+def _rebuilt(cls: type[Norm], old: nn.LayerNorm) -> Norm:
+    new = cls(old.normalized_shape, old.eps, old.elementwise_affine)
     new.weight, new.bias = old.weight, old.bias
     return new

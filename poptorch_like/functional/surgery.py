@@ -62,13 +62,13 @@ def operate(
     with snapshot(model) as undo:
         parents = _parents(model)
         for old in dict.fromkeys(_preorder(model, spared)):
-            kind = next((kind for kind in type(old).__mro__ if kind in policies), None)
-            if kind is None or (old is model and not edits_root):
+            cls = next((cls for cls in type(old).__mro__ if cls in policies), None)
+            if cls is None or (old is model and not edits_root):
                 continue
             parameters, parts = list(old.parameters()), {*old.modules(), *_tensors(old)}
             example = _first_float(old, model)
-            new = policies[kind](old, counts[kind])
-            counts[kind] += 1
+            new = policies[cls](old, counts[cls])
+            counts[cls] += 1
             if new is None:
                 continue
             # The layer's weight comes first: a parameter that was dropped, and a matrix.
@@ -76,7 +76,7 @@ def operate(
             parameters.sort(key=lambda p: (p in kept, p.dim() < 2))
             _adapt(new, parts, example, old.training, all(p.requires_grad for p in parameters[:1]))
             if new is not old:
-                _substitute(old, new, kind, parents)
+                _substitute(old, new, cls, parents)
             changes.append((new, parameters))
         undo.pop_all()
     if not changes:
@@ -103,9 +103,9 @@ def snapshot(model: nn.Module) -> ExitStack:
     return undo
 
 
-def report_lost_forward(old: nn.Module, kind: type[nn.Module]) -> None:
-    """A subclass of `kind` matches too, but what takes its place computes as `kind` does."""
-    if type(old).forward is not kind.forward:
+def report_lost_forward(old: nn.Module, cls: type[nn.Module]) -> None:
+    """A subclass of `cls` matches too, but what takes its place computes as `cls` does."""
+    if type(old).forward is not cls.forward:
         logger.warning("%s is replaced, and its own forward is lost.", type(old).__name__)
 
 
@@ -153,13 +153,13 @@ def _adapt(
 def _substitute(
     old: nn.Module,
     new: nn.Module,
-    kind: type[nn.Module],
+    cls: type[nn.Module],
     parents: Mapping[nn.Module | None, list[tuple[nn.Module, str]]],
 ) -> None:
     if old not in parents:
         raise TypeError(f"The model itself, a {type(old).__name__}, cannot be replaced. Edit it.")
     if old not in new.modules():
-        report_lost_forward(old, kind)
+        report_lost_forward(old, cls)
     for parent, name in parents[old]:
         parent._modules[name] = new
     # Autocast annotations are attributes, and pipeline annotations are hooks.

@@ -143,11 +143,11 @@ class IpuState(torch.optim.Optimizer):
 
     def _ipu_parameters(self, names: Mapping[int, str]) -> dict[str, torch.Tensor]:
         groups = [group for group in self.param_groups for _ in group["params"]]
-        numbers = {"lossScaling_FLOAT": float(self.loss_scaling)}
+        values = {"lossScaling_FLOAT": float(self.loss_scaling)}
         for index, name in names.items():
             for key, number in self._ipu_numbers(groups[index]).items():
-                numbers[f"{key}___specific___{name}"] = number
-        return {key: torch.tensor(float(number)) for key, number in numbers.items()}
+                values[f"{key}___specific___{name}"] = number
+        return {key: torch.tensor(float(number)) for key, number in values.items()}
 
     def _ipu_numbers(self, group: Mapping[str, Any]) -> dict[str, float]:
         return {"learningRate": group["lr"], "weightDecay": group["weight_decay"]}

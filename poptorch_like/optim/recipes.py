@@ -1,4 +1,4 @@
-"""Reads an optimizer's parameter groups as update rules, flags and numbers."""
+"""Reads an optimizer's parameter groups as update rules, flags and hyperparameters."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Recipe(NamedTuple):
 
     rule: Callable[..., tuple[torch.Tensor, dict[str, torch.Tensor]]]
     numbers: Mapping[str, float]
-    """May change between calls at no cost."""
+    """The hyperparameters, which may change between calls at no cost."""
     state: Mapping[str, Moment] = {}
     flags: Mapping[str, Any] = {}
     """Fixed in the compiled graph; a change recompiles."""
@@ -53,9 +53,9 @@ def register_update_rule(optimizer_type: type) -> Callable[[Reader], Reader]:
 
 def reader_for(optimizer: object) -> tuple[type, Reader]:
     """The nearest base class that has a rule, and its reader."""
-    for kind in type(optimizer).__mro__:
-        if kind in _READERS:
-            return kind, _READERS[kind]
+    for cls in type(optimizer).__mro__:
+        if cls in _READERS:
+            return cls, _READERS[cls]
     raise AssertionError(
         f"Unsupported optimizer type {type(optimizer).__name__}. Use SGD, Adam, AdamW or RMSprop "
         "of torch.optim or poptorch.optim, poptorch.optim.LAMB, or give yours a rule with "
@@ -68,7 +68,9 @@ def innermost(optimizer: Any) -> Any:
     return vars(optimizer).get("optim", optimizer)
 
 
-def _numbers(group: Group, *always: str, unless_zero: tuple[str, ...] = ()) -> dict[str, float]:
+def _hyperparameters(
+    group: Group, *always: str, unless_zero: tuple[str, ...] = ()
+) -> dict[str, float]:
     """A term whose factor is zero is left out of the graph."""
     return {key: float(group[key]) for key in always + unless_zero if key in always or group[key]}
 
@@ -80,25 +82,25 @@ def _stored(optimizer: object, attribute: str, initial: float = 0.0) -> Moment:
 
 def _adam_terms(optimizer: object, group: Group) -> tuple[dict[str, float], dict[str, Moment]]:
     beta1, beta2 = group["betas"]
-    numbers = _numbers(group, "lr", "eps") | {"beta1": float(beta1), "beta2": float(beta2)}
+    hyper = _hyperparameters(group, "lr", "eps") | {"beta1": float(beta1), "beta2": float(beta2)}
     second = _stored(optimizer, "second_order_momentum_accum_type")
     first = _stored(optimizer, "first_order_momentum_accum_type")
     state = {"step": STEP, "exp_avg": first, "exp_avg_sq": second}
-    return numbers, state | ({"max_exp_avg_sq": second} if group.get("amsgrad") else {})
+    return hyper, state | ({"max_exp_avg_sq": second} if group.get("amsgrad") else {})
 
 
 def read_sgd(optimizer: object, group: Group, *, dampens_from_start: bool) -> Recipe:
-    numbers = _numbers(group, "lr", unless_zero=("weight_decay", "momentum", "dampening"))
+    hyper = _hyperparameters(group, "lr", unless_zero=("weight_decay", "momentum", "dampening"))
     state = {}
-    if "momentum" in numbers:
+    if "momentum" in hyper:
         state["momentum_buffer"] = _stored(optimizer, "velocity_accum_type")
-    if "dampening" in numbers and not dampens_from_start:
+    if "dampening" in hyper and not dampens_from_start:
         if state:
             state["step"] = STEP
         else:
-            del numbers["dampening"]
+            del hyper["dampening"]
     flags = {"maximize": group.get("maximize", False), "nesterov": group["nesterov"]}
-    return Recipe(updates.sgd, numbers, state, flags)
+    return Recipe(updates.sgd, hyper, state, flags)
 
 
 @register_update_rule(torch.optim.SGD)
@@ -109,14 +111,14 @@ def _read_torch_sgd(optimizer: object, group: Group) -> Recipe:
 @register_update_rule(torch.optim.Adam)
 @register_update_rule(torch.optim.AdamW)
 def read_adam(optimizer: object, group: Group) -> Recipe:
-    numbers, state = _adam_terms(optimizer, group)
+    hyper, state = _adam_terms(optimizer, group)
     flags = {
         "maximize": group.get("maximize", False),
         "decoupled": group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW)),
         "bias_correction": vars(optimizer).get("bias_correction", True),
     }
     return Recipe(
-        updates.adam, numbers | _numbers(group, unless_zero=("weight_decay",)), state, flags
+        updates.adam, hyper | _hyperparameters(group, unless_zero=("weight_decay",)), state, flags
     )
 
 
@@ -125,21 +127,21 @@ def read_rmsprop(optimizer: torch.optim.Optimizer, group: Group) -> Recipe:
     agree = bool(group["centered"]) == bool(optimizer.param_groups[0]["centered"])
     require(agree, "All of RMSprop's parameter groups must have the same value for 'centered'.")
     tf_variant = vars(optimizer).get("use_tf_variant", False)
-    numbers = _numbers(group, "lr", "alpha", "eps", unless_zero=("weight_decay", "momentum"))
+    hyper = _hyperparameters(group, "lr", "alpha", "eps", unless_zero=("weight_decay", "momentum"))
     second = _stored(optimizer, "second_order_momentum_accum_type", float(tf_variant))
     first = _stored(optimizer, "first_order_momentum_accum_type")
     state = {"step": STEP, "square_avg": second}
     state |= {"grad_avg": first} if group["centered"] else {}
-    state |= {"momentum_buffer": first} if "momentum" in numbers else {}
+    state |= {"momentum_buffer": first} if "momentum" in hyper else {}
     flags = {"maximize": group.get("maximize", False), "tf_variant": tf_variant}
-    return Recipe(updates.rmsprop, numbers, state, flags)
+    return Recipe(updates.rmsprop, hyper, state, flags)
 
 
 def read_lamb(optimizer: object, group: Group) -> Recipe:
-    numbers, state = _adam_terms(optimizer, group)
-    numbers |= _numbers(group, "weight_decay", "max_weight_norm")
+    hyper, state = _adam_terms(optimizer, group)
+    hyper |= _hyperparameters(group, "weight_decay", "max_weight_norm")
     return Recipe(
-        updates.lamb, numbers, state, {"bias_correction": vars(optimizer)["bias_correction"]}
+        updates.lamb, hyper, state, {"bias_correction": vars(optimizer)["bias_correction"]}
     )
 
 

@@ -16,7 +16,7 @@ TensorCoreOperationType = enum.Enum("TensorCoreOperationType", ["GEMM", "Convolu
 
 _PEAK_RATES = {(9, 0): 1000e12, (8, 0): 312e12, (7, 5): 130e12, (7, 0): 125e12}
 _OPERATIONS = {
-    TensorCoreOperationType.GEMM: f"{policy.PRODUCTS} {policy.RECURRENT} linear einsum",
+    TensorCoreOperationType.GEMM: f"{policy.MATMULS} {policy.RECURRENT} linear einsum",
     TensorCoreOperationType.Convolution: policy.CONVOLUTIONS,
     TensorCoreOperationType.Attention: "scaled_dot_product_attention",
 }

@@ -74,9 +74,9 @@ def data_collate(batch: Sequence[Any]) -> Any:
     return default_collate(to_data(batch))
 
 
-def _map(nest: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(nest, list | tuple):
-        return [_map(part, kind, convert) for part in nest]
-    if isinstance(nest, dict):
-        return {key: _map(part, kind, convert) for key, part in nest.items()}
-    return convert(nest) if isinstance(nest, kind) else nest
+def _map(tree: Any, leaf_type: type, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, list | tuple):
+        return [_map(part, leaf_type, convert) for part in tree]
+    if isinstance(tree, dict):
+        return {key: _map(part, leaf_type, convert) for key, part in tree.items()}
+    return convert(tree) if isinstance(tree, leaf_type) else tree

@@ -23,10 +23,10 @@ NUMBERED = {
 
 @pytest.mark.parametrize("name", NUMBERED)
 def test_enums_are_numbered_in_poptorchs_order(name):
-    kind = getattr(poptorch, name)
-    assert kind is getattr(poptorch.enums, name)
-    assert issubclass(kind, enum.IntEnum)
-    assert [(each.value, each.name) for each in kind] == list(enumerate(NUMBERED[name].split()))
+    cls = getattr(poptorch, name)
+    assert cls is getattr(poptorch.enums, name)
+    assert issubclass(cls, enum.IntEnum)
+    assert [(each.value, each.name) for each in cls] == list(enumerate(NUMBERED[name].split()))
 
 
 def test_the_enums_that_have_strings_for_values():

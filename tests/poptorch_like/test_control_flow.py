@@ -150,11 +150,11 @@ def test_a_very_long_loop_is_announced_before_it_is_unrolled(caplog):
 
     with pytest.raises(KeyError, match="first turn"):
         poptorch.inferenceModel(lambda x: for_loop(10**6, stop, [x]))(torch.ones(1))
-    assert "compiling its 1000000 turns" in caplog.text
+    assert "compiling its 1000000 iterations" in caplog.text
 
 
 @pytest.mark.slow
-def test_a_loop_of_a_thousand_turns():
+def test_a_loop_of_a_thousand_iterations():
     layer = nn.Linear(3, 3)
     assert_infers_as_eager(
         lambda x: for_loop(1000, lambda y: layer(y).tanh() + x, [x]), torch.randn(2, 3)

@@ -149,7 +149,7 @@ def _check_model(model: object) -> None:
         raise RuntimeError("The model is already wrapped. Call amp.initialize before wrapping it.")
     if not isinstance(model, nn.Module):
         raise TypeError(f"models must be a Module or a list of them, got {type(model).__name__}.")
-    if any(kind.__name__.endswith("DataParallel") for kind in type(model).__mro__):
+    if any(cls.__name__.endswith("DataParallel") for cls in type(model).__mro__):
         raise RuntimeError(
             f"The model is inside {type(model).__name__}. Call amp.initialize first, and wrap the "
             "model that it returns."
@@ -166,8 +166,8 @@ def _check_optimizer(optimizer: object) -> None:
     if isinstance(optimizer, FP16_Optimizer):
         raise RuntimeError("amp replaces FP16_Optimizer. Pass the plain optimizer, and use O2.")
     if not isinstance(optimizer, torch.optim.Optimizer):
-        kind = type(optimizer).__name__
-        raise TypeError(f"optimizers must be an Optimizer, a list of them or None, got {kind}.")
+        name = type(optimizer).__name__
+        raise TypeError(f"optimizers must be an Optimizer, a list of them or None, got {name}.")
     if mixed_step_of(innermost(optimizer)) or is_compiled(innermost(optimizer)):
         raise RuntimeError(
             "This optimizer was passed to amp.initialize or trainingModel before. Initialize each "

@@ -76,18 +76,18 @@ def scale_loss(
 
 def _set_aside(steps: Sequence[MixedStep]) -> None:
     fresh = [step for step in steps if step.aside is None]
-    asides = [{weight: weight.grad for weight, _ in step.pairs()} for step in fresh]
-    for step, aside in zip(fresh, asides, strict=True):
-        step.aside = aside
-        for weight in aside:
+    stashes = [{weight: weight.grad for weight, _ in step.pairs()} for step in fresh]
+    for step, stash in zip(fresh, stashes, strict=True):
+        step.aside = stash
+        for weight in stash:
             weight.grad = None
 
 
 def _take_back(steps: Sequence[MixedStep]) -> dict[Tensor, Tensor]:
     """Restore the gradients that were set aside, and return the scaled ones."""
-    asides = {weight: grad for step in steps for weight, grad in (step.aside or {}).items()}
-    scaled = {weight: weight.grad for weight in asides if weight.grad is not None}
-    for weight, grad in asides.items():
+    stashes = {weight: grad for step in steps for weight, grad in (step.aside or {}).items()}
+    scaled = {weight: weight.grad for weight in stashes if weight.grad is not None}
+    for weight, grad in stashes.items():
         weight.grad = grad
     for step in steps:
         step.aside = None

@@ -1,4 +1,4 @@
-"""Apex's norms, on torch's own. `memory_efficient` is accepted and changes no numbers."""
+"""Apex's norms, on torch's own. `memory_efficient` is accepted and changes no result."""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -12,11 +12,11 @@ from poptorch_like.ops.registry import compute_type
 from poptorch_like.optim.recipes import Group, reader_for, state_for
 
 
-def numbers_of(group: Group) -> dict[str, float]:
+def hyperparameters_of(group: Group) -> dict[str, float]:
     """The group's rate, epsilon and decay, and its betas if it has any."""
     betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-    numbers = {key: group[key] for key in ("lr", "eps", "weight_decay")} | betas
-    return {key: float(number) for key, number in numbers.items()}
+    values = {key: group[key] for key in ("lr", "eps", "weight_decay")} | betas
+    return {key: float(number) for key, number in values.items()}
 
 
 def dense_gradients(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
@@ -87,11 +87,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 group.setdefault("step", 0)
                 group["step"] += 1
                 shared["step"] = torch.tensor(float(group["step"]), dtype=torch.float64)
-            update, numbers = recipe.update, {**recipe.numbers, **shared}
+            update, hyper = recipe.update, {**recipe.numbers, **shared}
             for weight in filter(grads.__contains__, group["params"]):
                 kept = state_for(self, weight, update)
                 state = {key: kept[key] for key in recipe.state}
-                new, moved = update.apply(weight, grads[weight], state, numbers)
+                new, moved = update.apply(weight, grads[weight], state, hyper)
                 for key, value in moved.items():
                     state[key].copy_(value)
                 weight.copy_(new)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, numbers_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
 from poptorch_like.ops.optim import apex_updates
 from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
 
@@ -30,4 +30,4 @@ class FusedAdagrad(FusedOptimizer):
 @register_update_rule(FusedAdagrad)
 def _read(optimizer: FusedAdagrad, group: Group) -> Recipe:
     flags = {"decoupled": bool(optimizer.adagrad_w_mode)}
-    return Recipe(apex_updates.adagrad, numbers_of(group), {"sum": Moment()}, flags)
+    return Recipe(apex_updates.adagrad, hyperparameters_of(group), {"sum": Moment()}, flags)

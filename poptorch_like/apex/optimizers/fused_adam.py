@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, numbers_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
 from poptorch_like.ops.optim import apex_updates
 from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
 
 
 class FusedAdam(FusedOptimizer):
-    """AdamW, or Adam without `adam_w_mode`. `capturable` changes no numbers."""
+    """AdamW, or Adam without `adam_w_mode`. `capturable` changes no result."""
 
     adam_w_mode: bool
     master_weights: bool
@@ -29,10 +29,10 @@ class FusedAdam(FusedOptimizer):
     ) -> None:
         if master_weights and not capturable:
             raise RuntimeError("master_weights=True needs capturable=True.")
-        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        hyper = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(
             params,
-            numbers | {"bias_correction": bias_correction},
+            hyper | {"bias_correction": bias_correction},
             amsgrad,
             adam_w_mode=adam_w_mode,
             set_grad_none=set_grad_none,
@@ -49,4 +49,4 @@ def _read(optimizer: FusedAdam, group: Group) -> Recipe:
         "bias_correction": bool(group["bias_correction"]),
         "decoupled": bool(optimizer.adam_w_mode),
     }
-    return Recipe(apex_updates.adam, numbers_of(group), state, flags, shared=("step",))
+    return Recipe(apex_updates.adam, hyperparameters_of(group), state, flags, shared=("step",))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, numbers_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
 from poptorch_like.ops.optim import apex_updates
 from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
 
@@ -32,11 +32,11 @@ class FusedLAMB(FusedOptimizer):
             raise ValueError(
                 f"max_grad_norm must be above 0, got {max_grad_norm}. math.inf turns clipping off."
             )
-        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        hyper = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         flags = {"bias_correction": bias_correction, "grad_averaging": grad_averaging}
         super().__init__(
             params,
-            numbers | flags | {"max_grad_norm": max_grad_norm},
+            hyper | flags | {"max_grad_norm": max_grad_norm},
             amsgrad,
             adam_w_mode=adam_w_mode,
             set_grad_none=set_grad_none,
@@ -46,7 +46,9 @@ class FusedLAMB(FusedOptimizer):
 
 @register_update_rule(FusedLAMB)
 def _read(optimizer: FusedLAMB, group: Group) -> Recipe:
-    numbers = numbers_of(group) | {"max_grad_norm": float(optimizer.defaults["max_grad_norm"])}
+    hyper = hyperparameters_of(group) | {
+        "max_grad_norm": float(optimizer.defaults["max_grad_norm"])
+    }
     state = {"exp_avg": Moment(), "exp_avg_sq": Moment()}
     flags = {
         "bias_correction": bool(group["bias_correction"]),
@@ -54,4 +56,4 @@ def _read(optimizer: FusedLAMB, group: Group) -> Recipe:
         "decoupled": bool(optimizer.adam_w_mode),
         "use_nvlamb": bool(optimizer.use_nvlamb),
     }
-    return Recipe(apex_updates.lamb, numbers, state, flags, shared=("step", "grads_norm"))
+    return Recipe(apex_updates.lamb, hyper, state, flags, shared=("step", "grads_norm"))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, numbers_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
 from poptorch_like.ops.optim import apex_updates
 from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
 
@@ -28,11 +28,11 @@ class FusedNovoGrad(FusedOptimizer):
         set_grad_none: bool = True,
     ) -> None:
         _is_max_norm(norm_type)
-        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        hyper = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         flags = {"bias_correction": bias_correction, "grad_averaging": grad_averaging}
         super().__init__(
             params,
-            numbers | flags | {"norm_type": norm_type, "init_zero": init_zero},
+            hyper | flags | {"norm_type": norm_type, "init_zero": init_zero},
             amsgrad,
             reg_inside_moment=reg_inside_moment,
             set_grad_none=set_grad_none,
@@ -55,4 +55,4 @@ def _read(optimizer: FusedNovoGrad, group: Group) -> Recipe:
         "reg_inside_moment": bool(optimizer.reg_inside_moment),
         "max_norm": _is_max_norm(group["norm_type"]),
     }
-    return Recipe(apex_updates.novograd, numbers_of(group), state, flags, shared=("step",))
+    return Recipe(apex_updates.novograd, hyperparameters_of(group), state, flags, shared=("step",))

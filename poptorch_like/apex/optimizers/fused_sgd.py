@@ -8,7 +8,7 @@ from poptorch_like.optim.recipes import Group, Recipe, read_sgd, register_update
 
 
 class FusedSGD(FusedOptimizer):
-    """torch's SGD, with `wd_after_momentum`. `materialize_master_grads` changes no numbers."""
+    """torch's SGD, with `wd_after_momentum`. `materialize_master_grads` changes no result."""
 
     wd_after_momentum: bool
 
@@ -41,5 +41,5 @@ def _read(optimizer: FusedSGD, group: Group) -> Recipe:
     recipe = read_sgd(optimizer, group, dampens_from_start=False)
     if not optimizer.wd_after_momentum:
         return recipe
-    numbers = {**recipe.numbers, "weight_decay": float(group["weight_decay"])}
-    return recipe._replace(rule=apex_updates.sgd_then_decay, numbers=numbers)
+    hyper = {**recipe.numbers, "weight_decay": float(group["weight_decay"])}
+    return recipe._replace(rule=apex_updates.sgd_then_decay, numbers=hyper)

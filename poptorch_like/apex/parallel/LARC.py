@@ -94,13 +94,13 @@ class LARC(torch.optim.Optimizer):
 
 
 def _adaptation(larc: LARC, group: Group) -> Recipe:
-    numbers = {
+    hyper = {
         "lr": float(group["lr"]),
         "trust": float(larc.trust_coefficient),
         "trust_eps": float(larc.eps),
         "trust_decay": float(group.get("weight_decay", 0)),
     }
-    return Recipe(apex_updates.larc, numbers, flags={"clip": bool(larc.clip)})
+    return Recipe(apex_updates.larc, hyper, flags={"clip": bool(larc.clip)})
 
 
 @register_update_rule(LARC)

@@ -29,20 +29,20 @@ def require_process_group(user: str) -> None:
 
 @torch.no_grad()
 def in_buckets(
-    tensors: Iterable[Tensor], exchange: Callable[[Tensor], Tensor], size: int = BUCKET_SIZE
+    tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor], size: int = BUCKET_SIZE
 ) -> None:
-    """Overwrite the tensors with `exchange` of their concatenation, about `size` at a time."""
+    """Overwrite the tensors with `collective` of their concatenation, about `size` at a time."""
     for bucket in _buckets(tensors, size):
-        flat = exchange(torch.cat([tensor.reshape(-1) for tensor in bucket]))
+        flat = collective(torch.cat([tensor.reshape(-1) for tensor in bucket]))
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
 
 def _buckets(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
-    kinds: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    by_type: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for tensor in tensors:
-        kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor)
-    for alike in kinds.values():
+        by_type.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+    for alike in by_type.values():
         starts = itertools.accumulate((tensor.numel() for tensor in alike), initial=0)
         for _, run in itertools.groupby(zip(alike, starts, strict=False), lambda x: x[1] // size):
             yield [tensor for tensor, _ in run]

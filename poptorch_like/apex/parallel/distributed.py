@@ -129,11 +129,11 @@ class DistributedDataParallel(nn.Module):
         if is_due:
             factor = self.gradient_predivide_factor
             after = factor / collectives.world_size() if self.gradient_average else 1.0
-            exchange = functools.partial(
+            all_reduce = functools.partial(
                 _summed, before=factor, after=after, in_fp32=self.allreduce_always_fp32
             )
             grads = collectives.gradients_of(self.module)
-            collectives.in_buckets(grads, exchange, self.message_size)
+            collectives.in_buckets(grads, all_reduce, self.message_size)
 
 
 def _note_gradient(owner: "weakref.ref[DistributedDataParallel]", _: Tensor) -> None:

@@ -32,8 +32,8 @@ def eager_pieces(net, x, y, iterations, per_step, scale):
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
     for xs, ys in zip(x.chunk(iterations), y.chunk(iterations), strict=True):
         optimizer.zero_grad()
-        for piece, target in zip(xs.chunk(per_step), ys.chunk(per_step), strict=True):
-            hidden = net.block(piece)
+        for batch, target in zip(xs.chunk(per_step), ys.chunk(per_step), strict=True):
+            hidden = net.block(batch)
             loss = net.loss(net.head(hidden), target)
             grads = torch.autograd.grad(loss * scale, [hidden, net.head.weight], retain_graph=True)
             (loss / per_step).backward()
@@ -46,10 +46,10 @@ def eager_pieces(net, x, y, iterations, per_step, scale):
 
 
 LAYOUTS = {
-    OutputMode.All: lambda pieces: pieces,
-    OutputMode.Final: lambda pieces: pieces[-2:],
-    OutputMode.Sum: lambda pieces: [sum(pieces[0::2]), sum(pieces[1::2])],
-    OutputMode.EveryN: lambda pieces: pieces[6:12] + pieces[18:],
+    OutputMode.All: lambda batches: batches,
+    OutputMode.Final: lambda batches: batches[-2:],
+    OutputMode.Sum: lambda batches: [sum(batches[0::2]), sum(batches[1::2])],
+    OutputMode.EveryN: lambda batches: batches[6:12] + batches[18:],
 }
 
 

@@ -279,7 +279,7 @@ def test_disabled_changes_nothing():
     assert model.net[0].weight.dtype == FLOAT
 
 
-def test_inputs_are_cast_through_any_nest():
+def test_inputs_are_cast_through_any_container():
     class Batch:
         def to(self, dtype):
             return dtype
@@ -296,28 +296,30 @@ def test_inputs_are_cast_through_any_nest():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_user_functions(compiled):
-    def kinds(*tensors):
+    def dtypes(*tensors):
         return [x.dtype for x in tensors]
 
-    mine, seen = types.SimpleNamespace(kinds=kinds), []
-    amp.register_half_function(mine, "kinds")
+    mine, seen = types.SimpleNamespace(dtypes=dtypes), []
+    amp.register_half_function(mine, "dtypes")
     amp.register_float_function(torch, "mm")
     amp.register_half_function(torch, "exp")
 
     class Model(nn.Module):
         def forward(self, f):
-            h, promoted = f.half(), amp.promote_function(kinds)
-            seen.extend(amp.half_function(kinds)(f) + amp.float_function(kinds)(h) + mine.kinds(f))
-            seen.extend(promoted(h, f) + promoted(h) + kinds(h.mm(h), f.exp()))
-            seen.extend(amp.half_function(lambda pair: kinds(*pair))(Pair(f, f.long())))
+            h, promoted = f.half(), amp.promote_function(dtypes)
+            seen.extend(
+                amp.half_function(dtypes)(f) + amp.float_function(dtypes)(h) + mine.dtypes(f)
+            )
+            seen.extend(promoted(h, f) + promoted(h) + dtypes(h.mm(h), f.exp()))
+            seen.extend(amp.half_function(lambda pair: dtypes(*pair))(Pair(f, f.long())))
             with amp.disable_casts():
-                seen.extend(mine.kinds(f) + kinds(f @ f))
+                seen.extend(mine.dtypes(f) + dtypes(f @ f))
             return f @ f
 
     model, x = amp.initialize(Model(), verbosity=0), torch.ones(2, 2)
     (poptorch.inferenceModel(model) if compiled else model)(x)
     assert seen == [HALF, FLOAT, HALF, FLOAT, FLOAT, HALF, FLOAT, HALF, HALF, LONG, FLOAT, FLOAT]
-    assert kinds(x @ x) == mine.kinds(x) == [FLOAT]
+    assert dtypes(x @ x) == mine.dtypes(x) == [FLOAT]
     assert under_o1(lambda: x.mm(x).dtype) == HALF
 
 

@@ -29,9 +29,9 @@ def formula(x, eps, weight=1.0, bias=0.0, *, centred):
     return x / (x.square().mean((1, 2), keepdim=True) + eps).sqrt() * weight + bias
 
 
-@pytest.mark.parametrize(("kind", "dtype"), OUTPUT_TYPES.items())
-def test_half_input_whose_squares_overflow(kind, dtype):
-    norm, x = kind((3, 4)), (torch.randn(2, 3, 4) * 1000).half()
+@pytest.mark.parametrize(("cls", "dtype"), OUTPUT_TYPES.items())
+def test_half_input_whose_squares_overflow(cls, dtype):
+    norm, x = cls((3, 4)), (torch.randn(2, 3, 4) * 1000).half()
     for term in norm.parameters():
         nn.init.normal_(term)
     expected = formula(x, 1e-5, *norm.parameters(), centred=isinstance(norm, FusedLayerNorm))

@@ -78,16 +78,16 @@ def gradients():
     return torch.randn(6, 3, 4, generator=torch.Generator().manual_seed(1)) * sizes
 
 
-def make(model, kind, arguments):
+def make(model, cls, arguments):
     own = {key: value for key, value in arguments.items() if key != "larc"}
     groups = [{"params": [model.a, model.b]}, {"params": [model.c], "weight_decay": 0}]
-    optimizer = kind(groups, lr=0.1, **own)
+    optimizer = cls(groups, lr=0.1, **own)
     return LARC(optimizer, **arguments["larc"]) if "larc" in arguments else optimizer
 
 
-def by_formula(kind, arguments):
+def by_formula(cls, arguments):
     """The rate falls after each step, and the first weight has no gradient in the first two."""
-    formula, defaults = FORMULAS[kind]
+    formula, defaults = FORMULAS[cls]
     weights = [weight.detach().double().numpy() for weight in Planted().parameters()]
     states = [collections.defaultdict(float) for _ in weights]
     for t, rows in enumerate(gradients().double().numpy(), start=1):
@@ -113,16 +113,16 @@ def weights_of(model):
     return torch.stack(list(model.parameters())).detach()
 
 
-@pytest.mark.parametrize(("kind", "arguments"), CASES.values(), ids=list(CASES))
+@pytest.mark.parametrize(("cls", "arguments"), CASES.values(), ids=list(CASES))
 @pytest.mark.parametrize("ways", ["eeeeee", "cccccc", "eecccE", "ccEeCc"])
-def test_matches_formula(kind, arguments, ways):
+def test_matches_formula(cls, arguments, ways):
     """`e` is an eager step and `c` a compiled one. A capital resumes from a state dict first."""
     model = Planted()
-    optimizer, steps = make(model, kind, arguments), {}
+    optimizer, steps = make(model, cls, arguments), {}
     for t, (way, grads) in enumerate(zip(ways, gradients(), strict=True), start=1):
         if way.isupper():
             saved, model = pickle.loads(pickle.dumps(optimizer.state_dict())), copy.deepcopy(model)
-            optimizer, steps = make(model, kind, arguments), {}
+            optimizer, steps = make(model, cls, arguments), {}
             optimizer.load_state_dict(saved)
         model.a.requires_grad_(t > 2)
         for group in optimizer.param_groups:
@@ -130,8 +130,8 @@ def test_matches_formula(kind, arguments, ways):
         if way.lower() not in steps:
             steps[way.lower()] = stepper(model, optimizer, way in "cC")
         steps[way.lower()](grads)
-    assert_close(weights_of(model), by_formula(kind, arguments))
-    if kind in (FusedAdam, FusedLAMB, FusedNovoGrad):
+    assert_close(weights_of(model), by_formula(cls, arguments))
+    if cls in (FusedAdam, FusedLAMB, FusedNovoGrad):
         assert [group["step"] for group in optimizer.state_dict()["param_groups"]] == [6, 6]
 
 
@@ -278,7 +278,7 @@ def test_step_leaves_the_gradients_and_zero_grad_follows_its_flag():
 
 
 @pytest.mark.parametrize(
-    ("kind", "arguments", "error", "message"),
+    ("cls", "arguments", "error", "message"),
     [
         (FusedAdam, {"amsgrad": True}, RuntimeError, "AMSGrad"),
         (FusedAdam, {"master_weights": True}, RuntimeError, "capturable"),
@@ -289,9 +289,9 @@ def test_step_leaves_the_gradients_and_zero_grad_follows_its_flag():
         (FusedSGD, {"lr": 1, "nesterov": True}, ValueError, "Nesterov"),
     ],
 )
-def test_bad_arguments(kind, arguments, error, message):
+def test_bad_arguments(cls, arguments, error, message):
     with pytest.raises(error, match=message):
-        kind(Planted().parameters(), **arguments)
+        cls(Planted().parameters(), **arguments)
 
 
 def test_sparse_gradients_and_foreign_state_are_refused():

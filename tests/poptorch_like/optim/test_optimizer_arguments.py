@@ -72,7 +72,7 @@ def test_max_weight_norm_is_per_group_and_bias_correction_is_not():
     assert_close(model.state_dict(), twin.state_dict())
 
 
-def test_set_optimizer_before_compile_and_the_numbers_in_ipu_param():
+def test_set_optimizer_before_compile_and_the_hyperparameters_in_ipu_param():
     model, data = linear(), batch()
     twin, trainer = copy.deepcopy(model), poptorch.trainingModel(model)
     optimizer = optim.SGD(model.parameters(), lr=0.5, weight_decay=0.25, loss_scaling=4.0)

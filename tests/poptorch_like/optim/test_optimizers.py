@@ -43,7 +43,7 @@ def test_a_scheduler_needs_no_set_optimizer_and_no_recompile(traces):
     assert len(traces) == 1
 
 
-def test_numbers_that_change_in_place_are_seen():
+def test_hyperparameters_that_change_in_place_are_seen():
     run = Run(torch.optim.Adam, lr=torch.tensor(0.1))
     run.step(3)
     for optimizer in (run.ours, run.theirs):
@@ -55,7 +55,7 @@ def test_numbers_that_change_in_place_are_seen():
     run.step()
 
 
-def test_a_parameter_that_moves_to_another_group_takes_its_numbers():
+def test_a_parameter_that_moves_to_another_group_takes_its_hyperparameters():
     def grouped(parameters):
         weight, bias = parameters
         return torch.optim.SGD([{"params": [weight, bias]}, {"params": [], "lr": 0.5}], lr=0.1)
