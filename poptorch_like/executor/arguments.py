@@ -1,4 +1,4 @@
-"""Binds a call's arguments to `forward`, cuts them into micro-batches, and explains changes."""
+"""Binds a call's arguments to `forward`, splits them into micro-batches, and explains changes."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ class Binder:
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = self._signature.parameters.values()
         self._tensor_defaults = {p.name: p.default for p in parameters if _has_tensors(p.default)}
-        # The names for each count of positional arguments that needs no further look.
+        # The names for each count of positional arguments that needs no full binding.
         self._names_by_count: dict[int, tuple[str, ...]] = {}
         names = tuple(p.name for p in parameters if p.kind in _BY_POSITION)
         needed = {p.name for p in parameters if _is_mandatory(p)} | self._tensor_defaults.keys()
@@ -108,14 +108,17 @@ def _has_tensors(value: Any) -> bool:
     return bool(tensors)
 
 
-def divides(shape: CallShape, pieces: int) -> bool:
-    return pieces == 1 or all(size and size[0] % pieces == 0 for _, size in shape.tensors)
+def divides(shape: CallShape, micro_batches: int) -> bool:
+    """Whether every argument splits evenly into this many micro-batches."""
+    sizes = (size for _, size in shape.tensors)
+    return micro_batches == 1 or all(size and size[0] % micro_batches == 0 for size in sizes)
 
 
 def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
     """The types of one micro-batch's tensors."""
     groups = len(set(settings.parallel.input_groups(settings.replication_factor)))
-    pieces, kinds = settings.micro_batches_per_call // settings.replication_factor * groups, []
+    count = settings.micro_batches_per_call // settings.replication_factor * groups
+    tensor_types = []
     replicas = "replicationFactor" if groups == settings.replication_factor else "input groups"
     for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):
         if dtype.is_complex:
@@ -123,16 +126,16 @@ def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
                 f"Argument {path} is complex, which is not supported.",
                 fix="Pass its real and imaginary parts.",
             )
-        if pieces > 1 and (not size or size[0] % pieces):
+        if count > 1 and (not size or size[0] % count):
             raise AssertionError(
                 f"Invalid batch dimension: argument {path} has shape {list(size)}, but dimension 0 "
                 f"must be a multiple of deviceIterations({settings.device_iterations}) * "
                 f"gradientAccumulation({settings.gradient_accumulation}) * "
-                f"{replicas}({groups}) = {pieces}. Load batches with "
+                f"{replicas}({groups}) = {count}. Load batches with "
                 "poptorch.DataLoader(options, ...), which sizes them and drops a short last one."
             )
-        kinds.append(TensorType(dtype, (size[0] // pieces, *size[1:]) if size else ()))
-    return kinds
+        tensor_types.append(TensorType(dtype, (size[0] // count, *size[1:]) if size else ()))
+    return tensor_types
 
 
 def refuse_shared_memory(
@@ -151,8 +154,8 @@ def refuse_shared_memory(
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     def end(t: Tensor) -> int:
-        reach = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + (reach + 1) * t.element_size()
+        span = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (span + 1) * t.element_size()
 
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
@@ -163,7 +166,7 @@ def differences(old: CallShape, new: CallShape) -> Iterator[str]:
         yield from _key_differences("the call", old.names, new.names)
     elif old.specs != new.specs:
         for name, before, after in zip(old.names, old.specs, new.specs, strict=True):
-            yield from _nest_differences(name, before, after)
+            yield from _tree_differences(name, before, after)
     else:
         for path, was, now in zip(old.paths(), old.tensors, new.tensors, strict=True):
             if was[0] != now[0]:
@@ -182,13 +185,14 @@ def _key_differences(path: str, old: Sequence[Any], new: Sequence[Any]) -> Itera
         yield f"Unexpected arguments in {path}: {unexpected}"
 
 
-def _nest_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
+def _tree_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
     if old == new or old is new is TENSOR:
         return
     if (old.form, old.kind) != (new.form, new.kind):
         yield f"Type mismatch for {path}: expected {old.kind} but got {new.kind}"
     elif old.form == "constant" and old.context and new.context:
-        yield f"Value mismatch for {path}: expected {old.context.value!r} but got {new.context.value!r}"
+        expected, got = old.context.value, new.context.value
+        yield f"Value mismatch for {path}: expected {expected!r} but got {got!r}"
     elif old.form == "custom" and old.keys != new.keys:
         was, now = dict(old.keys), dict(new.keys)
         for key in was | now:
@@ -203,4 +207,4 @@ def _nest_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
     else:
         for i, children in enumerate(zip(old.children, new.children, strict=True)):
             key = old.keys[i] if old.form == "mapping" and i < len(old.keys) else i
-            yield from _nest_differences(f"{path}[{key!r}]", *children)
+            yield from _tree_differences(f"{path}[{key!r}]", *children)

@@ -1,4 +1,4 @@
-"""One compilation's dealings with the cache: its key, and what goes into its entry."""
+"""Looks a compilation up in the cache on disk, and stores its result there."""
 
 import contextlib
 import hashlib
@@ -138,7 +138,7 @@ class CachedCompilation:
             return None
 
     def _optimized(self, entry: Entry) -> dict[str, OptimizedProgram]:
-        """Empty if the programs have to be tuned again."""
+        """Empty if the programs have to be optimized again."""
         if not entry.private and any(name.startswith(_KERNELS) for name in entry.members):
             self.outcome = "hit, but tuned again, since other users can write to the cache"
             return {}

@@ -1,4 +1,4 @@
-"""The way through the compiler: capture, lower to an executable, place, tune."""
+"""Compiles one call of a model: captures it, lowers it, places it on devices and optimizes it."""
 
 import contextlib
 import dataclasses
@@ -83,7 +83,7 @@ def compile_entry(
 def place_and_optimize(
     portable: Executable, settings: Settings, devices: Sequence[Device]
 ) -> Compiled:
-    """The executable, placed on these devices and tuned for them."""
+    """The executable, placed on these devices and optimized for them."""
     placed = place(portable, settings, len(devices))
     programs = optimize_executable(
         placed, settings.training, devices[0].provider, devices[0].threads

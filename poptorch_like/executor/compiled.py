@@ -1,4 +1,7 @@
-"""One compiled form of a wrapped model: for one shape of call and one layout of state."""
+"""A compiled entry: a model's programs for one shape of call, and what it takes to run them.
+
+The host has a part in a run too. It calls the model's host functions, and prints its tensors.
+"""
 
 import dataclasses
 import functools
@@ -44,7 +47,7 @@ class CompiledEntry:
     """How long it took to compile."""
     external: ExternalWeights
     guards: list[ItemGuard | MemoryGuard]
-    """Over the weights of `external`, which no survey covers."""
+    """Over the weights of `external`, which no state snapshot covers."""
     provenance: str
     """What the cache did, or which file it was loaded from."""
     runner: Runner | None = None
@@ -151,9 +154,6 @@ class CompiledEntry:
         return {result.slot: outputs.pop() for result in reversed(self._hidden)}
 
 
-# The host's part in a run: calling the model's Python functions, and showing its tensors.
-
-
 def _call_host(host: HostFunction, tensors: Mapping[str, Tensor]) -> None:
     """Do a host step. The function gets copies, which it may keep or change."""
     with torch.no_grad():
@@ -207,11 +207,11 @@ def print_all(executable: Executable, fetched: Mapping[str, Tensor]) -> None:
     """Print one micro-batch after the other."""
     slots = {name: executable.slots[name] for name in _printed_slots(executable)}
     rows = {k: fetched[k].reshape(slot.rows, *slot.type.shape) for k, slot in slots.items()}
-    for piece in range(max(map(len, rows.values()), default=0)):
+    for row in range(max(map(len, rows.values()), default=0)):
         for each in executable.prints:
-            if all(rows[slot][piece] for slot in each.conditions):
+            if all(rows[slot][row] for slot in each.conditions):
                 start = f"{each.title}: " if each.title else ""
-                print(start + _text(rows[each.slot][piece], each.layout, start), file=sys.stderr)
+                print(start + _text(rows[each.slot][row], each.layout, start), file=sys.stderr)
 
 
 def _text(tensor: Tensor, layout: PrintFormat, start: str) -> str:

@@ -33,10 +33,12 @@ from poptorch_like.runtime import failures
 MAX_ENTRIES = 32
 """The executables that one executor keeps. The least recently used one goes first."""
 _SHAPES_BEFORE_WARNING = 3
+EXECUTORS: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Every executor that is alive."""
 
 
 class Dispatcher:
-    """The base of `PoplarExecutor`."""
+    """The base of `PoplarExecutor`: it owns the compiled entries, and picks one for each call."""
 
     def __init__(
         self,
@@ -207,10 +209,10 @@ class Dispatcher:
             self._settings, device_iterations=1, replication_factor=1, anchors=()
         )
         self._latest.anchored, results = {}, []
-        for piece in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-            part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in piece))
+        for micro_batch in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in micro_batch))
             entry = self._entry(part, snapshot, single)
-            results.append(entry.run(self._state, snapshot, piece))
+            results.append(entry.run(self._state, snapshot, micro_batch))
         joined = (
             parts[0] if result.micro_batches == 1 else torch.cat(torch.atleast_1d(parts))
             for parts, result in zip(
@@ -265,13 +267,8 @@ def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
 _OUTPUT_ATTRIBUTES = {"backward": _refuse_backward, "__getstate__": dict}
 
 
-# Keeps executors usable in a forked process, such as a loader's worker.
-
-
-EXECUTORS: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
 def _in_child() -> None:
+    """Keep executors usable in a forked process, such as a loader's worker."""
     TRACING.release()
     for executor in EXECUTORS:
         if executor._lock.acquire(blocking=False):
@@ -284,7 +281,7 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # During a trace the model holds stand-ins for its weights, so a fork waits for its end.
+    # During a trace the model holds fake tensors for weights, so a fork waits for its end.
     os.register_at_fork(
         before=TRACING.acquire, after_in_parent=TRACING.release, after_in_child=_in_child
     )

@@ -1,4 +1,4 @@
-"""`PoplarExecutor`: the object that both wrappers return."""
+"""`trainingModel`, `inferenceModel`, and the `PoplarExecutor` that both return."""
 
 import datetime
 import itertools
@@ -22,9 +22,6 @@ from poptorch_like.options.group import require
 from poptorch_like.reports.summary import Report, summarize
 from poptorch_like.runtime.state import lazy_sync, store
 
-# The executor's methods that look into its latest call: anchors, counters and latencies.
-
-
 Latency = tuple[float, float, float]
 """The least, the greatest and the mean time over a call's micro-batches, in seconds."""
 
@@ -32,7 +29,7 @@ _EVENTS = ("input", "input_complete", "output", "output_complete")
 
 
 class Inspection:
-    """A base of `PoplarExecutor`."""
+    """The methods of `PoplarExecutor` that report on its latest call: anchors and latencies."""
 
     _latest: CompiledEntry | None
 
@@ -70,10 +67,10 @@ class Inspection:
         outputs = [result.micro_batches for result in executable.results]
         if not stamps:
             inputs, outputs, stamps = [0] * len(inputs), [0] * len(outputs), (0.0,) * len(_EVENTS)
-        pieces = (inputs, inputs, outputs, outputs)
+        micro_batches = (inputs, inputs, outputs, outputs)
         return {
             event: [[stamp] * count for count in counts]
-            for event, stamp, counts in zip(_EVENTS, stamps, pieces, strict=True)
+            for event, stamp, counts in zip(_EVENTS, stamps, micro_batches, strict=True)
         }
 
     def getHostIpuLatency(self) -> Latency:
@@ -158,7 +155,7 @@ class PoplarExecutor(Dispatcher, Inspection):
             return lazy_sync.fetch(itertools.chain(root.parameters(), root.buffers()))
 
     def copyWeightsToDevice(self) -> None:
-        """Upload the host's weights. Only writes through `.data` go unnoticed without this."""
+        """Upload the host's weights. Only writes through `.data` need this."""
         with self._lock:
             self._compiled()
             self._state.broadcast(always=True)
@@ -302,9 +299,6 @@ class PoplarExecutor(Dispatcher, Inspection):
         if not (self._latest and (times := self._latest.times)):
             raise Error("Please run the model at least once before obtaining the cycle count.")
         return round((times[-1] - times[0]) * 1e9)
-
-
-# The two wrappers, and the executor that joins the compiler to the runtime.
 
 
 def trainingModel(

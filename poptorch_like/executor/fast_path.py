@@ -36,7 +36,7 @@ def fast_path(
     if not all(type(registry) is dict for registry in registries):
         return None
     filled, empty = [x for x in registries if x], [x for x in registries if not x]
-    count, check_frozen, address_of = len(sample), entry.python_guards.check, Tensor.data_ptr
+    count, check_python, address_of = len(sample), entry.python_guards.check, Tensor.data_ptr
     addresses, versions = [*map(address_of, weights)], [*map(dict_version, filled)]
     are_alike = tensor_guard((*sample, *weights))
 
@@ -49,7 +49,7 @@ def fast_path(
             and not any(empty)
         ):
             return None
-        check_frozen()
+        check_python()
         start = perf_counter()
         for i, feed in feeds:
             feed(address_of(args[i]))

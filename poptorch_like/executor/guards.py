@@ -1,4 +1,4 @@
-"""Notices cheaply, on every call, that what an executor is bound to has been replaced.
+"""Guards: cheap checks, made on every call, that what an executor relies on still holds.
 
 The checks are spelled with `map` and `chain`, which loop in C.
 """

@@ -1,4 +1,7 @@
-"""An executor's view of the user's model: its weights, and the modes that it was wrapped in."""
+"""An executor's view of the user's model: its weights, and the modes that it was wrapped in.
+
+Training also adds two methods to the model, as PopTorch does. The model's class is left as it is.
+"""
 
 import functools
 import weakref
@@ -13,6 +16,8 @@ from poptorch_like.ops.poptorch.blocks import block_mark
 from poptorch_like.options.errors import Error
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
+_IDLE: dict[str, Callable[[], Any]] = {"copyWeightsToHostIfNeeded": bool, "destroy": NoneType}
+"""What each added method does without an executor: return False, and return None."""
 
 
 def module_repr(module: nn.Module) -> str:
@@ -21,7 +26,7 @@ def module_repr(module: nn.Module) -> str:
 
 
 class _Marked:
-    """Stands in for a module while it is printed."""
+    """Takes the place of a module while it is printed."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -31,12 +36,12 @@ class _Marked:
 
     def __repr__(self) -> str:
         # The module's own repr does the layout: a ModuleList folds the layers that print alike.
-        twin = _shallow_copy(self._module)
-        vars(twin)["_modules"] = {
+        copied = _shallow_copy(self._module)
+        vars(copied)["_modules"] = {
             name: _Marked(child) if child is not None and _has_marks(child) else child
             for name, child in self._module._modules.items()
         }
-        return f"{block_mark(self._module) or ''}{twin!r}"
+        return f"{block_mark(self._module) or ''}{copied!r}"
 
 
 def _has_marks(module: nn.Module) -> bool:
@@ -45,9 +50,9 @@ def _has_marks(module: nn.Module) -> bool:
 
 def _shallow_copy(module: nn.Module) -> nn.Module:
     """`copy.copy` would go through `__getstate__`, which a parametrized module refuses."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module))
+    return copied
 
 
 class _Function(nn.Module):
@@ -159,13 +164,6 @@ class WrappedModel:
         self._modes = {module: module.training for module in self.root.modules()}
         self._modes[self.root] = self.public.training
         self._mode_handed_out = None
-
-
-# The two methods that training adds to the user's model. Its class is left as it is.
-
-
-# What each method does without an executor: return False, and return None.
-_IDLE: dict[str, Callable[[], Any]] = {"copyWeightsToHostIfNeeded": bool, "destroy": NoneType}
 
 
 class _Mark:

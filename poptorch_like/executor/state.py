@@ -25,7 +25,7 @@ class StateSnapshot(NamedTuple):
     weights: dict[str, Tensor]
     plan: OptimizerPlan
     layout: int
-    """Equal for two surveys if the same executable serves both."""
+    """Equal for two snapshots if the same executable serves both."""
 
 
 class LiveState:
@@ -54,15 +54,15 @@ class LiveState:
         changed = self.model.follow_handed_out_mode() or structure != self._structure
         if self._snapshot is None or changed or not (self._items.holds() and self._memory.holds()):
             self.forget()  # If this one fails, the old one must not serve the next call.
-            # While another thread traces this model, its weights are stand-ins.
+            # While another thread traces this model, its weights are fake tensors.
             with TRACING:
                 weights = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
                 plan = self.optimizer.plan(weights) if self.optimizer else OptimizerPlan()
-                kinds = tuple((k, TensorType.of(w), w.requires_grad) for k, w in weights.items())
-                key = (kinds, plan, *self.model.modes().items())
+                types = tuple((k, TensorType.of(w), w.requires_grad) for k, w in weights.items())
+                key = (types, plan, *self.model.modes().items())
                 layout = self._layouts.setdefault(key, len(self._layouts))
                 self._snapshot = StateSnapshot(weights, plan, layout)
-                self._start_watching(self._snapshot)
+                self._renew_guards(self._snapshot)
         return self._snapshot
 
     def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ class LiveState:
         if self.optimizer:
             found |= self.optimizer.moments(snapshot.plan, snapshot.weights, executable.slots)
             with TRACING:
-                self._start_watching(snapshot)
+                self._renew_guards(snapshot)
         for name, slot in executable.slots.items():
             if slot.role == Role.PRIVATE and slot.copy_of:
                 source = found[slot.copy_of]
@@ -92,7 +92,7 @@ class LiveState:
         if self.optimizer and self.optimizer.scaler:
             self.optimizer.scaler.warn_if_low()
 
-    def _start_watching(self, snapshot: StateSnapshot) -> None:
+    def _renew_guards(self, snapshot: StateSnapshot) -> None:
         registries, moments = self.model.registries(), []
         if self.optimizer:
             state = self.optimizer.optimizer.state

@@ -1,4 +1,7 @@
-"""The traced tensors that stand for parameters and buffers, by whatever way forward finds them."""
+"""Swaps a model's parameters and buffers for fake tensors during a trace, and swaps them back.
+
+The model itself is traced, not a copy, because its hooks and closures refer to the original.
+"""
 
 import gc
 import threading
@@ -19,6 +22,8 @@ from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
+
+_KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
 
 
 class ExternalWeights(NamedTuple):
@@ -46,7 +51,7 @@ class Weights:
         self.external = ExternalWeights({}, [])
         self._recorder, self.undo = recorder, undo
         self._thread = threading.get_ident()
-        self._surroundings = undo.enter_context(PythonStateRestorer())
+        self._python_state = undo.enter_context(PythonStateRestorer())
         self._real: dict[str, Tensor] = {}
         self._fakes: dict[str, Tensor] = {}
         self._first: dict[str, fx.Node] = {}
@@ -54,7 +59,7 @@ class Weights:
         self._by_storage: dict[int, list[str]] = {}
         self._stray_gradients: dict[str, list[Tensor]] = {}
         self._modules: dict[int, nn.Module] = {}
-        self._places: list[tuple[str, dict[str, Any], str, Tensor | None]] = []
+        self._references: list[tuple[str, dict[str, Any], str, Tensor | None]] = []
         self._plain: set[int] = set()
         self._constants: list[Tensor] = []
         self._owners: dict[int, nn.Module] | None = None
@@ -73,7 +78,7 @@ class Weights:
         self._recorder.require_dense(tensor)
         with _torch.no_function_modes():
             if id(tensor) not in self._plain and (owner := self._owner_of(tensor)) is not None:
-                self._reach(owner)
+                self._add_external_module(owner)
             elif isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
                 self._add_external(tensor)
             elif (view := self._view_of_weight(tensor)) is not None:
@@ -163,7 +168,7 @@ class Weights:
     def _swap_parameters(self, path: str, module: nn.Module, attributes: Mapping[str, Any]) -> None:
         self._modules[id(module)] = module
         swap_attributes(module, attributes, self.undo)
-        self._surroundings.remember(module)
+        self._python_state.remember(module)
         self._plain.update(map(id, vars(module).values()))
         for holder, key in weight_holders(module):
             weight = holder[key]
@@ -172,14 +177,14 @@ class Weights:
                     self._add_external(weight)
                 weight = holder[key] = self._recorder.to_fake(weight)
             if weight is None or id(weight) in self._names:
-                self._places.append((f"{path}.{key}" if path else key, holder, key, weight))
+                self._references.append((f"{path}.{key}" if path else key, holder, key, weight))
 
     def _on_call(self, module: nn.Module, _args: Any) -> None:
         if id(module) not in self._modules and threading.get_ident() == self._thread:
             with _torch.no_function_modes():
-                self._reach(module)
+                self._add_external_module(module)
 
-    def _reach(self, root: nn.Module) -> None:
+    def _add_external_module(self, root: nn.Module) -> None:
         for path, module in root.named_modules(prefix=type(root).__name__):
             if id(module) not in self._modules:
                 self.external.modes.append((module, module.training))
@@ -213,7 +218,7 @@ class Weights:
 
     def _rebound_buffers(self) -> dict[str, Tensor]:
         rebound = {}
-        for name, holder, key, old in self._places:
+        for name, holder, key, old in self._references:
             new = holder.get(key)
             if new is old:
                 continue
@@ -226,9 +231,6 @@ class Weights:
         return rebound
 
 
-_KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
-
-
 def _all_objects() -> list[Any]:
     """`gc.get_objects` leaves out the frozen ones, whether the compiler or the user froze them."""
     if not gc.get_freeze_count():
@@ -238,11 +240,6 @@ def _all_objects() -> list[Any]:
         return gc.get_objects()
     finally:
         gc.freeze()
-
-
-# Lends a model traced tensors for one trace, and puts back all that the trace changed.
-#
-# The model itself is traced, not a copy: its hooks and closures refer to the original.
 
 
 def weight_holders(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:

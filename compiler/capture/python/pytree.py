@@ -61,7 +61,7 @@ class Context:
 
 
 class TreeSpec(NamedTuple):
-    """Two values have equal nests if they differ only in their tensors."""
+    """Two values have equal tree specs if they differ only in their tensors."""
 
     form: str
     """tensor, constant, sequence, mapping, object or custom."""
@@ -130,7 +130,7 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
 
     if _parsers and (parser := next((_parsers[k] for k in kind.__mro__ if k in _parsers), None)):
         parts = list(parser.yieldTensors(value))
-        # What the parser passes on beside the tensors is compiled in, so it tells nests apart.
+        # What the parser passes on beside the tensors is compiled in, so it tells specs apart.
         passed_on = tuple(_plain_values(parser.reconstruct(value, iter(parts)), "", set()))
         return TreeSpec("custom", kind, passed_on, children(parts), Context((parser, value)))
     if isinstance(value, tuple | list):

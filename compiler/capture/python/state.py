@@ -1,4 +1,4 @@
-"""Finds the Python values that `forward` can read, by following the names in its code."""
+"""The Python state that `forward` can read: finding it, guarding it and restoring it."""
 
 import collections
 import functools
@@ -42,7 +42,7 @@ class Reads:
     """It may find too much, where two things share a name, and misses names that are computed."""
 
     def __init__(self, root: nn.Module) -> None:
-        self.places: dict[tuple[int, str], GuardSource] = {}
+        self.sources: dict[tuple[int, str], GuardSource] = {}
         self.modules: list[tuple[str, nn.Module]] = []
         self.codes: set[types.CodeType] = set()
         self._names = {"forward", "__call__"}
@@ -60,8 +60,8 @@ class Reads:
                     self._add(spelling.replace("{}", key), holder, key, get)
 
     def _add(self, name: str, holder: Any, key: str, get: Callable[[str], Any]) -> None:
-        if (id(holder), key) not in self.places:
-            self.places[id(holder), key] = GuardSource(name, functools.partial(get, key))
+        if (id(holder), key) not in self.sources:
+            self.sources[id(holder), key] = GuardSource(name, functools.partial(get, key))
             self._enter(name, get(key))
 
     def _enter(self, name: str, value: Any) -> None:
@@ -136,30 +136,29 @@ def _is_users(function: types.FunctionType) -> bool:
     return not function.__code__.co_filename.startswith(_INSTALLED)
 
 
-# Warns when Python state that a trace has frozen does not stay as it was.
-
-
 _PLAIN = (bool, int, float, str, np.generic)
 _MOST_NAMES = 3
 _gradient_hooks = operator.attrgetter("_backward_hooks")
 
 
 class PythonGuards:
-    """What a trace relied on: the objects in `places`, and the `contents` of those that change."""
+    """What a trace relied on: the objects in `sources`, and the `contents` of those that change."""
 
     def __init__(
         self,
-        places: Sequence[tuple[GuardSource, Any]] = (),
+        sources: Sequence[tuple[GuardSource, Any]] = (),
         contents: Sequence[tuple[GuardSource, Any]] = (),
     ) -> None:
-        self._watch(places, contents)
+        self._expect(sources, contents)
 
-    def _watch(
-        self, places: Sequence[tuple[GuardSource, Any]], contents: Sequence[tuple[GuardSource, Any]]
+    def _expect(
+        self,
+        sources: Sequence[tuple[GuardSource, Any]],
+        contents: Sequence[tuple[GuardSource, Any]],
     ) -> None:
-        self._places, self._contents = places, contents
+        self._sources, self._contents = sources, contents
         # Laid out so that `check`, which runs on every call, loops in C.
-        self._readers, self._objects = [p.read for p, _ in places], [x for _, x in places]
+        self._readers, self._objects = [p.read for p, _ in sources], [x for _, x in sources]
         self._describers, self._described = [p.read for p, _ in contents], [x for _, x in contents]
 
     def check(self) -> None:
@@ -168,13 +167,13 @@ class PythonGuards:
             not self._describers or [*map(operator.call, self._describers)] == self._described
         ):
             return
-        with TRACING:  # Another thread's trace may have the model on loan.
-            changed = {p.name for p, old in self._places if not _is_same(p.read(), old)}
+        with TRACING:  # Another thread's trace may have swapped the parameters.
+            changed = {p.name for p, old in self._sources if not _is_same(p.read(), old)}
             changed |= {p.name for p, old in self._contents if p.read() != old}
-            self._watch(
+            self._expect(
                 *(
-                    [(place, place.read()) for place, _ in each if place.name not in changed]
-                    for each in (self._places, self._contents)
+                    [(source, source.read()) for source, _ in each if source.name not in changed]
+                    for each in (self._sources, self._contents)
                 )
             )
         if changed:
@@ -198,8 +197,8 @@ class PythonState:
         self._codes = reads.codes
         self._modules = [(p, m, {**vars(m), **attributes.get(m, {})}) for p, m in reads.modules]
         wrapped = {(id(vars(root)), key): value for key, value in attributes.get(root, {}).items()}
-        self._places = [(p, wrapped.get(key, p.read())) for key, p in reads.places.items()]
-        self._contents = [_content(value) for _, value in self._places]
+        self._sources = [(p, wrapped.get(key, p.read())) for key, p in reads.sources.items()]
+        self._contents = [_content(value) for _, value in self._sources]
         tables = [table for _, module in reads.modules for table in module_hooks(module)]
         hooks = GuardSource("its hooks", _hook_reader(tables, list(trained)))
         self._hooks = (hooks, hooks.read())
@@ -212,21 +211,21 @@ class PythonState:
                 "while a model is traced, so each call starts from its present value again. Keep "
                 "it with register_buffer, or pass it in and return it."
             )
-        places = [
-            (place, value)
-            for (place, value), content in zip(self._places, self._contents, strict=True)
+        sources = [
+            (source, value)
+            for (source, value), content in zip(self._sources, self._contents, strict=True)
             # What `forward` changes itself is its scratch, and no setting.
-            if place.read() is value and _content(value) == content
+            if source.read() is value and _content(value) == content
             if not isinstance(value, Tensor) or recorder.knows(value)
         ]
         contents = [
-            (GuardSource(place.name, functools.partial(_content, value)), content)
-            for place, value in places
+            (GuardSource(source.name, functools.partial(_content, value)), content)
+            for source, value in sources
             if not (isinstance(value, Tensor) and recorder.node(value).meta["varies"])
             if (content := _content(value)) is not None
         ]
-        (contents if isinstance(self._hooks[1], list) else places).append(self._hooks)
-        return PythonGuards(places, contents)
+        (contents if isinstance(self._hooks[1], list) else sources).append(self._hooks)
+        return PythonGuards(sources, contents)
 
     def _lost_state(self, recorder: Recorder) -> Iterator[str]:
         """The attributes in which `forward` has left something for its next call."""
@@ -278,9 +277,6 @@ def _hook_numbers(tables: list[dict[int, Any]], weights: list[Tensor]) -> list[i
     with _torch.no_function_modes():
         filled = filter(None, itertools.chain(tables, map(_gradient_hooks, weights)))
         return [*itertools.chain.from_iterable(filled)]
-
-
-# The Python objects around a model, which a trace must leave as it found them.
 
 
 _DEPTH = 4
@@ -336,7 +332,7 @@ class PythonStateRestorer:
         if drawn and failure is None:
             warn(
                 "forward draws from Python's or numpy's random generator. Python runs only while "
-                "the model is traced, so that random value is frozen into the compiled graph. "
+                "the model is traced, so that random value is a constant in the compiled graph. "
                 "Draw with torch.rand, or pass the value in as a tensor."
             )
 

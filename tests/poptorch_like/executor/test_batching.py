@@ -30,22 +30,22 @@ def eager_call(replicas, optimizer, options, data):
     steps, accumulation = options.device_iterations, options.Training.gradient_accumulation
     count = accumulation * len(replicas)
     mean = options.Training.accumulation_and_replication_reduction_type == ReductionType.Mean
-    pieces = zip(*(tensor.chunk(steps * count) for tensor in data), strict=True)
+    micro_batches = zip(*(tensor.chunk(steps * count) for tensor in data), strict=True)
     results = []
     for _ in range(steps):
         optimizer.zero_grad()
         for replica in replicas * accumulation:
-            results.append(replica(*next(pieces)))
+            results.append(replica(*next(micro_batches)))
             (results[-1][1] / (count if mean else 1)).backward()
         optimizer.step()
     return tuple(returned(torch.stack(each), options) for each in zip(*results, strict=True))
 
 
-def returned(pieces, options):
-    grid = pieces.unflatten(0, (options.device_iterations, -1, options.replication_factor))
+def returned(micro_batches, options):
+    grid = micro_batches.unflatten(0, (options.device_iterations, -1, options.replication_factor))
     period = options.output_return_period
     kept = {
-        OutputMode.All: pieces,
+        OutputMode.All: micro_batches,
         OutputMode.Final: grid[-1, -1],
         OutputMode.Sum: grid.sum((0, 1)),
         OutputMode.EveryN: grid[period - 1 :: period].flatten(0, 2),
@@ -78,10 +78,10 @@ def test_any_batching_follows_the_eager_loop(seed):
     assert_close(model.state_dict(), reference.state_dict())
 
 
-@pytest.mark.parametrize(("mode", "pieces"), list(zip(MODES, (24, 2, 2, 12), strict=True)))
-def test_output_shapes(mode, pieces):
+@pytest.mark.parametrize(("mode", "micro_batches"), list(zip(MODES, (24, 2, 2, 12), strict=True)))
+def test_output_shapes(mode, micro_batches):
     scores, loss = poptorch.trainingModel(normed(), options_for(4, 3, 2, mode, 2))(*batch(120))
-    assert (scores.shape, loss.shape) == ((5 * pieces, 3), (pieces,))
+    assert (scores.shape, loss.shape) == ((5 * micro_batches, 3), (micro_batches,))
 
 
 def test_every_tensor_is_cut_by_its_own_size_and_constants_come_back_once():
@@ -122,8 +122,8 @@ def test_input_groups_shrink_the_batch_and_train_as_eager():
 
 def test_input_groups_must_divide_the_replicas():
     options = poptorch.Options().replicationFactor(4)
-    for size, kind in ((4, CommGroupType.All), (3, CommGroupType.Orthogonal)):
+    for size, group_type in ((4, CommGroupType.All), (3, CommGroupType.Orthogonal)):
         with pytest.raises(ValueError, match="replicationFactor"):
-            options.inputReplicaGrouping(size, kind)
+            options.inputReplicaGrouping(size, group_type)
     options.inputReplicaGrouping(2, CommGroupType.NoGrouping)
     assert poptorch.DataLoader(options, range(12), 3).combinedBatchSize == 12
