@@ -12,7 +12,7 @@ from benchmarks.contestants import session
 from benchmarks.timing import race
 
 _MATMUL = """<ir_version: 10, opset_import: ["": 21]>
-product (float[n, n] a, float[n, n] b) => (float[n, n] c) {c = MatMul(a, b)}"""
+matmul (float[n, n] a, float[n, n] b) => (float[n, n] c) {c = MatMul(a, b)}"""
 
 
 def flops(step: Callable[[], object]) -> int:
@@ -27,7 +27,7 @@ def flops(step: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def _product(a: torch.Tensor, b: torch.Tensor) -> float:
+def _matmul(a: torch.Tensor, b: torch.Tensor) -> float:
     """Reading an element waits for the device."""
     return torch.mm(a, b)[0, 0].item()
 
@@ -39,9 +39,9 @@ def matmul_rate(device: str = "cpu", dtype: torch.dtype = torch.float32) -> floa
     rates = []
     for size in (512, 1024, 2048) if device == "cpu" else (4096, 8192):
         a, b = torch.randn(2, size, size, dtype=dtype, device=device)
-        products: dict[str, Callable[[], object]] = {"torch": functools.partial(_product, a, b)}
+        matmuls: dict[str, Callable[[], object]] = {"torch": functools.partial(_matmul, a, b)}
         if (device, dtype) == ("cpu", torch.float32):
             feed = {"a": a.numpy(), "b": b.numpy()}
-            products["onnxruntime"] = functools.partial(runner.run, None, feed)
-        rates += [2 * size**3 / min(times) for times in race(products, rounds=4).values()]
+            matmuls["onnxruntime"] = functools.partial(runner.run, None, feed)
+        rates += [2 * size**3 / min(times) for times in race(matmuls, rounds=4).values()]
     return max(rates)

@@ -1,1 +1,1 @@
-"""From a model to an `Executable`: capture, lowering, the step's programs, and tuning."""
+"""The compiler: it captures a model, then lowers, partitions, optimizes and emits its programs."""

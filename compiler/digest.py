@@ -1,4 +1,4 @@
-"""Spells out any value so that equal text means equal behaviour, in any process."""
+"""Digests any Python value for the cache key, so that equal digests mean equal behaviour."""
 
 import contextlib
 import enum
@@ -37,18 +37,18 @@ class Describer:
         self._seen: list[Any] = []  # Holds them, so that no id is used twice.
 
     def __call__(self, value: Any) -> str:
-        kind = type(value)
-        if kind in _LITERALS or isinstance(value, enum.Enum):
+        cls = type(value)
+        if cls in _LITERALS or isinstance(value, enum.Enum):
             return repr(value)
         if label := self._given.get(id(value)) or self._labels.get(id(value)):
             return label
         if isinstance(value, tuple):
-            return f"{kind.__name__}({','.join(map(self, value))})"
+            return f"{cls.__name__}({','.join(map(self, value))})"
         if len(self._seen) > _MAX_OBJECTS:
             raise FormatError(f"it depends on over {_MAX_OBJECTS} Python objects")
         self._labels[id(value)] = f"@{len(self._seen)}"
         self._seen.append(value)
-        return f"{kind.__name__}({','.join(map(self, self._parts(value)))})"
+        return f"{cls.__name__}({','.join(map(self, self._parts(value)))})"
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, list):
@@ -98,13 +98,13 @@ def _is_versioned(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _VERSIONED
 
 
-def _class_parts(kind: type) -> Iterator[Any]:
-    yield kind.__qualname__
-    if _is_versioned(kind.__module__):
-        yield kind.__module__
+def _class_parts(cls: type) -> Iterator[Any]:
+    yield cls.__qualname__
+    if _is_versioned(cls.__module__):
+        yield cls.__module__
         return
-    yield kind.__bases__
-    for name, item in vars(kind).items():
+    yield cls.__bases__
+    for name, item in vars(cls).items():
         if callable(item) or not name.startswith(("__", "_abc_")):
             yield name, item
 

@@ -24,11 +24,11 @@ __all__ = [
 ]
 
 HOST = -1
-"""As a slot's device: it waits in the host's memory, and visits a device for each task."""
+"""As a slot's device: it waits in the host's memory, and is copied in for each task."""
 ALL_REDUCE = "all_reduce"
 """The host step that reduces the gradients over all processes."""
 PREPACK, PREPACKED = "prepack", "prepacked/"
-"""The tuned program that works on weights alone, and how the names of its outputs start."""
+"""The program that works on weights alone, and how the names of its outputs start."""
 PROCESS = "process"
 """The slot that holds this process's number."""
 
@@ -44,7 +44,7 @@ class Role(enum.Enum):
     PRIVATE = "executor state"
     """Lasts between calls and belongs to the executor: the random state, a replica's buffers."""
     PREPACKED = "prepacked weights"
-    """Follows from weights alone. Only tuning adds such slots."""
+    """Follows from weights alone. Only the runtime adds such slots."""
     INPUT = "inputs"
     OUTPUT = "outputs"
     SCRATCH = "scratch"
@@ -115,7 +115,7 @@ class Result(NamedTuple):
     micro_batches: int
     """The first `micro_batches` rows are concatenated."""
     summed: bool = False
-    """All rows are first added into `micro_batches` of them, row i into piece i mod `micro_batches`."""
+    """Whether all rows are first added up, row i into row i mod `micro_batches`."""
 
 
 class Anchored(NamedTuple):

@@ -9,8 +9,8 @@ class FormatError(Exception):
     """Something has no stored form, or what is stored makes no sense. The message names it."""
 
 
-def is_record(kind: Any) -> bool:
-    return isinstance(kind, type) and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))
+def is_record(cls: Any) -> bool:
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))
 
 
 def fields_of(record: Any) -> dict[str, Any]:
@@ -18,11 +18,11 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def defaults_of(kind: Any) -> dict[str, Any]:
+def defaults_of(cls: Any) -> dict[str, Any]:
     """Each field of a dataclass or named tuple, with its default or `dataclasses.MISSING`."""
-    if dataclasses.is_dataclass(kind):
+    if dataclasses.is_dataclass(cls):
         return {
             f.name: f.default if f.default_factory is dataclasses.MISSING else f.default_factory()
-            for f in dataclasses.fields(kind)
+            for f in dataclasses.fields(cls)
         }
-    return {name: kind._field_defaults.get(name, dataclasses.MISSING) for name in kind._fields}
+    return {name: cls._field_defaults.get(name, dataclasses.MISSING) for name in cls._fields}

@@ -1,1 +1,1 @@
-"""Cuts a step into programs for its stages, and orders their runs on the devices."""
+"""Splits a step into programs for its stages, and orders their runs on the devices."""

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from poptorch_like.ops.ir import Graph, Node
 
-_PRODUCTS_PER_ELEMENT = 24
+_MULTIPLICATIONS_PER_ELEMENT = 24
 """About as many multiply-adds take the time of one element's trip through memory."""
 _CONVOLUTIONS = {"Conv": (1, -1), "ConvTranspose": (1, 0), "ConvWeightGrad": (-1, 1)}
 """Where the filters and the narrow map are among a node's inputs and its result."""
@@ -23,9 +23,9 @@ def suggest_split(graphs: Iterable[Graph], modules: Container[str], count: int) 
     costs = (total[node.origin[:2]] / uses[node.origin[:2]] for node in forward)
     before = [0.0, *itertools.accumulate(costs)]
     starts = _starts(forward, modules)
-    places = sorted(starts)
-    chosen = _balanced([0.0, *(before[i] for i in places), before[-1]], count)
-    return [starts[places[i - 1]] for i in chosen]
+    positions = sorted(starts)
+    chosen = _balanced([0.0, *(before[i] for i in positions), before[-1]], count)
+    return [starts[positions[i - 1]] for i in chosen]
 
 
 def _cost(node: Node) -> int:
@@ -33,17 +33,17 @@ def _cost(node: Node) -> int:
         return 0
     values = (*node.inputs, node.output)
     if node.op == "MatMul":
-        products = node.output.numel * node.inputs[0].shape[-1]
+        multiplications = node.output.numel * node.inputs[0].shape[-1]
     elif node.op in _CONVOLUTIONS:
         filters, narrow = (values[i] for i in _CONVOLUTIONS[node.op])
-        products = filters.numel * narrow.numel // narrow.shape[1]
+        multiplications = filters.numel * narrow.numel // narrow.shape[1]
     else:
         return max(value.numel for value in (values[-1:] if node.op == "Gather" else values))
-    return node.output.numel + products // _PRODUCTS_PER_ELEMENT
+    return node.output.numel + multiplications // _MULTIPLICATIONS_PER_ELEMENT
 
 
 def _starts(forward: Sequence[Node], modules: Container[str]) -> dict[int, str]:
-    """The outermost module that begins at each place, of those that run only once."""
+    """The outermost module that begins at each position, of those that run only once."""
     runs: dict[str, list[int]] = {}
     inside: list[str] = []
     for i, node in enumerate(forward):
@@ -59,19 +59,19 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 def _balanced(marks: Sequence[float], count: int) -> list[int]:
-    """The inner marks that cut the range into `count` stretches whose longest is the least."""
+    """The inner marks that split the range into `count` stretches whose longest is the least."""
     count, last = min(count, len(marks) - 1), len(marks) - 1
 
-    def cuts(limit: float) -> list[int]:
+    def splits(limit: float) -> list[int]:
         found = [0]
         for left in reversed(range(1, count)):
-            reach = bisect.bisect_right(marks, marks[found[-1]] + limit) - 1
-            found.append(min(max(reach, found[-1] + 1), last - left))
+            furthest = bisect.bisect_right(marks, marks[found[-1]] + limit) - 1
+            found.append(min(max(furthest, found[-1] + 1), last - left))
         return [*found, last]
 
     low, high = 0.0, marks[-1]
     for _ in range(50):
         limit = (low + high) / 2
-        fits = all(marks[b] - marks[a] <= limit for a, b in itertools.pairwise(cuts(limit)))
+        fits = all(marks[b] - marks[a] <= limit for a, b in itertools.pairwise(splits(limit)))
         low, high = (low, limit) if fits else (limit, high)
-    return cuts(high)[1:-1]
+    return splits(high)[1:-1]

@@ -1,5 +1,8 @@
-"""A lane is the replicas that share devices, and so take turns. Lanes run at once, each adding
-into accumulators of its own."""
+"""Groups the replicas by the devices that they share.
+
+The replicas of one device group run one after another. Groups run at the same time, and each adds
+its gradients into accumulators of its own.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,14 +15,15 @@ from poptorch_like.ops.ir import Builder, Graph, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.registry import compute_type
 
-LOCAL_STEP = "turn"
-"""The input that numbers a micro-batch among those that its lane runs in a step."""
+LOCAL_STEP = "local_step"
+"""The input that numbers a micro-batch among those that its device group runs in a step."""
 
 
 class DeviceGroups(NamedTuple):
+    """How `replicas` that need `ipus` each are laid over `devices`."""
+
     replicas: int
     ipus: int
-    """For each replica."""
     devices: int
 
     @property
@@ -29,15 +33,15 @@ class DeviceGroups(NamedTuple):
     def of(self, replica: int) -> int:
         return replica % self.size
 
-    def device(self, device_group: int, ipu: int) -> int:
-        return (device_group * self.ipus + ipu) % self.devices
+    def device(self, group: int, ipu: int) -> int:
+        return (group * self.ipus + ipu) % self.devices
 
-    def members(self, device_group: int) -> int:
-        return len(range(device_group, self.replicas, self.size))
+    def members(self, group: int) -> int:
+        return len(range(group, self.replicas, self.size))
 
 
-def of_device_group(slot: str, device_group: int) -> str:
-    return f"lane{device_group}/{slot}" if device_group else slot
+def of_device_group(slot: str, group: int) -> str:
+    return f"group{group}/{slot}" if group else slot
 
 
 def is_accumulator(slot: str) -> bool:
@@ -52,41 +56,41 @@ def counting_local_steps(graph: Graph) -> tuple[Graph, set[str]]:
     g = Builder()
     new = {value: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
     totals = {value: slot for slot, value in graph.inputs.items() if is_accumulator(slot)}
-    by_turn = {
+    by_step = {
         v: g.input(LOCAL_STEP, torch.int64) for k, v in graph.inputs.items() if k == names.POSITION
     }
     means = set()
     for node in graph.nodes:
         g.origin = node.origin
         operands = [new[value] for value in node.inputs]
-        turned = [by_turn.get(value, new[value]) for value in node.inputs]
+        stepped = [by_step.get(value, new[value]) for value in node.inputs]
         if slot := next((totals[value] for value in node.inputs if value in totals), None):
-            operands, totals[node.output] = turned, slot
+            operands, totals[node.output] = stepped, slot
             means |= {slot} if node.op == "Div" else set()
-        elif any(value in by_turn for value in node.inputs) and all(
-            value in by_turn or value.number is not None for value in node.inputs
+        elif any(value in by_step for value in node.inputs) and all(
+            value in by_step or value.number is not None for value in node.inputs
         ):
-            by_turn[node.output] = g.copy(node, turned)[0]
+            by_step[node.output] = g.copy(node, stepped)[0]
         new.update(zip(node.outputs, g.copy(node, operands), strict=True))
     return g.finish({port: new[value] for port, value in graph.outputs.items()}), means
 
 
-def reading_all_device_groups(graph: Graph, device_groups: DeviceGroups, means: set[str]) -> Graph:
-    """Afterwards `graph` sees the gradients of all lanes together, and a fault in any."""
+def reading_all_device_groups(graph: Graph, groups: DeviceGroups, means: set[str]) -> Graph:
+    """Afterwards `graph` sees the gradients of all groups together, and a fault in any."""
     g = Builder()
     inputs = {}
     for slot, value in graph.inputs.items():
-        count = device_groups.size if is_accumulator(slot) or slot == names.FAULT else 1
+        count = groups.size if is_accumulator(slot) or slot == names.FAULT else 1
         copies = [
-            g.input(of_device_group(slot, device_group), value.dtype, value.shape)
-            for device_group in range(count)
+            g.input(of_device_group(slot, group), value.dtype, value.shape)
+            for group in range(count)
         ]
-        inputs[slot] = _joined(g, slot, copies, device_groups, slot in means)
+        inputs[slot] = _joined(g, slot, copies, groups, slot in means)
     return g.finish(g.inline(graph, inputs))
 
 
 def _joined(
-    g: Builder, slot: str, copies: Sequence[Value], device_groups: DeviceGroups, is_mean: bool
+    g: Builder, slot: str, copies: Sequence[Value], groups: DeviceGroups, is_mean: bool
 ) -> Value:
     if slot == names.FAULT:
         code = copies[-1]
@@ -98,8 +102,7 @@ def _joined(
     terms = [g.cast(copy, compute_type(copy.dtype)) for copy in copies]
     if is_mean:
         terms = [
-            term * (device_groups.members(device_group) / device_groups.replicas)
-            for device_group, term in enumerate(terms)
+            term * (groups.members(group) / groups.replicas) for group, term in enumerate(terms)
         ]
     return g.cast(sum(terms[1:], terms[0]), copies[0].dtype)
 

@@ -1,4 +1,4 @@
-"""Cuts a micro-batch's program where the model calls Python."""
+"""Splits a micro-batch's program where the model calls Python."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Spreads an executable over stages, devices and processes. Its results stay the same."""
+"""Spreads an executable over stages, devices and processes. `place` is the way in."""
 
 import dataclasses
 import hashlib
@@ -40,7 +40,10 @@ _SEED_STRIDE = 0x1E3779B97F4A7C15
 
 
 def place(executable: Executable, settings: Settings, devices: int) -> Executable:
-    """`executable` has one program for a micro-batch and at most one more, on one device."""
+    """Afterwards the executable gives the same results on that many devices.
+
+    It must have one program for a micro-batch and at most one more, on one device.
+    """
     name = executable.schedule[0].program
     graph = recompute(executable.programs[name])
     if graph is not executable.programs[name]:
@@ -57,16 +60,16 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
     assignments = stages.assignments_of(graph)
     stages.check_pipeline(graph, assignments, settings)
     segments = stages.segments_of(assignments, settings, devices)
-    layout = device_groups.DeviceGroups(
+    groups = device_groups.DeviceGroups(
         settings.replication_factor, max(s.ipu for s in assignments) + 1, devices
     )
-    is_spread = len(segments) > 1 or layout.size > 1 or assignments[0].ipu % devices
+    is_spread = len(segments) > 1 or groups.size > 1 or assignments[0].ipu % devices
     if calls_python:
         if is_spread:
             warn(f"A model that uses {_HOST_OPS} runs all its stages and replicas on one device.")
         return around_host_steps(executable, name)
     if graph.outputs and (is_spread or executable.processes):
-        executable = _spread(executable, name, settings, segments, layout)
+        executable = _spread(executable, name, settings, segments, groups)
     if any(assignment.block_index for assignment in assignments):
         executable = dataclasses.replace(executable, stages=_described(segments, executable))
     return executable
@@ -131,47 +134,47 @@ def _spread(
     name: str,
     settings: Settings,
     segments: Sequence[Segment],
-    layout: device_groups.DeviceGroups,
+    groups: device_groups.DeviceGroups,
 ) -> Executable:
     graph, means = executable.programs[name], set[str]()
-    if layout.size > 1:
+    if groups.size > 1:
         graph, means = device_groups.counting_local_steps(graph)
-    passes = [Part(name, graph, 0)]
+    parts = [Part(name, graph, 0)]
     if len(segments) > 1:
-        passes = stages.split_by_stage(graph, segments, executable.inputs, settings.training)
+        parts = stages.split_by_stage(graph, segments, executable.inputs, settings.training)
     owners = {
-        device_groups.of_device_group(slot, device_group): part.segment
-        for part in passes
+        device_groups.of_device_group(slot, group): part.segment
+        for part in parts
         for slot in written_by(part.graph)
-        for device_group in range(layout.size)
+        for group in range(groups.size)
         if slot != names.FAULT
     }
     closing: list[Part | str] = []
     commits: set[str] = set()
     if update := executable.programs.get(UPDATE):
         if executable.processes is None:
-            update = device_groups.reading_all_device_groups(update, layout, means)
-        elif layout.size > 1:
+            update = device_groups.reading_all_device_groups(update, groups, means)
+        elif groups.size > 1:
             reduced = {
                 slot: update.inputs[slot] for slot in executable.host_steps[ALL_REDUCE].inputs
             }
             joining = device_groups.reading_all_device_groups(
-                device_groups.unchanged(reduced), layout, means
+                device_groups.unchanged(reduced), groups, means
             )
             closing += split_update(joining, "join", owners, segments)
-        parts = split_update(update, UPDATE, owners, segments)
+        updates = split_update(update, UPDATE, owners, segments)
         if executable.processes:
             # Once the others have this process's gradients they update, and so must it.
             closing.append(ALL_REDUCE)
-            commits = {ALL_REDUCE, *(part.name for part in parts)}
+            commits = {ALL_REDUCE, *(part.name for part in updates)}
         else:
-            commits = {p.name for p in parts if p.graph.outputs.keys() & update.outputs.keys()}
-        closing += parts
-    plan = Plan(settings, layout, segments, passes, closing, commits, executable.host_steps)
+            commits = {p.name for p in updates if p.graph.outputs.keys() & update.outputs.keys()}
+        closing += updates
+    plan = Plan(settings, groups, segments, parts, closing, commits, executable.host_steps)
     jobs = list(plan.jobs([task.slot_refs for task in executable.schedule if task.program == name]))
     return dataclasses.replace(
         executable,
-        programs={p.name: p.graph for p in (*passes, *closing) if isinstance(p, Part)},
+        programs={p.name: p.graph for p in (*parts, *closing) if isinstance(p, Part)},
         slots=plan.slots(executable.slots, jobs),
         schedule=concurrent_schedule(jobs),
     )
@@ -181,12 +184,8 @@ def _described(segments: Sequence[Segment], executable: Executable) -> tuple[Pla
     return tuple(
         PlacedStage(
             segment.name,
-            tuple(
-                dict.fromkeys(
-                    assignment.block for assignment in segment.assignments if assignment.block_index
-                )
-            ),
-            tuple(dict.fromkeys(assignment.ipu for assignment in segment.assignments)),
+            tuple(dict.fromkeys(a.block for a in segment.assignments if a.block_index)),
+            tuple(dict.fromkeys(a.ipu for a in segment.assignments)),
             tuple(
                 p
                 for p in executable.programs

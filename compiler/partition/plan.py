@@ -1,4 +1,4 @@
-"""Writes the slots and the tasks of a call whose programs have been cut."""
+"""Writes the slots and the tasks of a call whose programs are split among stages and devices."""
 
 import functools
 import itertools
@@ -26,17 +26,19 @@ def written_by(graph: Graph) -> list[str]:
     return [port.removeprefix(NEXT) for port in graph.outputs]
 
 
-def _token(device_group: int, index: int) -> SlotRef:
-    """A place without memory, which only orders the tasks that claim to use it."""
-    return SlotRef(f"token/{device_group}", index)
+def _token(group: int, index: int) -> SlotRef:
+    """A slot without memory, which only orders the tasks that claim to use it."""
+    return SlotRef(f"token/{group}", index)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The programs of a call, and the devices that they are spread over."""
+
     settings: Settings
-    device_groups: DeviceGroups
+    groups: DeviceGroups
     segments: Sequence[Segment]
-    passes: Sequence[Part]
+    parts: Sequence[Part]
     """A micro-batch's programs."""
     closing: Sequence[Part | str]
     """What follows a step's last micro-batch: programs, and the names of host steps."""
@@ -45,74 +47,72 @@ class Plan:
     host_steps: Mapping[str, HostStep]
 
     def jobs(self, micro_batches: Sequence[Mapping[str, SlotRef]]) -> Iterator[Job]:
-        """The call's work, one task at a time, given the places of each micro-batch."""
-        settings, turns = self.settings, [0] * self.device_groups.size
-        for piece, slot_refs in enumerate(micro_batches):
-            device_group = self.device_groups.of(piece % settings.replication_factor)
-            step = piece // settings.micro_batches + 1
+        """The call's work, one task at a time, given the slot references of each micro-batch."""
+        settings, local_steps = self.settings, [0] * self.groups.size
+        for number, slot_refs in enumerate(micro_batches):
+            group = self.groups.of(number % settings.replication_factor)
+            step = number // settings.micro_batches + 1
             # Without an update between them, device iterations flow through the stages together.
             yield from self._micro_batch(
-                slot_refs, step if self.closing else 0, device_group, turns[device_group]
+                slot_refs, step if self.closing else 0, group, local_steps[group]
             )
-            turns[device_group] += 1
-            if (piece + 1) % settings.micro_batches == 0:
+            local_steps[group] += 1
+            if (number + 1) % settings.micro_batches == 0:
                 yield from map(self._alone, self._closing(step))
 
     def slots(self, known: Mapping[str, Slot], jobs: Sequence[Job]) -> dict[str, Slot]:
         """`known` and the new slots, each on the device that first writes it, or else reads it."""
         slots = dict(known)
-        slots[names.FAULT] = slots[names.FAULT]._replace(rows=self.device_groups.size)
-        for part in (*self.passes, *self.closing):
+        slots[names.FAULT] = slots[names.FAULT]._replace(rows=self.groups.size)
+        for part in (*self.parts, *self.closing):
             for port, value in () if isinstance(part, str) else part.graph.outputs.items():
                 slot = port.removeprefix(NEXT)
                 new = Slot(Role.SCRATCH, TensorType.of(value), self._rings.get(slot, 1))
-                for device_group in range(
-                    self.device_groups.size if self._is_lanes_own(slot) else 1
-                ):
-                    slots.setdefault(of_device_group(slot, device_group), new)
+                for group in range(self.groups.size if self._is_per_group(slot) else 1):
+                    slots.setdefault(of_device_group(slot, group), new)
         homes = {p.slot: job.task.device for job in reversed(jobs) for p in job.reads}
         homes |= {p.slot: job.task.device for job in reversed(jobs) for p in job.writes}
         homes |= dict.fromkeys(self._kept_on_host(slots), HOST)
         return {name: slot._replace(device=homes.get(name, 0)) for name, slot in slots.items()}
 
     def _micro_batch(
-        self, shared: Mapping[str, SlotRef], step: int, device_group: int, turn: int
+        self, shared: Mapping[str, SlotRef], step: int, group: int, local_step: int
     ) -> Iterator[Job]:
-        per_step = self.settings.gradient_accumulation * self.device_groups.members(device_group)
+        per_step = self.settings.gradient_accumulation * self.groups.members(group)
         slot_refs = dict(shared)
-        slot_refs[names.FAULT] = SlotRef(names.FAULT, device_group)
-        slot_refs[LOCAL_STEP] = SlotRef(names.POSITION, turn % per_step)
-        for index, part in enumerate(self.passes):
-            for slot in filter(self._is_lanes_own, written_by(part.graph)):
+        slot_refs[names.FAULT] = SlotRef(names.FAULT, group)
+        slot_refs[LOCAL_STEP] = SlotRef(names.POSITION, local_step % per_step)
+        for index, part in enumerate(self.parts):
+            for slot in filter(self._is_per_group, written_by(part.graph)):
                 slot_refs[slot] = SlotRef(
-                    of_device_group(slot, device_group), turn % self._rings.get(slot, 1)
+                    of_device_group(slot, group), local_step % self._rings.get(slot, 1)
                 )
             # One forward, one backward: a stage takes a new micro-batch every other tick.
-            job = self._job(part, device_group, slot_refs, 0, (step, 0, 2 * turn + index, index))
-            yield self._in_turn(job, index, device_group, turn)
+            job = self._job(part, group, slot_refs, 0, (step, 0, 2 * local_step + index, index))
+            yield self._serialized(job, index, group, local_step)
 
-    def _in_turn(self, job: Job, index: int, device_group: int, turn: int) -> Job:
-        """Unless it is pipelined, a task waits for the group before its own, by a token of each."""
+    def _serialized(self, job: Job, index: int, group: int, local_step: int) -> Job:
+        """Unless it is pipelined, a task waits for the tokens of the phase before its own."""
         if self.settings.parallel.strategy.mode == Mode.PIPELINED:
             return job
-        groups = self._groups
-        previous = (groups[index] - 1) % (groups[-1] + 1)  # The first follows the last.
-        before = (i for i, group in enumerate(groups) if group == previous != groups[index])
-        waits = [_token(device_group, i) for i in before]
-        writes = [*job.writes, _token(device_group, index)]
-        return Job(job.task, [*job.reads, *waits], writes, (*job.priority[:2], turn, index))
+        numbers = self._phase_numbers
+        previous = (numbers[index] - 1) % (numbers[-1] + 1)  # The first follows the last.
+        before = (i for i, number in enumerate(numbers) if number == previous != numbers[index])
+        waits = [_token(group, i) for i in before]
+        writes = [*job.writes, _token(group, index)]
+        return Job(job.task, [*job.reads, *waits], writes, (*job.priority[:2], local_step, index))
 
     def _alone(self, job: Job) -> Job:
         """Where stages run one after another, so do their updates."""
         if self.settings.parallel.strategy.mode in (Mode.PIPELINED, Mode.PARALLEL_PHASES):
             return job
-        tokens = [_token(0, index) for index in range(len(self.passes))]
+        tokens = [_token(0, index) for index in range(len(self.parts))]
         return job._replace(writes=[*job.writes, *tokens])
 
     def _closing(self, step: int) -> Iterator[Job]:
         faults = {
             of_device_group(names.FAULT, n): SlotRef(names.FAULT, n)
-            for n in range(self.device_groups.size)
+            for n in range(self.groups.size)
         }
         for index, part in enumerate(self.closing):
             name = part if isinstance(part, str) else part.name
@@ -127,7 +127,7 @@ class Plan:
     def _job(
         self,
         part: Part,
-        device_group: int,
+        group: int,
         slot_refs: Mapping[str, SlotRef],
         commit: int,
         priority: tuple[int, ...],
@@ -135,33 +135,33 @@ class Plan:
         ports = [*part.graph.inputs, *written_by(part.graph)]
         found = [slot_refs.get(port) or SlotRef(port) for port in ports]
         moved = {port: at for port, at in zip(ports, found, strict=True) if at != (port, 0)}
-        task = Task(part.name, self._device(device_group, part.segment), moved, commit=commit)
+        task = Task(part.name, self._device(group, part.segment), moved, commit=commit)
         return Job(task, found[: len(part.graph.inputs)], found[len(part.graph.inputs) :], priority)
 
-    def _device(self, device_group: int, segment: int) -> int:
-        return self.device_groups.device(device_group, self.segments[segment].assignments[0].ipu)
+    def _device(self, group: int, segment: int) -> int:
+        return self.groups.device(group, self.segments[segment].assignments[0].ipu)
 
-    def _is_lanes_own(self, slot: str) -> bool:
+    def _is_per_group(self, slot: str) -> bool:
         return is_accumulator(slot) or slot in self._spans
 
     @functools.cached_property
-    def _groups(self) -> list[int]:
+    def _phase_numbers(self) -> list[int]:
         """Numbers the programs so that those of a parallel phase are equal."""
         if self.settings.parallel.strategy.mode != Mode.PARALLEL_PHASES:
-            return list(range(len(self.passes)))
-        phases = [self.segments[part.segment].assignments[0].phase for part in self.passes]
-        groups = [0]
+            return list(range(len(self.parts)))
+        phases = [self.segments[part.segment].assignments[0].phase for part in self.parts]
+        numbers = [0]
         for before, phase in itertools.pairwise(phases):
-            groups.append(groups[-1] + (phase != before))
-        return groups
+            numbers.append(numbers[-1] + (phase != before))
+        return numbers
 
     @functools.cached_property
     def _spans(self) -> dict[str, Sequence[Part]]:
         """For each activation, the programs from its writer to its last reader."""
-        last = {slot: i for i, part in enumerate(self.passes) for slot in part.graph.inputs}
+        last = {slot: i for i, part in enumerate(self.parts) for slot in part.graph.inputs}
         return {
-            slot: self.passes[i : last.get(slot, i) + 1]
-            for i, part in enumerate(self.passes)
+            slot: self.parts[i : last.get(slot, i) + 1]
+            for i, part in enumerate(self.parts)
             for slot in written_by(part.graph)
             if slot.startswith(ACTIVATION)
         }
@@ -188,7 +188,5 @@ class Plan:
             ):
                 moved.append(slot)
         yield from (
-            of_device_group(slot, device_group)
-            for slot in moved
-            for device_group in range(self.device_groups.size)
+            of_device_group(slot, group) for slot in moved for group in range(self.groups.size)
         )

@@ -1,4 +1,4 @@
-"""Cuts one graph into parts that run in order and hand values on through slots."""
+"""Splits one graph into parts that run in order and hand values on through slots."""
 
 from collections import defaultdict
 from collections.abc import Mapping

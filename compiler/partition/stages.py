@@ -1,4 +1,4 @@
-"""Finds a micro-batch's stages, checks them, and cuts its graph into a program for each pass."""
+"""Finds a micro-batch's stages, checks them, and splits its graph into their programs."""
 
 import itertools
 from collections.abc import Container, Mapping, Sequence
@@ -25,7 +25,7 @@ class Segment(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One of the programs that a graph was cut into."""
+    """One of the programs that a graph was split into."""
 
     name: str
     graph: Graph
@@ -33,16 +33,15 @@ class Part(NamedTuple):
 
 
 def assignments_of(graph: Graph) -> list[StageAssignment]:
-    """In running order, without those whose results are not used."""
-    return sorted({node.origin.assignment for node in graph.nodes if node.origin.assignment}) or [
-        StageAssignment()
-    ]
+    """The graph's stage assignments in running order, without those that compute nothing."""
+    found = {node.origin.assignment for node in graph.nodes if node.origin.assignment}
+    return sorted(found) or [StageAssignment()]
 
 
 def segments_of(
     assignments: Sequence[StageAssignment], settings: Settings, devices: int
 ) -> list[Segment]:
-    """Neighbours on one device merge, unless they are phased."""
+    """The segments of the forward pass. Neighbours on one device merge, unless they are phased."""
 
     def key(assignment: StageAssignment) -> object:
         phased = settings.parallel.strategy.is_phased
@@ -51,9 +50,7 @@ def segments_of(
     segments: list[Segment] = []
     for _, run in itertools.groupby(assignments, key):
         members = tuple(run)
-        name = "stage" + "+".join(
-            map(str, dict.fromkeys(assignment.stage for assignment in members))
-        )
+        name = "stage" + "+".join(map(str, dict.fromkeys(a.stage for a in members)))
         returns = sum(segment.name.partition(".")[0] == name for segment in segments)
         segments.append(Segment(f"{name}.{returns}" if returns else name, members))
     return segments
@@ -68,21 +65,15 @@ def check_pipeline(
     for node in (node for node in graph.nodes if not node.origin.backward):
         sources = (value.node.origin.assignment for value in node.inputs if value.node)
         for source in sources:
-            if (
-                source
-                and (assignment := node.origin.assignment)
-                and assignment.stage < source.stage
-            ):
+            if source and (own := node.origin.assignment) and own.stage < source.stage:
                 raise Error(
-                    f"Block {assignment.block!r} in stage {assignment.stage} uses a result of block "
+                    f"Block {own.block!r} in stage {own.stage} uses a result of block "
                     f"{source.block!r} in stage {source.stage}, but a pipeline only runs forward.",
                     node.origin.source,
                     "To return to an IPU, open a new block there and use "
                     "PipelinedExecution(AutoStage.AutoIncrement).",
                 )
-    count = 1 + sum(
-        a != b for a, b in itertools.pairwise([0, *(assignment.ipu for assignment in assignments)])
-    )
+    count = 1 + sum(a != b for a, b in itertools.pairwise([0, *(each.ipu for each in assignments)]))
     option, given, least = (
         ("gradientAccumulation", settings.gradient_accumulation, 2 * count - 1)
         if settings.training
@@ -107,7 +98,7 @@ def split_by_stage(
         assignment: i for i, segment in enumerate(segments) for assignment in segment.assignments
     }
 
-    def wish(node: Node | None) -> int | None:
+    def own_part(node: Node | None) -> int | None:
         if node is None or node.origin.assignment is None:
             return None
         segment = number[node.origin.assignment]
@@ -118,21 +109,23 @@ def split_by_stage(
     ready: dict[Value, int] = {}
     for node in graph.nodes:
         bounds = [ready[value] for value in node.inputs if value in ready]
-        if node not in repeated and (wished := wish(node)) is not None:
-            bounds.append(wished)
+        if node not in repeated and (own := own_part(node)) is not None:
+            bounds.append(own)
         if bounds:
             ready.update(dict.fromkeys(node.outputs, max(bounds)))
             if node not in repeated:
                 nodes[node] = max(bounds)
-    outputs = {port: ready.get(v, wish(v.node) or 0) for port, v in graph.outputs.items()}
+    outputs = {port: ready.get(v, own_part(v.node) or 0) for port, v in graph.outputs.items()}
 
     nodes = _with_unclaimed(graph, nodes, outputs, repeated)
 
     parts = []
     for index, program in split(graph, nodes, outputs, ACTIVATION).items():
         segment = min(index, 2 * last - index)
-        kind = "backward" if index > last else "both" if training and index == last else "forward"
-        parts.append(Part(f"{segments[segment].name}/{kind}", program, segment))
+        direction = (
+            "backward" if index > last else "both" if training and index == last else "forward"
+        )
+        parts.append(Part(f"{segments[segment].name}/{direction}", program, segment))
     return parts
 
 

@@ -1,4 +1,4 @@
-"""`doctor`: reports what this machine offers, trains a tiny model on it, and says what to mend."""
+"""`doctor`: reports what this machine offers, trains a tiny model on it, and says what to fix."""
 
 import argparse
 import copy

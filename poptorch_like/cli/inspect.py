@@ -26,15 +26,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _lines(saved: SavedFile) -> Iterator[str]:
     executable = saved.executable
-    mode = "training" if saved.training else "inference"
-    yield f"{saved.path}: {mode} executable, format {FORMAT}"
+    kind = "training" if saved.training else "inference"
+    yield f"{saved.path}: {kind} executable, format {FORMAT}"
     yield f"Versions: {', '.join(f'{name} {number}' for name, number in saved.versions.items())}"
     yield f"Model: {'pickled; load() it only if you trust it' if saved.has_model else 'none'}"
     yield "Inputs:"
-    yield from (f"  {name}: {type_}" for name, type_ in saved.inputs.items())
+    yield from (f"  {name}: {each}" for name, each in saved.inputs.items())
     state = {name: slot.type for name, slot in executable.slots.items() if slot.role in _STATE}
-    yield f"State: {len(state)} tensors, {size(sum(type_.nbytes for type_ in state.values()))}"
-    yield from (f"  {name}: {type_}" for name, type_ in state.items())
+    yield f"State: {len(state)} tensors, {size(sum(each.nbytes for each in state.values()))}"
+    yield from (f"  {name}: {each}" for name, each in state.items())
     yield "Programs:"
     runs = Counter(task.program for task in executable.schedule)
     for name, graph in executable.programs.items():
@@ -42,12 +42,6 @@ def _lines(saved: SavedFile) -> Iterator[str]:
     assignments = {
         node.origin.assignment for graph in executable.programs.values() for node in graph.nodes
     }
-    stages = sorted(
-        {
-            (assignment.stage, assignment.block, assignment.ipu)
-            for assignment in assignments
-            if assignment and assignment.block_index
-        }
-    )
+    stages = sorted({(a.stage, a.block, a.ipu) for a in assignments if a and a.block_index})
     yield "Stages:" if stages else "Stages: one"
     yield from (f"  {stage}: block {block!r} on IPU {ipu}" for stage, block, ipu in stages)

@@ -1,4 +1,4 @@
-"""The report that `executor.summary()` returns."""
+"""The report that `executor.summary()` returns, and the timeline of a call's stages."""
 
 import json
 import os
@@ -15,6 +15,8 @@ from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.workers import Span
+
+_MOVES = {"Cast", "Reshape", "Transpose", "Expand", "Slice", "Concat", "Strided", "Pad", "Gather"}
 
 
 class Report(str):
@@ -41,8 +43,8 @@ def summarize(entry: CompiledEntry, settings: Settings, count: int) -> Report:
     memory: Counter[str] = Counter()
     for slot in entry.executable.slots.values():
         memory[slot.role.value] += slot.type.nbytes * slot.rows
-    if prepare := entry.programs.get(PREPACK):
-        memory[Role.PREPACKED.value] = sum(kind.nbytes for kind in prepare.outputs.values())
+    if prepack := entry.programs.get(PREPACK):
+        memory[Role.PREPACKED.value] = sum(each.nbytes for each in prepack.outputs.values())
     lines = [
         f"{'Training' if settings.training else 'Inference'} executable, 1 of {count} kept, "
         f"compiled in {entry.seconds:.2f} s",
@@ -72,14 +74,8 @@ def summarize(entry: CompiledEntry, settings: Settings, count: int) -> Report:
     return Report("\n".join(lines))
 
 
-# The lines of `summary()` on precision.
-
-
-_MOVES = {"Cast", "Reshape", "Transpose", "Expand", "Slice", "Concat", "Strided", "Pad", "Gather"}
-
-
 def _precision_lines(entry: CompiledEntry) -> list[str]:
-    """Nothing for a model without half precision or a loss scale."""
+    """The dtypes of the results, and the loss scale. Empty for a model that has only float32."""
     programs = entry.executable.programs
     report = []
     for name, graph in programs.items():
@@ -108,9 +104,6 @@ def _precision_lines(entry: CompiledEntry) -> list[str]:
     if masters := sum(p.startswith(NEXT) and p.endswith(names.MASTER) for p in ports):
         report.append(f"Master weights: {masters} half parameters are updated in float32")
     return report
-
-
-# What each stage holds and how its time was spent: for `summary()`, and as a Chrome trace.
 
 
 def _stage_lines(entry: CompiledEntry) -> list[str]:

@@ -144,8 +144,8 @@ def test_begin_block_marks_in_place_and_survives_copies():
         poptorch.BeginBlock(3)
     torch.save(net, file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    for twin in (net, saved, copy.deepcopy(net)):
-        assert stages_of(twin) == [("0", 0), ("1", "0", 1)]
+    for copied in (net, saved, copy.deepcopy(net)):
+        assert stages_of(copied) == [("0", 0), ("1", "0", 1)]
     poptorch.removeBlocks(net)
     assert stages_of(net) == []
 

@@ -112,8 +112,8 @@ def test_an_input_group_shares_its_micro_batch(kind, groups):
     assert_close(result, -x[:, groups].flatten())
 
 
-@pytest.mark.parametrize("piece", range(4))
-def test_bad_data_in_any_stage_or_lane_stops_the_whole_update(piece):
+@pytest.mark.parametrize("micro_batch", range(4))
+def test_bad_data_in_any_stage_or_device_group_stops_the_whole_update(micro_batch):
     model = Tangled()
     poptorch.BeginBlock(model.layers[2], ipu_id=1)
     before = copy.deepcopy(model.state_dict())
@@ -122,7 +122,7 @@ def test_bad_data_in_any_stage_or_lane_stops_the_whole_update(piece):
     trainer = poptorch.trainingModel(model, options)
     batch = torch.randint(WORDS, (2, 6 * ROWS))
     bad = batch.clone()
-    bad[piece // 2, piece * ROWS] = WORDS
+    bad[micro_batch // 2, micro_batch * ROWS] = WORDS
     with pytest.raises(IndexError):
         trainer(*bad)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
