@@ -1,1 +1,1 @@
-"""Rewrites an executable's programs for one provider on this machine."""
+"""Graph passes that the back ends share. Each is a pure function from a graph to a graph."""

@@ -1,4 +1,4 @@
-"""Computes once what depends on no input, such as the indices of a convolution's patches."""
+"""Constant folding: computes what depends on no input, such as a convolution's patch indices."""
 
 import onnxruntime as ort
 import torch
@@ -21,7 +21,7 @@ _FOLDED = POINTWISE | {
     "Gather",
 }
 _LARGEST, _LARGEST_EXPANDED = 1 << 21, 1 << 14
-"""In bytes. A constant is held for as long as its session."""
+"""The largest results to fold, in bytes. A constant is held for as long as its session."""
 
 
 def fold_constants(graph: Graph) -> Graph:

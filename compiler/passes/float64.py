@@ -1,4 +1,4 @@
-"""float64 forms of the ops that have only float32 kernels, at float64's precision."""
+"""Computes in float64, from other ops, those for which ONNX Runtime has only float32 kernels."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from poptorch_like.ops.ir.composites import conv_windows
 from poptorch_like.ops.ir.windows import channels_first, channels_last
 
 _HUGE = 1e150
-"""Its square is still finite."""
+"""A number near the largest whose square is finite."""
 
 
 def _tan(g: Builder, x: Value) -> Value:
@@ -20,7 +20,7 @@ def _tan(g: Builder, x: Value) -> Value:
 
 
 def _atan(g: Builder, x: Value) -> Value:
-    """float32's answer, plus the tangent of what it misses."""
+    """The float32 arctangent, corrected by the tangent of its error."""
     x = g.clamp(x, -_HUGE, _HUGE)
     rough = g.cast(g.apply("Atan", g.cast(x, torch.float32)), x.dtype)
     sine, cosine = g.apply("Sin", rough), g.apply("Cos", rough)
@@ -71,15 +71,15 @@ def _conv(g: Builder, node: Node, inputs: list[Value]) -> Value:
     patches = conv_windows(node, x.shape, shape, weight.shape).unfold(g, channels_last(g, x))
     patches = g.reshape(patches, (-1, math.prod(weight.shape[2:]), groups, weight.shape[1]))
     rows = g.reshape(g.move_axis(patches, 2, 0), (groups, patches.shape[0], -1))
-    product = g.move_axis(g.matmul(rows, _filters(g, node, weight)), 0, 1)
-    return channels_first(g, g.reshape(product, (shape[0], *shape[2:], shape[1])))
+    result = g.move_axis(g.matmul(rows, _filters(g, node, weight)), 0, 1)
+    return channels_first(g, g.reshape(result, (shape[0], *shape[2:], shape[1])))
 
 
 def _conv_transpose(g: Builder, node: Node, inputs: list[Value]) -> Value:
     (x, weight), shape, groups = inputs, node.output.shape, node.attrs["group"]
     rows = g.move_axis(g.reshape(channels_last(g, x), (-1, groups, x.shape[1] // groups)), 1, 0)
-    product = g.matmul(rows, g.transpose(_filters(g, node, weight), (0, 2, 1)))
-    patches = g.move_axis(g.reshape(product, (*rows.shape[:2], -1, weight.shape[1])), 0, 2)
+    result = g.matmul(rows, g.transpose(_filters(g, node, weight), (0, 2, 1)))
+    patches = g.move_axis(g.reshape(result, (*rows.shape[:2], -1, weight.shape[1])), 0, 2)
     taps = g.reshape(patches, (shape[0], *x.shape[2:], *weight.shape[2:], shape[1]))
     return channels_first(g, conv_windows(node, shape, x.shape, weight.shape).fold(g, taps))
 
@@ -105,4 +105,4 @@ DOUBLE_FORMS: dict[str, Form] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
 }
-"""A form may use composites."""
+"""For each op, the function that builds it in float64. It may use composites."""

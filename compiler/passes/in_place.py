@@ -21,7 +21,7 @@ def overwritten(graph: Graph) -> dict[str, Value]:
 
 
 def memory_of(value: Value) -> Value:
-    """ONNX Runtime's Reshape is a view of its input."""
+    """The value whose memory `value` uses: ONNX Runtime's Reshape is a view of its input."""
     while node := value.made_by("Reshape"):
         value = node.inputs[0]
     return value
@@ -33,8 +33,10 @@ def place_writers(
     makes: Callable[[T], Iterable[Value]],
     writes: dict[T, Value],
 ) -> list[T]:
-    """Move each step that `writes` an input to just after the last other step that reads it,
-    or else the last that makes its operands."""
+    """Reorder the steps, so that one that `writes` an input follows every other reader of it.
+
+    It runs as soon as those readers, and the steps that make its operands, have run.
+    """
     others = [(i, step) for i, step in enumerate(steps) if step not in writes]
     last_read = {value: i for i, step in others for value in reads(step)}
     made = {value: i for i, step in others for value in makes(step)}

@@ -1,6 +1,6 @@
-"""Keeps tensors in the order that they already have in memory.
+"""Layout propagation: keeps tensors in the order that they already have in memory.
 
-A convolution's result is a transposed view of a channels-last map. This builder moves such
+A convolution's result is a transposed view of a channels-last map. The pass moves such
 transposes past the nodes that follow, until they cancel against the next convolution's.
 """
 
@@ -24,35 +24,35 @@ def transposed_order(x: Value) -> Shape | None:
 
 
 def keep_layouts(graph: Graph) -> Graph:
-    """Afterwards transposes come as late as they can, but a join is written in the order read."""
+    """Afterwards transposes come as late as they can, but a Concat is written in the order read."""
     if not any(node.op == "Transpose" for node in graph.nodes):
         return graph
     sole = sole_users(graph)
-    joins: dict[Node, list[Value]] = {}
+    operands: dict[Node, list[Value]] = {}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        joins[node] = inputs
+        operands[node] = inputs
         if node.op != "Transpose" or node.inputs[0] not in sole:
             return None
         source = node.inputs[0]
         inner = reshape.inputs[0] if (reshape := source.made_by("Reshape")) else source
-        join = inner.made_by("Concat")
-        axis = _same_axis(inner.shape, join.attrs["axis"], source.shape) if join else None
-        if join is None or axis is None or inner not in sole:
+        concat = inner.made_by("Concat")
+        axis = _same_axis(inner.shape, concat.attrs["axis"], source.shape) if concat else None
+        if concat is None or axis is None or inner not in sole:
             return None
         perm = node.attrs["perm"]
-        # A join on the outermost axis cannot be shared out among tasks.
+        # A Concat on the outermost axis cannot be split among tasks.
         if math.prod(source.shape[:axis]) > 1 or perm[-1] != source.rank - 1:
             return None
         shape = (*source.shape[:axis], -1, *source.shape[axis + 1 :])
-        parts = [g.transpose(g.reshape(part, shape), perm) for part in joins[join]]
+        parts = [g.transpose(g.reshape(part, shape), perm) for part in operands[concat]]
         return Builder.concat(g, parts, perm.index(axis))
 
     return _LayoutBuilder().rebuild(graph, rewrite)
 
 
 def _same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
-    """Where a reshape leaves `axis`, if it keeps it whole."""
+    """The axis of `reshaped` that is `axis` of `shape`, if the reshape keeps that one whole."""
     wanted = (shape[axis], contiguous_strides(shape)[axis])
     dims = list(zip(reshaped, contiguous_strides(reshaped), strict=True))
     return dims.index(wanted) if wanted in dims else None
@@ -60,53 +60,55 @@ def _same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:
 
 class _LayoutBuilder(Builder):
     def _pointwise(
-        self, op: str, values: list[Value], kind: TensorType, attrs: dict[str, Any]
+        self, op: str, values: list[Value], result_type: TensorType, attrs: dict[str, Any]
     ) -> Value:
-        perms = [transposed_order(x) for x in values if x.shape == kind.shape]
+        perms = [transposed_order(x) for x in values if x.shape == result_type.shape]
         perm = max(filter(None, perms), key=perms.count, default=None)
         if perm is None or perms.count(None) > perms.count(perm):
-            return super()._pointwise(op, values, kind, attrs)
-        unturned = [self.reshape(x, ()) if x.numel == 1 else self._unturn(x, perm) for x in values]
-        kind = kind._replace(shape=broadcast(*(x.shape for x in unturned)))
-        return self.transpose(super()._pointwise(op, unturned, kind, attrs), perm)
+            return super()._pointwise(op, values, result_type, attrs)
+        stored = [
+            self.reshape(x, ()) if x.numel == 1 else self._untransposed(x, perm) for x in values
+        ]
+        result_type = result_type._replace(shape=broadcast(*(x.shape for x in stored)))
+        return self.transpose(super()._pointwise(op, stored, result_type, attrs), perm)
 
-    def _unturn(self, x: Value, perm: Shape) -> Value:
+    def _untransposed(self, x: Value, perm: Shape) -> Value:
         return self.transpose(self.reshape(x, (1,) * (len(perm) - x.rank) + x.shape), inverse(perm))
 
     def reduce(self, op: str, x: Value, axes: Iterable[int]) -> Value:
         if perm := transposed_order(x):
-            reduced = super().reduce(op, self._unturn(x, perm), [perm[axis] for axis in axes])
+            reduced = super().reduce(op, self._untransposed(x, perm), [perm[axis] for axis in axes])
             return self.transpose(reduced, perm)
         return super().reduce(op, x, axes)
 
     def slice(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
         if perm := transposed_order(x):
-            part = super().slice(self._unturn(x, perm), perm[axis], start, count, step)
+            part = super().slice(self._untransposed(x, perm), perm[axis], start, count, step)
             return self.transpose(part, perm)
         return super().slice(x, axis, start, count, step)
 
     def pad(self, x: Value, pads: Sequence[tuple[int, int]], fill: Operand = 0) -> Value:
         if perm := transposed_order(x):
             moved = [pads[axis] for axis in inverse(perm)]
-            return self.transpose(super().pad(self._unturn(x, perm), moved, fill), perm)
+            return self.transpose(super().pad(self._untransposed(x, perm), moved, fill), perm)
         return super().pad(x, pads, fill)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         perms = [transposed_order(part) for part in parts]
         if perm := max(perms, key=perms.count):
-            joined = super().concat([self._unturn(part, perm) for part in parts], perm[axis])
+            joined = super().concat([self._untransposed(part, perm) for part in parts], perm[axis])
             return self.transpose(joined, perm)
         return super().concat(parts, axis)
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         plain = super().reshape(x, shape)
         node = plain.made_by("Reshape")
-        turn = node.inputs[0].made_by("Transpose") if node else None
-        if turn is None:
+        transpose = node.inputs[0].made_by("Transpose") if node else None
+        if transpose is None:
             return plain
-        memory = turn.inputs[0]
-        steps = contiguous_strides(memory.shape)
-        dims = [(memory.shape[axis], steps[axis]) for axis in turn.attrs["perm"]]
+        memory = transpose.inputs[0]
+        dense = contiguous_strides(memory.shape)
+        dims = [(memory.shape[axis], dense[axis]) for axis in transpose.attrs["perm"]]
         strides = _view_strides(dims, plain.shape)
         if strides is None:
             return plain

@@ -1,4 +1,8 @@
-"""Rewrites a graph into the standard ops and dtypes for which a provider has right kernels."""
+"""Rewrites a graph into the standard ops and dtypes for which a provider has right kernels.
+
+It expands composites, works around the kernels of ONNX Runtime that are wrong on some values,
+and computes in a fallback dtype where a kernel is missing.
+"""
 
 import functools
 import json
@@ -43,6 +47,8 @@ _MOVES_DATA = {
     "GatherElements",
     "Identity",
 }
+_NARROW_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
+_LONGEST_SUM, _BLOCK = 2048, 256
 
 
 @functools.cache
@@ -75,7 +81,7 @@ def legalize(
 ) -> Graph:
     """Afterwards the provider can run every node but those to `skip`, and gets torch's results."""
 
-    def mend(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    def work_around(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         if skip(node):
             return None
         if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
@@ -86,7 +92,7 @@ def legalize(
     def retype(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         return None if skip(node) else _retyped(g, node, inputs, provider)
 
-    graph = Builder().rebuild(expand_composites(graph, skip), mend)
+    graph = Builder().rebuild(expand_composites(graph, skip), work_around)
     return Builder().rebuild(expand_composites(graph, skip), retype)
 
 
@@ -106,25 +112,18 @@ def _retyped(g: Builder, node: Node, inputs: list[Value], provider: str) -> Sequ
     operands = [
         g.cast(x, wider) if i in typed and x.dtype == dtype else x for i, x in enumerate(inputs)
     ]
-    kinds = [
+    result_types = [
         TensorType(
             out.dtype if node.op in PREDICATES or (node.op, i) in _INDICES else wider, out.shape
         )
         for i, out in enumerate(node.outputs)
     ]
-    results = g.emit(node.op, operands, kinds, **node.attrs)
+    results = g.emit(node.op, operands, result_types, **node.attrs)
     return [g.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
 
 
-# Other forms for the nodes whose kernels in ONNX Runtime are wrong on some values.
-
-
-_NARROW_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
-_LONGEST_SUM, _BLOCK = 2048, 256
-
-
 def worked_around(g: Builder, node: Node, inputs: list[Value], provider: str) -> Value | None:
-    """The node's value as torch computes it, or None if the kernel already does."""
+    """The node's value as torch computes it, or None if ONNX Runtime's kernel agrees."""
     op, dtype = node.op, node.output.dtype
     if op in ("Max", "Min") and dtype == torch.int64:
         return _combined(op, *inputs)
@@ -133,7 +132,7 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: str) ->
     x, axes = inputs[0], node.attrs["axes"]
     if not dtype.is_floating_point:
         if op == "ReduceSum":
-            return _whole_sum(g, x, axes)
+            return _integer_sum(g, x, axes)
         if op == "ReduceProd" or dtype == torch.int64:
             return functools.reduce(functools.partial(_by_halves, REDUCTIONS[op]), axes, x)
     elif op in ("ReduceMax", "ReduceMin"):
@@ -160,7 +159,7 @@ def _by_halves(op: str, x: Value, axis: int) -> Value:
     return x
 
 
-def _whole_sum(g: Builder, x: Value, axes: Sequence[int]) -> Value:
+def _integer_sum(g: Builder, x: Value, axes: Sequence[int]) -> Value:
     """The kernels add integers as float64 and saturate, so each half of an int64 goes alone."""
     wide, cast = g.cast(x, torch.int64), x.made_by("Cast")
     if (cast.inputs[0] if cast else x).dtype in _NARROW_TYPES:

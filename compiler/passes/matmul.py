@@ -1,4 +1,4 @@
-"""Better forms for matrix products and convolutions, in ONNX Runtime's own kernels."""
+"""Rewrites matmuls and convolutions into the forms that ONNX Runtime's kernels run fastest."""
 
 import torch
 
@@ -33,24 +33,24 @@ def _matrix(g: Builder, x: Value) -> tuple[Value, int]:
     if node := source.made_by("Transpose"):
         shape, perm = node.inputs[0].shape, node.attrs["perm"]
         moved = [axis for axis in perm if shape[axis] != 1]
-        cut = moved.index(min(moved))
-        first = torch.Size(shape[axis] for axis in moved[:cut]).numel()
-        if moved[cut:] + moved[:cut] == sorted(moved) and first == rows:
+        split = moved.index(min(moved))
+        first = torch.Size(shape[axis] for axis in moved[:split]).numel()
+        if moved[split:] + moved[:split] == sorted(moved) and first == rows:
             return g.reshape(node.inputs[0], (columns, rows)), 1
     return g.reshape(x, (rows, columns)), 0
 
 
 def fold_transposes(graph: Graph) -> Graph:
-    """Afterwards a product of two float matrices is a Gemm that transposes its own operands."""
+    """Afterwards a matmul of two float matrices is a Gemm that transposes its own operands."""
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
         is_plain = out.numel == out.shape[-1] * out.shape[-2]
         if not is_plain or not out.dtype.is_floating_point:
             return None
-        (a, turn_a), (b, turn_b) = _matrix(g, inputs[0]), _matrix(g, inputs[1])
-        product = g.op("Gemm", [a, b], out.shape[-2:], transA=turn_a, transB=turn_b)
-        return g.reshape(product, out.shape)
+        (a, trans_a), (b, trans_b) = _matrix(g, inputs[0]), _matrix(g, inputs[1])
+        result = g.op("Gemm", [a, b], out.shape[-2:], transA=trans_a, transB=trans_b)
+        return g.reshape(result, out.shape)
 
     return rewritten(graph, {"MatMul"}, rewrite)
 
@@ -65,13 +65,13 @@ def _swaps_last(node: Node) -> bool:
 
 
 def transpose_matmuls(graph: Graph) -> Graph:
-    """Afterwards a product that is only read transposed is computed that way round."""
+    """Afterwards a matmul whose result is only read transposed computes that transpose."""
     sole = sole_users(graph)
 
-    def is_read_transposed(product: Value) -> bool:
-        user = sole.get(product)
+    def is_read_transposed(result: Value) -> bool:
+        user = sole.get(result)
         while (
-            user and user.op in ("Reshape", "Mul") and user.output.shape[-2:] == product.shape[-2:]
+            user and user.op in ("Reshape", "Mul") and user.output.shape[-2:] == result.shape[-2:]
         ):
             if any(x.numel > 1 for x in user.inputs[1:]):
                 break

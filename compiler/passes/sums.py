@@ -1,4 +1,4 @@
-"""Autograd adds up gradients one term at a time. Some of those sums are really one operation."""
+"""Replaces autograd's sums of gradients, taken term by term, with one operation where it can."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,10 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 
 def join_sums(graph: Graph) -> Graph:
-    """Afterwards thin products that were summed, as for an RNN's weights, are one product, and
-    zero-padded slices that were summed are concatenated."""
+    """Afterwards a sum of thin matmuls, as for an RNN's weights, is one matmul.
+
+    A sum of zero-padded slices that do not overlap is a concatenation.
+    """
     sole = sole_users(graph)
     terms: dict[Value, list[Node]] = {}
     for node in graph.nodes:
@@ -30,26 +32,26 @@ def join_sums(graph: Graph) -> Graph:
 
 
 def _form_for(terms: list[Node], sole: dict[Value, Node]) -> Callable[..., Value | None] | None:
-    if len(terms) > 2 and all(_thin_product(term, sole) for term in terms):
-        return _one_product
-    return _tiled if all(t.op == "Pad" and t.inputs[1].number == 0 for t in terms) else None
+    if len(terms) > 2 and all(_is_thin_matmul(term, sole) for term in terms):
+        return _one_matmul
+    return _concatenated if all(t.op == "Pad" and t.inputs[1].number == 0 for t in terms) else None
 
 
-def _thin_product(term: Node, sole: dict[Value, Node]) -> bool:
+def _is_thin_matmul(term: Node, sole: dict[Value, Node]) -> bool:
     if term.op == "Transpose" and term.inputs[0] in sole and term.inputs[0].node:
         term = term.inputs[0].node
     is_matrix = term.op == "MatMul" and term.output.rank == 2
     return is_matrix and term.inputs[0].shape[1] < min(term.output.shape)
 
 
-def _one_product(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value:
+def _one_matmul(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value:
     lefts, rights = [], []
     # Autograd meets the terms last first; in forward order they match the forward pass's stacks.
     for term in reversed(terms):
-        turned = term.inputs[0].node if term.op == "Transpose" else None
-        a, b = operands[turned or term]
-        lefts.append(b if turned else swap_last(g, a))
-        rights.append(swap_last(g, a) if turned else b)
+        transposed = term.inputs[0].node if term.op == "Transpose" else None
+        a, b = operands[transposed or term]
+        lefts.append(b if transposed else swap_last(g, a))
+        rights.append(swap_last(g, a) if transposed else b)
     return g.matmul(swap_last(g, _stacked(g, lefts)), _stacked(g, rights))
 
 
@@ -60,7 +62,7 @@ def _stacked(g: Builder, matrices: list[Value]) -> Value:
     return g.reshape(g.concat([g.unsqueeze(x, 1) for x in matrices], 1), (-1, matrices[0].shape[1]))
 
 
-def _tiled(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value | None:
+def _concatenated(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value | None:
     axes = {axis for term in terms for axis, pad in enumerate(term.attrs["pads"]) if any(pad)}
     if len(axes) != 1:
         return None

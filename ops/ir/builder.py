@@ -193,9 +193,9 @@ class Builder:
         return value if value.shape == shape and bare == values else self.expand(value, shape)
 
     def _pointwise(
-        self, op: str, values: list[Value], kind: TensorType, attrs: dict[str, Any]
+        self, op: str, values: list[Value], result_type: TensorType, attrs: dict[str, Any]
     ) -> Value:
-        return self.emit(op, values, (kind,), **attrs)[0]
+        return self.emit(op, values, (result_type,), **attrs)[0]
 
     def _folded(self, op: str, values: list[Value], dtype: torch.dtype) -> Value | None:
         first, last = values[0], values[-1]
@@ -304,7 +304,7 @@ class Builder:
         return self.transpose(self.reshape(x, [shape[axis] for axis in order]), inverse(order))
 
     def fold(self, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int) -> Value:
-        """The adjoint of `strided`: zeros of `shape`, plus each element of `x` at its place."""
+        """The adjoint of `strided`: zeros of `shape`, plus each element of `x` at its index."""
         if x.numel == 0:
             return self.full(shape, 0, x.dtype)
         order = _dense_order(x.shape, strides, math.prod(shape))
@@ -363,7 +363,7 @@ class Builder:
 
 
 def neutral(op: str, dtype: torch.dtype) -> bool | int | float:
-    """The number that the binary `op` leaves its other operand alone with."""
+    """The identity element of the binary `op`."""
     if op in ("Add", "Mul"):
         return int(op == "Mul")
     if dtype == torch.bool:

@@ -1,6 +1,6 @@
 """Nodes that are not ONNX operators, each with its body in standard ones.
 
-Lowering keeps them whole so that tuning can pick a better form without recognising them again.
+Lowering keeps them whole so that a back end can pick a better form without recognising them.
 """
 
 import math
@@ -30,8 +30,8 @@ def _middle(
     dims = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
     lead = trail = 1
     if dims and dims[0][0] * dims[0][1] == total:
-        reach = offset + sum((size - 1) * stride for size, stride in dims[1:])
-        if reach < dims[0][1]:
+        last = offset + sum((size - 1) * stride for size, stride in dims[1:])
+        if last < dims[0][1]:
             lead = dims.pop(0)[0]
     if dims and dims[-1][1] == 1:
         starts = [total // lead, offset, *(stride for _, stride in dims[:-1])]
@@ -79,7 +79,7 @@ def conv_windows(node: Node, wide: Shape, narrow: Shape, weight: Shape) -> Windo
 
 @composite("ConvWeightGrad")
 def conv_weight_gradient(g: Builder, node: Node, inputs: list[Value], parts: int = 1) -> Value:
-    """Channels-last patches times the gradient, summed over `parts` shares of the batch."""
+    """Channels-last patches times the gradient, summed over `parts` parts of the batch."""
     wide, narrow = inputs
     groups, (filters, depth, *kernel) = node.attrs["group"], node.output.shape
     windows = conv_windows(node, wide.shape, narrow.shape, node.output.shape)

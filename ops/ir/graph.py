@@ -1,7 +1,7 @@
 """The graph that lowering makes and passes rewrite: ONNX nodes whose shapes are all known.
 
 It differs from an ONNX file in two ways. Shapes, axes and pads are attributes, not constant
-inputs; and a node may be a composite, which has a standard body (`ops.composites`).
+inputs; and a node may be a composite, which has a standard body (see `composites`).
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class TensorType(NamedTuple):
 
 
 class StageAssignment(NamedTuple):
-    """One stay of the forward pass in a block, and where the strategy puts that block."""
+    """The block in which the forward pass is, and where the strategy puts that block."""
 
     block_index: int = 0
     """Counts the blocks opened so far. 0 is before the first."""

@@ -73,8 +73,8 @@ class Writer:
         self.model.opset_import.extend(helper.make_opsetid(*item) for item in self.domains.items())
 
     def info(self, value: Value) -> onnx.ValueInfoProto:
-        kind = ELEMENT_TYPES[value.dtype]
-        return helper.make_tensor_value_info(self.names[value], kind, value.shape)
+        element_type = ELEMENT_TYPES[value.dtype]
+        return helper.make_tensor_value_info(self.names[value], element_type, value.shape)
 
     def add(self, node: Node) -> None:
         if node.op == "Constant":

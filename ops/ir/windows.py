@@ -45,7 +45,7 @@ class Windows:
             pads.append((self.padding[i], max(last + 1 - size - self.padding[i], 0)))
         return [(0, 0), *pads, (0, 0)]
 
-    def _steps(self, padded: Sequence[int]) -> Shape:
+    def _view_strides(self, padded: Sequence[int]) -> Shape:
         batch, *spatial, channel = contiguous_strides(padded)
         between = (a * b for a, b in zip(spatial, self.strides, strict=True))
         within = (a * b for a, b in zip(spatial, self.dilations, strict=True))
@@ -55,13 +55,13 @@ class Windows:
         """From `[batch, *sizes, channels]` to `[batch, *counts, *kernel, channels]`."""
         padded = g.pad(x, self._pads, fill)
         shape = (x.shape[0], *self.counts, *self.kernel, x.shape[-1])
-        return g.strided(padded, shape, self._steps(padded.shape), 0)
+        return g.strided(padded, shape, self._view_strides(padded.shape), 0)
 
     def fold(self, g: Builder, taps: Value) -> Value:
-        """The adjoint of `unfold`: each tap is added to its place on the map."""
+        """The adjoint of `unfold`: each tap is added to its position on the map."""
         plain = (taps.shape[0], *self.sizes, taps.shape[-1])
         padded = [size + sum(pair) for size, pair in zip(plain, self._pads, strict=True)]
-        summed = g.fold(taps, padded, self._steps(padded), 0)
+        summed = g.fold(taps, padded, self._view_strides(padded), 0)
         return g.pad(summed, [(-before, -after) for before, after in self._pads])
 
     def spread(self, g: Builder, x: Value) -> Value:

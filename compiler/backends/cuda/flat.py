@@ -17,12 +17,12 @@ from poptorch_like.ops.ir.graph import NEXT, POINTWISE
 _LARGEST, _BUFFER = 1 << 18, 1 << 21
 """The most elements in a parameter that joins a flat buffer, and in the buffer."""
 
-Lanes = tuple[Value, ...]
-"""The same step of a computation, for each of several tensors."""
+Group = tuple[Value, ...]
+"""The corresponding value in each of several tensors' computations."""
 
 
 def flatten_update(graph: Graph) -> Graph:
-    """Afterwards like parameters share their pointwise nodes, if that makes fewer nodes."""
+    """Afterwards similar parameters share their pointwise nodes, if that makes fewer nodes."""
     if not _ports_by_parameter(graph):
         return graph
     g = Builder()
@@ -31,15 +31,15 @@ def flatten_update(graph: Graph) -> Graph:
     packer, outputs = _Packer(g), dict(graph.outputs)
     for bucket in _buckets(graph):
         for ports in zip(*bucket, strict=True):
-            lanes = tuple(graph.outputs[port] for port in ports)
-            packed, starts = packer.pack(lanes), itertools.accumulate(_sizes(lanes), initial=0)
-            for port, lane, start in zip(ports, lanes, starts, strict=False):
-                outputs[port] = g.reshape(g.slice(packed, 0, start, lane.numel), lane.shape)
+            group = tuple(graph.outputs[port] for port in ports)
+            packed, starts = packer.pack(group), itertools.accumulate(_sizes(group), initial=0)
+            for port, member, start in zip(ports, group, starts, strict=False):
+                outputs[port] = g.reshape(g.slice(packed, 0, start, member.numel), member.shape)
     return min(graph, g.finish(outputs), key=_launches)
 
 
 def flatten_keys(graph: Graph) -> Graph:
-    """Afterwards the keys of all random draws are hashed together, each a lane of one vector."""
+    """Afterwards the keys of all RNG streams are hashed together, as the elements of one vector."""
     read = (x for node in graph.nodes if node.output.numel > 1 for x in node.inputs)
     hashed = (x for x in read if x.dtype == torch.uint32 and x.numel == 1 and x.number is None)
     keys = {str(i): key for i, key in enumerate(dict.fromkeys(hashed))}
@@ -52,10 +52,10 @@ def flatten_keys(graph: Graph) -> Graph:
     for name, key in keys.items():
         alike[structure[key]].append(name)
     new = {}
-    for group in alike.values():
-        packed = packer.pack(tuple(first.outputs[name] for name in group))
-        for lane, key in enumerate(keys[name] for name in group):
-            new[key] = g.reshape(g.slice(packed, 0, lane, 1), key.shape)
+    for similar in alike.values():
+        packed = packer.pack(tuple(first.outputs[name] for name in similar))
+        for index, key in enumerate(keys[name] for name in similar):
+            new[key] = g.reshape(g.slice(packed, 0, index, 1), key.shape)
     return min(graph, g.rebuild(graph, lambda _g, node, _: new.get(node.output)), key=_launches)
 
 
@@ -72,8 +72,8 @@ def _launches(graph: Graph) -> int:
     return sum(node.op not in ("Constant", "Reshape") for node in graph.nodes)
 
 
-def _sizes(lanes: Lanes) -> tuple[int, ...]:
-    return tuple(lane.numel for lane in lanes)
+def _sizes(group: Group) -> tuple[int, ...]:
+    return tuple(member.numel for member in group)
 
 
 def _ports_by_parameter(graph: Graph) -> dict[str, list[str]]:
@@ -121,31 +121,31 @@ def _buckets(graph: Graph) -> Iterator[list[list[str]]]:
 
 
 class _Packer:
-    """Whatever the lanes are, packing them gives their concatenation."""
+    """Builds the concatenation of a group of values, by computing on concatenated operands."""
 
     def __init__(self, g: Builder) -> None:
         self._g = g
-        self._packed: dict[Lanes, Value] = {}
+        self._packed: dict[Group, Value] = {}
         self._owners: dict[tuple[int, ...], Value] = {}
 
-    def pack(self, lanes: Lanes) -> Value:
-        lanes = tuple(map(memory_of, lanes))
-        if lanes not in self._packed:
-            self._packed[lanes] = self._together(lanes)
-        return self._packed[lanes]
+    def pack(self, group: Group) -> Value:
+        group = tuple(map(memory_of, group))
+        if group not in self._packed:
+            self._packed[group] = self._together(group)
+        return self._packed[group]
 
-    def _together(self, lanes: Lanes) -> Value:
-        g, sizes = self._g, _sizes(lanes)
-        nodes = [x.node for x in lanes if x.node and x.node.op in POINTWISE]
-        kinds = {(n.op, *n.attrs.items(), *(x.dtype for x in n.inputs)) for n in nodes}
-        if len(nodes) == len(lanes) and len(kinds) == 1:
+    def _together(self, group: Group) -> Value:
+        g, sizes = self._g, _sizes(group)
+        nodes = [x.node for x in group if x.node and x.node.op in POINTWISE]
+        signatures = {(n.op, *n.attrs.items(), *(x.dtype for x in n.inputs)) for n in nodes}
+        if len(nodes) == len(group) and len(signatures) == 1:
             columns = list(zip(*(node.inputs for node in nodes), strict=True))
             if all(_sizes(column) == sizes or set(_sizes(column)) == {1} for column in columns):
                 operands = [self._operand(column, sizes) for column in columns]
                 return g.expand(g.apply(nodes[0].op, *operands, **nodes[0].attrs), [sum(sizes)])
-        return g.concat([g.reshape(x, [-1]) for x in lanes], 0)
+        return g.concat([g.reshape(x, [-1]) for x in group], 0)
 
-    def _operand(self, column: Lanes, sizes: tuple[int, ...]) -> Value:
+    def _operand(self, column: Group, sizes: tuple[int, ...]) -> Value:
         g = self._g
         if len(set(column)) == 1 and column[0].numel == 1:
             return g.reshape(column[0], ())

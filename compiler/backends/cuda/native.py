@@ -41,7 +41,7 @@ def fuse_layers(graph: Graph) -> Graph:
 
 
 def _source(value: Value | None, *path: tuple[str, int]) -> Value | None:
-    """Where a walk back through these ops, and these of their inputs, ends."""
+    """The value reached by going back through each op to its input of that index."""
     for op, index in path:
         node = None if value is None else value.made_by(op)
         value = node.inputs[index] if node else None
@@ -52,8 +52,8 @@ def _gelu(node: Node) -> dict[Value, Form]:
     out, x = node.output, _source(node.output, ("Mul", 0), ("Mul", 0))
     if x is not None and x.dtype == out.dtype and _source(out, ("Mul", 1), ("Add", 0)) is not None:
         old = cast(Lowering, out.g)
-        if kinds := [kind for kind in ("none", "tanh") if gelu(old, x, kind) is out]:
-            return {out: lambda g, new: g.op("Gelu", [new[x]], x.shape, approximate=kinds[0])}
+        if modes := [mode for mode in ("none", "tanh") if gelu(old, x, mode) is out]:
+            return {out: lambda g, new: g.op("Gelu", [new[x]], x.shape, approximate=modes[0])}
     return {}
 
 
@@ -70,13 +70,13 @@ def _layer_norm(node: Node, sole: dict[Value, Node]) -> dict[Value, Form]:
         return {}
     if 1 / old.apply("Sqrt", average(old, centred * centred, axes) + eps) is not scale:
         return {}
-    kinds = [TensorType.of(value) for value in (normal, mean, scale)]
+    result_types = [TensorType.of(value) for value in (normal, mean, scale)]
 
     def form(result: int, *affine: Value) -> Form:
         def build(g: Builder, new: dict[Value, Value]) -> Value:
             rest = [new[v] for v in affine] or [g.full(x.shape[axis:], 1, x.dtype)]
             attrs = {"axis": axis, "epsilon": epsilon}
-            return g.emit("LayerNormalization", [new[x], *rest], kinds, **attrs)[result]
+            return g.emit("LayerNormalization", [new[x], *rest], result_types, **attrs)[result]
 
         return build
 
@@ -99,14 +99,14 @@ def batched_matmul(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """A rewrite: cuBLAS reads a batch of transposed matrices as they lie."""
     if node.op != "MatMul" or not node.output.dtype.is_floating_point:
         return None
-    (a, turn_a), (b, turn_b) = (_unturned(g, x) for x in inputs)
-    if not (turn_a or turn_b):
+    (a, trans_a), (b, trans_b) = (_untransposed(g, x) for x in inputs)
+    if not (trans_a or trans_b):
         return None
     shape = node.output.shape
-    return g.op("com.microsoft::FusedMatMul", [a, b], shape, transA=turn_a, transB=turn_b)
+    return g.op("com.microsoft::FusedMatMul", [a, b], shape, transA=trans_a, transB=trans_b)
 
 
-def _unturned(g: Builder, x: Value) -> tuple[Value, int]:
+def _untransposed(g: Builder, x: Value) -> tuple[Value, int]:
     source = node.inputs[0] if (node := x.made_by("Reshape")) else x
     node, rank = source.made_by("Transpose"), source.rank
     if node is None or source.shape[-2:] != x.shape[-2:]:

@@ -1,4 +1,4 @@
-"""Lowering for the CUDA provider, where every node is a launch and none may touch the host."""
+"""Prepares a graph for ONNX Runtime's own CUDA kernels, of which none may touch the host."""
 
 import math
 
@@ -30,13 +30,13 @@ def fused_form(graph: Graph) -> Graph:
 
 def legal_form(graph: Graph) -> Graph:
     """Afterwards every node has a CUDA kernel, and none needs a copy to or from the host."""
-    graph = Builder().rebuild(legalize.expand_composites(graph), _in_doubles)
-    graph = legalize.legalize(Builder().rebuild(graph, _way_round), "cuda")
+    graph = Builder().rebuild(legalize.expand_composites(graph), _in_float64)
+    graph = legalize.legalize(Builder().rebuild(graph, _worked_around), "cuda")
     return constants.fold_constants(Builder().rebuild(graph, _short_concat))
 
 
 def own_outputs(graph: Graph) -> Graph:
-    """As `writes.own_outputs`, but a slice of a computed tensor is taken straight into its slot."""
+    """As `in_place.own_outputs`, but a slice of a computed tensor goes straight to its slot."""
     graph = in_place.own_outputs(graph)
     sole, inputs = matmul.sole_users(graph), set(graph.inputs.values())
     outputs = dict(graph.outputs)
@@ -51,13 +51,13 @@ def own_outputs(graph: Graph) -> Graph:
             and in_place.memory_of(part.inputs[0]) not in inputs
         ):
             replaced[copy], outputs[port] = part, part.output
-    # The slice runs in the copy's place, which is after the last reader of the slot.
+    # The slice runs at the copy's position, which is after the last reader of the slot.
     moved = set(replaced.values())
     nodes = [replaced.get(node, node) for node in graph.nodes if node not in moved]
     return Graph(graph.inputs, nodes, outputs)
 
 
-def _in_doubles(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+def _in_float64(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """The provider has no tangent, and no hyperbolic or inverse function."""
     if node.op not in DOUBLE_FORMS or node.op in legalize.kernel_types("cuda"):
         return None
@@ -65,7 +65,7 @@ def _in_doubles(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     return g.cast(DOUBLE_FORMS[node.op](g, node, wide), node.output.dtype)
 
 
-def _way_round(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+def _worked_around(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     is_float = node.output.dtype.is_floating_point
     if node.op == "Atan":
         return _rough_atan(g, inputs[0])
@@ -80,7 +80,7 @@ def _way_round(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
 
 
 def _rough_atan(g: Builder, x: Value) -> Value:
-    """The start that `doubles` refines. Each round cubes the error, which begins below 0.08."""
+    """The start that `float64` refines. Each round cubes the error, which begins below 0.08."""
     x = g.clamp(x, -1e18, 1e18)
     angle = x / (1 + g.apply("Abs", x)) * (math.pi / 2)
     for _ in range(2):
