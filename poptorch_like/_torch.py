@@ -1,4 +1,4 @@
-"""Every private torch API that capture needs, so that a new torch breaks one file."""
+"""Every private torch API that the package uses, so that a new torch breaks one file."""
 
 import contextlib
 import functools
@@ -19,6 +19,16 @@ NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutp
 ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+# These make a call cheap. torch.compile's guards are built on them.
+_guards: Any = torch._C._dynamo.guards
+dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
+"""A number that changes with each write to a dict."""
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+empty_on_cpu = _guards._empty_strided_cpu
+"""Makes a tensor from a shape, strides and a dtype, without torch's dispatcher."""
 
 # torch 2.11 lacks this shape rule.
 if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "Meta"):
@@ -162,25 +172,9 @@ def is_in_checkpoint() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-
-
 def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of the hooks that run with `module`."""
     return [vars(module)[name] for name in _HOOKS]
-
-
-# The private parts of torch that make a call cheap. torch.compile's guards are built on them.
-
-
-_guards: Any = torch._C._dynamo.guards
-
-dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
-"""A number that changes with each write to a dict."""
-empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-empty_on_cpu = _guards._empty_strided_cpu
-"""From a shape, strides and a dtype, without torch's dispatcher."""
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

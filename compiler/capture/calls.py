@@ -1,4 +1,4 @@
-"""Sees the model's torch calls as it wrote them, before they decompose."""
+"""The function mode of a trace, which sees the model's torch calls before they decompose."""
 
 import bisect
 import contextlib
@@ -29,13 +29,13 @@ from poptorch_like.options.settings import Settings
 
 
 class Calls(TorchFunctionMode):
-    """Casts, swaps in stand-ins and records loss marks. It is a trace's `TraceContext`."""
+    """Applies casts and overrides, and records loss marks. It is a trace's `TraceContext`."""
 
     def __init__(self, recorder: Recorder, weights: Weights, settings: Settings) -> None:
         super().__init__()
         self.recorder, self.weights, self.settings = recorder, weights, settings
         self.marks: list[LossMark] = []
-        self._views = DynamicSlices(recorder, weights)
+        self._slices = DynamicSlices(recorder, weights)
         self._precision = TracedScope(settings.precision, weights.is_weight)
         weights.undo.enter_context(self._precision.installed())
 
@@ -77,10 +77,10 @@ class Calls(TorchFunctionMode):
             keywords["device"] = _host_for_ipu(keywords["device"])
         if function is Tensor.to:
             args = [_host_for_ipu(arg) for arg in args]
-        override = self._views.overrides.get(function) or OVERRIDES.get(function)
+        override = self._slices.overrides.get(function) or OVERRIDES.get(function)
         run = functools.partial(override, function) if override else function
         result = self._precision.call(self, function, run, args, keywords)
-        self._views.settle()
+        self._slices.settle()
         if function in LOSS_FUNCTIONS:
             self.mark_loss(result, explicit=False)
         return result
@@ -91,11 +91,11 @@ def _host_for_ipu(device: Any) -> Any:
     return "cpu" if is_ipu else device
 
 
-# Applies `Options.Precision` and the autocast regions to the calls of a trace.
-
-
 class TracedScope(casting.Scope):
-    """Remembers its regions, so that a checkpoint recomputes in the one where it first ran."""
+    """Applies `Options.Precision` and the autocast regions to the calls of a trace.
+
+    It remembers its regions, so that a checkpoint recomputes in the one where it first ran.
+    """
 
     def __init__(self, settings: PrecisionSettings, is_weight: Callable[[Tensor], bool]) -> None:
         super().__init__(settings)

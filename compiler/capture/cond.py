@@ -2,6 +2,9 @@
 
 Its checks do not fire, its writes to older tensors are undone, and its gradients are zero even
 where it computed NaN.
+
+The same holds for what is computed before the `cond` for one branch alone. Such an `x.log()` gets
+a gradient of zero when the other branch is taken, which its formula would turn into NaN at 0.
 """
 
 import functools
@@ -23,6 +26,9 @@ from poptorch_like.ops import context
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
 from poptorch_like.ops.poptorch.arguments import misuse, require_alike
 from poptorch_like.ops.registry import aten
+
+CHOICE = "cond"
+"""In the metadata of the autograd node that selects a result, the key of the condition."""
 
 
 def trace_choice(
@@ -153,16 +159,6 @@ def _guard_backward(node: Any, taken: Tensor) -> None:
 
     node.register_prehook(lambda _: ENTER_BRANCH())
     node.register_hook(leave)
-
-
-# Finds the part of a backward pass that matters only if certain branches of `cond` are taken.
-#
-# It may lie before the `cond`: the value that `x.log()` computes for one branch alone gets a
-# gradient of zero when the other is taken, and the logarithm's formula turns that into NaN at 0.
-
-
-CHOICE = "cond"
-"""In the metadata of the autograd node that selects a result, the key of the condition."""
 
 
 class _Case:

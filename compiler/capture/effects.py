@@ -37,11 +37,13 @@ class HostFunction(NamedTuple):
 
 
 def current() -> "Effects | None":
-    """Those of the trace that this thread is running, if any."""
+    """The effects of the trace that this thread is running, if any."""
     return _current.get()
 
 
 class Effects:
+    """Collects the prints and the host calls of one trace."""
+
     def __init__(self, recorder: Recorder, weights: Weights) -> None:
         self.recorder, self._weights = recorder, weights
         self._outputs: dict[str, fx.Node] = {}
@@ -62,12 +64,12 @@ class Effects:
 
     def print(self, tensor: Tensor, title: str, layout: PrintFormat, gradient: bool) -> None:
         """Print the tensor's present value on each run, and its gradient if it gets one."""
-        place = self._latest_node()
+        position = self._latest_node()
 
         def add(value: Tensor, title: str) -> None:
             slot = names.printed(len(self._prints))
             self._outputs[slot] = self.recorder.node(self._weights.to_fake(value))
-            self._prints.append((Print(slot, title, layout), place))
+            self._prints.append((Print(slot, title, layout), position))
 
         # A checkpoint repeats its forward pass within the backward one, with gradients on.
         if _torch.backward_number() is None or not torch.is_grad_enabled():
@@ -94,13 +96,16 @@ class Effects:
             f"{name}/in{i}": self.recorder.node(self._weights.to_fake(x))
             for i, x in enumerate(inputs)
         }
-        received = {f"{name}/out{i}": kind for i, kind in enumerate(results)}
+        received = {f"{name}/out{i}": tensor_type for i, tensor_type in enumerate(results)}
         step = HostStep(tuple(sent), tuple(received))
         self._outputs |= sent
         self.functions[name] = HostFunction(title, function, source, step, tuple(results))
         self._calls.append((self.functions[name], self._latest_node()))
         with _torch.real_tensors():
-            return [self.recorder.placeholder(slot, kind) for slot, kind in received.items()]
+            return [
+                self.recorder.placeholder(slot, tensor_type)
+                for slot, tensor_type in received.items()
+            ]
 
     def try_on_zeros(
         self, title: str, function: Callable[..., Any], inputs: Sequence[Tensor]
@@ -123,16 +128,18 @@ class Effects:
 
     def outputs(self) -> dict[str, fx.Node]:
         """What the host needs, by slot."""
-        for function, place in self._calls:
-            if self._conditions(place):
+        for function, position in self._calls:
+            if self._conditions(position):
                 raise Error(
                     f"{function.title} cannot be in a branch of cond, since both branches run.",
                     function.source,
                     "Call it before the cond, or branch inside the host function.",
                 )
         self.prints = []
-        for each, place in self._prints:
-            found = {f"{each.slot}/if{i}": node for i, node in enumerate(self._conditions(place))}
+        for each, position in self._prints:
+            found = {
+                f"{each.slot}/if{i}": node for i, node in enumerate(self._conditions(position))
+            }
             self._outputs |= found
             self.prints.append(each._replace(conditions=tuple(found)))
         return self._outputs
@@ -140,9 +147,9 @@ class Effects:
     def _latest_node(self) -> fx.Node:
         return next(iter(reversed(self.recorder.graph.nodes)))
 
-    def _conditions(self, place: fx.Node) -> list[Any]:
-        """For each branch that was open just after `place`, the node that says if it is taken."""
-        found, depth, node = [], 0, place.next
+    def _conditions(self, position: fx.Node) -> list[Any]:
+        """The condition of each branch that was open just after `position`."""
+        found, depth, node = [], 0, position.next
         while node.op != "root":
             depth += (node.target is ENTER_BRANCH) - (node.target is LEAVE_BRANCH)
             if depth < 0:
@@ -153,7 +160,7 @@ class Effects:
 
 
 class _OnZeros(TorchFunctionMode):
-    """Computes for real, with zeros for traced tensors such as the weights of a borrowed module."""
+    """Computes for real, with zeros for fake tensors such as the weights of the traced model."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""Tells one trace from another for the cache, before the backward pass where that is sound."""
+"""Hashes a trace for the cache. Where that is sound, the backward pass need not be traced."""
 
 import functools
 import hashlib
@@ -80,8 +80,8 @@ def _may_run_python(node: Any) -> bool:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+def _saved_names(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
 def fingerprint(graph: fx.Graph, facts: Any) -> Fingerprint:

@@ -1,8 +1,4 @@
-"""`x[i]` and `x[i : i + 4]` for a tensor `i`: views whose place is known only at run time.
-
-Each is a gathered copy. To behave as a view, the copy is written back when it changes, and
-gathered again when its base does.
-"""
+"""Traces indexing that depends on tensors' values: dynamic slices, and masks of a known count."""
 
 import collections
 import operator
@@ -20,14 +16,19 @@ from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.ops.registry import OVERRIDES, aten
 from poptorch_like.options.errors import Error
 
-# `x[mask]` for a mask that no input and no parameter leads to, so that its count is known.
+_SIGNS = {aten.add: 1, aten.sub: -1}
+_KEEP_VALUE = {aten.view, aten.squeeze, aten.unsqueeze, aten.clone, aten.detach, aten.alias}
+_DEPTH = 8
+"""How far back two bounds are compared."""
 
 
 class FixedMasks:
+    """Traces `x[mask]` where no input or parameter leads to the mask, so its count is known."""
+
     def __init__(self, recorder: Recorder, weights: Weights) -> None:
         self._recorder, self._weights = recorder, weights
 
-    def places(self, mask: Any, sizes: torch.Size) -> tuple[Tensor, ...] | None:
+    def indices(self, mask: Any, sizes: torch.Size) -> tuple[Tensor, ...] | None:
         """What a fixed mask over leading axes of `sizes` selects: indices for each of its axes."""
         if isinstance(mask, np.ndarray) and mask.dtype == bool:
             mask = torch.tensor(mask)
@@ -41,21 +42,17 @@ class FixedMasks:
         with _torch.real_tensors():
             count = int(value.sum())
             if is_constant:
-                return tuple(places.clone() for places in value.nonzero(as_tuple=True))
-        message = f"A mask from a buffer selected {count} places when the model was compiled, and "
-        torch._assert_async(mask.sum() == count, message + "the compiled shapes need just as many")
+                return tuple(index.clone() for index in value.nonzero(as_tuple=True))
+        message = f"A mask from a buffer selected {count} elements when the model was compiled, "
+        torch._assert_async(
+            mask.sum() == count, message + "and the compiled shapes need just as many"
+        )
         return mask.nonzero_static(size=count, fill_value=0).unbind(1)
 
     def masked_select(self, function: Callable[..., Any], input: Tensor, mask: Tensor) -> Any:
         x, wide = torch.broadcast_tensors(input, mask)
-        places = self.places(wide, x.shape)
-        return function(input, mask) if places is None else x[places]
-
-
-_SIGNS = {aten.add: 1, aten.sub: -1}
-_KEEP_VALUE = {aten.view, aten.squeeze, aten.unsqueeze, aten.clone, aten.detach, aten.alias}
-_DEPTH = 8
-"""How far back two bounds are compared."""
+        indices = self.indices(wide, x.shape)
+        return function(input, mask) if indices is None else x[indices]
 
 
 @dataclass
@@ -68,6 +65,12 @@ class _Window:
 
 
 class DynamicSlices:
+    """Traces `x[i]` and `x[i : i + 4]` for a tensor `i`, whose value is known only at run time.
+
+    Each is a gathered copy. To behave as a view, the copy is written back when it changes, and
+    gathered again when its base does.
+    """
+
     def __init__(self, recorder: Recorder, weights: Weights) -> None:
         self._recorder, self._to_fake = recorder, weights.to_fake
         self._masks = FixedMasks(recorder, weights)
@@ -109,8 +112,8 @@ class DynamicSlices:
                 parts[i] = slice(None)
             elif widths[i] and self._varies(part) and part.dim() == 0:
                 x, parts[i] = self._window(x, axis, part.reshape(1)), 0
-            elif not value and (places := self._masks.places(part, x.shape[axis:])):
-                selections[i] = places
+            elif not value and (indices := self._masks.indices(part, x.shape[axis:])):
+                selections[i] = indices
             axis += widths[i]
         if selections or x is not base:
             key = tuple(each for i, part in enumerate(parts) for each in selections.get(i, [part]))
@@ -136,8 +139,8 @@ class DynamicSlices:
         start = torch.where((start < 0) & (start + length >= 0), x.shape[axis], start)
         return self._window(x, axis, start + torch.arange(0, length, step))
 
-    def _window(self, x: Tensor, axis: int, places: Tensor) -> Tensor:
-        key: tuple[Any, ...] = (*[slice(None)] * axis, places.to(torch.int64, copy=True))
+    def _window(self, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+        key: tuple[Any, ...] = (*[slice(None)] * axis, indices.to(torch.int64, copy=True))
         self._windows.append(_Window(x, key, x[key], self._recorder.memory.version(x)))
         return self._windows[-1].copy
 

@@ -71,7 +71,7 @@ def _warn_if_extended(recorder: Recorder, loss: LossMark, outputs: Sequence[Tens
         if tensor.requires_grad and node is not loss.node and loss.node in ancestors([node]):
             warn(
                 f"The model returns a value computed from its loss (at {node.meta['origin'].source}"
-                f"), but trains on the bare loss (at {loss.source}). To train on the returned "
+                f"), but trains on the loss itself (at {loss.source}). To train on the returned "
                 'value, wrap it in poptorch.identity_loss(value, reduction="none").'
             )
             return
@@ -79,5 +79,5 @@ def _warn_if_extended(recorder: Recorder, loss: LossMark, outputs: Sequence[Tens
 
 def seed_for(loss: LossMark) -> Tensor:
     """The gradient that the backward pass starts with: that of the loss's sum."""
-    kind = loss.node.meta["type"]
-    return torch.ones(kind.shape, dtype=kind.dtype)
+    loss_type = loss.node.meta["type"]
+    return torch.ones(loss_type.shape, dtype=loss_type.dtype)

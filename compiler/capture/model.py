@@ -62,7 +62,7 @@ class Capture:
 
 
 Lookup = Callable[[Callable[[], fingerprint.Fingerprint], Mapping[str, TensorType]], bool]
-"""Given a way to the fingerprint and the weights' types: is the executable already known?"""
+"""Says whether the cache has the executable, given the fingerprint's maker and the weight types."""
 
 
 def capture(request: TraceRequest, settings: Settings, lookup: Lookup | None = None) -> Capture:
@@ -77,7 +77,7 @@ def capture(request: TraceRequest, settings: Settings, lookup: Lookup | None = N
     with clean_slate(), contextlib.ExitStack() as undo:
         trained = (request.weights[name] for name in request.trained)
         snapshot = PythonState(request.root, request.attributes, trained)
-        inputs = [recorder.placeholder(names.input_(i), k) for i, k in enumerate(request.inputs)]
+        inputs = [recorder.placeholder(names.input_(i), t) for i, t in enumerate(request.inputs)]
         weights = Weights(recorder, undo, request.root, request.weights, request.attributes)
         _refuse_shared_statistics(request.root, settings)
         calls = Calls(recorder, weights, settings)
@@ -205,11 +205,11 @@ def _gradients(
             "Check for detach(), no_grad() and frozen layers, or use inferenceModel.",
         )
     seed = seed_for(loss)
-    kind = loss.node.meta["type"]
+    loss_type = loss.node.meta["type"]
     # These calls are ours: no casting policy or floating-point trap is meant for them.
     with _torch.no_function_modes():
         scale = recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ()))
-        seed = seed * scale.to(kind.dtype)
+        seed = seed * scale.to(loss_type.dtype)
         cond.guard_sources(loss.edge.node)
     _torch.run_backward(loss.edge, seed)
     grads = {name: weights.gradient(name) for name in trained}

@@ -1,6 +1,6 @@
 """Host tensors whose newest content is on a device. The first read of one fetches it.
 
-While it is behind, a tensor's class is a subclass of its own, through which torch tells us of its
+While it is stale, a tensor's class is a subclass of its own, through which torch tells us of its
 use. Reading it gives its class back.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 without_sync = torch._C.DisableTorchFunctionSubclass
-"""Inside, using a tensor fetches nothing. For our own look at addresses and versions."""
+"""Inside, using a tensor fetches nothing. For our own reads of addresses and versions."""
 
 _NEED_NO_VALUES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size),
@@ -28,7 +28,7 @@ _fetches: dict[int, tuple[weakref.ref[Tensor], Callable[[], None]]] = {}
 """By the tensor's id."""
 
 
-class _Behind(Tensor):
+class _Stale(Tensor):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`deepcopy` asks a parameter for its class before it reads it."""
         return _PLAIN[cls](*args, **kwargs)
@@ -45,12 +45,12 @@ class _Behind(Tensor):
         return func(*args, **kwargs or {})
 
 
-class _BehindParameter(_Behind, nn.Parameter):
+class _StaleParameter(_Stale, nn.Parameter):
     pass
 
 
-_BEHIND: dict[type, type] = {Tensor: _Behind, nn.Parameter: _BehindParameter}
-_PLAIN = {subclass: plain for plain, subclass in _BEHIND.items()}
+_STALE: dict[type, type] = {Tensor: _Stale, nn.Parameter: _StaleParameter}
+_PLAIN = {subclass: plain for plain, subclass in _STALE.items()}
 
 
 def mark_stale(tensor: Tensor, download: Callable[[], None], aliases: int) -> bool:
@@ -59,22 +59,22 @@ def mark_stale(tensor: Tensor, download: Callable[[], None], aliases: int) -> bo
     That is so if its memory has other users than itself and our `aliases`: a view, an earlier
     `state_dict()`, or another process.
     """
-    if type(tensor) not in _BEHIND or (tensor.is_cpu and tensor.is_shared()):
+    if type(tensor) not in _STALE or (tensor.is_cpu and tensor.is_shared()):
         return False
     # The storage's Python object is a user too.
     if torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > aliases + 2:
         return False
     key = id(tensor)
     _fetches[key] = weakref.ref(tensor, lambda _: _fetches.pop(key, None)), download
-    tensor.__class__ = _BEHIND[type(tensor)]
+    tensor.__class__ = _STALE[type(tensor)]
     return True
 
 
 def fetch(tensors: Iterable[object]) -> bool:
-    """Bring these up to date. True if any was behind."""
+    """Bring these up to date. True if any was stale."""
     if not _fetches:
         return False
-    waiting = [tensor for tensor in tensors if isinstance(tensor, _Behind)]
+    waiting = [tensor for tensor in tensors if isinstance(tensor, _Stale)]
     for tensor in waiting:
         # Forgotten last, so that after an interrupt the next read tries again.
         if entry := _fetches.get(id(tensor)):

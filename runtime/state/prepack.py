@@ -1,4 +1,4 @@
-"""Keeps prepared weights, such as packed ones, in step with the weights that they come from.
+"""Keeps prepacked weights in step with the weights that they come from.
 
 torch counts the writes to a tensor, but not those through `.data` or NumPy. So each call also
 compares a few elements of each weight, which shows any write to the whole of it.
@@ -23,7 +23,7 @@ _version = attrgetter("_version")
 
 
 class PrepackCache:
-    """The prepared weights of one executor. Its executables share those of the same name."""
+    """The prepacked weights of one executor. Its executables share those of the same name."""
 
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
@@ -39,43 +39,43 @@ class PrepackCache:
             self._tensors[name] = found
         return found
 
-    def note(self, looks: Mapping[str, object]) -> None:
-        """What the weights look like, by name, as something is about to be prepared from them."""
-        self.generation += any(self._seen.get(name, now) != now for name, now in looks.items())
-        self._seen |= looks
+    def note(self, stamps: Mapping[str, object]) -> None:
+        """Record the weights' version stamps, by name, just before they are prepacked."""
+        self.generation += any(self._seen.get(name, now) != now for name, now in stamps.items())
+        self._seen |= stamps
 
 
 class Prepacker:
-    """One executable's program that fills the shelf."""
+    """One executable's program that fills the prepack cache."""
 
     def __init__(
         self, run: Run, weights: Mapping[str, DeviceBuffer], prepack_cache: PrepackCache
     ) -> None:
         self._run, self._weights, self._prepack_cache = run, weights, prepack_cache
         self._counted = [item.host for item in weights.values() if not item.host.is_inference()]
-        self._looks = [_look_at(item) for item in weights.values()]
+        self._stamps = [_stamp_reader(item) for item in weights.values()]
         self.forget()
 
     def forget(self) -> None:
-        self._prepared: list[object] | None = None
+        self._packed_from: list[object] | None = None
 
     def refresh(self) -> None:
         now = [
-            *map(call, self._looks),
+            *map(call, self._stamps),
             *map(_version, self._counted),
             self._prepack_cache.generation,
         ]
-        if now != self._prepared:
+        if now != self._packed_from:
             self.forget()
-            looks = zip(self._weights.items(), now, strict=False)
+            stamps = zip(self._weights.items(), now, strict=False)
             self._prepack_cache.note(
-                {k: (look, version_of(item.host)) for (k, item), look in looks}
+                {k: (stamp, version_of(item.host)) for (k, item), stamp in stamps}
             )
             self._run()
-            self._prepared = [*now[:-1], self._prepack_cache.generation]
+            self._packed_from = [*now[:-1], self._prepack_cache.generation]
 
 
-def _look_at(weight: DeviceBuffer) -> Callable[[], object]:
+def _stamp_reader(weight: DeviceBuffer) -> Callable[[], object]:
     """A function whose result changes with the writes that no version counts."""
     if weight.is_device_copy:
         return lambda: weight.writes

@@ -1,4 +1,4 @@
-"""The one owner of each weight's and moment's device memory, found by the host tensor."""
+"""Owns the device memory of weights and optimizer state, and keeps it in step with the host."""
 
 import ctypes
 import itertools
@@ -18,7 +18,7 @@ _COMPARED_BYTES = 1 << 14
 
 
 class DeviceBuffer:
-    """A host tensor's place on a device: its own memory if programs can use that, else a shadow."""
+    """A host tensor on a device: its own memory if programs can use that, or else a copy."""
 
     def __init__(self, host: torch.Tensor, device: torch.device) -> None:
         self.host = host.detach()
@@ -30,28 +30,28 @@ class DeviceBuffer:
         if self.is_device_copy:
             self.tensor = torch.empty(host.shape, dtype=host.dtype, device=device)
         self._seen: object = None
-        """What the host looked like when the two last agreed."""
+        """The host's version stamp when the two last agreed."""
         is_small = host.is_cpu and host.is_contiguous() and 0 < host.nbytes <= _COMPARED_BYTES
         self._is_compared = is_small and not isinstance(host, torch.nn.Parameter)
-        self._is_ahead = False
-        """Whether the shadow has writes that the host will get when it is read."""
+        self._is_dirty = False
+        """Whether the device copy has writes that the host will get when it is read."""
         self.writes = 0
-        """Counts the writes to the shadow."""
+        """Counts the writes to the device copy."""
 
     def upload(self) -> None:
-        if not self._is_ahead:
-            lazy_sync.fetch([self._owner()])  # Another device may be ahead.
+        if not self._is_dirty:
+            lazy_sync.fetch([self._owner()])  # Another device may have newer values.
             self.writes += 1
             self.tensor.copy_(self.host)
-            self._seen = self._look()
+            self._seen = self._stamp()
 
     def upload_if_changed(self) -> None:
-        if self._is_ahead:
+        if self._is_dirty:
             return
-        if self._seen != self._look() or self.host.is_inference():
+        if self._seen != self._stamp() or self.host.is_inference():
             self.upload()
 
-    def _look(self) -> object:
+    def _stamp(self) -> object:
         """Batch norm does not count its writes to its statistics, so small buffers are compared."""
         host = self.host
         content = ctypes.string_at(host.data_ptr(), host.nbytes) if self._is_compared else None
@@ -59,19 +59,19 @@ class DeviceBuffer:
 
     def download(self) -> None:
         self.host.copy_(self.tensor)
-        self._seen, self._is_ahead = self._look(), False
+        self._seen, self._is_dirty = self._stamp(), False
 
     def note_write(self) -> None:
-        """A program wrote the shadow. The host gets that now, or when it is read if it is far."""
+        """A program wrote the device copy. The host gets that now, or else when it is read."""
         self.writes += 1
-        if self._is_ahead:
+        if self._is_dirty:
             return
         owner = self._owner()
         if owner is None or not self._is_far or owner.is_inference():
             return self.download()
         note_writes([self.host])
-        self._is_ahead = lazy_sync.mark_stale(owner, self.download, len(_device_buffers[owner]))
-        if not self._is_ahead:
+        self._is_dirty = lazy_sync.mark_stale(owner, self.download, len(_device_buffers[owner]))
+        if not self._is_dirty:
             self.download()
 
 
@@ -115,12 +115,12 @@ _device_buffers: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def device_buffer(host: torch.Tensor, device: torch.device) -> DeviceBuffer:
-    """The place of `host` on `device`. Every executable gets the same one while any holds it."""
-    places = _device_buffers.setdefault(host, weakref.WeakValueDictionary())
-    found: DeviceBuffer | None = places.get(device)
+    """The buffer of `host` on `device`. Every executable gets the same one while any holds it."""
+    by_device = _device_buffers.setdefault(host, weakref.WeakValueDictionary())
+    found: DeviceBuffer | None = by_device.get(device)
     if found is None or not _same_memory(found.host, host):
         with torch.inference_mode(False):
-            found = places[device] = DeviceBuffer(host, device)
+            found = by_device[device] = DeviceBuffer(host, device)
     return found
 
 
@@ -139,7 +139,7 @@ register_optimizer_step_post_hook(_note_fused_step)
 
 
 def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:
-    """Programs write each slot on its own, so two in one place would lose each other's updates."""
+    """Programs write each slot on its own, so two that overlap would lose each other's updates."""
     with lazy_sync.without_sync():
         spans = sorted(
             (x.data_ptr(), x.nbytes if x.is_contiguous() else 1, name)
@@ -152,9 +152,6 @@ def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:
                 f"{first} and {second} are different tensors that share memory, and both change.",
                 fix="Tie them by assigning the parameter (b.weight = a.weight), or clone one.",
             )
-
-
-# Keeps the host's tensors and their places on the devices in step, around each call.
 
 
 class BoundState:
@@ -171,38 +168,38 @@ class BoundState:
             for name, host in hosts.items()
         }
         """What the programs read and write."""
-        self._shadows = {
+        self._copies = {
             name: item for name, item in self.device_buffers.items() if item.is_device_copy
         }
-        self._unshadowed = [hosts[name] for name in hosts.keys() - self._shadows.keys()]
-        self._written_shadows: list[DeviceBuffer] = []
+        self._uncopied = [hosts[name] for name in hosts.keys() - self._copies.keys()]
+        self._written_copies: list[DeviceBuffer] = []
         self._written_hosts: list[Tensor] = []
 
     @property
     def needs_no_care(self) -> bool:
         """Whether the programs only read the host's own memory."""
-        return not (self._shadows or self._written_hosts)
+        return not (self._copies or self._written_hosts)
 
     def expect_writes(self, slots: Set[str]) -> list[Tensor]:
-        """Take note of the slots that a call writes. Returns the hosts that will fall behind."""
+        """Record the slots that a call writes. Return the host tensors that it makes stale."""
         written = {name: host for name, host in self._hosts.items() if name in slots}
         refuse_shared_memory(written)
-        is_device_copy = [name for name in written if name in self._shadows]
-        self._written_shadows = [self._shadows[name] for name in is_device_copy]
-        self._written_hosts = [self.tensors[name] for name in written.keys() - is_device_copy]
-        return [written[name] for name in is_device_copy]
+        copied = [name for name in written if name in self._copies]
+        self._written_copies = [self._copies[name] for name in copied]
+        self._written_hosts = [self.tensors[name] for name in written.keys() - copied]
+        return [written[name] for name in copied]
 
     def upload(self) -> None:
-        for item in self._shadows.values():
+        for item in self._copies.values():
             item.upload()
 
     def before_call(self) -> None:
-        lazy_sync.fetch(self._unshadowed)
-        for item in self._shadows.values():
+        lazy_sync.fetch(self._uncopied)
+        for item in self._copies.values():
             item.upload_if_changed()
 
     def after_call(self) -> None:
         if self._written_hosts:
             note_writes(self._written_hosts)
-        for item in self._written_shadows:
+        for item in self._written_copies:
             item.note_write()

@@ -1,4 +1,4 @@
-"""Which node holds each traced tensor's value, given that tensors share memory and write to it.
+"""Turns writes in place into pure operations, by tracking which node holds each tensor's value.
 
 A write makes a new version of its storage. A view from before the write is read again from that
 version, by its strides.
@@ -17,6 +17,8 @@ from poptorch_like.options.errors import Error, SourceLine
 
 
 class Layout(NamedTuple):
+    """Where a tensor's elements lie in its storage."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -26,11 +28,11 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def may_overlap(self) -> bool:
-        reach = 0
+        extent = 0
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride <= reach:
+            if size > 1 and stride <= extent:
                 return True
-            reach += (size - 1) * stride
+            extent += (size - 1) * stride
         return False
 
 
@@ -45,6 +47,8 @@ class _Storage:
 
 
 class Memory:
+    """The storages of a trace, and the node of each tensor that lies in them."""
+
     def __init__(
         self,
         add: Callable[[Any, Sequence[Any], TensorType], fx.Node],
@@ -96,16 +100,22 @@ class Memory:
         return [self._flat(storage), *Layout.of(view)]
 
     def write(self, tensor: Tensor, value: fx.Node) -> None:
-        storage, layout, kind = self._storage(tensor), Layout.of(tensor), TensorType.of(tensor)
-        if 0 in kind.shape:
+        storage, layout, tensor_type = (
+            self._storage(tensor),
+            Layout.of(tensor),
+            TensorType.of(tensor),
+        )
+        if 0 in tensor_type.shape:
             self.forget(tensor)
             return
         self._require_same_dtype(tensor, storage)
-        if value.meta["type"] != kind:
-            value = self._add(aten.copy.default, [self._zeros(kind), value, False], kind)
+        if value.meta["type"] != tensor_type:
+            value = self._add(
+                aten.copy.default, [self._zeros(tensor_type), value, False], tensor_type
+            )
         if layout.may_overlap():
             raise Error(
-                "This writes to a view in which several elements share one place in memory, as "
+                "This writes to a view in which several elements share one memory location, as "
                 "after expand() or unfold(), so the order of the writes would matter.",
                 self._source(),
                 "clone() the view first, or write to the tensor that it was taken from.",
@@ -126,14 +136,18 @@ class Memory:
         return storage.node
 
     def _set_flat(self, storage: _Storage, base: fx.Node, part: fx.Node, layout: Layout) -> None:
-        scatter, kind = aten.as_strided_scatter.default, base.meta["type"]
+        scatter, tensor_type = aten.as_strided_scatter.default, base.meta["type"]
         storage.node = (
-            base if 0 in layout.shape else self._add(scatter, [base, part, *layout], kind)
+            base if 0 in layout.shape else self._add(scatter, [base, part, *layout], tensor_type)
         )
         storage.layout = Layout((storage.size,), (1,), 0)
 
-    def _zeros(self, kind: TensorType) -> fx.Node:
-        return self._add(aten.zeros.default, [list(kind.shape), kind.dtype, None, None, None], kind)
+    def _zeros(self, tensor_type: TensorType) -> fx.Node:
+        return self._add(
+            aten.zeros.default,
+            [list(tensor_type.shape), tensor_type.dtype, None, None, None],
+            tensor_type,
+        )
 
     def _storage(self, tensor: Tensor) -> _Storage:
         storage = self._storages.get(_torch.storage_id(tensor))

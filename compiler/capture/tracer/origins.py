@@ -1,4 +1,4 @@
-"""Finds the user's line and the module that an operation comes from."""
+"""Finds the user's line, the module and the pipeline stage that an operation comes from."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ _LIBRARIES = (
 
 
 class Origins:
-    """A backward operation has the origin of the forward one that it differentiates."""
+    """Finds each operation's origin. A backward one has that of the one it differentiates."""
 
     def __init__(self, paths: Mapping[int, str], settings: Settings) -> None:
         self._paths = paths
@@ -106,10 +106,9 @@ def _is_recomputing() -> bool:
     return False
 
 
-# Gives the blocks that a trace opens their stage, IPU and phase.
-
-
 class StageAssigner:
+    """Gives the blocks that a trace opens their stage, IPU and phase."""
+
     def __init__(self, settings: ParallelSettings) -> None:
         self._settings, self._strategy = settings, settings.strategy
         self._assignment = StageAssignment()
@@ -117,7 +116,7 @@ class StageAssigner:
         self._noted = False
 
     def here(self, source: SourceLine | None, in_model: bool) -> StageAssignment:
-        """The site of an operation of the forward pass."""
+        """The stage assignment of an operation of the forward pass."""
         blocks = context.blocks() or context.Blocks()
         for block, ipu in blocks.opened[self._assignment.block_index :]:
             assignment = self._known[block] = self._resolve(block, ipu, source)
@@ -125,7 +124,8 @@ class StageAssigner:
         if blocks.is_closed and in_model and not self._noted:
             self._noted = True
             self._settings.note_portability(
-                f"No active Block: an operation follows the end of block {self._assignment.block!r}.",
+                "No active Block: an operation follows the end of block "
+                f"{self._assignment.block!r}.",
                 "Move it into a block.",
                 source,
             )
@@ -148,12 +148,12 @@ class StageAssigner:
         return StageAssignment(0, block, ipu or 0, ipu or 0)
 
     def _listed(self, block: str, ipu: int | None, source: SourceLine | None) -> StageAssignment:
-        numbers = {
+        stage_of = {
             name: i for i, stage in enumerate(self._strategy.stages) for name in stage.blocks
         }
-        require(block in numbers, f"Unknown Block {block!r}; the strategy lists {list(numbers)}")
-        stage = self._strategy.stages[numbers[block]]
-        ipu = next(choice for choice in (stage.ipu, ipu, numbers[block]) if choice is not None)
+        require(block in stage_of, f"Unknown Block {block!r}; the strategy lists {list(stage_of)}")
+        stage = self._strategy.stages[stage_of[block]]
+        ipu = next(choice for choice in (stage.ipu, ipu, stage_of[block]) if choice is not None)
         if self._strategy.mode == Mode.PARALLEL_PHASES and (ipu - stage.phase) % 2:
             raise Error(
                 f"Block {block!r} of phase {stage.phase} is on IPU {ipu}, but even phases must run "
@@ -161,4 +161,4 @@ class StageAssigner:
                 source,
                 f"Choose its IPU with strategy.phase({stage.phase}).ipus(...).",
             )
-        return StageAssignment(0, block, numbers[block], ipu, stage.phase)
+        return StageAssignment(0, block, stage_of[block], ipu, stage.phase)

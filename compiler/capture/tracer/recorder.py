@@ -30,18 +30,20 @@ from poptorch_like.options.log import warn
 
 TRACE_SEED = 2**63
 """What torch's generator is seeded with for a trace: no model would pick it."""
+TRACING = threading.RLock()
+"""Held while tracing, which swaps the model's parameters and some of torch's global switches."""
 # Writes its running statistics although its schema does not say so.
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    """Apply `function` to each `kind` in an operator's arguments or results."""
-    if isinstance(value, kind):
+def map_tensors(function: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
+    """Apply `function` to each instance of `leaf` in an operator's arguments or results."""
+    if isinstance(value, leaf):
         return function(value)
     if isinstance(value, dict):
-        return {key: map_tensors(function, item, kind) for key, item in value.items()}
+        return {key: map_tensors(function, item, leaf) for key, item in value.items()}
     if type(value) in (list, tuple) or isinstance(value, fx.immutable_collections.immutable_list):
-        items = [map_tensors(function, item, kind) for item in value]
+        items = [map_tensors(function, item, leaf) for item in value]
         return tuple(items) if isinstance(value, tuple) else items
     return value
 
@@ -64,13 +66,15 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 class Recorder(_torch.DispatchMode):
-    """A call node has every argument by position. Its `meta` holds:
+    """The dispatch mode that builds the graph.
+
+    A call node has every argument by position. Its `meta` holds:
 
     - `type`: a `TensorType`, or a list of them (and None) for several results;
     - `origin`: the user's line and module;
     - `varies`: False if only constants lead to it;
     - `kept`, if it feeds a missing op: it is lowered all the same, in case it is missing too;
-    - `rng_stream`, for a random op: a number that no other draw has.
+    - `rng_stream`, for a random op: a number that no other random op has.
     """
 
     def __init__(self, origins: Origins | None = None) -> None:
@@ -94,11 +98,11 @@ class Recorder(_torch.DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def placeholder(self, name: str, kind: TensorType, real: Tensor | None = None) -> Tensor:
+    def placeholder(self, name: str, tensor_type: TensorType, real: Tensor | None = None) -> Tensor:
         """A graph input. If the model reaches `real` by some other way, it gets this too."""
-        fake = _torch.fake_like(self.fakes, *kind)
+        fake = _torch.fake_like(self.fakes, *tensor_type)
         node = self.graph.create_node("placeholder", name, name="input")
-        node.meta.update(type=kind, varies=True)
+        node.meta.update(type=tensor_type, varies=True)
         with _torch.no_function_modes():
             self._track(fake, node)
         if real is not None:
@@ -106,7 +110,7 @@ class Recorder(_torch.DispatchMode):
         return fake
 
     def to_fake(self, tensor: Tensor) -> Tensor:
-        """The traced tensor that stands for `tensor`. Any real one is a constant."""
+        """The fake tensor for `tensor`. An unknown real tensor becomes a constant."""
         if isinstance(tensor, _torch.FakeTensor):
             if tensor.fake_mode is not self.fakes:
                 raise Error(
@@ -256,8 +260,8 @@ class Recorder(_torch.DispatchMode):
                 result = schemas.call(op, examples)
         except Exception:
             raise self.refusal() from None
-        kinds = map_tensors(TensorType.of, result)
-        return map_tensors(lambda k: self.placeholder(f"missing {k}", k), kinds, TensorType)
+        result_types = map_tensors(TensorType.of, result)
+        return map_tensors(lambda t: self.placeholder(f"missing {t}", t), result_types, TensorType)
 
     def _write_through(self, op: Any, named: dict[str, Any]) -> Any:
         targets = tensors_in([named[name] for name in schemas.written(op)])
@@ -298,18 +302,18 @@ class Recorder(_torch.DispatchMode):
     def _add_several(
         self, op: Any, inputs: Sequence[Any], results: Sequence[Any]
     ) -> list[tuple[Tensor, fx.Node]]:
-        kinds = [TensorType.of(r) if isinstance(r, Tensor) else None for r in results]
-        node = self._add(op, inputs, kinds)
+        result_types = [TensorType.of(r) if isinstance(r, Tensor) else None for r in results]
+        node = self._add(op, inputs, result_types)
         return [
-            (results[i], self._add(operator.getitem, [node, i], kind))
-            for i, kind in enumerate(kinds)
-            if kind is not None
+            (results[i], self._add(operator.getitem, [node, i], tensor_type))
+            for i, tensor_type in enumerate(result_types)
+            if tensor_type is not None
         ]
 
-    def _add(self, op: Any, inputs: Sequence[Any], kind: Any) -> fx.Node:
+    def _add(self, op: Any, inputs: Sequence[Any], tensor_type: Any) -> fx.Node:
         node = self.graph.create_node("call_function", op, tuple(inputs), name="call")
         varies = any(source.meta["varies"] for source in node.all_input_nodes)
-        node.meta.update(type=kind, origin=self._origin, varies=varies)
+        node.meta.update(type=tensor_type, origin=self._origin, varies=varies)
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             node.meta.update(rng_stream=_next_rng_stream(), varies=True)
         return node
@@ -343,20 +347,13 @@ def _compact(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-# A recorded graph, and the tracing of a plain function.
-
-
-TRACING = threading.RLock()
-"""Held while tracing, which borrows the model's attributes and some of torch's global switches."""
-
-
 @dataclass(frozen=True)
 class Trace:
     """The calls that lead to `outputs`, and those that only check or print, in running order."""
 
     nodes: list[fx.Node]
     outputs: Any
-    """Nodes, in any nest of lists, tuples and dicts."""
+    """Nodes, in nested lists, tuples and dicts."""
 
     @classmethod
     def of(cls, graph: fx.Graph, outputs: Any) -> "Trace":
@@ -386,7 +383,9 @@ def trace_function(
     """Trace `function` on a dict of tensors of these types, without gradients."""
     recorder = Recorder()
     with clean_slate(), torch.no_grad():
-        fakes = {name: recorder.placeholder(name, kind) for name, kind in inputs.items()}
+        fakes = {
+            name: recorder.placeholder(name, tensor_type) for name, tensor_type in inputs.items()
+        }
         with recorder.fakes, recorder:
             result = function(fakes)
         if recorder.missing:

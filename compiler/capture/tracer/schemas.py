@@ -1,4 +1,4 @@
-"""What an operator's schema says: its arguments, which it writes, and its twin that writes none."""
+"""Reads an operator's schema: its arguments, which of them it writes, its functional variant."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -54,17 +54,17 @@ def functional_variant(op: Any) -> Any | None:
     wanted = _inputs(op)
     for candidate in (f"{stem}_functional", stem):
         packet = getattr(space, candidate, None)
-        for twin in (
+        for variant in (
             (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
         ):
-            taken = [a for a in _inputs(twin) if a in wanted or a[0] not in _FACTORY_OPTIONS]
-            if not written(twin) and [kind for _, kind in taken] == [kind for _, kind in wanted]:
-                return twin
+            taken = [a for a in _inputs(variant) if a in wanted or a[0] not in _FACTORY_OPTIONS]
+            if not written(variant) and [t for _, t in taken] == [t for _, t in wanted]:
+                return variant
     return None
 
 
 def variant_arguments(op: Any, named: Mapping[str, Any]) -> dict[str, Any]:
-    """`op`'s arguments under the names that its functional twin gives them."""
+    """`op`'s arguments under the names that its functional variant gives them."""
     own = [name for name, _ in _inputs(op)]
     names = [name for name, _ in _inputs(functional_variant(op))]
     theirs = [name for name in names if name in own or name not in _FACTORY_OPTIONS]

@@ -32,11 +32,11 @@ class Shapes:
     def run(self, op: Any, named: Mapping[str, Any]) -> Any:
         """What `op` returns for these fake arguments."""
         if not _depends_only_on_layouts(op):
-            return _quietly(op, named)
+            return _call_without_logging(op, named)
         arguments = list(named.values())
         key = (op, torch.get_default_dtype(), _describe(arguments))
         if (known := self._known.get(key)) is None:
-            result = _quietly(op, named)
+            result = _call_without_logging(op, named)
             self._known[key] = _plan(result, arguments)
             return result
         if isinstance(known, _Result):
@@ -49,7 +49,7 @@ class Shapes:
         return _torch.fake_like(self._mode, result.dtype, *result.layout[:2])
 
 
-def _quietly(op: Any, named: Mapping[str, Any]) -> Any:
+def _call_without_logging(op: Any, named: Mapping[str, Any]) -> Any:
     """torch would log a traceback for wrong shapes, as well as raising."""
     log = _torch.FAKE_TENSOR_LOG
     before, log.disabled = log.disabled, True

@@ -58,7 +58,7 @@ def test_the_marked_loss_is_trained_on(returned, loss):
 
 
 def test_arithmetic_after_the_mark_changes_only_the_result_and_warns():
-    with pytest.warns(UserWarning, match="bare loss"):
+    with pytest.warns(UserWarning, match="loss itself"):
         assert_trains_on(lambda y, t: mse_loss(y, t) * 0.1, mse_loss)
 
 

@@ -57,11 +57,11 @@ def test_a_tensor_is_made_from_a_list_of_tensors():
     assert_infers_as_eager(model, torch.randn(3))
 
 
-@pytest.mark.parametrize("kind", [collections.deque, set, lambda items: (x for x in items)])
-def test_tensors_in_an_opaque_container_are_refused(kind):
+@pytest.mark.parametrize("container", [collections.deque, set, lambda items: (x for x in items)])
+def test_tensors_in_an_opaque_container_are_refused(container):
     for model, argument in (
-        (lambda x: kind([x + 1]), torch.ones(1)),
-        (lambda items: sum(items), kind([torch.ones(1)])),
+        (lambda x: container([x + 1]), torch.ones(1)),
+        (lambda items: sum(items), container([torch.ones(1)])),
     ):
         with pytest.raises(poptorch.Error, match="Convert it to a list"):
             poptorch.inferenceModel(model)(argument)

@@ -110,5 +110,5 @@ def test_a_mask_from_a_buffer_may_change_but_not_its_count():
     batches = [tuple(torch.randn(2, 4, 2)) for _ in range(3)]
     trainer = assert_trains_as_eager(Loss(net), batches)
     net.mask.zero_()
-    with pytest.raises(poptorch.Error, match="selected 2 places"):
+    with pytest.raises(poptorch.Error, match="selected 2 elements"):
         trainer(*batches[0])

@@ -1,4 +1,4 @@
-"""With shadows, as on a GPU, the host model is refreshed when it is read, and only then."""
+"""With device copies, as on a GPU, the host model is refreshed when it is read, and only then."""
 
 import copy
 import gc
@@ -104,7 +104,7 @@ def test_a_constructor_sees_the_trained_values(run):
     assert_close(torch.as_tensor(run.weight, dtype=torch.float64), run.twin_weight.double())
 
 
-def test_memory_that_other_processes_can_read_is_never_behind(run):
+def test_memory_that_other_processes_can_read_is_never_stale(run):
     run.model.share_memory()
     run.step()
     assert type(run.weight) is nn.Parameter
@@ -143,7 +143,7 @@ def test_a_scorer_on_the_same_device_needs_no_copy_and_one_on_the_host_gets_it(r
     monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "0")
     far = poptorch.inferenceModel(run.model.net[0])
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(store, "resident", store.DeviceBuffer)
+        elsewhere.setattr(store, "device_buffer", store.DeviceBuffer)
         far(x)
     run.step()
     assert_close(far(x), run.twin.net[0](x))

@@ -1,4 +1,4 @@
-"""Inference packs weights once and repeats calls by a shortcut, yet follows every change."""
+"""Inference packs weights once and repeats calls by a fast path, yet follows every change."""
 
 import pytest
 import torch
@@ -49,15 +49,15 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("shadows", "01")
+@pytest.mark.parametrize("device_copies", "01")
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_next_call_sees_a_change(change, shadows, monkeypatch):
-    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", shadows)
+def test_the_next_call_sees_a_change(change, device_copies, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", device_copies)
     net, x = _net(), torch.randn(16, 100)
     scorer = _warm(net, x)
     assert "prepacked weights" in scorer.summary()
     CHANGES[change](net)
-    if shadows == "1" and ("through" in change or "small" in change):
+    if device_copies == "1" and ("through" in change or "small" in change):
         scorer.copyWeightsToDevice()  # As on a GPU: torch does not count these writes.
     for _ in range(3):
         assert_close(scorer(x), net(x))
@@ -138,7 +138,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(("make", "shape"), LAYERS.values(), ids=list(LAYERS))
-def test_prepared_layers_follow_eager(make, shape):
+def test_prepacked_layers_follow_eager(make, shape):
     layer, x = make().eval(), torch.randn(shape)
     scorer = _warm(layer, x)
     assert "Program prepack" in scorer.summary()
@@ -149,7 +149,7 @@ def test_prepared_layers_follow_eager(make, shape):
     assert_close(scorer(x), layer(x), rtol=1e-4, atol=2e-5)
 
 
-def test_prepared_weights_come_back_from_the_cache(tmp_path):
+def test_prepacked_weights_come_back_from_the_cache(tmp_path):
     net, x = _net(), torch.randn(16, 100)
     for model in (net, _net()):
         scorer = poptorch.inferenceModel(

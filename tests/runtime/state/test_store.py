@@ -8,7 +8,7 @@ from poptorch_like.runtime.state import store
 CPU = torch.device("cpu")
 
 
-def test_a_contiguous_tensor_is_its_own_resident_until_it_moves(monkeypatch):
+def test_a_contiguous_tensor_is_its_own_device_buffer_until_it_moves(monkeypatch):
     monkeypatch.delenv("POPTORCH_FORCE_SHADOWS", raising=False)
     host = torch.ones(3)
     first = store.device_buffer(host, CPU)
@@ -18,7 +18,7 @@ def test_a_contiguous_tensor_is_its_own_resident_until_it_moves(monkeypatch):
     assert store.device_buffer(host, CPU).tensor.data_ptr() == host.data_ptr()
 
 
-def test_a_shadow_is_uploaded_only_after_a_write_of_the_hosts():
+def test_a_device_copy_is_uploaded_only_after_a_write_of_the_hosts():
     host = torch.ones(2, 3).t()
     device_buffer = store.device_buffer(host, CPU)
     device_buffer.upload_if_changed()
@@ -40,7 +40,7 @@ def test_the_store_keeps_nothing_alive():
     assert [reference() for reference in alive] == [None, None]
 
 
-def test_a_shadow_follows_statistics_that_an_eager_call_moved(monkeypatch):
+def test_a_device_copy_follows_statistics_that_an_eager_call_moved(monkeypatch):
     monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
     norm, x = torch.nn.BatchNorm1d(3), torch.randn(4, 3)
     scorer = poptorch.inferenceModel(norm.eval())

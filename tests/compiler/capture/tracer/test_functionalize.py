@@ -89,9 +89,9 @@ def out_resized(y):
 
 
 def out_twice(y):
-    values, places = torch.empty(3), torch.empty(3, dtype=torch.int64)
-    torch.max(y, 1, out=(values, places))
-    return values + places
+    values, indices = torch.empty(3), torch.empty(3, dtype=torch.int64)
+    torch.max(y, 1, out=(values, indices))
+    return values + indices
 
 
 def grown(y):
@@ -262,8 +262,8 @@ def test_an_input_reshaped_in_place_still_receives_writes():
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda y: y[0].expand(2, 4).fill_(1), "share one place"),
-        (lambda y: y.unfold(1, 2, 1).mul_(2), "share one place"),
+        (lambda y: y[0].expand(2, 4).fill_(1), "share one memory"),
+        (lambda y: y.unfold(1, 2, 1).mul_(2), "share one memory"),
         (lambda y: y.view(torch.int32).add_(1), "another dtype"),
     ],
 )
