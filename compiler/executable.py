@@ -171,6 +171,40 @@ class Executable:
     prints: Sequence[Print] = ()
 
 
+LAUNCH_DOMAIN = "poptorch_like.cuda"
+LAUNCH = f"{LAUNCH_DOMAIN}::Launch"
+"""The custom op on CUDA. Its attribute `number` picks one of `OptimizedProgram.launches`."""
+
+
+class KernelLaunch(NamedTuple):
+    """One launch of a CUDA kernel on a one-dimensional grid.
+
+    The kernel has one parameter, a struct of 8-byte words: the `pointers`, and then the `sizes`.
+    It relies on each of the node's inputs and outputs starting at a multiple of 16 bytes.
+    """
+
+    kernel: str
+    blocks: int
+    threads: int
+    pointers: tuple[tuple[int, int], ...]
+    """A buffer, counted through the node's inputs and then its outputs, and bytes to add."""
+    sizes: tuple[int, ...]
+    outputs: tuple[TensorType, ...]
+    bytes_moved: int = 0
+    """What it reads from global memory, counting each element once, and what it writes."""
+    shared_bytes: int = 0
+    """Dynamic shared memory."""
+
+
+class LibraryCall(NamedTuple):
+    """One call of a library such as cuDNN: the op, types and attributes of a node."""
+
+    op: str
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    attrs: Mapping[str, bool | int | float | str | tuple[int, ...]]
+
+
 @dataclass(frozen=True)
 class OptimizedProgram:
     """One program, made ready for a provider on this machine."""
@@ -182,6 +216,10 @@ class OptimizedProgram:
     activation_bytes: int
     library: Path | None = None
     """The generated kernels that `model` calls."""
+    launches: Sequence[KernelLaunch | LibraryCall] = ()
+    """What the `LAUNCH` nodes of `model` do."""
+    cubins: Mapping[str, bytes] = field(default_factory=dict)
+    """For each kernel that `launches` name, device code that holds it."""
     profile: str = ""
     """Where a session writes its profile: the start of the file's path."""
     spins: bool = False

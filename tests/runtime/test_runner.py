@@ -18,9 +18,7 @@ FAILURES = [
 
 @pytest.mark.parametrize("device_copies", "01")
 @pytest.mark.parametrize(("failure", "raised"), FAILURES, ids=["interrupt", "memory", "context"])
-def test_a_stopped_call_leaves_the_last_whole_update(
-    monkeypatch, device_copies, failure, raised
-):
+def test_a_stopped_call_leaves_the_last_whole_update(monkeypatch, device_copies, failure, raised):
     def run(session, *args):
         runs.append(session)
         if len(runs) == 5:  # After the dry run, the second iteration's update.
