@@ -42,8 +42,6 @@ def _measure(job: Job) -> Result:
             len(batch[0]),
             collate_fn=tuple,
             mode=mode,
-            # Else it would load while the other contestant is timed.
-            async_options={"load_indefinitely": False},
         )
         return lambda: [step() for _ in loader][-1]
 

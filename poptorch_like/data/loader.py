@@ -10,12 +10,7 @@ from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from poptorch_like.data.accessor import AsynchronousDataAccessor
 from poptorch_like.data.rebatch import Rebatched
 from poptorch_like.data.rows import TensorRows
-from poptorch_like.data.samplers import (
-    CombinedBatches,
-    PrivateShuffle,
-    ProcessShare,
-    private_generator,
-)
+from poptorch_like.data.samplers import CombinedBatches, ProcessShare
 from poptorch_like.options import Options
 from poptorch_like.options.enums import DataLoaderMode
 from poptorch_like.options.errors import Error
@@ -23,15 +18,11 @@ from poptorch_like.options.group import checked, positive, require
 from poptorch_like.options.log import logger
 
 _PARTITION_YOURSELF = "partition the data yourself, and pass auto_distributed_partitioning=False"
-
-
-def _draw_privately(dataset: Any, arguments: dict[str, Any]) -> None:
-    """Change torch's arguments, so that the order and the workers' seeds depend on no timing."""
-    seeds = arguments["generator"] = private_generator()
-    # torch refuses to shuffle a stream, or beside a sampler.
-    may_shuffle = arguments.get("sampler") is None and not isinstance(dataset, IterableDataset)
-    if arguments.get("shuffle") and may_shuffle:
-        arguments.update(sampler=PrivateShuffle(dataset, seeds), shuffle=False)
+_ASSIGNABLE = (
+    *("collate_fn", "generator", "in_order", "num_workers"),
+    *("pin_memory", "prefetch_factor", "timeout", "worker_init_fn"),
+)
+"""The attributes that torch lets a program change between epochs."""
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -80,20 +71,22 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 kwargs["sampler"], shuffle = share, False
             dropping = drop_last and batch_size is not None
             kwargs.update(batch_size=self._combined, shuffle=shuffle, drop_last=dropping)
-        if mode != DataLoaderMode.Sync and kwargs.get("generator") is None:
-            _draw_privately(dataset, kwargs)
-        persistent = num_workers > 0 if persistent_workers is None else persistent_workers
-        super().__init__(dataset, num_workers=num_workers, persistent_workers=persistent, **kwargs)
+        # Workers that persist keep their first copy of the dataset, so they must be asked for.
+        kwargs.update(num_workers=num_workers, persistent_workers=bool(persistent_workers))
+        super().__init__(dataset, **kwargs)
         options._mark_used()
         self._warn_of_surprises()
         if mode != DataLoaderMode.Sync:
             asked = async_options or {}
             is_resized = asked.get("rebatched_size") is not None
+            self._background = self._copy_with()
+            """What the accessor's thread reads. It must not hold this loader, which owns it."""
             source = self._background_source(mode, rebatched_worker_size, is_resized)
             self._accessor = AsynchronousDataAccessor(source, **asked)
 
     def __iter__(self) -> Any:
         if self._accessor is not None:
+            vars(self._background).update({name: getattr(self, name) for name in _ASSIGNABLE})
             return iter(self._accessor)
         is_plain = self.collate_fn is default_collate and self.batch_sampler is not None
         if not (is_plain and self.num_workers == 0 and TensorRows.fits(self.dataset)):
@@ -125,10 +118,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         )
         batch = self._combined if drop_last else None
         seed = options.random_seed if shuffle else None
-        return ProcessShare(len(dataset), group.processId, group.numProcesses, batch, seed)
+        return ProcessShare(dataset, group.processId, group.numProcesses, batch, seed)
 
     def _background_source(self, mode: DataLoaderMode, rows: int | None, is_resized: bool) -> Any:
-        """What the accessor's thread reads. It must not hold this loader, which owns the thread."""
+        """The background loader, rebatched if `mode` or the workers' remainders call for it."""
         size, drop_last = self._combined, self.drop_last
         if mode == DataLoaderMode.AsyncRebatched:
             require(not is_resized, "AsyncRebatched takes no rebatched_size in async_options")
@@ -137,16 +130,16 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 f"The rebatched_worker_size ({rows}) must be <= the combined batch size ({size})",
             )
         elif is_resized:
-            return self._copy_with()
+            return self._background
         rows = rows if mode == DataLoaderMode.AsyncRebatched and rows else size
         # Only the workers of a stream can each leave a remainder.
         has_remainders = isinstance(self.dataset, IterableDataset) and self.num_workers > 1
         keeps_them = mode == DataLoaderMode.AsyncRebatched or not drop_last
         if rows is None or (rows == size and not (has_remainders and keeps_them)):
-            return Rebatched(self._copy_with(), None, drop_last)
+            return Rebatched(self._background, None, drop_last)
         batches = BatchSampler(self.sampler, rows, drop_last=False)
-        source = self._copy_with(batch_sampler=batches, batch_size=rows, drop_last=False)
-        return Rebatched(source, size, drop_last)
+        vars(self._background).update(batch_sampler=batches, batch_size=rows, drop_last=False)
+        return Rebatched(self._background, size, drop_last)
 
     def _warn_of_surprises(self) -> None:
         streams = isinstance(self.dataset, IterableDataset)

@@ -16,6 +16,7 @@ class Rebatched:
     def __init__(self, source: Any, size: int | None, drop_last: bool) -> None:
         self._source, self._size, self._drop_last = source, size, drop_last
         self._source_rows = 0
+        """The rows in the source's first batch, once one has been seen."""
 
     def __iter__(self) -> Iterator[Any]:
         batches = iter(self._source)
@@ -32,13 +33,22 @@ class Rebatched:
             streams = isinstance(source.dataset, torch.utils.data.IterableDataset)
             rows = len(source.dataset if streams else source.sampler)
         else:
-            rows = len(source) * self._source_rows
+            rows = len(source) * self._rows_per_batch()
         whole, rest = divmod(rows, self._size)
         return whole + bool(rest and not self._drop_last)
 
+    def _rows_per_batch(self) -> int:
+        if isinstance(self._source, torch.utils.data.DataLoader) and self._source.batch_size:
+            return self._source.batch_size
+        if not self._source_rows and len(self._source):
+            tensors: list[Tensor] = []
+            pytree.flatten(next(iter(self._source)), tensors)
+            self._source_rows = _rows(tensors)
+        return self._source_rows
+
     def _regrouped(self, batches: Iterator[Any], size: int) -> Iterator[Any]:
         held: list[list[Tensor]] = []
-        count, form = 0, None
+        count, form, self._source_rows = 0, None, 0
         for batch in batches:
             tensors: list[Tensor] = []
             structure, rows = pytree.flatten(batch, tensors), _rows(tensors)

@@ -23,29 +23,6 @@ class CombinedBatches:
         return whole + bool(rest and not self._drop_last)
 
 
-def private_generator() -> torch.Generator:
-    """It goes on as torch's own would. A thread that shared that one would race the program."""
-    generator = torch.Generator().set_state(torch.get_rng_state())
-    _draw_seed(torch.default_generator)  # Or the next loader would shuffle alike.
-    return generator
-
-
-def _draw_seed(generator: torch.Generator) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
-
-
-class PrivateShuffle(torch.utils.data.RandomSampler):
-    """torch's shuffle, with each epoch's seed drawn from `seeds` and not from torch's generator."""
-
-    def __init__(self, dataset: Sized, seeds: torch.Generator) -> None:
-        super().__init__(dataset)
-        self._seeds = seeds
-
-    def __iter__(self) -> Iterator[int]:
-        self.generator = torch.Generator().manual_seed(_draw_seed(self._seeds))
-        yield from super().__iter__()
-
-
 class ProcessShare(torch.utils.data.Sampler[int]):
     """One process's run of the samples, or with a `seed`, of a permutation that all agree on.
 
@@ -53,24 +30,30 @@ class ProcessShare(torch.utils.data.Sampler[int]):
     """
 
     def __init__(
-        self, samples: int, process: int, processes: int, batch: int | None, seed: int | None
+        self, dataset: Sized, process: int, processes: int, batch: int | None, seed: int | None
     ) -> None:
-        self._samples = samples
-        self._left_over = samples % (batch * processes) if batch else 0
-        count, extra = divmod(samples - self._left_over, processes)
-        self._start = process * count + min(process, extra)
-        self._count = count + (process < extra)
+        self._dataset, self._process, self._processes = dataset, process, processes
+        self._batch = batch
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._shifts = False
 
     def __iter__(self) -> Iterator[int]:
+        share = self._share()
         if self._generator is None:
-            yield from range(self._start, self._start + self._count)
+            yield from share
             return
-        start = self._start + self._shifts * self._left_over
+        start = share.start + self._shifts * self._left_over()
         self._shifts = not self._shifts
-        order = torch.randperm(self._samples, generator=self._generator)
-        yield from order[start : start + self._count].tolist()
+        order = torch.randperm(len(self._dataset), generator=self._generator)
+        yield from order[start : start + len(share)].tolist()
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._share())
+
+    def _left_over(self) -> int:
+        return len(self._dataset) % (self._batch * self._processes) if self._batch else 0
+
+    def _share(self) -> range:
+        count, extra = divmod(len(self._dataset) - self._left_over(), self._processes)
+        start = self._process * count + min(self._process, extra)
+        return range(start, start + count + (self._process < extra))

@@ -41,7 +41,7 @@ if __name__ == "__main__":
         code = "import poptorch.enums as e, apex.part; print(e.__name__, apex.part.WHO)"
         subprocess.run([sys.executable, "-c", code], check=True)
     assert channel.instrument(neighbour, "double").double(2) == 4
-    loader = poptorch.AsynchronousDataAccessor(stuck(), early_preload=True)
+    batches = iter(poptorch.AsynchronousDataAccessor(stuck()))
     poptorch.identity_loss(1, "sum")
 """
 

@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 
 import poptorch_like as poptorch
 from poptorch_like import AsynchronousDataAccessor, DataLoaderMode
@@ -92,7 +92,7 @@ def test_any_iterable_can_be_rebatched():
     accessor = AsynchronousDataAccessor(loader_of(range(7), drop_last=False), rebatched_size=5)
     assert (len(accessor), rows(accessor)) == (2, [[0, 1, 2, 3, 4], [5, 6]])
     with pytest.raises(poptorch.Error, match="Only batches of tensors"):
-        loader_of([(1, "name")] * 8, mode=REBATCHED, rebatched_worker_size=2)
+        list(loader_of([(1, "name")] * 8, mode=REBATCHED, rebatched_worker_size=2))
 
 
 def test_batches_are_lists_that_stay_as_they_were():
@@ -100,35 +100,90 @@ def test_batches_are_lists_that_stay_as_they_were():
     assert (type(batches[0]), firsts(batches)) == (list, [0, 1, 2, 3, 4])
 
 
-@pytest.mark.parametrize(("early_preload", "ready"), [(False, 1), (True, 3)])
-def test_loading_runs_ahead_by_the_buffer(early_preload, ready):
+def test_loading_runs_ahead_by_the_buffer_and_only_within_an_epoch():
     source = Counted()
-    accessor = AsynchronousDataAccessor(source, early_preload=early_preload)
-    assert source.fetches_exactly(ready)
+    accessor = AsynchronousDataAccessor(source, early_preload=True)
+    assert source.fetches_exactly(0)
+    batches = iter(accessor)
+    assert source.fetches_exactly(3)
     next(accessor)
-    assert source.fetches_exactly(4 - ready)
+    assert source.fetches_exactly(1)
+    assert firsts(batches) == [1, 2, 3, 4]
+    assert source.fetches_exactly(1)
 
 
-@pytest.mark.parametrize(("indefinitely", "fetched"), [(False, 5), (True, 8)])
-def test_loading_goes_on_into_the_next_epoch(indefinitely, fetched):
-    source = Counted()
-    accessor = AsynchronousDataAccessor(source, load_indefinitely=indefinitely)
-    assert firsts(accessor) == [0, 1, 2, 3, 4]
-    assert source.fetches_exactly(fetched)
+class Growing(torch.utils.data.Dataset):
+    """Empty at first. Its length and its samples both follow `stage`."""
+
+    stage = 0
+
+    def __len__(self):
+        return 8 * self.stage
+
+    def __getitem__(self, index):
+        return 100 * self.stage + index
+
+
+MODES = {
+    "sync": {},
+    "async": {"mode": ASYNC},
+    "preloading": {"mode": ASYNC, "async_options": {"early_preload": True}},
+    "rebatched": {"mode": REBATCHED, "rebatched_worker_size": 3},
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("mode", MODES.values(), ids=list(MODES))
+def test_each_epoch_sees_the_dataset_and_the_sampler_as_they_are_then(mode, workers):
+    data = Growing()
+    sampler = DistributedSampler(range(8), 1, 0)
+    pairs = [
+        (
+            loader_of(data, sampler=order, num_workers=workers, **mode),
+            torch.utils.data.DataLoader(data, 4, sampler=order),
+        )
+        for order in (None, sampler)
+    ]
+    for data.stage in (1, 2):
+        sampler.set_epoch(data.stage)
+        for ours, theirs in pairs:
+            assert (len(ours), rows(ours)) == (len(theirs), rows(theirs))
+
+
+def test_a_share_follows_a_dataset_that_grows():
+    data, options = Growing(), poptorch.Options()
+    options.Distributed.configureProcessId(1, 2)
+    loader = poptorch.DataLoader(options, data, 4)
+    data.stage = 1
+    assert rows(loader) == [[104, 105, 106, 107]]
+
+
+def test_a_collate_function_may_be_replaced_between_epochs():
+    loader = loader_of(range(4), mode=ASYNC)
+    assert rows(loader) == [[0, 1, 2, 3]]
+    loader.collate_fn = lambda samples: -torch.tensor(samples)
+    assert rows(loader) == [[0, -1, -2, -3]]
+
+
+def test_persistent_workers_serve_every_epoch():
+    loader = loader_of(range(12), mode=ASYNC, num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    assert rows(loader) == rows(loader) == rows(loader_of(range(12)))
 
 
 def test_loading_waits_while_a_trace_has_the_generator():
     source = Counted()
     with no_fetching():
-        accessor = AsynchronousDataAccessor(source, early_preload=True)
+        accessor = AsynchronousDataAccessor(source)
+        iter(accessor)
         assert source.fetches_exactly(1)
     assert source.fetches_exactly(2)
     accessor.terminate()
 
 
 def test_a_failure_reaches_the_caller_after_the_good_batches():
-    with pytest.raises(poptorch.Error, match=r"worker thread failed to start.*bad sample"):
-        AsynchronousDataAccessor(Counted(failing=0))
+    with pytest.raises(KeyError, match="bad sample"):
+        list(AsynchronousDataAccessor(Counted(failing=0)))
     source = Counted(failing=2)
     accessor = AsynchronousDataAccessor(source)
     batches = iter(accessor)
@@ -157,7 +212,8 @@ def test_misuse_is_explained():
 
 def test_deleting_the_loader_ends_its_thread():
     before = set(threading.enumerate())
-    loader = loader_of(range(99), mode=ASYNC, async_options={"early_preload": True})
+    loader = loader_of(range(99), mode=ASYNC)
+    iter(loader)
     (thread,) = set(threading.enumerate()) - before
     del loader
     gc.collect()
@@ -165,13 +221,13 @@ def test_deleting_the_loader_ends_its_thread():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_seed_fixes_the_shuffle_whatever_the_program_draws_meanwhile(workers):
-    def epochs(mode, draws):
+def test_the_shuffle_is_torchs_whatever_the_program_draws_meanwhile(workers):
+    def epochs(loader):
         torch.manual_seed(1)
-        loader = loader_of(range(16), shuffle=True, num_workers=workers, mode=mode)
-        return [[(batch.tolist(), torch.rand(draws))[0] for batch in loader] for _ in range(3)]
+        return [[(batch.tolist(), torch.rand(7))[0] for batch in loader] for _ in range(3)]
 
-    assert epochs(ASYNC, 0) == epochs(ASYNC, 7) == epochs(DataLoaderMode.Sync, 0)
+    ours = loader_of(range(16), shuffle=True, num_workers=workers, mode=ASYNC)
+    assert epochs(ours) == epochs(torch.utils.data.DataLoader(range(16), 4, shuffle=True))
 
 
 def test_two_loaders_shuffle_differently():

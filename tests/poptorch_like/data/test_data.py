@@ -62,10 +62,10 @@ def test_a_batch_sampler_gives_micro_batches(options, drop_last, sizes):
 def test_workers(options, caplog):
     assert rows(poptorch.DataLoader(options, Stream())) == [list(range(6)), list(range(6, 12))]
     assert not caplog.text
-    assert poptorch.DataLoader(options, Stream(), num_workers=2).persistent_workers
+    assert not poptorch.DataLoader(options, Stream(), num_workers=2).persistent_workers
     assert "duplicates" in caplog.text
-    loader = poptorch.DataLoader(options, range(6), num_workers=1, persistent_workers=False)
-    assert (loader.persistent_workers, rows(loader)) == (False, [list(range(6))])
+    loader = poptorch.DataLoader(options, range(6), num_workers=1, persistent_workers=True)
+    assert (loader.persistent_workers, rows(loader)) == (True, [list(range(6))])
 
 
 def test_forgetting_the_options_is_explained():
