@@ -17,11 +17,11 @@ from tests.models import Custom, batch, batches, normed
 from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
 
 
-def assert_trains_on(returned, loss):
+def assert_trains_on(returned, loss, options=None):
     """A model that returns `returned(scores, target)` moves as eager does on `loss`."""
     model, (x, target) = Custom(lambda self, x, t: returned(self.fc(x), t)), batch()
     reference = copy.deepcopy(model)
-    result = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))(x, target)
+    result = poptorch.trainingModel(model, options, sgd(model.parameters()))(x, target)
     expected = reference(x, target)
     loss(reference.fc(x), target).backward()
     sgd(reference.parameters()).step()
@@ -35,7 +35,7 @@ def both(y, t):
 
 MARKS = {
     "not-returned": (lambda y, t: (mse_loss(y, t), y)[1], mse_loss),
-    "not-last": (lambda y, t: (torch.nn.L1Loss()(y, t), y.sum()), l1_loss),
+    "not-last": (lambda y, t: (torch.nn.L1Loss()(y, t), y.sum().detach()), l1_loss),
     "combined": (lambda y, t: identity_loss(both(y, t), "none"), both),
     "mean": (lambda y, t: identity_loss((y - t) ** 2, "mean"), mse_loss),
     "unreduced": (
@@ -57,16 +57,130 @@ def test_the_marked_loss_is_trained_on(returned, loss):
     assert_trains_on(returned, loss)
 
 
-def test_arithmetic_after_the_mark_changes_only_the_result_and_warns():
-    with pytest.warns(UserWarning, match="loss itself"):
-        assert_trains_on(lambda y, t: mse_loss(y, t) * 0.1, mse_loss)
+def squares(y, t):
+    return ((y - t) ** 2).mean()
 
 
-def test_independent_losses_are_refused_in_training_only():
-    model, data = Custom(lambda self, x, t: both(self.fc(x), t)), batch()
-    with pytest.raises(poptorch.Error, match=r"(?s)Multiple independent losses.*identity_loss"):
+def masked(y, t):
+    return mse_loss(y, t, reduction="none") * (t > 0)
+
+
+def masked_mean(y, t):
+    return masked(y, t).mean()
+
+
+def penalized(y, t):
+    return mse_loss(y, t) + y.abs().mean()
+
+
+def in_place(y, t):
+    loss = mse_loss(y, t)
+    loss += y.abs().mean()
+    return loss
+
+
+def with_perplexity(loss):
+    return loss.exp(), loss
+
+
+def total_and_parts(y, t):
+    first, second = mse_loss(y, t), l1_loss(y, t)
+    total = first + 2 * second
+    return first, total.exp(), total, second, first.sqrt()
+
+
+def total_and_report(y, t):
+    part = mse_loss(y, t)
+    return part.exp(), part + y.abs().mean()
+
+
+def rows_and_mean(y, t):
+    rows = mse_loss(y, t, reduction="none")
+    return rows, rows.sum(1), rows.mean()
+
+
+def one_score(y, t):
+    score = y.mean().reshape(1)
+    return score, score.sigmoid(), mse_loss(score, t[0, :1])
+
+
+def one_score_by_hand(y, t):
+    score = y.mean()
+    return score, (score - t[0, 0]) ** 2
+
+
+def chosen(y, t):
+    bodies = (lambda y, t: 3 * mse_loss(y, t)), l1_loss
+    return poptorch.cond(t.abs().sum() > 0, bodies[0], [y, t], bodies[1], [y, t])[0] / 3
+
+
+def two_marks(y, t):
+    return identity_loss(mse_loss(y, t), "none") + 2 * identity_loss((y - t).abs(), "mean")
+
+
+RETURNED = {
+    "by-hand": (squares, squares),
+    "one-element": (lambda y, t: (y, squares(y, t).reshape(1)), squares),
+    "scaled": (lambda y, t: -0.1 * mse_loss(y, t),) * 2,
+    "penalty": (penalized, penalized),
+    "in-place": (in_place, penalized),
+    "masked": (masked_mean, masked_mean),
+    "masked-unreduced": (masked, lambda y, t: masked(y, t).sum()),
+    "weighted-sum": (both, both),
+    "total-and-parts": (total_and_parts, both),
+    "total-and-report": (total_and_report, penalized),
+    "rows-and-mean": (rows_and_mean, mse_loss),
+    "perplexity": (lambda y, t: with_perplexity(mse_loss(y, t)), mse_loss),
+    "perplexity-by-hand": (lambda y, t: with_perplexity(squares(y, t)), squares),
+    "perplexity-of-masked": (lambda y, t: with_perplexity(masked_mean(y, t)), masked_mean),
+    "detached-metric": (lambda y, t: (squares(y, t), l1_loss(y, t).detach()), squares),
+    "no-grad-metric": (lambda y, t: (torch.no_grad()(l1_loss)(y, t), mse_loss(y, t)), mse_loss),
+    "detached-weight": (lambda y, t: mse_loss(y, t) / l1_loss(y, t).detach(),) * 2,
+    "only-detached": (lambda y, t: (y, mse_loss(y, t).detach()), mse_loss),
+    "one-score": (one_score, lambda y, t: (y.mean() - t[0, 0]) ** 2),
+    "one-score-by-hand": (one_score_by_hand, lambda y, t: (y.mean() - t[0, 0]) ** 2),
+    "cond": (chosen, mse_loss),
+    "mark-beside-losses": (lambda y, t: (l1_loss(y, t), identity_loss(squares(y, t), "sum")), squares),
+    "two-marks": (two_marks, both),
+    "field-beside-losses": (lambda y, t: {"aux": l1_loss(y, t), "loss": squares(y, t)}, squares),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("returned", "loss"), RETURNED.values(), ids=list(RETURNED))
+def test_the_returned_loss_is_trained_on(returned, loss, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    assert_trains_on(returned, loss)
+
+
+AMBIGUOUS = {
+    "torch-losses": lambda y, t: (mse_loss(y, t), y, l1_loss(y, t)),
+    "by-hand": lambda y, t: (squares(y, t), y, y.abs().mean()),
+    "one-of-each": lambda y, t: (squares(y, t), y, l1_loss(y, t)),
+}
+
+
+@pytest.mark.parametrize("returned", AMBIGUOUS.values(), ids=list(AMBIGUOUS))
+def test_independent_losses_are_named_and_refused_in_training_only(returned):
+    model, data = Custom(lambda self, x, t: returned(self.fc(x), t)), batch()
+    text = r"(?s)Multiple independent losses.*output 0.*test_loss.py.*output 2.*identity_loss"
+    with pytest.raises(poptorch.Error, match=text):
         poptorch.trainingModel(model)(*data)
     assert_close(poptorch.inferenceModel(model)(*data), model(*data))
+
+
+def test_arithmetic_after_identity_loss_changes_only_the_result_and_warns():
+    with pytest.warns(UserWarning, match="bare loss"):
+        assert_trains_on(lambda y, t: identity_loss((y - t) ** 2, "mean") * 0.1, mse_loss)
+
+
+def test_strict_mode_keeps_poptorchs_rule():
+    strict = poptorch.Options().strictMode()
+    with pytest.warns(UserWarning, match="bare loss"):
+        assert_trains_on(penalized, mse_loss, strict)
+    for returned, text in ((both, "Multiple independent"), (squares, "Couldn't find a loss")):
+        with pytest.raises(poptorch.Error, match=text):
+            assert_trains_on(returned, returned, strict)
 
 
 def test_a_group_added_later_trains_and_the_others_keep_their_state():
@@ -123,12 +237,6 @@ def test_hooks_and_a_custom_backward_are_compiled_in():
     model = Custom(lambda self, x, t: mse_loss(Reverse.apply(self.fc(x)), t))
     model.fc.register_forward_hook(lambda _module, _inputs, output: output.tanh())
     assert_trains_as_eager(model, batches(2))
-
-
-def test_a_loss_that_is_only_a_metric_is_refused():
-    model = Custom(lambda self, x, t: (l1_loss(self.fc(x), t).detach(), mse_loss(self.fc(x), t)))
-    with pytest.raises(poptorch.Error, match="Multiple independent losses"):
-        poptorch.trainingModel(model)(*batch())
 
 
 def test_identity_loss_outranks_a_value_named_loss():

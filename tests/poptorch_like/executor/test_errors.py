@@ -23,7 +23,7 @@ class Faulty(nn.Module):
     def forward(self, x, labels, fault=None):
         scores = self.net(x)
         if fault == "no loss":
-            return scores.square().mean()
+            return scores.square()
         if fault == "op":
             scores = scores + scores.nonzero().sum()
         if fault == "branch" and scores.sum() > 0:
