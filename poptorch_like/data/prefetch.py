@@ -18,6 +18,9 @@ class Prefetcher:
     Until then the program may still change the dataset or the sampler, as `set_epoch` does.
     """
 
+    _stop: "weakref.finalize[Any, Any]"
+    """Ends the latest epoch's thread once nobody holds the prefetcher."""
+
     def __init__(self, depth: int) -> None:
         self._depth = depth
         self._queue: _Queue | None = None

@@ -140,7 +140,10 @@ RETURNED = {
     "one-score": (one_score, lambda y, t: (y.mean() - t[0, 0]) ** 2),
     "one-score-by-hand": (one_score_by_hand, lambda y, t: (y.mean() - t[0, 0]) ** 2),
     "cond": (chosen, mse_loss),
-    "mark-beside-losses": (lambda y, t: (l1_loss(y, t), identity_loss(squares(y, t), "sum")), squares),
+    "mark-and-loss": (
+        lambda y, t: (l1_loss(y, t), identity_loss(squares(y, t), "sum")),
+        squares,
+    ),
     "two-marks": (two_marks, both),
     "field-beside-losses": (lambda y, t: {"aux": l1_loss(y, t), "loss": squares(y, t)}, squares),
 }
