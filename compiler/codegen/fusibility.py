@@ -81,7 +81,8 @@ def materialized_values(graph: Graph) -> set[Value]:
             # Under such a view every operand would be read against the order of its memory.
             materialized.update([] if _is_cheap(inner, generated) else inner.outputs)
         repeats = sum(demands[out].values()) / out.numel
-        if node.op not in INLINABLE or depth[out] > _MAX_DEPTH:
+        # A Reshape is its input's memory (`memory_of`), so a long chain is split at that input.
+        if node.op not in INLINABLE or (depth[out] > _MAX_DEPTH and node.op != "Reshape"):
             materialized.add(out)
         elif repeats > 1 and not _is_free(node):
             cheap = out in generated or (_is_cheap(node, generated) and redone[out] < _MAX_REDONE)
