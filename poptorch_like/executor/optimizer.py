@@ -317,7 +317,7 @@ def weight_moments(
         for name in members:
             wanted = {names.moment(name, key): key for key, _ in update.state}
             if any(slot in slots for slot in wanted):
-                state = state_for(optimizer, weights[name], update)
+                state = state_for(optimizer.state[weights[name]], weights[name], update)
                 found |= {slot: state[key] for slot, key in wanted.items()}
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
         wide_moments.keep(optimizer)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from poptorch_like.ops.optim.updates import clip_factor
+from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.ipu_state import IpuState
-from poptorch_like.optim.recipes import reader_for, state_for
 from poptorch_like.options.group import require
 
 
@@ -66,21 +66,9 @@ class Optimizer(IpuState):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._pending = {}  # This step outdates it.
-        _, read = reader_for(self)
-        grads = {p: p.grad for p in self._parameters() if p.grad is not None}
-        with torch.no_grad():
-            if math.isfinite(self.max_grad_norm):
-                norm = torch.nn.utils.get_total_norm(list(grads.values()))
-                grads = {
-                    p: grad * clip_factor(norm, self.max_grad_norm) for p, grad in grads.items()
-                }
-            for group in self.param_groups:
-                recipe = read(self, group)
-                for weight in (p for p in group["params"] if p in grads):
-                    kept = state_for(self, weight, recipe.update)
-                    state = {key: kept[key] for key in recipe.state}
-                    new, moved = recipe.update.apply(weight, grads[weight], state, recipe.numbers)
-                    for key, value in moved.items():
-                        state[key].copy_(value)
-                    weight.copy_(new)
+        grads = gradients_of(self)
+        if math.isfinite(self.max_grad_norm):
+            norm = torch.nn.utils.get_total_norm(list(grads.values()))
+            grads = {p: grad * clip_factor(norm, self.max_grad_norm) for p, grad in grads.items()}
+        step_by_rule(self, grads)
         return loss

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.optim.scaling import initial_state
+from poptorch_like.optim import wide_moments
 from poptorch_like.optim.recipes import reader_for
 from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.options.log import logger
@@ -55,15 +56,13 @@ class IpuState(torch.optim.Optimizer):
 
         Hyperparameters come from `param_groups`; of `ipu_param`, only the loss scale counts.
         """
-        states = self._checked_states(state_dict)
+        states = copy.deepcopy(self._checked_states(state_dict))
         before, groups = self.state, self.param_groups
-        # torch would cast the moments to their parameter's dtype, and share them with the dict.
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        wide_moments.load(self, states, state_dict["param_groups"])
         for loaded, old in zip(self.param_groups, groups, strict=True):
             loaded.update({key: value for key, value in old.items() if key not in loaded})
-        self.state.update(before)
-        for weight, state in states.items():
-            self.state[weight] = self.state[weight] | copy.deepcopy(state)
+        for key, old in before.items():
+            self.state[key] = old | self.state[key] if key in self.state else old
         own = [key for key in ("ipu_state", "ipu_param") if state_dict.get(key) is not None]
         self._pending = {key: copy.deepcopy(state_dict[key]) for key in own}
         self._load_scale(state_dict.get("state", {}).get(STATE_KEY))
@@ -83,8 +82,8 @@ class IpuState(torch.optim.Optimizer):
             state: dict[Any, Any] = self.state
             state[STATE_KEY] = copy.deepcopy(scaler)
 
-    def _checked_states(self, state_dict: Mapping[str, Any]) -> dict[torch.Tensor, dict[str, Any]]:
-        """Each parameter's entry in `state_dict`, which is refused if it is another model's."""
+    def _checked_states(self, state_dict: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+        """The parameters' entries in `state_dict`, which is refused if it is another model's."""
         if "param_groups" not in state_dict or not {"state", "ipu_state"} & set(state_dict):
             raise RuntimeError(
                 "This is not an optimizer's state: it lacks 'state' or 'param_groups'. "
@@ -94,15 +93,14 @@ class IpuState(torch.optim.Optimizer):
         saved = state_dict.get("state", {})
         # torch compares the counts itself.
         pairs = zip(indices, self._parameters(), strict=False)
-        states = {weight: saved[index] for index, weight in pairs if index in saved}
-        for weight, state in states.items():
-            for key, value in state.items():
+        for index, weight in pairs:
+            for key, value in saved.get(index, {}).items():
                 if key != "step" and torch.is_tensor(value) and value.shape != weight.shape:
                     raise RuntimeError(
                         f"The saved {key} has shape {list(value.shape)}, but its parameter has "
                         f"{list(weight.shape)}. Load the state of an optimizer for this model."
                     )
-        return states
+        return {index: saved[index] for index in indices if index in saved}
 
     def _name_parameters(self, names: Mapping[int, str]) -> None:
         """Learn the parameters' names, and with them take in what was loaded by name."""

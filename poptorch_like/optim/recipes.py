@@ -36,16 +36,25 @@ class Recipe(NamedTuple):
 
 Reader = Callable[[Any, Group], Recipe]
 _READERS: dict[type, Reader] = {}
+_STEPS: dict[type, Any] = {}
+"""The `step` that each class had when it was given its rule."""
+_HARMLESS_WRAPPERS = (
+    "torch.optim.optimizer",
+    "torch.optim.lr_scheduler",
+    "poptorch_like.optim.mixed",
+)
+"""The modules that wrap `step` to run hooks, to count calls, or for what a compiled step does."""
 
 
 def register_update_rule(optimizer_type: type) -> Callable[[Reader], Reader]:
-    """Decorate `read(optimizer, group) -> Recipe` to let `trainingModel` take this optimizer.
+    """Decorate `read(optimizer, group) -> Recipe` to let `trainingModel` compile this optimizer.
 
     The recipe may depend only on the group's entries and the optimizer's public attributes.
     """
 
     def register(reader: Reader) -> Reader:
         _READERS[optimizer_type] = reader
+        _STEPS[optimizer_type] = _unwrapped(getattr(optimizer_type, "step", None))
         return reader
 
     return register
@@ -57,10 +66,31 @@ def reader_for(optimizer: object) -> tuple[type, Reader]:
         if cls in _READERS:
             return cls, _READERS[cls]
     raise AssertionError(
-        f"Unsupported optimizer type {type(optimizer).__name__}. Use SGD, Adam, AdamW or RMSprop "
-        "of torch.optim or poptorch.optim, poptorch.optim.LAMB, or give yours a rule with "
-        "poptorch.register_update_rule."
+        f"Unsupported optimizer type {type(optimizer).__name__}: it has no update rule. Give it one "
+        "with poptorch.register_update_rule."
     )
+
+
+def has_rule(optimizer: object) -> bool:
+    """Whether the optimizer, and the one that it wraps if any, has an update rule."""
+    layers = (optimizer, innermost(optimizer))
+    return all(any(cls in _READERS for cls in type(layer).__mro__) for layer in layers)
+
+
+def plain_step(optimizer: Any) -> Any:
+    """The function that does the work of `optimizer.step`."""
+    return _unwrapped(getattr(optimizer, "step", None))
+
+
+def steps_by_rule(optimizer: object) -> bool:
+    """Whether `optimizer.step` is the function that its rule was written for."""
+    return plain_step(optimizer) is _STEPS[reader_for(optimizer)[0]]
+
+
+def _unwrapped(step: Any) -> Any:
+    step = getattr(step, "__func__", step)
+    is_harmless = getattr(step, "__globals__", {}).get("__name__") in _HARMLESS_WRAPPERS
+    return _unwrapped(step.__wrapped__) if is_harmless and hasattr(step, "__wrapped__") else step
 
 
 def innermost(optimizer: Any) -> Any:
@@ -145,11 +175,8 @@ def read_lamb(optimizer: object, group: Group) -> Recipe:
     )
 
 
-def state_for(
-    optimizer: torch.optim.Optimizer, weight: torch.Tensor, update: Update
-) -> dict[str, Any]:
-    """The weight's entry in `optimizer.state`, with each tensor that `update` needs."""
-    state: dict[str, Any] = optimizer.state[weight]
+def state_for(state: dict[str, Any], weight: torch.Tensor, update: Update) -> dict[str, Any]:
+    """Complete a weight's entry in `optimizer.state` with each tensor that `update` needs."""
     # torch's SGD has no counter: that a velocity exists says that the first step is past.
     started = state.get("momentum_buffer") is not None
     with torch.inference_mode(False):
@@ -158,7 +185,9 @@ def state_for(
             value = state.get(key)
             if value is None:
                 initial = float(started) if key == "step" else moment.initial
-                value = torch.full(shape, initial, device=None if moment.scalar else weight.device)
+                # A moment has its weight's strides, which torch's fused steps rely on.
+                like = torch.empty(()) if moment.scalar else weight
+                value = torch.full_like(like, initial, dtype=dtype)
             state[key] = torch.as_tensor(value).to(dtype)
             if state[key].shape != shape:
                 raise RuntimeError(

@@ -1,10 +1,11 @@
-"""Carries the float32 moments of half parameters through torch's `load_state_dict`.
+"""Keeps the float32 moments of half parameters whole when an optimizer's state is loaded.
 
-That rounds each moment to its parameter's dtype, but leaves other entries of the state alone.
-So one more entry lists the same tensors, which costs no memory.
+torch's `load_state_dict` rounds each moment to its parameter's dtype. Our optimizers call `load`
+instead. For torch's own, `keep` lists the same tensors in one more entry of the state, which
+costs no memory and which torch leaves alone, and `restore` takes them from there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,22 @@ from torch import Tensor
 from poptorch_like.ops.registry import HALF_TYPES
 
 _KEY = "float32_moments"
+
+
+def load(
+    optimizer: torch.optim.Optimizer,
+    state: Mapping[Any, Any],
+    groups: Sequence[Mapping[str, Any]],
+) -> None:
+    """Load a state dict's two parts. The optimizer takes the tensors, and each keeps its dtype."""
+    torch.optim.Optimizer.load_state_dict(optimizer, {"state": {}, "param_groups": groups})
+    rest = dict(state)
+    for own, loaded in zip(optimizer.param_groups, groups, strict=True):
+        for weight, index in zip(own["params"], loaded["params"], strict=True):
+            for key, value in rest.pop(index, {}).items():
+                follows = torch.is_tensor(value) and value.ndim
+                optimizer.state[weight][key] = value.to(weight.device) if follows else value
+    optimizer.state.update(rest)  # What belongs to no parameter, such as the loss scale.
 
 
 def keep(optimizer: torch.optim.Optimizer) -> None:
@@ -33,6 +50,17 @@ def restore(optimizer: torch.optim.Optimizer) -> None:
                 wide = kept[name].to(own[key].device, copy=True)
             if wide.to(own[key].dtype).equal(own[key]):
                 own[key] = wide
+
+
+def narrow(optimizer: torch.optim.Optimizer) -> None:
+    """Round the moments to their parameters' dtypes, which torch's own `step` requires."""
+    state: dict[Any, Any] = optimizer.state
+    state.pop(_KEY, None)
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            own = state.get(weight, {})
+            moments = {k: v for k, v in own.items() if k != "step" and isinstance(v, Tensor)}
+            own.update({key: moment.to(weight.dtype) for key, moment in moments.items()})
 
 
 def _moments(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:

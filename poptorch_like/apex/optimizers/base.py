@@ -1,15 +1,15 @@
 """What the fused optimizers share: the eager step, and state in and out."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.optim.apex_updates import norm
-from poptorch_like.ops.registry import compute_type
-from poptorch_like.optim.recipes import Group, reader_for, state_for
+from poptorch_like.optim import wide_moments
+from poptorch_like.optim.eager import gradients_of, step_by_rule
+from poptorch_like.optim.recipes import Group, reader_for
 
 
 def hyperparameters_of(group: Group) -> dict[str, float]:
@@ -20,20 +20,14 @@ def hyperparameters_of(group: Group) -> dict[str, float]:
 
 
 def dense_gradients(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
-    """The gradient of each parameter that has one."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    grads = {weight: weight.grad for weight in weights if weight.grad is not None}
+    """The gradient of each parameter that has one. A sparse one is refused."""
+    grads = gradients_of(optimizer)
     if any(grad.layout != torch.strided for grad in grads.values()):
         raise RuntimeError(
             f"{type(optimizer).__name__} does not support sparse gradients. Use "
             "torch.optim.SparseAdam, or make the embedding with sparse=False."
         )
     return grads
-
-
-def _joint_norm(grads: Iterable[Tensor]) -> Tensor:
-    squares = (norm(grad.to(compute_type(grad.dtype))).double().square().cpu() for grad in grads)
-    return sum(squares, torch.zeros((), dtype=torch.float64)).sqrt()
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -71,30 +65,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Update the parameters from their `.grad`, which stays as it is."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._update(dense_gradients(self))
+        step_by_rule(self, dense_gradients(self))
         return loss
-
-    @torch.no_grad()
-    def _update(self, grads: dict[Tensor, Tensor]) -> None:
-        _, read = reader_for(self)
-        recipes = [read(self, group) for group in self.param_groups]
-        shared = {}
-        if "grads_norm" in recipes[0].shared:
-            shared["grads_norm"] = _joint_norm(grads.values())
-        for group, recipe in zip(self.param_groups, recipes, strict=True):
-            if "step" in recipe.shared:
-                # In place, once a compiled step has made it a tensor and is bound to it.
-                group.setdefault("step", 0)
-                group["step"] += 1
-                shared["step"] = torch.tensor(float(group["step"]), dtype=torch.float64)
-            update, hyper = recipe.update, {**recipe.numbers, **shared}
-            for weight in filter(grads.__contains__, group["params"]):
-                kept = state_for(self, weight, update)
-                state = {key: kept[key] for key in recipe.state}
-                new, moved = update.apply(weight, grads[weight], state, hyper)
-                for key, value in moved.items():
-                    state[key].copy_(value)
-                weight.copy_(new)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of torch's dict, in which each group's `step` is an int."""
@@ -108,13 +80,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Take a copy of the state. Unlike torch, keep float32 moments for half parameters."""
         saved = copy.deepcopy(state_dict["state"])
         groups = self._checked_groups(state_dict["param_groups"], saved)
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        for own, loaded in zip(self.param_groups, groups, strict=True):
-            for weight, index in zip(own["params"], loaded["params"], strict=True):
-                for key, value in saved.pop(index, {}).items():
-                    follows = torch.is_tensor(value) and value.ndim
-                    self.state[weight][key] = value.to(weight.device) if follows else value
-        self.state.update(saved)  # What belongs to no parameter, such as the loss scale.
+        wide_moments.load(self, saved, groups)
 
     def _checked_groups(self, groups: list[Group], saved: dict[Any, Any]) -> list[Group]:
         """The groups to load. One from torch's namesake gets its missing entries and its count."""
