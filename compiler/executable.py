@@ -51,6 +51,26 @@ class Role(enum.Enum):
     """Means nothing between updates: gradients, and the working copies of buffers."""
 
 
+class SlotKind(enum.Enum):
+    """What a slot holds, where a pass has to tell it from others of its role."""
+
+    OTHER = enum.auto()
+    GRADIENT = enum.auto()
+    """The accumulated gradient of a weight."""
+    ACTIVATION = enum.auto()
+    """A value that one program of a micro-batch hands to a later one."""
+    MASTER = enum.auto()
+    """The float32 master of a half weight."""
+
+
+class TaskKind(enum.Enum):
+    COMPUTE = enum.auto()
+    """A program that writes no lasting state, such as a micro-batch's."""
+    UPDATE = enum.auto()
+    """The update program, or a part of it. Under the fault flag it writes the old values."""
+    HOST_STEP = enum.auto()
+
+
 class Slot(NamedTuple):
     """A named tensor that programs read or write."""
 
@@ -62,6 +82,9 @@ class Slot(NamedTuple):
     """The slot whose value this one starts with."""
     device: int = 0
     """Where it lives. A task on another device works on a copy."""
+    kind: SlotKind = SlotKind.OTHER
+    weight: str | None = None
+    """The name of the weight that this is, or whose gradient or optimizer state it is."""
 
 
 class SlotRef(NamedTuple):
@@ -80,6 +103,7 @@ class Task(NamedTuple):
     """The earlier tasks, on other devices, that it waits for. Each device runs its own in order."""
     commit: int = 0
     """Tasks with the same number above 0 write one update: once any has begun, all must run."""
+    kind: TaskKind = TaskKind.COMPUTE
 
 
 class HostStep(NamedTuple):
@@ -170,6 +194,9 @@ class Executable:
     """By short name."""
     prints: Sequence[Print] = ()
 
+    def slots_of(self, kind: SlotKind) -> set[str]:
+        return {name for name, slot in self.slots.items() if slot.kind is kind}
+
 
 LAUNCH_DOMAIN = "poptorch_like.cuda"
 LAUNCH = f"{LAUNCH_DOMAIN}::Launch"
@@ -224,3 +251,7 @@ class OptimizedProgram:
     """Where a session writes its profile: the start of the file's path."""
     spins: bool = False
     """Whether its threads stay awake for a moment after a run, since no other session follows."""
+    runs_seldom: bool = False
+    """Whether it runs only when weights change, so that its session should keep no memory."""
+    is_fallback: bool = False
+    """Whether it was meant to have generated kernels, which could not be built."""

@@ -7,6 +7,8 @@ __all__ = ["FAULT", "LOSS_SCALE", "MAX_GRAD_NORM", "POSITION", "RANDOM"]
 FAULT = "fault"
 """0, or the number of the first check that failed since the host last cleared it."""
 INPUT = "input/"
+ACTIVATION = "activation/"
+"""Starts the names of the slots through which a micro-batch's programs hand values on."""
 LOSS_SCALE = "hyper/loss_scaling"
 MAX_GRAD_NORM = "hyper/max_grad_norm"
 CLIP_THRESHOLD = "hyper/clip_threshold"

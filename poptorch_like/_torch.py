@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
+from torch.fx import _lazy_graph_module
 from torch.utils import _python_dispatch
 
+LazyGraphModule = _lazy_graph_module._LazyGraphModule
+"""A `GraphModule` that generates its Python code when it is first run or printed."""
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
 FAKE_TENSOR_LOG = fake_tensor.log

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 import weakref
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from poptorch_like.compiler.executable import (
     Slot,
     SlotRef,
     Task,
+    TaskKind,
 )
 from poptorch_like.options.errors import Error, IndexOutOfRangeError
 from poptorch_like.runtime import failures
@@ -147,7 +148,7 @@ class Runner:
         # A dry run's fault flag would not reach the copies on other devices.
         if self._dry_runs != [] and not binder.uses_mirrors:
             bound = zip(tasks, runs, strict=True)
-            self._dry_runs = update_runs(bound, self._programs)
+            self._dry_runs = update_runs(bound)
         self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
         if self._is_plain:
             # An input may lie in the memory of a weight, so it is lent only if none is written.
@@ -274,13 +275,9 @@ def _started(
     return {key: started(*key) for key in keys}
 
 
-def update_runs(bound: Iterable[tuple[Task, Run]], programs: Container[str]) -> list[Run]:
+def update_runs(bound: Iterable[tuple[Task, Run]]) -> list[Run]:
     """One run of each part of the update, in order: `update`, or `stage0/update-check`, say."""
-    parts = {
-        task[:2]: run
-        for task, run in bound
-        if task.program in programs and task.program.rpartition("/")[2].startswith("update")
-    }
+    parts = {task[:2]: run for task, run in bound if task.kind is TaskKind.UPDATE}
     return list(parts.values())
 
 

@@ -12,6 +12,7 @@ import poptorch_like as poptorch  # First, so that ONNX Runtime loads as it does
 def pytest_configure(config):
     # A run started in the background inherits an ignored SIGINT, and some tests send one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.setdefault("POPTORCH_VERIFY", "1")
     # The run gets a cache of its own, which its xdist workers inherit and share.
     if hasattr(config, "workerinput"):
         return

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.executor import compilation
+from poptorch_like.compiler import pipeline
 from poptorch_like.runtime.devices import engine
 from tests import models
 from tests.oracle import eager_step, sgd
@@ -39,8 +39,8 @@ def test_forked_and_spawned_workers_do_not_hang():
 
 PHASES = {
     "tracing": (torch.nn.Tanh, "forward"),
-    "lowering": (compilation, "build_executable"),
-    "optimizing": (compilation, "optimize_executable"),
+    "lowering": (pipeline, "build_executable"),
+    "optimizing": (pipeline.Pipeline, "optimize"),
     "starting": (engine.ort, "InferenceSession"),
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.tracer.graph import call_of
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import aten
@@ -25,7 +26,7 @@ def named(graph: fx.Graph) -> dict[str, fx.Node]:
         if not is_tensor or node.target in _UNNAMED:
             continue
         call, index = node.args if node.target is operator.getitem else (node, 0)
-        name = f"{call.meta['origin'].prefix}{_title(call.target)}:{index}"
+        name = f"{call.meta['origin'].prefix}{_title(call_of(call)[0])}:{index}"
         found[f"{name}/{repeats[name]}" if repeats[name] else name] = node
         repeats[name] += 1
     return found

@@ -22,19 +22,6 @@ class Fingerprint(NamedTuple):
     """The user's lines in order of first use. Traces of one digest have equally many."""
 
 
-class NumberingRecorder(Recorder):
-    """Notes how far autograd has got at each call: only that shows a `no_grad` block."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._start = _torch.forward_number()
-
-    def _add(self, *args: Any, **kwargs: Any) -> fx.Node:
-        node = super()._add(*args, **kwargs)
-        node.meta["autograd"] = _torch.forward_number() - self._start
-        return node
-
-
 def hooks_made() -> int:
     """Moves on whenever a hook is put on any tensor, autograd node or module."""
     return RemovableHandle.next_id
@@ -95,7 +82,7 @@ def fingerprint(graph: fx.Graph, facts: Any) -> Fingerprint:
             if (origin := meta.get("origin")) and origin.source:
                 number = sources.setdefault(origin.source, len(sources))
                 meta["origin"] = origin._replace(source=number)
-            yield str(node.target), node.args, *meta.items()
+            yield str(node.target), node.args, node.kwargs, *meta.items()
         yield facts
 
     total = hashlib.sha256()

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.python.parameters import Weights
+from poptorch_like.compiler.capture.tracer.graph import call_of
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.ops.registry import OVERRIDES, aten
 from poptorch_like.options.errors import Error
@@ -175,7 +176,7 @@ class DynamicSlices:
             if not isinstance(value, fx.Node):
                 terms[None] += factor * value
                 continue
-            op, args = getattr(value.target, "overloadpacket", None), value.args
+            op, args = getattr(value.target, "overloadpacket", None), call_of(value)[1]
             if op in _SIGNS:
                 pending += [(args[0], factor), (args[1], factor * _SIGNS[op] * args[2])]
             elif op is aten.mul and isinstance(args[1], int):
@@ -190,7 +191,8 @@ def _spelling(node: fx.Node, depth: int) -> str:
     """Equal for two nodes that compute the same, as `starts[0]` written twice does."""
     if depth == 0 or node.op != "call_function" or "rng_stream" in node.meta:
         return node.name
-    return f"{node.target}{map_tensors(lambda n: _spelling(n, depth - 1), node.args, fx.Node)}"
+    _, inputs = call_of(node)
+    return f"{node.target}{map_tensors(lambda n: _spelling(n, depth - 1), inputs, fx.Node)}"
 
 
 def _axes_taken(part: Any) -> int:

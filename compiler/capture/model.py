@@ -1,6 +1,7 @@
 """Traces one micro-batch of a model: forward, and backward if it trains."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,14 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import activations, cond, fingerprint, overlap
 from poptorch_like.compiler.capture.calls import Calls
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
+from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.python import pytree
-from poptorch_like.compiler.capture.python.parameters import ExternalWeights, Weights
+from poptorch_like.compiler.capture.python.parameters import Weights
 from poptorch_like.compiler.capture.python.state import PythonGuards, PythonState
+from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
-from poptorch_like.compiler.capture.tracer.recorder import Recorder, Trace, clean_slate
+from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
 from poptorch_like.compiler.executable import Print
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
@@ -46,14 +49,14 @@ class TraceRequest:
 
 @dataclass(frozen=True)
 class Capture:
-    """The trace's outputs are a dict by slot name: results, gradients, and what forward wrote."""
+    """A finished trace, which is all that lowering needs to know of the model."""
 
-    trace: Trace
+    module: fx.GraphModule
+    """It returns a dict by slot name: the results, the gradients, and what forward wrote."""
     inputs: Sequence[TensorType]
     weights: Mapping[str, TensorType]
-    result: pytree.TreeSpec
-    external: ExternalWeights
-    python_guards: PythonGuards
+    results: Sequence[str]
+    """The slots of the tensors that forward returns."""
     missing: Sequence[MissingOp]
     """If there are any, the trace serves only to find the others."""
     activations: Sequence[str]
@@ -61,56 +64,135 @@ class Capture:
     host_functions: Mapping[str, HostFunction]
 
 
-Lookup = Callable[[Callable[[], fingerprint.Fingerprint], Mapping[str, TensorType]], bool]
-"""Says whether the cache has the executable, given the fingerprint's maker and the weight types."""
-
-
-def capture(request: TraceRequest, settings: Settings, lookup: Lookup | None = None) -> Capture:
-    """Run the model once without data. The model and the globals are left as they were.
-
-    If `lookup` knows the executable, the trace may lack its backward pass.
-    """
-    paths = {id(module): path for path, module in request.root.named_modules()}
-    origins = Origins(paths, settings)
-    recorder = (fingerprint.NumberingRecorder if lookup else Recorder)(origins)
-    recorder.keeps_tensors = bool(settings.anchors)
+@contextlib.contextmanager
+def tracing(request: TraceRequest, settings: Settings) -> Iterator["Trace"]:
+    """Run forward once without data. On leaving, the model and the globals are as they were."""
     with clean_slate(), contextlib.ExitStack() as undo:
+        yield Trace(request, settings, undo)
+
+
+class Trace:
+    """A traced forward pass. The backward pass is traced when it is first needed."""
+
+    def __init__(
+        self, request: TraceRequest, settings: Settings, undo: contextlib.ExitStack
+    ) -> None:
+        self._request, self._settings, self.inputs = request, settings, request.inputs
+        paths = {id(module): path for path, module in request.root.named_modules()}
+        self._origins = Origins(paths, settings)
+        self._recorder = recorder = Recorder(self._origins)
+        recorder.keeps_tensors = bool(settings.anchors)
         trained = (request.weights[name] for name in request.trained)
-        snapshot = PythonState(request.root, request.attributes, trained)
+        self._python_state = PythonState(request.root, request.attributes, trained)
         inputs = [recorder.placeholder(names.input_(i), t) for i, t in enumerate(request.inputs)]
-        weights = Weights(recorder, undo, request.root, request.weights, request.attributes)
+        self._weights = Weights(recorder, undo, request.root, request.weights, request.attributes)
         _refuse_shared_statistics(request.root, settings)
-        calls = Calls(recorder, weights, settings)
-        effects = Effects(recorder, weights)
+        self._calls = Calls(recorder, self._weights, settings)
+        self._effects = Effects(recorder, self._weights)
+        self.weight_types = self._weights.kinds
+        self.external, self.host_functions = self._weights.external, self._effects.functions
+        self._hooks_before = fingerprint.hooks_made()
+        with self._recording():
+            self._forward(inputs)
+
+    def fingerprint(self) -> Fingerprint | None:
+        """Equal for traces that compile to the same programs. None if operators are missing.
+
+        The backward pass is traced for this only if Python can steer it.
+        """
+        loss, outline = self._pending_loss, None
+        with self._recording():
+            if loss and loss.edge and self._hooks_before == fingerprint.hooks_made():
+                weights = self._request.weights.values()
+                outline = fingerprint.backward_outline(self._recorder, loss.edge, weights)
+            if outline is None:
+                self._backward()
+            facts = (self._all_outputs(), outline, loss and loss.node, self._effects.prints)
+        if self._recorder.missing:
+            return None
+        return fingerprint.fingerprint(self._recorder.graph, facts)
+
+    def finish(self) -> Capture:
+        """The graph of forward and backward. Nothing more can be traced afterwards."""
+        with self._recording():
+            self._backward()
+            outputs = self._all_outputs()
+        _ = self.python_guards  # They read the graph, which is about to be pruned.
+        return Capture(
+            as_module(self._recorder.graph, outputs),
+            self.inputs,
+            self.weight_types,
+            self._results,
+            list(self._recorder.missing.values()),
+            self._activations,
+            self._effects.prints,
+            self.host_functions,
+        )
+
+    @functools.cached_property
+    def python_guards(self) -> PythonGuards:
+        return self._python_state.guards_for(self._recorder)
+
+    def _forward(self, inputs: list[Tensor]) -> None:
+        recorder, settings = self._recorder, self._settings
+        placeholders = list(map(recorder.node, inputs))
+        # These keep the caller's view of the inputs, whatever `t_()` or `resize_()` forward calls.
+        self._given = [fake.detach() for fake in inputs]
+        if settings.synthetic_data:
+            # Nothing is fed, so other inputs are zero, which is a valid index.
+            inputs = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
+        returned = self._request.call(inputs)
+        results: list[Tensor] = []
+        self.result = pytree.flatten(returned, results)
+        """The containers around the tensors that forward returns."""
+        results = [self._weights.to_fake(tensor) for tensor in results]
+        overlap.note_misplaced(recorder, placeholders, results)
+        self._outputs = {names.output(i): recorder.node(x) for i, x in enumerate(results)}
+        self._results = list(self._outputs)
+        self._pending_loss: LossMark | None = None
+        """The loss, until its backward pass has been traced."""
+        if settings.training:
+            self._pending_loss = find_loss(recorder, self._calls.marks, returned, results)
+        named = activations.named(recorder.graph)
+        wanted = (each.long_name for each in settings.anchors)
+        activations.anchor(recorder, named, wanted, self._outputs)
+        self._activations = list(named)
+
+    def _backward(self) -> None:
+        loss, self._pending_loss = self._pending_loss, None
+        if loss:
+            self._outputs |= _gradients(self._recorder, loss, self._request.trained, self._weights)
+
+    def _all_outputs(self) -> dict[str, fx.Node]:
+        return self._outputs | self._writes | self._effects.outputs()
+
+    @functools.cached_property
+    def _writes(self) -> dict[str, fx.Node]:
+        """The new values of the weights and the inputs that forward wrote to, by slot."""
+        recorder = self._recorder
+        writes = {names.working(name): node for name, node in self._weights.changed().items()}
+        for i, fake in enumerate(self._given):
+            if recorder.memory.version(fake):
+                writes[names.written_input(i)] = recorder.node(fake)
+        return writes
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
         try:
-            with _recording(calls), effects.collected():
-                structure, outputs, named = _run(request, inputs, calls, effects, lookup)
+            with _modes(self._calls), self._effects.collected():
+                yield
         except Exception as error:
             # The shapes that a missing op left behind were a guess, and may be the cause.
-            if recorder.missing:
-                raise recorder.refusal() from None
+            if self._recorder.missing:
+                raise self._recorder.refusal() from None
             if re.search("its data is not allocated|Cannot access data pointer", str(error)):
                 raise Error(
                     "This reads a tensor's memory, which a trace does not have.",
-                    origins.line_of(error),
+                    self._origins.line_of(error),
                     "Compute with torch operators: torch.stack([a, b]) for torch.Tensor([a, b]), "
                     "say. poptorch.CPU runs other Python on real values.",
                 ) from None
             raise
-        python_guards = snapshot.guards_for(recorder)
-    trace, missing = Trace.of(recorder.graph, outputs), list(recorder.missing.values())
-    return Capture(
-        trace,
-        request.inputs,
-        weights.kinds,
-        structure,
-        weights.external,
-        python_guards,
-        missing,
-        named,
-        effects.prints,
-        effects.functions,
-    )
 
 
 def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
@@ -123,51 +205,8 @@ def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
         )
 
 
-def _run(
-    request: TraceRequest,
-    inputs: list[Tensor],
-    calls: Calls,
-    effects: Effects,
-    lookup: Lookup | None,
-) -> tuple[pytree.TreeSpec, dict[str, fx.Node], list[str]]:
-    """The structure of the result, the trace's outputs, and the names of the activations."""
-    recorder, weights, settings = calls.recorder, calls.weights, calls.settings
-    # These keep the caller's view of the inputs, whatever `t_()` or `resize_()` forward calls.
-    given = [fake.detach() for fake in inputs]
-    hooks = fingerprint.hooks_made()
-    if settings.synthetic_data:
-        # Nothing is fed, so other inputs are zero, which is a valid index.
-        inputs = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
-    result = request.call(inputs)
-    results: list[Tensor] = []
-    structure = pytree.flatten(result, results)
-    results = [weights.to_fake(tensor) for tensor in results]
-    overlap.note_misplaced(recorder, results)
-    outputs = {names.output(i): recorder.node(tensor) for i, tensor in enumerate(results)}
-    loss = find_loss(recorder, calls.marks, result, results) if settings.training else None
-    named = activations.named(recorder.graph)
-    activations.anchor(recorder, named, (each.long_name for each in settings.anchors), outputs)
-    outline = None
-    if lookup and loss and loss.edge and hooks == fingerprint.hooks_made():
-        outline = fingerprint.backward_outline(recorder, loss.edge, request.weights.values())
-    if loss and outline is None:
-        outputs |= _gradients(recorder, loss, request.trained, weights)
-    outputs |= {names.working(name): node for name, node in weights.changed().items()}
-    for i, fake in enumerate(given):
-        if recorder.memory.version(fake):
-            outputs[names.written_input(i)] = recorder.node(fake)
-    if lookup and not recorder.missing:
-        facts = (outputs | effects.outputs(), outline, loss and loss.node, effects.prints)
-        with _torch.real_tensors():
-            known = lookup(lambda: fingerprint.fingerprint(recorder.graph, facts), weights.kinds)
-        outline = None if known else outline
-    if loss and outline is not None:
-        outputs |= _gradients(recorder, loss, request.trained, weights)
-    return structure, outputs | effects.outputs(), list(named)
-
-
 @contextlib.contextmanager
-def _recording(calls: Calls) -> Iterator[None]:
+def _modes(calls: Calls) -> Iterator[None]:
     with (
         # Gradients stay on for inference too: a model may call `autograd.grad`.
         torch.enable_grad(),

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops import context
@@ -75,22 +74,28 @@ def _note_options(settings: Settings) -> None:
         )
 
 
-def note_misplaced(recorder: Recorder, results: Sequence[Tensor]) -> None:
+def note_misplaced(
+    recorder: Recorder, inputs: Sequence[fx.Node], results: Sequence[Tensor]
+) -> None:
     """After the forward pass, note the first hint that PopTorch would reject."""
     trace = context.running()
     for hint, given, returned, source in _hinted.pop(trace, ()):
         if hint == _OUTPUT:
             problem = _output_problem(given, returned, results)
         else:  # Synthetic data takes the inputs' place.
-            problem = "" if trace.settings.synthetic_data else _input_problem(recorder.node(given))
+            problem = (
+                ""
+                if trace.settings.synthetic_data
+                else _input_problem(recorder.node(given), inputs)
+            )
         if problem:
             fix = "Apply it once, to an argument or a result of forward, and use what it returns."
             trace.settings.parallel.note_portability(f"poptorch.{hint} {problem}.", fix, source)
             return
 
 
-def _input_problem(node: fx.Node) -> str:
-    if not str(node.target).startswith(names.INPUT):
+def _input_problem(node: fx.Node, inputs: Sequence[fx.Node]) -> str:
+    if node not in inputs:
         return "is applied to something that is not a tensor input to the model"
     uses = sum(user.target is not aten.detach.default for user in node.users)
     return "must be the only op applied to an input" if uses > 1 else ""

@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from poptorch_like.compiler.codegen.fusibility import GATHERS
 from poptorch_like.compiler.codegen.index import (
-    VIEWS,
     ZERO,
     Index,
     Loaded,
@@ -18,6 +16,7 @@ from poptorch_like.compiler.codegen.index import (
 )
 from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.opset import GATHERS, VIEWS
 
 
 class Instruction(NamedTuple):

@@ -4,18 +4,16 @@ from collections.abc import Hashable
 
 import torch
 
-from poptorch_like.compiler.codegen.index import VIEWS
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.ops.ir import Graph, Node, Value
-from poptorch_like.ops.ir.graph import POINTWISE, REDUCTIONS
+from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS, OpClass, ops_of
 from poptorch_like.ops.registry import HALF_TYPES
 
-GATHERS = frozenset({"Gather", "GatherElements"})
 INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range"}
 """Ops whose result at any one position is an expression of their operands."""
-_ACCUMULATING = {*REDUCTIONS, "Fold", "IndexAdd", "ScatterElements"}
-_ASSEMBLED = {"Concat", "Pad", "Identity", "PanelMatMul"}
+_ACCUMULATING = ops_of(OpClass.REDUCTION, OpClass.SCATTER)
+_ASSEMBLED = ops_of(OpClass.COPY) | {"PanelMatMul"}
 SCALAR_ONLY = frozenset(
     {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"}
     | {"Pow", "Mod"}

@@ -161,9 +161,6 @@ def broadcasting(source: Shape, shape: Shape) -> View:
     return View.of(shape, [0] * (len(shape) - len(source)) + strides)
 
 
-VIEWS = frozenset({"Reshape", "Transpose", "Expand", "Slice", "Strided"})
-
-
 def source_position(node: Node, position: Index) -> Index:
     """Where a view node's element lies in its input."""
     source, shape, attrs = node.inputs[0].shape, node.output.shape, node.attrs

@@ -18,7 +18,8 @@ from poptorch_like.compiler.codegen.index import (
     loops_of,
 )
 from poptorch_like.ops.ir import Node, Value
-from poptorch_like.ops.ir.graph import REDUCTIONS, contiguous_strides
+from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.opset import REDUCTIONS
 
 T = TypeVar("T")
 _COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}

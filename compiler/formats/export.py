@@ -7,9 +7,10 @@ from typing import Any
 import onnx
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.backends.optimize import standard_form
+from poptorch_like.compiler.backends.base import Backend
 from poptorch_like.compiler.executable import Executable, Result, Role, SlotRef
 from poptorch_like.compiler.formats.stored_graph import require_standard, with_own_outputs
+from poptorch_like.compiler.passes.manager import PassManager
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import NEXT
@@ -21,13 +22,13 @@ _COMPARISONS = {"Equal": operator.eq, "Less": operator.lt}
 
 
 def export_step(
-    executable: Executable, iterations: int, provider: str
+    executable: Executable, iterations: int, backend: Backend
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """The model and the manifest of the first of the `iterations` in a call."""
     if executable.host_steps:
         raise FormatError("the model runs Python on the host, which ONNX cannot hold")
     step = _Step(executable, iterations)
-    graph = _lowered(step.g.finish(step.outputs), provider)
+    graph = _lowered(step.g.finish(step.outputs), backend)
     data = {name: graph.inputs.get(name, value) for name, value in step.data.items()}
     model = to_onnx(with_own_outputs(Graph({**data, **graph.inputs}, graph.nodes, graph.outputs)))
     for node in model.graph.node:
@@ -44,9 +45,9 @@ def export_step(
     return model, manifest
 
 
-def _lowered(graph: Graph, provider: str) -> Graph:
-    """`standard_form` binds by address, and may leave an output in another shape."""
-    lowered, g = standard_form(graph, provider), Builder()
+def _lowered(graph: Graph, backend: Backend) -> Graph:
+    """The last pass binds by address, and may leave an output in another shape."""
+    lowered, g = PassManager().run("step", graph, backend.standard_passes()), Builder()
     inputs = {name: g.input(name, x.dtype, x.shape) for name, x in lowered.inputs.items()}
     results = g.inline(lowered, inputs, lambda _, node, x: x if node.op == "Identity" else None)
     graph = g.finish({port: g.reshape(results[port], x.shape) for port, x in graph.outputs.items()})

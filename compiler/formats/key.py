@@ -14,13 +14,12 @@ import onnxruntime
 import torch
 
 import poptorch_like.ops.aten  # noqa: F401
-from poptorch_like.compiler.backends.cpu.c import toolchain
+from poptorch_like.compiler.backends.base import Backend
 from poptorch_like.compiler.digest import digest
 from poptorch_like.compiler.formats.schema import keys_of
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.records import defaults_of
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.ops.ir.composites import COMPOSITES
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES
 from poptorch_like.options.settings import Settings
 
@@ -49,11 +48,12 @@ def cache_key(
     weights: Mapping[str, TensorType],
     plan: OptimizerPlan,
     settings: Settings,
-    devices: Sequence[tuple[str, int]],
+    backend: Backend,
+    devices: int,
 ) -> dict[str, str]:
-    """`trace` is the fingerprint's digest, and `devices` has each one's provider and threads."""
+    """The parts of the key by name. `trace` is the digest of the trace's fingerprint."""
     switches = (torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
-    tables = (RULES, DECOMPOSITIONS, COMPOSITES)
+    tables = (RULES, DECOMPOSITIONS)
     parts = {
         "input shapes": list(inputs),
         "weight shapes": weights,
@@ -61,19 +61,11 @@ def cache_key(
         "options": program_settings(settings),
         "optimizer": plan,
         "lowerings": [sorted((str(op), digest(f)) for op, f in table.items()) for table in tables],
-        "devices and threads": list(devices),
-        "kernel compiler": (os.environ.get("POPTORCH_FUSION") or "auto", c_compiler()),
+        "devices and threads": (backend.provider.name, devices, backend.threads),
+        "kernel compiler": (backend.fusion, backend.toolchain_identity()),
         "library versions": (versions(), _source_digest(), platform.machine()),
     }
     return {name: digest(part) for name, part in parts.items()}
-
-
-def c_compiler() -> toolchain.Toolchain | None:
-    """The compiler that would build the kernels. Its identity covers the processor's features."""
-    try:
-        return None if os.environ.get("POPTORCH_FUSION") == "never" else toolchain.find()
-    except toolchain.CompilerError:
-        return None
 
 
 def versions() -> dict[str, str]:

@@ -3,8 +3,10 @@
 A field at its default is left out, so what was written before the field existed still reads.
 """
 
+import dataclasses
 import enum
 import functools
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 
+from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import (
     Anchored,
     Executable,
@@ -23,8 +26,10 @@ from poptorch_like.compiler.executable import (
     Result,
     Role,
     Slot,
+    SlotKind,
     SlotRef,
     Task,
+    TaskKind,
 )
 from poptorch_like.compiler.formats.stored_graph import read_graph, write_graph
 from poptorch_like.compiler.lower.update import OptimizerPlan
@@ -58,7 +63,9 @@ STORED_KEYS: dict[type, dict[str, str]] = {
     ),
     Slot: _row(role="role", type="type", rows="rows", copy_of="copy_of", device="device"),
     TensorType: _row(dtype="dtype", shape="shape"),
-    Task: _row(program="program", device="device", slot_refs="places", after="after", commit="commit"),
+    Task: _row(
+        program="program", device="device", slot_refs="places", after="after", commit="commit",
+    ),
     SlotRef: _row(slot="slot", row="row"),
     Result: _row(slot="slot", micro_batches="pieces", summed="summed"),
     Check: _row(message="message", fix="fix", source="source", is_index="is_index"),
@@ -74,10 +81,12 @@ STORED_KEYS: dict[type, dict[str, str]] = {
         separator="separator", open_bracket="open_bracket", close_bracket="close_bracket",
     ),
     Origin: _row(
-        source="source", module="module", backward="backward", assignment="site", recomputed="recomputed",
-        scope="scope", kept="kept",
+        source="source", module="module", backward="backward", assignment="site",
+        recomputed="recomputed", scope="scope", kept="kept",
     ),
-    StageAssignment: _row(block_index="visit", block="block", stage="stage", ipu="ipu", phase="phase"),
+    StageAssignment: _row(
+        block_index="visit", block="block", stage="stage", ipu="ipu", phase="phase",
+    ),
     Settings: _row(
         training="training", device_iterations="device_iterations",
         gradient_accumulation="gradient_accumulation", replication_factor="replication_factor",
@@ -128,6 +137,8 @@ STORED_KEYS: dict[type, dict[str, str]] = {
 }
 """For each field or enum member, its key in a file. Users' files hold the strings: change none."""
 # fmt: on
+DERIVED: dict[type, set[str]] = {Slot: {"kind", "weight"}, Task: {"kind"}}
+"""The fields that a file does not hold. They are found again from names when it is read."""
 
 
 @functools.cache
@@ -163,8 +174,9 @@ def encode(value: Any, visit: Visit = unchanged) -> Any:
         return str(value).removeprefix("torch.")
     if is_record(type(value)):
         keys, fields = keys_of(value.__class__), defaults_of(value.__class__).items()
-        own = {keys[k]: item for k, default in fields if (item := getattr(value, k)) != default}
-        return encode(own, visit)
+        chosen = {k: item for k, default in fields if (item := getattr(value, k)) != default}
+        derived = DERIVED.get(type(value), ())
+        return encode({keys[k]: item for k, item in chosen.items() if k not in derived}, visit)
     if isinstance(value, Mapping):
         return {str(encode(key, visit)): encode(item, visit) for key, item in value.items()}
     if isinstance(value, tuple | list):
@@ -204,10 +216,10 @@ def decode(kind: Any, data: Any, visit: Visit = unchanged) -> Any:
 
 
 def decode_fields(kind: Any, data: Mapping[str, Any], visit: Visit = unchanged) -> dict[str, Any]:
-    hints, names = _hints(kind), _names_of(kind)
-    if unknown := sorted(data.keys() - names.keys()):
+    hints, fields = _hints(kind), _names_of(kind)
+    if unknown := sorted(data.keys() - fields.keys()):
         raise FormatError(f"it uses {', '.join(unknown):.200}, which this release does not know")
-    return {names[key]: decode(hints[names[key]], item, visit) for key, item in data.items()}
+    return {fields[key]: decode(hints[fields[key]], item, visit) for key, item in data.items()}
 
 
 @functools.cache
@@ -225,8 +237,8 @@ def _collection(origin: Any, arguments: tuple[Any, ...], data: Any, visit: Visit
     if issubclass(origin, Mapping) or not isinstance(data, list):
         raise FormatError(f"{data!r:.80} is not a {origin.__name__}")
     is_fixed = origin is tuple and arguments[-1] is not Ellipsis
-    kinds = arguments if is_fixed else arguments[:1] * len(data)
-    items = [decode(kind, item, visit) for kind, item in zip(kinds, data, strict=True)]
+    annotations = arguments if is_fixed else arguments[:1] * len(data)
+    items = [decode(kind, item, visit) for kind, item in zip(annotations, data, strict=True)]
     return origin(items) if origin in (tuple, set, frozenset) else items
 
 
@@ -253,7 +265,32 @@ def restore(
     origins = functools.cache(lambda: decode(list[Origin], stored_origins, visit))
     contents = {name: files[path] for name, path in paths.items()}
     programs = _Programs(contents, lambda data: read_graph(data, origins()))
-    return Executable(programs=programs, **decode_fields(Executable, fields, visit))
+    stored = Executable(programs=programs, **decode_fields(Executable, fields, visit))
+    slots = {name: _typed_slot(name, slot) for name, slot in stored.slots.items()}
+    schedule = [task._replace(kind=_task_kind(task.program, stored)) for task in stored.schedule]
+    return dataclasses.replace(stored, slots=slots, schedule=schedule)
+
+
+def _typed_slot(name: str, slot: Slot) -> Slot:
+    """`slot` with the kind and the weight that its name in a file stands for."""
+    prefix, _, rest = re.sub(r"^group\d+/", "", name).partition("/")
+    if prefix == "optimizer" and not rest.startswith(("<scaler>/", "<group ")):
+        weight, _, key = rest.rpartition("/")
+        return slot._replace(
+            kind=SlotKind.MASTER if key == names.MASTER else slot.kind, weight=weight
+        )
+    if prefix in ("weight", "gradient"):
+        return slot._replace(
+            kind=SlotKind.GRADIENT if prefix == "gradient" else slot.kind, weight=rest
+        )
+    return slot._replace(kind=SlotKind.ACTIVATION) if prefix == "activation" else slot
+
+
+def _task_kind(program: str, executable: Executable) -> TaskKind:
+    """The update's programs are `update`, or `stage0/update-check`, say."""
+    if program in executable.host_steps:
+        return TaskKind.HOST_STEP
+    return TaskKind.UPDATE if program.rpartition("/")[2].startswith("update") else TaskKind.COMPUTE
 
 
 class _Programs(Mapping[str, Graph]):

@@ -1,7 +1,6 @@
 """A graph as a standard ONNX model from which the very same graph can be read back."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +10,9 @@ from onnx import AttributeProto, helper
 
 from poptorch_like.compiler.passes.legalize import expand_composites
 from poptorch_like.compiler.records import FormatError
-from poptorch_like.ops.ir import Builder, Graph, Node, Origin, TensorType, Value
-from poptorch_like.ops.ir.composites import COMPOSITES
-from poptorch_like.ops.ir.graph import REDUCTIONS
+from poptorch_like.ops.ir import Builder, Graph, Node, Origin, TensorType, Value, opset
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES, OPSET, Writer, constant_of, tensor_proto
+from poptorch_like.ops.ir.opset import REDUCTIONS
 
 DOMAIN = "poptorch_like"
 _DTYPES: dict[int, torch.dtype] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
@@ -51,7 +49,7 @@ class _StoringWriter(Writer):
         if node.op == "Constant":
             value = tensor_proto("", constant_of(node))
             nodes.append(helper.make_node("Constant", [], outputs, value=value))
-        elif node.op in COMPOSITES:
+        elif opset.is_composite(node.op):
             inputs = [self.names[value] for value in node.inputs]
             proto = nodes.add(op_type=node.op, domain=DOMAIN, input=inputs, output=outputs)
             proto.overload = self._function(node)
@@ -167,33 +165,22 @@ class _Reader:
                 "count": tensor_types[0].shape[axis],
                 "step": step,
             }
-            _require_inside(
-                op,
-                attrs["count"],
-                [start, start + (attrs["count"] - 1) * step],
-                inputs[0].shape[axis],
-            )
         elif op == "Pad":
             rank = inputs[0].rank
             attrs["pads"] = tuple(zip(literals[0][:rank], literals[0][rank:], strict=True))
         elif op == "Cast":
             attrs["to"] = _DTYPES[attrs["to"]]
-        elif op in ("Strided", "Fold"):
-            view, base = (tensor_types[0].shape, inputs[0].shape)[:: 1 if op == "Strided" else -1]
-            spans = [(size - 1) * step for size, step in zip(view, attrs["strides"], strict=True)]
-            ends = [attrs["offset"] + sum(end(span, 0) for span in spans) for end in (min, max)]
-            _require_inside(op, math.prod(view), ends, math.prod(base))
-        return g.emit(op, inputs, tensor_types, **attrs)
-
-
-def _require_inside(op: str, count: int, ends: Sequence[int], size: int) -> None:
-    if count and not all(0 <= end < size for end in ends):
-        raise FormatError(f"a {op} reaches outside its tensor")
+        results = g.emit(op, inputs, tensor_types, **attrs)
+        # Generated kernels check no address, and ONNX's own rules let a view reach too far.
+        rule, made = opset.OPS.get(op), results[0].node
+        if rule and made and op in (*opset.VIEWS, "Fold") and rule.shape(made) != results[0].shape:
+            raise FormatError(f"a {op} reaches outside its tensor")
+        return results
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """Text passes only where ONNX's schema has it, and is then only ever compared."""
-    op, is_composite = node.op_type, node.domain == DOMAIN and node.op_type in COMPOSITES
+    op, is_composite = node.op_type, node.domain == DOMAIN and opset.is_composite(node.op_type)
     if not is_composite and (node.domain or not onnx.defs.has(op)):
         name = f"{node.domain}::{op}" if node.domain else op
         raise FormatError(f"it uses the operator {name:.100}, which this release does not know")

@@ -35,10 +35,9 @@ class Anchors:
 
     def in_micro_batch(self, g: Builder, read: Read, outputs: dict[str, Value]) -> None:
         """`outputs` has the trace's, with gradients that are not accumulated yet."""
+        wanted = (name for each in self._slots.values() for name in names.spellings(each.long_name))
         traced = {
-            slot.removeprefix(names.activation("")): outputs.pop(slot)
-            for slot in list(outputs)
-            if slot.startswith(names.activation(""))
+            k: outputs.pop(names.activation(k)) for k in wanted if names.activation(k) in outputs
         }
         trained = [name for name in self._captured.weights if names.gradient(name) in outputs]
         traced |= {names.GRADIENT + name: outputs[names.gradient(name)] for name in trained}

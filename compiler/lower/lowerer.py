@@ -10,7 +10,8 @@ from torch import fx
 import poptorch_like.ops.aten  # noqa: F401
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer import schemas
-from poptorch_like.compiler.capture.tracer.recorder import Trace, map_tensors, trace_function
+from poptorch_like.compiler.capture.tracer.graph import call_of, outputs_of
+from poptorch_like.compiler.capture.tracer.recorder import map_tensors, trace_function
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType, Value
 from poptorch_like.ops.poptorch.blocks import KEEP
@@ -26,10 +27,10 @@ class Lowerer:
     def __init__(self) -> None:
         self.g = Lowering()
         self._missing: dict[str, MissingOp] = {}
-        self._traces: dict[Hashable, Trace] = {}
+        self._traces: dict[Hashable, fx.GraphModule] = {}
         self._open: list[tuple[Any, Hashable]] = []
 
-    def lower(self, trace: Trace, inputs: Inputs) -> Any:
+    def lower(self, trace: fx.GraphModule, inputs: Inputs) -> Any:
         """The values of the trace's outputs, given a value for each placeholder."""
         outputs = self._inline(trace, inputs, None, 0)
         if self._missing:
@@ -44,26 +45,34 @@ class Lowerer:
 
     def _traced(
         self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
-    ) -> Trace:
+    ) -> fx.GraphModule:
         input_types = {name: TensorType.of(value) for name, value in inputs.items()}
         key = (key, *input_types.items())
         if key not in self._traces:
             self._traces[key] = trace_function(function, input_types)
         return self._traces[key]
 
-    def _inline(self, trace: Trace, inputs: Inputs, origin: Origin | None, rng_stream: int) -> Any:
+    def _inline(
+        self, trace: fx.GraphModule, inputs: Inputs, origin: Origin | None, rng_stream: int
+    ) -> Any:
         values: dict[fx.Node, Any] = {}
-        kept = {_source(node.args[0]) for node in trace.nodes if node.target is KEEP}
-        for node in (node for node in trace.nodes if node.target is not KEEP):
+        kept = {_source(node.args[0]) for node in trace.graph.nodes if node.target is KEEP}
+        for node in trace.graph.nodes:
+            if (
+                node.op == "output"
+                or node.target is KEEP
+                or (node.op == "placeholder" and not node.users)
+            ):
+                continue
             result_type = node.meta["type"]
             if isinstance(result_type, TensorType) and 0 in result_type.shape:
                 values[node] = self.g.full(result_type.shape, 0, result_type.dtype)
             elif node.op == "placeholder":
-                values[node] = inputs(str(node.target), result_type)
+                values[node] = inputs(node.meta["slot"], result_type)
             elif node.op == "get_attr":
                 values[node] = self.g.constant(node.meta["value"])
             else:
-                args = map_tensors(values.__getitem__, node.args, fx.Node)
+                args = map_tensors(values.__getitem__, call_of(node)[1], fx.Node)
                 if node.target is operator.getitem:
                     value = args[0][args[1]]
                 else:
@@ -73,10 +82,10 @@ class Lowerer:
                     self.g.origin = (origin or node.meta["origin"])._replace(kept=True)
                     value = self.g.op("Identity", [value], value.shape)
                 values[node] = value
-        return map_tensors(values.__getitem__, trace.outputs, fx.Node)
+        return map_tensors(values.__getitem__, outputs_of(trace), fx.Node)
 
     def _call(self, node: fx.Node, args: list[Any], origin: Origin, rng_stream: int) -> Any:
-        g, op, result_type = self.g, node.target, node.meta["type"]
+        g, op, result_type = self.g, call_of(node)[0], node.meta["type"]
         result_types = [result_type] if isinstance(result_type, TensorType) else result_type
         g.origin, g.results, g.rng_stream = origin, tuple(result_types), rng_stream
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.executable import Result, SlotRef, Task
+from poptorch_like.compiler.executable import Result, SlotRef, Task, TaskKind
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.settings import Settings
 
@@ -41,5 +41,5 @@ def sequential(
         slot_refs[names.POSITION] = SlotRef(names.POSITION, position)
         tasks.append(Task(GRADIENT if settings.training else FORWARD, 0, slot_refs))
         if updates and position == settings.micro_batches - 1:
-            tasks.append(Task(UPDATE, 0, {}))
+            tasks.append(Task(UPDATE, 0, {}, kind=TaskKind.UPDATE))
     return tasks

@@ -1,15 +1,15 @@
 """Joins a capture, the optimizer and the batching options into an `Executable`."""
 
-import itertools
-
 import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.model import Capture
+from poptorch_like.compiler.capture.tracer.graph import outputs_of
 from poptorch_like.compiler.executable import Executable, Result, Role, Slot
 from poptorch_like.compiler.lower import schedule, traps
 from poptorch_like.compiler.lower.anchors import Anchors
 from poptorch_like.compiler.lower.lowerer import Lowerer
+from poptorch_like.compiler.lower.slots import state_slots
 from poptorch_like.compiler.lower.update import (
     OptimizerPlan,
     keeps_running_mean,
@@ -24,18 +24,11 @@ from poptorch_like.ops.registry import Check, Lowering, compute_type
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.settings import Settings
 
-_ROLES = {
-    "weight": Role.WEIGHT,
-    "optimizer": Role.MOMENT,
-    "hyper": Role.HYPER,
-    names.RANDOM: Role.PRIVATE,
-}
-
 
 @casting_disabled()
 def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings) -> Executable:
     """The executable of a step: a program for one micro-batch, and one that commits the update."""
-    produced = captured.trace.outputs
+    produced = outputs_of(captured.module)
     written = [name for name in captured.weights if names.working(name) in produced]
     anchors = Anchors(captured, plan, settings)
     first, checks = _micro_batch_program(captured, written, plan, settings, anchors)
@@ -50,7 +43,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     if update.outputs:
         programs[schedule.UPDATE] = anchors.in_update(update)
 
-    slots = _state_slots(programs, written, settings)
+    slots = state_slots(programs, captured.weights, written, plan, settings)
     rows: dict[str, list[int]] = {}
     inputs = [names.input_(i) for i in range(len(captured.inputs))]
     for slot, tensor_type in zip(inputs, captured.inputs, strict=True):
@@ -62,9 +55,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         slots[slot] = Slot(Role.OUTPUT, produced[slot].meta["type"], max(rows[slot]) + 1)
         return result if produced[slot].meta["varies"] else Result(slot, 1)
 
-    results = [
-        stream(slot, settings.output_mode) for slot in produced if slot.startswith("output/")
-    ]
+    results = [stream(slot, settings.output_mode) for slot in captured.results]
     written_inputs = {
         i: stream(names.written_input(i), OutputMode.All).slot
         for i in range(len(inputs))
@@ -115,15 +106,15 @@ def _micro_batch_program(
             )
         return g.input(slot, *tensor_type)
 
-    outputs = lowerer.lower(captured.trace, read)
+    outputs = lowerer.lower(captured.module, read)
     anchors.in_micro_batch(g, read, outputs)
+    gradients = {k: names.gradient(k) for k in captured.weights if names.gradient(k) in outputs}
     if settings.precision.exceptions:
-        traps.trap_outputs(g, outputs)
+        traps.trap_outputs(g, [outputs[slot] for slot in captured.results])
         if not ((rule := scale_rule(plan, settings)) and rule.dynamic):
-            traps.trap_gradients(g, outputs)
-    for name in captured.weights:
-        slot = names.gradient(name)
-        if slot in outputs and settings.micro_batches > 1:
+            traps.trap_gradients(g, {name: outputs[slot] for name, slot in gradients.items()})
+    if settings.micro_batches > 1:
+        for slot in gradients.values():
             outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
     if g.checks:
         outputs[names.FAULT] = _fault(g)
@@ -156,23 +147,3 @@ def _fault(g: Lowering) -> Value:
         code = g.where(failed, number, code)
     earlier = g.input(names.FAULT, torch.int32)
     return g.where(earlier.eq(0), code, earlier)
-
-
-def _state_slots(
-    programs: dict[str, Graph], written: list[str], settings: Settings
-) -> dict[str, Slot]:
-    slots = {}
-    for graph in programs.values():
-        for port, value in (*graph.inputs.items(), *graph.outputs.items()):
-            name = port.removeprefix(NEXT)
-            role = _ROLES.get(name.partition("/")[0], Role.SCRATCH)
-            slots[name] = Slot(role, TensorType.of(value))
-    for name, replica in itertools.product(written, range(1, settings.replication_factor)):
-        weight, working = names.weight(name), names.working(name)
-        if weight in slots:
-            own = Slot(Role.PRIVATE, slots[weight].type, copy_of=weight)
-            slots[names.of_replica(weight, replica)] = own
-            slots[names.of_replica(working, replica)] = slots[working]
-    slots[names.FAULT] = Slot(Role.SCRATCH, TensorType(torch.int32, ()))
-    slots[names.POSITION] = Slot(Role.SCRATCH, TensorType(torch.int64, ()), settings.micro_batches)
-    return slots

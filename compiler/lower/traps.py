@@ -2,9 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from poptorch_like.compiler import names
 from poptorch_like.ops.ir import Graph, Origin, Value
 from poptorch_like.ops.registry import Lowering
 
@@ -14,31 +13,29 @@ _FIX = (
 )
 
 
-def trap_outputs(g: Lowering, outputs: Mapping[str, Value]) -> None:
+def trap_outputs(g: Lowering, results: Sequence[Value]) -> None:
     """Check the outputs for NaN, which may come with the data and not from any operator."""
-    for slot, value in outputs.items():
-        prefix, _, index = slot.partition("/")
-        if prefix == "output" and value.dtype.is_floating_point:
+    for index, value in enumerate(results):
+        if value.dtype.is_floating_point:
             g.origin = _origin(value)
             message = f"Floating point exception: output {index} is NaN."
             g.check(g.apply("IsNaN", value), message, "Look for NaN in the inputs and weights.")
 
 
-def trap_gradients(g: Lowering, outputs: Mapping[str, Value]) -> None:
+def trap_gradients(g: Lowering, grads: Mapping[str, Value]) -> None:
     """If a gradient is not finite, blame the first line whose backward pass yields such a value."""
-    grads = {k: value for k, value in outputs.items() if k.startswith(names.gradient(""))}
     if not grads:
         return
     graph = g.finish(grads)
-    bad = {slot: _is_bad(g, value) for slot, value in grads.items()}
+    bad = {name: _is_bad(g, value) for name, value in grads.items()}
     g.origin = Origin()
     any_bad = functools.reduce(operator.or_, bad.values())
     message = "Floating point exception: this line's backward pass yields NaN or infinity."
     for value in _passed_between_lines(graph):
         g.check(_is_bad(g, value) & any_bad, message, _FIX)
-    for slot, value in grads.items():
-        g.origin, name = _origin(value), slot.removeprefix(names.gradient(""))
-        g.check(bad[slot], f"Floating point exception: the gradient of {name} is not finite.", _FIX)
+    for name, value in grads.items():
+        g.origin = _origin(value)
+        g.check(bad[name], f"Floating point exception: the gradient of {name} is not finite.", _FIX)
 
 
 def _passed_between_lines(graph: Graph) -> list[Value]:

@@ -5,7 +5,7 @@ its gradients into accumulators of its own.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,18 +44,14 @@ def of_device_group(slot: str, group: int) -> str:
     return f"group{group}/{slot}" if group else slot
 
 
-def is_accumulator(slot: str) -> bool:
-    return slot.startswith(names.gradient(""))
-
-
-def counting_local_steps(graph: Graph) -> tuple[Graph, set[str]]:
+def counting_local_steps(graph: Graph, gradients: Container[str]) -> tuple[Graph, set[str]]:
     """Afterwards accumulators go by `LOCAL_STEP`, while draws and buffers still go by the position.
 
     Also names the accumulators that hold a mean, not a sum.
     """
     g = Builder()
     new = {value: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
-    totals = {value: slot for slot, value in graph.inputs.items() if is_accumulator(slot)}
+    totals = {value: slot for slot, value in graph.inputs.items() if slot in gradients}
     by_step = {
         v: g.input(LOCAL_STEP, torch.int64) for k, v in graph.inputs.items() if k == names.POSITION
     }
@@ -75,12 +71,14 @@ def counting_local_steps(graph: Graph) -> tuple[Graph, set[str]]:
     return g.finish({port: new[value] for port, value in graph.outputs.items()}), means
 
 
-def reading_all_device_groups(graph: Graph, groups: DeviceGroups, means: set[str]) -> Graph:
+def reading_all_device_groups(
+    graph: Graph, groups: DeviceGroups, gradients: Container[str], means: set[str]
+) -> Graph:
     """Afterwards `graph` sees the gradients of all groups together, and a fault in any."""
     g = Builder()
     inputs = {}
     for slot, value in graph.inputs.items():
-        count = groups.size if is_accumulator(slot) or slot == names.FAULT else 1
+        count = groups.size if slot in gradients or slot == names.FAULT else 1
         copies = [
             g.input(of_device_group(slot, group), value.dtype, value.shape)
             for group in range(count)

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from poptorch_like.compiler.executable import Executable, Role, Slot, Task
+from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import Executable, Role, Slot, SlotKind, Task, TaskKind
 from poptorch_like.compiler.partition.splitter import split
-from poptorch_like.compiler.partition.stages import ACTIVATION
 from poptorch_like.ops.ir import Graph, Node, TensorType
 from poptorch_like.ops.ir.graph import NEXT
 
@@ -15,18 +15,21 @@ def around_host_steps(executable: Executable, name: str) -> Executable:
     graph = executable.programs[name]
     sent = {NEXT + k: i for i, step in enumerate(steps) for k in executable.host_steps[step].inputs}
     outputs = {port: sent.get(port, len(steps)) for port in graph.outputs}
-    parts = split(graph, _first_needed(graph, outputs), outputs, ACTIVATION)
+    parts = split(graph, _first_needed(graph, outputs), outputs, names.ACTIVATION)
     programs = {f"{name}/{i}": part for i, part in parts.items()}
     order = [work for i in range(len(steps) + 1) for work in (f"{name}/{i}", *steps[i : i + 1])]
     order = [work for work in order if work in programs or work in steps]
     handed_on = {
-        port.removeprefix(NEXT): Slot(Role.SCRATCH, TensorType.of(value))
+        port.removeprefix(NEXT): Slot(Role.SCRATCH, TensorType.of(value), kind=SlotKind.ACTIVATION)
         for part in parts.values()
         for port, value in part.outputs.items()
     }
 
     def expanded(task: Task) -> list[Task]:
-        return [task._replace(program=work) for work in order] if task.program == name else [task]
+        if task.program != name:
+            return [task]
+        kinds = (TaskKind.HOST_STEP if work in steps else task.kind for work in order)
+        return [task._replace(program=w, kind=k) for w, k in zip(order, kinds, strict=True)]
 
     return dataclasses.replace(
         executable,

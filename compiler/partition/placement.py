@@ -16,7 +16,9 @@ from poptorch_like.compiler.executable import (
     Processes,
     Role,
     Slot,
+    SlotKind,
     Task,
+    TaskKind,
 )
 from poptorch_like.compiler.lower.schedule import UPDATE
 from poptorch_like.compiler.partition import device_groups, stages
@@ -107,7 +109,8 @@ def _among_processes(executable: Executable, name: str, settings: Settings) -> E
     inputs = {slot: g.input(slot, value.dtype, value.shape) for slot, value in graph.inputs.items()}
     if names.RANDOM in inputs:
         inputs[names.RANDOM] += g.input(PROCESS, torch.int64) * _SEED_STRIDE * (1 - g.iota(2))
-    reduced = (names.FAULT, *filter(device_groups.is_accumulator, update.inputs))
+    gradients = executable.slots_of(SlotKind.GRADIENT)
+    reduced = (names.FAULT, *(slot for slot in update.inputs if slot in gradients))
     terms = (
         sorted((slot, str(TensorType.of(value))) for slot, value in update.inputs.items()),
         sorted((k, str(s.type)) for k, s in executable.slots.items() if s.role == Role.WEIGHT),
@@ -137,8 +140,9 @@ def _spread(
     groups: device_groups.DeviceGroups,
 ) -> Executable:
     graph, means = executable.programs[name], set[str]()
+    gradients = executable.slots_of(SlotKind.GRADIENT)
     if groups.size > 1:
-        graph, means = device_groups.counting_local_steps(graph)
+        graph, means = device_groups.counting_local_steps(graph, gradients)
     parts = [Part(name, graph, 0)]
     if len(segments) > 1:
         parts = stages.split_by_stage(graph, segments, executable.inputs, settings.training)
@@ -153,13 +157,13 @@ def _spread(
     commits: set[str] = set()
     if update := executable.programs.get(UPDATE):
         if executable.processes is None:
-            update = device_groups.reading_all_device_groups(update, groups, means)
+            update = device_groups.reading_all_device_groups(update, groups, gradients, means)
         elif groups.size > 1:
             reduced = {
                 slot: update.inputs[slot] for slot in executable.host_steps[ALL_REDUCE].inputs
             }
             joining = device_groups.reading_all_device_groups(
-                device_groups.unchanged(reduced), groups, means
+                device_groups.unchanged(reduced), groups, gradients, means
             )
             closing += split_update(joining, "join", owners, segments)
         updates = split_update(update, UPDATE, owners, segments)
@@ -169,13 +173,13 @@ def _spread(
             commits = {ALL_REDUCE, *(part.name for part in updates)}
         else:
             commits = {p.name for p in updates if p.graph.outputs.keys() & update.outputs.keys()}
-        closing += updates
-    plan = Plan(settings, groups, segments, parts, closing, commits, executable.host_steps)
+        closing += [part._replace(kind=TaskKind.UPDATE) for part in updates]
+    plan = Plan(settings, groups, segments, parts, closing, commits, executable)
     jobs = list(plan.jobs([task.slot_refs for task in executable.schedule if task.program == name]))
     return dataclasses.replace(
         executable,
         programs={p.name: p.graph for p in (*parts, *closing) if isinstance(p, Part)},
-        slots=plan.slots(executable.slots, jobs),
+        slots=plan.slots(jobs),
         schedule=concurrent_schedule(jobs),
     )
 

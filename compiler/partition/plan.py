@@ -6,15 +6,23 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.executable import HOST, HostStep, Role, Slot, SlotRef, Task
+from poptorch_like.compiler.executable import (
+    HOST,
+    Executable,
+    Role,
+    Slot,
+    SlotKind,
+    SlotRef,
+    Task,
+    TaskKind,
+)
 from poptorch_like.compiler.partition.device_groups import (
     LOCAL_STEP,
     DeviceGroups,
-    is_accumulator,
     of_device_group,
 )
 from poptorch_like.compiler.partition.ordering import Job
-from poptorch_like.compiler.partition.stages import ACTIVATION, Part, Segment
+from poptorch_like.compiler.partition.stages import Part, Segment
 from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.options.enums import Liveness
@@ -44,7 +52,8 @@ class Plan:
     """What follows a step's last micro-batch: programs, and the names of host steps."""
     commits: Container[str]
     """Those of `closing` that must all run once any has begun."""
-    host_steps: Mapping[str, HostStep]
+    executable: Executable
+    """As it was before its programs were split."""
 
     def jobs(self, micro_batches: Sequence[Mapping[str, SlotRef]]) -> Iterator[Job]:
         """The call's work, one task at a time, given the slot references of each micro-batch."""
@@ -60,14 +69,17 @@ class Plan:
             if (number + 1) % settings.micro_batches == 0:
                 yield from map(self._alone, self._closing(step))
 
-    def slots(self, known: Mapping[str, Slot], jobs: Sequence[Job]) -> dict[str, Slot]:
-        """`known` and the new slots, each on the device that first writes it, or else reads it."""
-        slots = dict(known)
+    def slots(self, jobs: Sequence[Job]) -> dict[str, Slot]:
+        """The old and the new slots, each on the device that first writes it, or else reads it."""
+        slots = dict(self.executable.slots)
         slots[names.FAULT] = slots[names.FAULT]._replace(rows=self.groups.size)
         for part in (*self.parts, *self.closing):
             for port, value in () if isinstance(part, str) else part.graph.outputs.items():
                 slot = port.removeprefix(NEXT)
-                new = Slot(Role.SCRATCH, TensorType.of(value), self._rings.get(slot, 1))
+                kind = SlotKind.ACTIVATION if slot in self._spans else SlotKind.OTHER
+                new = Slot(Role.SCRATCH, TensorType.of(value), self._rings.get(slot, 1), kind=kind)
+                if slot in self._gradients:
+                    new = slots[slot]
                 for group in range(self.groups.size if self._is_per_group(slot) else 1):
                     slots.setdefault(of_device_group(slot, group), new)
         homes = {p.slot: job.task.device for job in reversed(jobs) for p in job.reads}
@@ -118,8 +130,8 @@ class Plan:
             name = part if isinstance(part, str) else part.name
             commit = step if name in self.commits else 0
             if isinstance(part, str):
-                reads, writes = ([*map(SlotRef, side)] for side in self.host_steps[name])
-                task = Task(name, self._device(0, 0), {}, commit=commit)
+                reads, writes = ([*map(SlotRef, side)] for side in self.executable.host_steps[name])
+                task = Task(name, self._device(0, 0), {}, commit=commit, kind=TaskKind.HOST_STEP)
                 yield Job(task, reads, writes, (step, 1, index))
             else:
                 yield self._job(part, 0, faults, commit, (step, 1, index))
@@ -135,14 +147,18 @@ class Plan:
         ports = [*part.graph.inputs, *written_by(part.graph)]
         found = [slot_refs.get(port) or SlotRef(port) for port in ports]
         moved = {port: at for port, at in zip(ports, found, strict=True) if at != (port, 0)}
-        task = Task(part.name, self._device(group, part.segment), moved, commit=commit)
+        task = Task(part.name, self._device(group, part.segment), moved, (), commit, part.kind)
         return Job(task, found[: len(part.graph.inputs)], found[len(part.graph.inputs) :], priority)
 
     def _device(self, group: int, segment: int) -> int:
         return self.groups.device(group, self.segments[segment].assignments[0].ipu)
 
     def _is_per_group(self, slot: str) -> bool:
-        return is_accumulator(slot) or slot in self._spans
+        return slot in self._gradients or slot in self._spans
+
+    @functools.cached_property
+    def _gradients(self) -> set[str]:
+        return self.executable.slots_of(SlotKind.GRADIENT)
 
     @functools.cached_property
     def _phase_numbers(self) -> list[int]:
@@ -163,7 +179,7 @@ class Plan:
             slot: self.parts[i : last.get(slot, i) + 1]
             for i, part in enumerate(self.parts)
             for slot in written_by(part.graph)
-            if slot.startswith(ACTIVATION)
+            if slot not in self.executable.slots
         }
 
     @functools.cached_property
@@ -178,13 +194,13 @@ class Plan:
         if not strategy.is_phased:
             return
         yield from (k for k, slot in slots.items() if slot.role in (Role.WEIGHT, Role.MOMENT))
-        moved = list(filter(is_accumulator, slots))
+        moved = list(self._gradients)
         for slot, span in self._spans.items():
             waits_for_backward = span[-1].segment <= span[0].segment
             if strategy.liveness == Liveness.OffChipAfterEachPhase or (
                 strategy.liveness != Liveness.AlwaysLive
                 and waits_for_backward
-                and span[0].name.endswith("forward")
+                and span[0].is_forward
             ):
                 moved.append(slot)
         yield from (

@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import TaskKind
 from poptorch_like.compiler.partition.splitter import split
 from poptorch_like.ops.ir import Graph, Node, StageAssignment, Value
 from poptorch_like.ops.ir.graph import NEXT
@@ -12,8 +13,6 @@ from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.options.strategies import Mode
 
-ACTIVATION = "activation/"
-"""Starts the names of the slots through which a micro-batch's programs hand values on."""
 _VIEWS = frozenset({"Reshape", "Transpose", "Expand"})
 
 
@@ -30,6 +29,9 @@ class Part(NamedTuple):
     name: str
     graph: Graph
     segment: int
+    is_forward: bool = False
+    """Whether it is a stage's forward pass alone."""
+    kind: TaskKind = TaskKind.COMPUTE
 
 
 def assignments_of(graph: Graph) -> list[StageAssignment]:
@@ -120,12 +122,14 @@ def split_by_stage(
     nodes = _with_unclaimed(graph, nodes, outputs, repeated)
 
     parts = []
-    for index, program in split(graph, nodes, outputs, ACTIVATION).items():
+    for index, program in split(graph, nodes, outputs, names.ACTIVATION).items():
         segment = min(index, 2 * last - index)
         direction = (
             "backward" if index > last else "both" if training and index == last else "forward"
         )
-        parts.append(Part(f"{segments[segment].name}/{direction}", program, segment))
+        parts.append(
+            Part(f"{segments[segment].name}/{direction}", program, segment, direction == "forward")
+        )
     return parts
 
 

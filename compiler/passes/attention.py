@@ -1,7 +1,8 @@
 """Makes the backward pass recompute attention's score matrices instead of keeping them."""
 
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
-from poptorch_like.ops.ir.graph import POINTWISE, contiguous_strides
+from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.opset import POINTWISE
 
 _CHEAP = POINTWISE | {"Reshape", "Transpose"}
 _LONG = 4

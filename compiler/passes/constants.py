@@ -6,20 +6,11 @@ import torch
 from poptorch_like.compiler.passes import in_place, legalize
 from poptorch_like.ops.aten.foreign import results_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
-from poptorch_like.ops.ir.graph import POINTWISE
 from poptorch_like.ops.ir.onnx import to_onnx
+from poptorch_like.ops.ir.opset import MOVES_DATA, POINTWISE
 from poptorch_like.ops.registry import compute_type
 
-_FOLDED = POINTWISE | {
-    "Range",
-    "Reshape",
-    "Expand",
-    "Transpose",
-    "Slice",
-    "Concat",
-    "Pad",
-    "Gather",
-}
+_FOLDED = POINTWISE | MOVES_DATA - {"Strided", "GatherElements", "Identity"} | {"Range"}
 _LARGEST, _LARGEST_EXPANDED = 1 << 21, 1 << 14
 """The largest results to fold, in bytes. A constant is held for as long as its session."""
 
@@ -54,7 +45,7 @@ def _evaluated(graph: Graph, values: list[Value]) -> list[torch.Tensor]:
     part = g.rebuild(Graph(graph.inputs, graph.nodes, {f"k{i}": x for i, x in enumerate(values)}))
     # NumPy has no bfloat16.
     part = g.finish({port: g.cast(x, compute_type(x.dtype)) for port, x in part.outputs.items()})
-    model = to_onnx(in_place.own_outputs(legalize.legalize(part, "cpu"))).SerializeToString()
+    model = to_onnx(in_place.own_outputs(legalize.legalize(part, legalize.CPU))).SerializeToString()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

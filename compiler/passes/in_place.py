@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
-from poptorch_like.ops.ir.graph import NEXT, POINTWISE
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.opset import POINTWISE
 
 T = TypeVar("T")
 

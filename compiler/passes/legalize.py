@@ -8,14 +8,14 @@ import functools
 import json
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import resources
 
 import torch
 
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
-from poptorch_like.ops.ir.composites import COMPOSITES
-from poptorch_like.ops.ir.graph import PREDICATES, REDUCTIONS
+from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, PREDICATES, REDUCTIONS, is_composite
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.log import warn
 
@@ -31,53 +31,50 @@ _FALLBACK_DTYPES = {
     torch.int64: (torch.float64, torch.float32),
     torch.float64: (torch.float32,),
 }
-# The inputs that are indices or conditions, whose dtype is not the op's.
-_UNTYPED = {
-    "Where": (0,),
-    **dict.fromkeys(("Gather", "GatherElements", "ScatterElements", "CumSum", "TopK"), (1,)),
-}
-_INDICES = {("TopK", 1), ("MaxPool", 1), ("ArgMax", 0), ("ArgMin", 0)}
-_MOVES_DATA = {
-    "Reshape",
-    "Transpose",
-    "Expand",
-    "Slice",
-    "Concat",
-    "Gather",
-    "GatherElements",
-    "Identity",
-}
+_COPIES = MOVES_DATA - {"Pad"}
 _NARROW_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32)
 _LONGEST_SUM, _BLOCK = 2048, 256
 
 
-@functools.cache
-def kernel_types(provider: str) -> dict[str, frozenset[torch.dtype]]:
-    """The dtypes of each op's kernels at opset 21, from ONNX Runtime 1.32's registry."""
-    table = json.loads(resources.files(__package__).joinpath("provider_types.json").read_text())
-    return {
-        op: frozenset(getattr(torch, name) for name in names.split())
-        for op, names in table[provider].items()
-    }
+@dataclass(frozen=True)
+class Provider:
+    """What an execution provider of ONNX Runtime can compute."""
+
+    name: str
+    avoids_half: bool
+    """Whether half arithmetic goes by float32 even where it has a kernel."""
+    sums_drift: bool
+    """Whether a long sum loses precision, because the kernel keeps one running total."""
+
+    @functools.cached_property
+    def kernel_types(self) -> dict[str, frozenset[torch.dtype]]:
+        """The dtypes of each op's kernels at opset 21, from ONNX Runtime 1.32's registry."""
+        table = json.loads(resources.files(__package__).joinpath("provider_types.json").read_text())
+        return {
+            op: frozenset(getattr(torch, name) for name in names.split())
+            for op, names in table[self.name].items()
+        }
+
+
+# The CPU's half kernels are few, and it would drop our roundings along with its own.
+CPU = Provider("cpu", avoids_half=True, sums_drift=True)
+CUDA = Provider("cuda", avoids_half=False, sums_drift=False)
 
 
 def expand_composites(graph: Graph, keep: Callable[[Node], bool] = lambda node: False) -> Graph:
     """Afterwards only the composites to `keep` remain."""
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
-        return (
-            COMPOSITES[node.op](g, node, inputs)
-            if node.op in COMPOSITES and not keep(node)
-            else None
-        )
+        body = OPS[node.op].body if node.op in OPS else None
+        return body(g, node, inputs) if body and not keep(node) else None
 
-    while any(node.op in COMPOSITES and not keep(node) for node in graph.nodes):
+    while any(is_composite(node.op) and not keep(node) for node in graph.nodes):
         graph = Builder().rebuild(graph, rewrite)
     return graph
 
 
 def legalize(
-    graph: Graph, provider: str, skip: Callable[[Node], bool] = lambda node: False
+    graph: Graph, provider: Provider, skip: Callable[[Node], bool] = lambda node: False
 ) -> Graph:
     """Afterwards the provider can run every node but those to `skip`, and gets torch's results."""
 
@@ -85,7 +82,7 @@ def legalize(
         if skip(node):
             return None
         if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
-            has_kernel = torch.float64 in kernel_types(provider).get(node.op, ())
+            has_kernel = torch.float64 in provider.kernel_types.get(node.op, ())
             return None if has_kernel else DOUBLE_FORMS[node.op](g, node, inputs)
         return worked_around(g, node, inputs, provider)
 
@@ -96,33 +93,36 @@ def legalize(
     return Builder().rebuild(expand_composites(graph, skip), retype)
 
 
-def _retyped(g: Builder, node: Node, inputs: list[Value], provider: str) -> Sequence[Value] | None:
-    typed = [i for i in range(len(inputs)) if i not in _UNTYPED.get(node.op, ())]
-    supported = kernel_types(provider).get(node.op)
+def _retyped(
+    g: Builder, node: Node, inputs: list[Value], provider: Provider
+) -> Sequence[Value] | None:
+    op = OPS.get(node.op)
+    index_inputs, index_outputs = (op.index_inputs, op.index_outputs) if op else ((), ())
+    typed = [i for i in range(len(inputs)) if i not in index_inputs]
+    supported = provider.kernel_types.get(node.op)
     if not typed or supported is None or node.op == "Cast":
         return None
     dtype = inputs[typed[0]].dtype
-    # The CPU's half kernels are few, and it would drop our roundings along with its own.
-    avoided = provider == "cpu" and dtype in HALF_TYPES and node.op not in _MOVES_DATA
+    avoided = provider.avoids_half and dtype in HALF_TYPES and node.op not in _COPIES
     wider = next((other for other in _FALLBACK_DTYPES.get(dtype, ()) if other in supported), None)
     if wider is None or (dtype in supported and not avoided):
         return None
     if wider.itemsize < dtype.itemsize:
-        warn(f"The {provider} provider has no {dtype} {node.op}, so it is computed in {wider}.")
+        warn(
+            f"The {provider.name} provider has no {dtype} {node.op}, so it is computed in {wider}."
+        )
     operands = [
         g.cast(x, wider) if i in typed and x.dtype == dtype else x for i, x in enumerate(inputs)
     ]
     result_types = [
-        TensorType(
-            out.dtype if node.op in PREDICATES or (node.op, i) in _INDICES else wider, out.shape
-        )
+        TensorType(out.dtype if node.op in PREDICATES or i in index_outputs else wider, out.shape)
         for i, out in enumerate(node.outputs)
     ]
     results = g.emit(node.op, operands, result_types, **node.attrs)
     return [g.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
 
 
-def worked_around(g: Builder, node: Node, inputs: list[Value], provider: str) -> Value | None:
+def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provider) -> Value | None:
     """The node's value as torch computes it, or None if ONNX Runtime's kernel agrees."""
     op, dtype = node.op, node.output.dtype
     if op in ("Max", "Min") and dtype == torch.int64:
@@ -138,7 +138,7 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: str) ->
     elif op in ("ReduceMax", "ReduceMin"):
         # The kernels drop a NaN unless it comes first.
         return g.where(g.any(g.apply("IsNaN", x), axes), math.nan, g.reduce(op, x, axes))
-    elif op == "ReduceSum" and provider == "cpu" and x.numel > _LONGEST_SUM * node.output.numel:
+    elif op == "ReduceSum" and provider.sums_drift and x.numel > _LONGEST_SUM * node.output.numel:
         wide = g.cast(x, torch.promote_types(dtype, torch.float32))
         return g.cast(functools.reduce(_sum_in_blocks, reversed(axes), wide), dtype)
     return None

@@ -1,20 +1,67 @@
-"""What the tuning passes share."""
+"""Runs passes by name, and lets the graph be verified and dumped after each one.
 
-from collections.abc import Callable, Container
+A pass is a pure function from a graph to a graph. Its docstring says what holds afterwards.
+"""
 
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Container, Iterator, Mapping
+
+from poptorch_like.compiler.dump import Dump
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.verify import InvalidGraphError, verify
 
+Pass = Callable[[Graph], Graph]
+Passes = Mapping[str, Pass]
+"""Passes by name, in running order."""
 Rule = Callable[[Builder, Node, list[Value]], Value | None]
 
 
-def run_passes(graph: Graph, *passes: Callable[[Graph], Graph]) -> Graph:
-    """Apply each pass to the result of the one before. The graphs between are freed at once."""
-    first = graph
-    for apply in passes:
-        before, graph = graph, apply(graph)
-        if before is not first and before is not graph and before.nodes:
-            before.nodes[0].output.g.discard()
-    return graph
+def named(*passes: Pass) -> dict[str, Pass]:
+    """The passes under the names of their functions."""
+    functions = (each.func if isinstance(each, functools.partial) else each for each in passes)
+    table = {f.__name__.lstrip("_"): each for f, each in zip(functions, passes, strict=True)}
+    assert len(table) == len(passes), "A pass that runs twice needs a second name."
+    return table
+
+
+class PassManager:
+    """With `POPTORCH_VERIFY=1`, as in the tests, it verifies the graph after each pass."""
+
+    def __init__(self, dump: Dump | None = None) -> None:
+        self.dump = dump
+        self._verifies = os.environ.get("POPTORCH_VERIFY") == "1"
+
+    def run(self, program: str, graph: Graph, passes: Passes, *, frees: bool = True) -> Graph:
+        """Apply each pass to the result of the one before. `frees` drops the graphs between."""
+        first = graph
+        for name, apply in passes.items():
+            with _blaming(program, name):
+                before, graph = graph, apply(graph)
+            self.record(program, name, graph, is_new=graph is not before)
+            if frees and before is not first and before is not graph and before.nodes:
+                before.nodes[0].output.g.discard()
+        return graph
+
+    def record(self, program: str, step: str, graph: Graph, *, is_new: bool = True) -> None:
+        """Verify and dump what a step has made, also one that works on several programs at once."""
+        if self._verifies and is_new:
+            try:
+                verify(graph)
+            except InvalidGraphError as error:
+                raise InvalidGraphError(f"The pass {step} broke {program}: {error}.") from None
+        if self.dump:
+            self.dump.after_pass(program, step, graph)
+
+
+@contextlib.contextmanager
+def _blaming(program: str, step: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This happened in the pass {step}, on the program {program}.")
+        raise
 
 
 def rewritten(graph: Graph, ops: Container[str], rule: Rule) -> Graph:
@@ -22,6 +69,16 @@ def rewritten(graph: Graph, ops: Container[str], rule: Rule) -> Graph:
     if not any(node.op in ops for node in graph.nodes):
         return graph
     return Builder().rebuild(graph, lambda g, n, x: rule(g, n, x) if n.op in ops else None)
+
+
+def as_pass(rule: Rule) -> Pass:
+    """The pass, under the rule's name, that offers each node to `rule`."""
+
+    def apply(graph: Graph) -> Graph:
+        return Builder().rebuild(graph, rule)
+
+    apply.__name__ = rule.__name__
+    return apply
 
 
 def sole_users(graph: Graph) -> dict[Value, Node]:

@@ -8,7 +8,7 @@ import torch
 
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
-from poptorch_like.ops.ir.graph import REDUCTIONS
+from poptorch_like.ops.ir.opset import REDUCTIONS
 from poptorch_like.ops.registry import compute_type
 
 _UNROLLED = 9

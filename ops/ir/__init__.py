@@ -1,5 +1,6 @@
 """ONNX graphs with static shapes, and the builder that makes them."""
 
+from poptorch_like.ops.ir import composites  # noqa: F401  It puts the bodies into the op table.
 from poptorch_like.ops.ir.builder import Builder, Operand
 from poptorch_like.ops.ir.graph import (
     Graph,

@@ -7,9 +7,6 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir.graph import (
-    POINTWISE,
-    PREDICATES,
-    REDUCTIONS,
     Graph,
     Node,
     Origin,
@@ -20,6 +17,7 @@ from poptorch_like.ops.ir.graph import (
     contiguous_strides,
     inverse,
 )
+from poptorch_like.ops.ir.opset import POINTWISE, PREDICATES, REDUCTIONS
 
 Operand = Value | bool | int | float
 Rewrite = Callable[[Any, Node, list[Value]], Value | Sequence[Value] | None]

@@ -4,20 +4,24 @@ Lowering keeps them whole so that a back end can pick a better form without reco
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
-from poptorch_like.ops.ir import Builder, Node, Shape, Value
+from poptorch_like.ops.ir.builder import Builder
+from poptorch_like.ops.ir.graph import Node, Shape, Value
+from poptorch_like.ops.ir.opset import OPS, Body
 from poptorch_like.ops.ir.windows import Windows, channels_first, channels_last
-
-Body = Callable[[Builder, Node, list[Value]], Value | Sequence[Value]]
-COMPOSITES: dict[str, Body] = {}
 
 
 def composite(op: str) -> Callable[[Body], Body]:
-    """Register `body(g, node, inputs)`. It may use other composites."""
-    return lambda body: COMPOSITES.setdefault(op, body)
+    """Give an operator of the table its `body(g, node, inputs)`, which may use other composites."""
+
+    def register(body: Body) -> Body:
+        OPS[op].body = body
+        return body
+
+    return register
 
 
 def _middle(

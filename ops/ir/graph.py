@@ -20,19 +20,6 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-PREDICATES = frozenset(
-    {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
-)
-POINTWISE = PREDICATES | {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Neg", "Abs", "Sign"),
-    *("Floor", "Ceil", "Round", "Sqrt", "Exp", "Log", "Tanh", "Erf"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
-    *("And", "Or", "Xor", "Not", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"),
-    *("BitShift", "Where", "Cast"),
-}
-REDUCTIONS = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
-"""Each reduction's binary op. They keep their axes, and the extrema propagate NaN."""
-
 NEXT = "next/"
 """An output named `next/x` is the new content of `x`, and may share the memory of input `x`."""
 

@@ -5,7 +5,7 @@ import torch
 from onnx import TensorProto, helper
 
 from poptorch_like.ops.ir import Graph, Node, Value
-from poptorch_like.ops.ir.graph import REDUCTIONS
+from poptorch_like.ops.ir.opset import REDUCTIONS
 
 OPSET = 21
 ELEMENT_TYPES = {

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from poptorch_like.ops.ir import Builder, Operand, Shape, Value
-from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.builder import Builder, Operand
+from poptorch_like.ops.ir.graph import Shape, Value, contiguous_strides
 
 
 def channels_last(g: Builder, x: Value) -> Value:

@@ -2,69 +2,71 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from poptorch_like.compiler import records
 from poptorch_like.compiler.backends.cpu.c import toolchain
-from poptorch_like.compiler.backends.optimize import optimize_executable, wants_kernels
-from poptorch_like.compiler.capture.fingerprint import Fingerprint
-from poptorch_like.compiler.executable import Executable, OptimizedProgram
+from poptorch_like.compiler.capture.model import Trace
+from poptorch_like.compiler.dump import dump_folder
+from poptorch_like.compiler.executable import OptimizedProgram
 from poptorch_like.compiler.formats import schema
-from poptorch_like.compiler.formats.key import c_compiler, cache_key
+from poptorch_like.compiler.formats.key import cache_key
 from poptorch_like.compiler.lower.update import OptimizerPlan
-from poptorch_like.ops.ir import TensorType
+from poptorch_like.compiler.pipeline import Compiled, Pipeline
+from poptorch_like.compiler.records import FormatError
 from poptorch_like.options.errors import SourceLine
 from poptorch_like.options.log import logger, warn
-from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import archive
 from poptorch_like.runtime.cache import Cache, Entry
-from poptorch_like.runtime.devices.device import Device
 
 _KERNELS = "kernels/"
 
 
-class Compiled(NamedTuple):
-    portable: Executable
-    placed: Executable
-    programs: dict[str, OptimizedProgram]
-
-
 class CachedCompilation:
-    def __init__(
-        self,
-        inputs: Sequence[TensorType],
-        plan: OptimizerPlan,
-        settings: Settings,
-        devices: Sequence[Device],
-    ) -> None:
+    """Looks one compilation up in the cache, and stores its result there after a miss."""
+
+    def __init__(self, pipeline: Pipeline, plan: OptimizerPlan) -> None:
         self.outcome = "off"
-        self._inputs, self._plan, self._settings, self._devices = inputs, plan, settings, devices
-        self._cache = Cache(settings.cache_dir or "")
+        self._pipeline, self._plan = pipeline, plan
+        self._cache = Cache(pipeline.settings.cache_dir or "")
         self._key: dict[str, str] = {}
         self._sources: list[SourceLine] = []
         self._found: Compiled | None = None
 
-    def lookup(
-        self, identify: Callable[[], Fingerprint], weights: Mapping[str, TensorType]
-    ) -> bool:
-        """Called from inside the trace, where waiting for a lock could block its holder."""
-        devices = [(device.provider, device.threads) for device in self._devices]
+    def find(self, trace: Trace) -> bool:
+        """Whether the cache has this trace's entry. It takes no lock: the tracer holds one."""
+        pipeline = self._pipeline
+        if not pipeline.settings.cache_dir:
+            return False
+        if dump_folder():
+            self.outcome = "not used, so that the dump shows every step"
+            return False
         try:
-            trace, self._sources = identify()
-            self._key = cache_key(trace, self._inputs, weights, self._plan, self._settings, devices)
-        except (records.FormatError, RecursionError) as error:
+            if (fingerprint := trace.fingerprint()) is None:
+                return False
+            self._sources = fingerprint.sources
+            self._key = cache_key(
+                fingerprint.digest,
+                trace.inputs,
+                trace.weight_types,
+                self._plan,
+                pipeline.settings,
+                pipeline.backend,
+                pipeline.devices,
+            )
+        except (FormatError, RecursionError) as error:
             self._give_up(error)
             return False
         self._found = self._read()
         return self._found is not None
 
-    def get(self, build: Callable[[], Compiled]) -> Compiled:
-        """The entry that `lookup` found or that another process is making, else a new one."""
-        if not self._key:
-            return build()
+    def get(self, build: Callable[[], Compiled] | None) -> Compiled:
+        """The entry that `find` found or that another process is making, else a new one."""
         if self._found is None:
+            assert build is not None
+            if not self._key:
+                return build()
             with self._cache.locked(self._key):
                 self._found = self._read()
                 if self._found is None:
@@ -73,11 +75,7 @@ class CachedCompilation:
                     self._write(compiled)
                     return compiled
         portable, placed, programs = self._found
-        training, device = self._settings.training, self._devices[0]
-        programs = programs or optimize_executable(
-            placed, training, device.provider, device.threads
-        )
-        return Compiled(portable, placed, programs)
+        return Compiled(portable, placed, programs or self._pipeline.optimize(placed))
 
     def _give_up(self, error: Exception) -> None:
         self.outcome = f"not used; {error}"
@@ -104,19 +102,13 @@ class CachedCompilation:
             if placed is not portable:
                 manifest["placed"], files = schema.store(placed, "placed")
                 members |= files
-            manifest["tuned"] = (
-                {} if self._build_failed(compiled) else schema.encode(programs, as_member)
-            )
-        except (records.FormatError, OSError) as error:
+            # The slower programs that a failing toolchain left must not outlast its trouble.
+            is_fallback = any(program.is_fallback for program in programs.values())
+            manifest["tuned"] = {} if is_fallback else schema.encode(programs, as_member)
+        except (FormatError, OSError) as error:
             self._give_up(error)
         else:
             self._cache.write(self._key, manifest, members)
-
-    def _build_failed(self, compiled: Compiled) -> bool:
-        """The slower programs that a failing C compiler left must not outlast its trouble."""
-        expected = self._devices[0].provider == "cpu" and c_compiler() is not None
-        has_kernels = any(program.library for program in compiled.programs.values())
-        return expected and not has_kernels and wants_kernels(compiled.placed.programs)
 
     def _read(self) -> Compiled | None:
         entry = self._cache.read(self._key)
@@ -133,7 +125,7 @@ class CachedCompilation:
             if "placed" in entry.manifest:
                 placed = schema.restore(entry.manifest["placed"], entry.members, relocated)
             return Compiled(portable, placed, self._optimized(entry))
-        except (records.FormatError, LookupError, TypeError, ValueError, OSError) as error:
+        except (FormatError, LookupError, TypeError, ValueError, OSError) as error:
             logger.info("Rebuilding a cache entry that cannot be read: %r", error)
             return None
 

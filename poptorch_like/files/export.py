@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler import names
+from poptorch_like.compiler.backends.base import Backend
 from poptorch_like.compiler.executable import Executable, Role, Slot
 from poptorch_like.compiler.formats import export
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.executor.targets import backend_for
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
@@ -45,9 +47,9 @@ def export_step(
     entry: CompiledEntry,
     settings: Settings,
 ) -> None:
-    folder, provider = Path(folder), entry.devices[0].provider
+    folder, backend = Path(folder), backend_for(entry.devices)
     with writing(folder), contextlib.ExitStack() as files:
-        model, manifest = export.export_step(entry.portable, settings.device_iterations, provider)
+        model, manifest = export.export_step(entry.portable, settings.device_iterations, backend)
         values = present_state(state, entry.with_external(snapshot), entry.portable)
         values[names.FAULT] = torch.zeros((), dtype=torch.int32)
         contents = {
@@ -63,9 +65,9 @@ def export_step(
             file.flush()
 
 
-def export_model(path: Path, executable: Executable, settings: Settings, provider: str) -> None:
+def export_model(path: Path, executable: Executable, settings: Settings, backend: Backend) -> None:
     with writing(path):
-        model, _ = export.export_step(executable, settings.device_iterations, provider)
+        model, _ = export.export_step(executable, settings.device_iterations, backend)
         path.parent.mkdir(parents=True, exist_ok=True)
         with archive.replacing(path) as file:
             file.write(model.SerializeToString())

@@ -20,9 +20,9 @@ from poptorch_like.compiler.formats.key import versions
 from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.executor.compilation import place_and_optimize, target_devices
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.executor.targets import pipeline_for, target_devices
 from poptorch_like.files import compatibility, export, pickling
 from poptorch_like.files.export import STATE_FILE, PathLike
 from poptorch_like.ops.ir import TensorType
@@ -185,7 +185,7 @@ class SavedFile:
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):
                 raise FormatError("its arguments or its result do not fit its programs")
-            compiled = place_and_optimize(self.executable, settings, devices)
+            compiled = pipeline_for(devices, settings).compile_lowered(self.executable)
             validation.check_inputs(compiled.placed, self.inputs)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
         return CompiledEntry(

@@ -7,16 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.executable import PREPACK, Executable, PlacedStage, Role
-from poptorch_like.compiler.partition.stages import ACTIVATION
+from poptorch_like.compiler.executable import PREPACK, Executable, PlacedStage, Role, SlotKind
 from poptorch_like.executor.compiled import CompiledEntry
-from poptorch_like.ops.ir.graph import NEXT, POINTWISE, REDUCTIONS
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.opset import MOVES_DATA, POINTWISE, REDUCTIONS
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.workers import Span
-
-_MOVES = {"Cast", "Reshape", "Transpose", "Expand", "Slice", "Concat", "Strided", "Pad", "Gather"}
 
 
 class Report(str):
@@ -85,7 +83,8 @@ def _precision_lines(entry: CompiledEntry) -> list[str]:
         counts: dict[str, Counter[str]] = {}
         for node in graph.nodes:
             result = node.output
-            if not node.inputs or node.op in _MOVES or not result.dtype.is_floating_point:
+            computes = node.inputs and node.op not in MOVES_DATA and node.op != "Cast"
+            if not (computes and result.dtype.is_floating_point):
                 continue
             # Half arithmetic is lowered as float32 arithmetic whose result is rounded.
             stored = {user.output.dtype if user.op == "Cast" else None for user in users[result]}
@@ -101,7 +100,7 @@ def _precision_lines(entry: CompiledEntry) -> list[str]:
         report.append("Loss scale: dynamic; an update that overflows is skipped")
     elif ports & {names.scaler("scale"), names.LOSS_SCALE}:
         report.append("Loss scale: fixed")
-    if masters := sum(p.startswith(NEXT) and p.endswith(names.MASTER) for p in ports):
+    if masters := sum(NEXT + slot in ports for slot in entry.executable.slots_of(SlotKind.MASTER)):
         report.append(f"Master weights: {masters} half parameters are updated in float32")
     return report
 
@@ -140,7 +139,9 @@ def _line(entry: CompiledEntry, stage: PlacedStage) -> str:
 def _waiting_bytes(executable: Executable, stage: PlacedStage) -> int:
     """Of the values that the stage hands on, to its own backward pass too."""
     ports = (p.removeprefix(NEXT) for n in stage.programs for p in executable.programs[n].outputs)
-    slots = (executable.slots[port] for port in ports if port.startswith(ACTIVATION))
+    slots = (
+        executable.slots[k] for k in executable.slots_of(SlotKind.ACTIVATION).intersection(ports)
+    )
     return sum(slot.rows * slot.type.nbytes for slot in slots)
 
 

@@ -14,7 +14,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from poptorch_like.compiler.executable import PREPACKED, OptimizedProgram
+from poptorch_like.compiler.executable import OptimizedProgram
 from poptorch_like.options.libraries import LIBRARIES
 
 Run = Callable[[], None]
@@ -42,7 +42,7 @@ def session_options(program: OptimizedProgram, threads: int) -> ort.SessionOptio
     # The memory pattern doubles the peak and saves no time.
     options.enable_mem_pattern = False
     # An arena keeps its memory for the next run, and weights are seldom prepacked again.
-    options.enable_cpu_mem_arena = not any(port.startswith(PREPACKED) for port in program.outputs)
+    options.enable_cpu_mem_arena = not program.runs_seldom
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     if program.spins:

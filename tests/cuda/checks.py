@@ -7,9 +7,12 @@ from collections import defaultdict
 import onnx
 import torch
 
-from poptorch_like.compiler.backends import optimize
+from poptorch_like.compiler.backends.base import serialized
+from poptorch_like.compiler.backends.cpu.backend import CpuBackend
 from poptorch_like.compiler.backends.cuda import standard as lowering
+from poptorch_like.compiler.backends.cuda.backend import CudaBackend
 from poptorch_like.compiler.passes import legalize
+from poptorch_like.compiler.passes.manager import PassManager, named
 from poptorch_like.ops.ir import Builder
 from poptorch_like.ops.ir.onnx import OPSET
 from poptorch_like.runtime.devices import cuda
@@ -102,22 +105,36 @@ def for_the_cpu(graph):
             pairs = zip(inputs, transposed, strict=True)
             return g.matmul(*(g.move_axis(x, x.rank - 1, x.rank - 1 - flag) for x, flag in pairs))
 
-    return lowering.own_outputs(legalize.legalize(Builder().rebuild(graph, rewrite), "cpu"))
+    return lowering.own_outputs(legalize.legalize(Builder().rebuild(graph, rewrite), legalize.CPU))
+
+
+def optimized(name, graph):
+    """A hand-made graph as a program for ONNX Runtime's own CUDA kernels."""
+    manager = PassManager()
+    return serialized(name, manager.run(name, graph, CudaBackend().unfused_passes({})), manager)
+
+
+def passes_for_the_cpu(slots, programs):
+    """The CUDA passes, with a last one for the CPU. The GPU's programs are added to `programs`."""
+
+    def run_on_the_cpu(legal):
+        programs.append(serialized("checked", lowering.own_outputs(legal), PassManager()))
+        return for_the_cpu(legal)
+
+    return (
+        lowering.launch_saving_passes(slots) | lowering.legalizing_passes() | named(run_on_the_cpu)
+    )
 
 
 @contextlib.contextmanager
 def lowered_for_cuda(monkeypatch):
     """Inside, the CPU runs what a GPU would. Yields the GPU's programs, and then checks them."""
     programs = []
-
-    def standard_form(graph, _provider):
-        legal = lowering.legal_form(lowering.fused_form(graph))
-        programs.append(optimize._optimized("checked", lowering.own_outputs(legal), None))
-        return for_the_cpu(legal)
-
     monkeypatch.setenv("POPTORCH_FUSION", "never")
     monkeypatch.setenv("POPTORCH_DEVICES", "cpu")
-    monkeypatch.setattr(optimize, "standard_form", standard_form)
+    monkeypatch.setattr(
+        CpuBackend, "unfused_passes", lambda _, slots: passes_for_the_cpu(slots, programs)
+    )
     yield programs
     for program in programs:
         if program.outputs:

@@ -13,8 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.compiler.backends import optimize
-from poptorch_like.compiler.backends.cuda import standard as lowering
+from poptorch_like.compiler.backends.cuda.backend import CudaBackend
 from poptorch_like.ops.ir import Builder
 from poptorch_like.runtime.devices import cuda, transfer
 from poptorch_like.runtime.devices.engine import Engine
@@ -75,10 +74,9 @@ def mocked(stubs, monkeypatch):
 
 @pytest.fixture
 def computing(monkeypatch):
-    def launchable_form(graph):
-        return checks.for_the_cpu(lowering.legal_form(lowering.fused_form(graph)))
-
-    monkeypatch.setattr(lowering, "launchable_form", launchable_form)
+    monkeypatch.setattr(
+        CudaBackend, "unfused_passes", lambda _, slots: checks.passes_for_the_cpu(slots, [])
+    )
     return installed(ComputingEngine(), monkeypatch)
 
 
@@ -127,9 +125,7 @@ def test_an_input_that_the_cpu_reads_is_copied_on_every_run(stubs, monkeypatch):
     g, x, y = Builder(), torch.eye(2), torch.zeros(())
     graph = g.finish({"y": g.op("Det", [g.input("x", torch.float32, (2, 2))], ())})
     with pytest.warns(UserWarning, match="Det"):
-        loaded = checks.HostEngine().load(
-            optimize.optimize({"p": graph}, "cuda", 1)["p"], 1, replayed=True
-        )
+        loaded = checks.HostEngine().load(checks.optimized("p", graph), 1, replayed=True)
     run = loaded.bind({"x": x, "y": y})
     x *= 3
     run()

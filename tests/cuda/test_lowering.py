@@ -11,8 +11,7 @@ from torch.nn import functional
 
 import poptorch_like as poptorch
 from benchmarks.workloads import Recurrent, Residual, WithLoss, cnn, mlp, transformer
-from poptorch_like.compiler.backends import optimize
-from poptorch_like.compiler.passes.legalize import kernel_types
+from poptorch_like.compiler.passes.legalize import CUDA
 from poptorch_like.ops.ir import Builder
 from tests.cuda import checks, mock
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
@@ -201,7 +200,7 @@ def planted():
     """A program with a determinant, for which there is only a CPU kernel."""
     g = Builder()
     determinant = g.op("Det", [-g.input("x", torch.float32, (2, 2))], ())
-    return optimize.optimize({"planted": g.finish({"y": -determinant})}, "cuda", 1)["planted"]
+    return checks.optimized("planted", g.finish({"y": -determinant}))
 
 
 def test_a_planted_node_fails_the_registry_check(stubs):
@@ -221,7 +220,7 @@ def test_a_planted_node_is_refused_by_name_unless_allowed(stubs, monkeypatch):
 def test_the_table_of_kernels_claims_none_that_the_provider_lacks(stubs):
     spelling = {"float32": "float", "float64": "double"}
     rows = [row for row in mock.registry() if not row[0] and row[2][0] <= 21 <= row[2][1]]
-    for op, dtypes in kernel_types("cuda").items():
+    for op, dtypes in CUDA.kernel_types.items():
         have = {x for _, name, _, types in rows if name == op for x in chain(*types.values())}
         names = (str(dtype).removeprefix("torch.") for dtype in dtypes)
         assert {f"tensor({spelling.get(name, name)})" for name in names} <= have, op

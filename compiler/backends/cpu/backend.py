@@ -1,12 +1,20 @@
-"""The passes that prepare a graph for the kernel generator, in order."""
+"""The CPU as a target: the order of its passes, with generated kernels and without."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Hashable, Mapping
+from functools import partial
 
 import torch
 
+from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
 from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
+from poptorch_like.compiler.backends.cpu.c import toolchain
+from poptorch_like.compiler.backends.cpu.c.library import build_library
+from poptorch_like.compiler.backends.cpu.fuse import fuse
 from poptorch_like.compiler.backends.cpu.stage_layout import CrossStageLayout
 from poptorch_like.compiler.codegen.fusibility import fusible
+from poptorch_like.compiler.codegen.plan import Kernel
+from poptorch_like.compiler.executable import PREPACK, Executable, SlotKind
 from poptorch_like.compiler.passes import (
     attention,
     in_place,
@@ -16,39 +24,116 @@ from poptorch_like.compiler.passes import (
     reductions,
     sums,
 )
-from poptorch_like.compiler.passes.manager import run_passes
+from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, Node
 
-
-def fusible_forms(programs: Mapping[str, Graph], target: panels.Target) -> dict[str, Graph]:
-    """The programs in the forms from which the best kernels come."""
-    stage_layout = CrossStageLayout()
-    passes = (
-        stage_layout.reading,
-        matmul.transposed_as_plain,
-        attention.forget_scores,
-        sums.join_sums,
-        matmul.transpose_matmuls,
-        reductions.open_softmax,
-        lambda graph: convolutions.as_matmuls(graph, target.read_only),
-        lambda graph: legalize.expand_composites(graph, fusible),
-        layout.keep_layouts,
-        stage_layout.writing,
-        reductions.reshape_reductions,
-        lambda graph: panels.choose_matmuls(graph, target),
-        panels.fold_biases,
-        matmul.fold_transposes,
-        _legalize_the_rest,
-    )
-    ready = {name: run_passes(graph, *passes) for name, graph in programs.items()}
-    ready = prepack.split_off(ready, target.read_only)
-    return {name: in_place.own_outputs(graph, copy_state=True) for name, graph in ready.items()}
+_WORTH_FUSING, _NODE = 50_000, 250
+"""Arithmetic operations in a step, below which no compiler is started; and a node's own."""
 
 
-def _legalize_the_rest(graph: Graph) -> Graph:
-    return graph if all(map(_is_ready, graph.nodes)) else legalize.legalize(graph, "cpu", fusible)
+class CpuBackend(Backend):
+    """Kernels are generated as C. ONNX Runtime keeps training's large plain matmuls."""
+
+    provider = legalize.CPU
+
+    def standard_passes(self) -> Passes:
+        return named(
+            matmul.transposed_as_plain,
+            sums.join_sums,
+            matmul.transpose_matmuls,
+            legalize.expand_composites,
+            matmul.fold_transposes,
+            partial(legalize.legalize, provider=self.provider),
+            in_place.own_outputs,
+        )
+
+    def kernel_passes(self, target: panels.Target, stage_layout: CrossStageLayout) -> Passes:
+        """The passes to the forms from which the best kernels come."""
+        return named(
+            stage_layout.read_transposed,
+            matmul.transposed_as_plain,
+            attention.forget_scores,
+            sums.join_sums,
+            matmul.transpose_matmuls,
+            reductions.open_softmax,
+            partial(convolutions.as_matmuls, read_only_weights=target.read_only),
+            partial(legalize.expand_composites, keep=fusible),
+            layout.keep_layouts,
+            stage_layout.defer_transposes,
+            reductions.reshape_reductions,
+            partial(panels.choose_matmuls, target=target),
+            panels.fold_biases,
+            matmul.fold_transposes,
+            legalize_unfusible,
+        )
+
+    def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
+        nodes = (node for graph in programs.values() for node in graph.nodes if node.inputs)
+        work = sum(_NODE + node.output.numel * _steps_per_element(node) for node in nodes)
+        return work >= _WORTH_FUSING
+
+    def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
+        kernels: list[Kernel] = []
+        try:
+            with toolchain.building_ahead(_routines(executable.programs)):
+                graphs = self._fused(executable, training, manager, kernels)
+                library = build_library(kernels, self.threads, manager.dump) if kernels else None
+        except toolchain.CompilerError as error:
+            problem = f"the C compiler {error}\nInstall gcc or clang, or name one in CC."
+            raise ToolchainError(problem) from error
+        return {
+            name: serialized(name, graph, manager, library=library, runs_seldom=name == PREPACK)
+            for name, graph in graphs.items()
+        }
+
+    def _fused(
+        self, executable: Executable, training: bool, manager: PassManager, kernels: list[Kernel]
+    ) -> dict[str, Graph]:
+        """The programs with `Kernel` nodes, each of which is added to `kernels`."""
+        # Training prepacks no weights, not even frozen ones: it has no memory to spare.
+        read_only = () if training else prepack.read_only_weights(executable)
+        target = panels.Target(toolchain.find().lanes, read_only)
+        passes = self.kernel_passes(
+            target, CrossStageLayout(executable.slots_of(SlotKind.ACTIVATION))
+        )
+        graphs = {k: manager.run(k, graph, passes) for k, graph in executable.programs.items()}
+        graphs = prepack.split_off(graphs, read_only)
+        for name, graph in graphs.items():
+            manager.record(name, "split_off_prepack", graph)
+        last = named(
+            partial(in_place.own_outputs, copy_state=True),
+            partial(fuse, threads=self.threads, kernels=kernels),
+        )
+        # A kernel's plan refers to the graph that it was made from, so that one is not freed.
+        return {k: manager.run(k, graph, last, frees=False) for k, graph in graphs.items()}
+
+    def toolchain_identity(self) -> Hashable:
+        """The C compiler. Its identity covers the processor's features."""
+        try:
+            return None if self.fusion == "never" else toolchain.find()
+        except toolchain.CompilerError:
+            return None
+
+
+def legalize_unfusible(graph: Graph) -> Graph:
+    """Afterwards ONNX Runtime can run each node that no generated kernel takes."""
+    if all(map(_is_ready, graph.nodes)):
+        return graph
+    return legalize.legalize(graph, legalize.CPU, fusible)
 
 
 def _is_ready(node: Node) -> bool:
     is_plain_matmul = node.op == "Gemm" and node.output.dtype == torch.float32
     return node.op == "Constant" or is_plain_matmul or fusible(node)
+
+
+def _steps_per_element(node: Node) -> int:
+    if node.op == "Conv":
+        return 2 * math.prod(node.inputs[1].shape[1:])
+    return 2 * node.inputs[0].shape[-1] if node.op == "MatMul" else 1
+
+
+def _routines(programs: Mapping[str, Graph]) -> list[str]:
+    """The hand-written C files that these programs will most likely need."""
+    ops = {node.op for graph in programs.values() for node in graph.nodes}
+    return ["multiply.c", "transpose.c", "driver.c"] if ops & {"MatMul", "Conv"} else []

@@ -103,7 +103,7 @@ def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Valu
     batch, pixels = wide.shape[0], narrow.numel // narrow.shape[1]
     most = min(_MAX_PARTS, pixels // _MIN_DEPTH, 2 * (wide.numel + narrow.numel) // out.numel)
     parts = max(n for n in range(1, max(most, 1) + 1) if batch % n == 0)
-    return conv_weight_gradient(g, node, [wide, narrow], parts)  # type: ignore[call-arg, return-value]
+    return conv_weight_gradient(g, node, [wide, narrow], parts)  # type: ignore[return-value]
 
 
 _FORMS: dict[str, Callable[[Builder, Node, Value, Value], Value]] = {

@@ -13,7 +13,7 @@ import torch
 
 from poptorch_like.compiler.backends.cpu.prepack import read_only_values
 from poptorch_like.compiler.codegen.fusibility import source_of
-from poptorch_like.compiler.codegen.index import VIEWS, Index, Loop, source_position
+from poptorch_like.compiler.codegen.index import Index, Loop, source_position
 from poptorch_like.compiler.codegen.statements import with_splits
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
@@ -21,6 +21,7 @@ from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.opset import VIEWS
 from poptorch_like.ops.registry import HALF_TYPES
 
 _SMALL = 1 << 22

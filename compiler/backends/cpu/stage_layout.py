@@ -1,6 +1,7 @@
 """Lets a stage hand a value to the next in the order that it already has in memory."""
 
-from poptorch_like.compiler.partition.stages import ACTIVATION
+from collections.abc import Container
+
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import NEXT
@@ -9,12 +10,13 @@ from poptorch_like.ops.ir.graph import NEXT
 class CrossStageLayout:
     """For the programs of one executable, as they are optimized in running order."""
 
-    def __init__(self) -> None:
+    def __init__(self, activations: Container[str]) -> None:
+        self._activations = activations
         self._left_out: dict[str, Node] = {}
         """For each slot, the transpose that its writer leaves to its readers."""
         self._read: set[str] = set()
 
-    def reading(self, graph: Graph) -> Graph:
+    def read_transposed(self, graph: Graph) -> Graph:
         """Afterwards the graph does the transposes that were left to it."""
         self._read.update(graph.inputs)
         if self._left_out.keys().isdisjoint(graph.inputs):
@@ -29,12 +31,12 @@ class CrossStageLayout:
 
         return g.finish(g.inline(graph, {k: read(k, value) for k, value in graph.inputs.items()}))
 
-    def writing(self, graph: Graph) -> Graph:
+    def defer_transposes(self, graph: Graph) -> Graph:
         """Afterwards no value that only later stages read ends in a transpose."""
         transposes = {
             port: transpose
             for port, value in graph.outputs.items()
-            if port.startswith(NEXT + ACTIVATION) and port.removeprefix(NEXT) not in self._read
+            if (slot := port.removeprefix(NEXT)) in self._activations and slot not in self._read
             if (transpose := memory_of(value).made_by("Transpose"))
         }
         if not transposes:

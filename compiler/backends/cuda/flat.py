@@ -5,14 +5,16 @@ A large tensor is left alone: its time goes into memory traffic, not into launch
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 
 import torch
 
 from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import Role, Slot
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, Origin, Value
-from poptorch_like.ops.ir.graph import NEXT, POINTWISE
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.opset import POINTWISE
 
 _LARGEST, _BUFFER = 1 << 18, 1 << 21
 """The most elements in a parameter that joins a flat buffer, and in the buffer."""
@@ -21,15 +23,15 @@ Group = tuple[Value, ...]
 """The corresponding value in each of several tensors' computations."""
 
 
-def flatten_update(graph: Graph) -> Graph:
+def flatten_update(graph: Graph, slots: Mapping[str, Slot]) -> Graph:
     """Afterwards similar parameters share their pointwise nodes, if that makes fewer nodes."""
-    if not _ports_by_parameter(graph):
+    if not _ports_by_parameter(graph, slots):
         return graph
     g = Builder()
     graph = g.rebuild(graph)
     g.origin = Origin()
     packer, outputs = _Packer(g), dict(graph.outputs)
-    for bucket in _buckets(graph):
+    for bucket in _buckets(graph, slots):
         for ports in zip(*bucket, strict=True):
             group = tuple(graph.outputs[port] for port in ports)
             packed, starts = packer.pack(group), itertools.accumulate(_sizes(group), initial=0)
@@ -76,24 +78,26 @@ def _sizes(group: Group) -> tuple[int, ...]:
     return tuple(member.numel for member in group)
 
 
-def _ports_by_parameter(graph: Graph) -> dict[str, list[str]]:
+def _ports_by_parameter(graph: Graph, slots: Mapping[str, Slot]) -> dict[str, list[str]]:
     """For each parameter that the graph updates, the outputs of its weight and its moments."""
     found: dict[str, list[str]] = defaultdict(list)
     for port in graph.outputs:
-        slot = port.removeprefix(NEXT)
-        stem, _, key = slot.partition("/")[2].partition("/")
-        is_own = slot in (names.weight(stem), names.moment(stem, key))
-        if is_own and names.gradient(stem) in graph.inputs:
-            found[stem].append(port)
+        slot = slots.get(port.removeprefix(NEXT))
+        if (
+            slot
+            and slot.role != Role.SCRATCH
+            and slot.weight
+            and names.gradient(slot.weight) in graph.inputs
+        ):
+            found[slot.weight].append(port)
     return found
 
 
-def _structures(graph: Graph) -> dict[Value, Hashable]:
+def _structures(graph: Graph, hyperparameters: Container[str] = ()) -> dict[Value, Hashable]:
     """Equal for values that come from the same pointwise ops and hyperparameters."""
-    hyper = names.LOSS_SCALE.partition("/")[0]
     ids: dict[Hashable, int] = {}
     structure: dict[Value, Hashable] = {
-        value: port if port.startswith(hyper) else value.dtype
+        value: port if port in hyperparameters else value.dtype
         for port, value in graph.inputs.items()
     }
     for node in graph.nodes:
@@ -104,11 +108,11 @@ def _structures(graph: Graph) -> dict[Value, Hashable]:
     return structure
 
 
-def _buckets(graph: Graph) -> Iterator[list[list[str]]]:
+def _buckets(graph: Graph, slots: Mapping[str, Slot]) -> Iterator[list[list[str]]]:
     """The ports of parameters whose updates have the same structure."""
-    structure = _structures(graph)
+    structure = _structures(graph, {k for k, slot in slots.items() if slot.role == Role.HYPER})
     alike: dict[Hashable, list[tuple[int, list[str]]]] = defaultdict(list)
-    for ports in _ports_by_parameter(graph).values():
+    for ports in _ports_by_parameter(graph, slots).values():
         values = [memory_of(graph.outputs[port]) for port in ports]
         if (size := max(x.numel for x in values)) <= _LARGEST:
             alike[tuple(structure[x] for x in values)].append((size, ports))

@@ -1,44 +1,52 @@
 """Prepares a graph for ONNX Runtime's own CUDA kernels, of which none may touch the host."""
 
 import math
+from collections.abc import Mapping
+from functools import partial
 
 import torch
 
 from poptorch_like.compiler.backends.cuda import flat, native
+from poptorch_like.compiler.executable import Slot
 from poptorch_like.compiler.passes import constants, in_place, legalize, matmul, sums
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
+from poptorch_like.compiler.passes.manager import Passes, as_pass, named, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 
 _MOST_PARTS = 32
 """A longer Concat uploads a table of addresses, which cannot be captured."""
 
 
-def launchable_form(graph: Graph) -> Graph:
-    """The graph in few launches, all of which can be captured, safe to run on state in place."""
-    return own_outputs(legal_form(fused_form(graph)))
+def launch_saving_passes(slots: Mapping[str, Slot]) -> Passes:
+    """The passes to fewer nodes, some of them ONNX Runtime's own."""
+    return named(
+        sums.join_sums,
+        matmul.transpose_matmuls,
+        native.fuse_layers,
+        legalize.expand_composites,
+        matmul.fold_transposes,
+        partial(flat.flatten_update, slots=slots),
+        flat.flatten_keys,
+        *map(as_pass, (native.batched_matmul, native.in_half, native.counted)),
+    )
 
 
-def fused_form(graph: Graph) -> Graph:
-    """The graph in fewer nodes, some of them ONNX Runtime's own."""
-    graph = native.fuse_layers(matmul.transpose_matmuls(sums.join_sums(graph)))
-    graph = matmul.fold_transposes(legalize.expand_composites(graph))
-    graph = flat.flatten_keys(flat.flatten_update(graph))
-    for rewrite in (native.batched_matmul, native.in_half, native.counted):
-        graph = Builder().rebuild(graph, rewrite)
-    return graph
-
-
-def legal_form(graph: Graph) -> Graph:
+def legalizing_passes() -> Passes:
     """Afterwards every node has a CUDA kernel, and none needs a copy to or from the host."""
-    graph = Builder().rebuild(legalize.expand_composites(graph), _in_float64)
-    graph = legalize.legalize(Builder().rebuild(graph, _worked_around), "cuda")
-    return constants.fold_constants(Builder().rebuild(graph, _short_concat))
+    return named(
+        legalize.expand_composites,
+        as_pass(_in_float64),
+        as_pass(_worked_around),
+        partial(legalize.legalize, provider=legalize.CUDA),
+        as_pass(_short_concat),
+        constants.fold_constants,
+    )
 
 
 def own_outputs(graph: Graph) -> Graph:
     """As `in_place.own_outputs`, but a slice of a computed tensor goes straight to its slot."""
     graph = in_place.own_outputs(graph)
-    sole, inputs = matmul.sole_users(graph), set(graph.inputs.values())
+    sole, inputs = sole_users(graph), set(graph.inputs.values())
     outputs = dict(graph.outputs)
     replaced: dict[Node, Node] = {}
     for port, value in graph.outputs.items():
@@ -59,7 +67,7 @@ def own_outputs(graph: Graph) -> Graph:
 
 def _in_float64(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """The provider has no tangent, and no hyperbolic or inverse function."""
-    if node.op not in DOUBLE_FORMS or node.op in legalize.kernel_types("cuda"):
+    if node.op not in DOUBLE_FORMS or node.op in legalize.CUDA.kernel_types:
         return None
     wide = [g.cast(x, torch.float64) for x in inputs]
     return g.cast(DOUBLE_FORMS[node.op](g, node, wide), node.output.dtype)

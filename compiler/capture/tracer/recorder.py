@@ -8,8 +8,7 @@ of who sees it.
 import contextlib
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +18,13 @@ from poptorch_like import _torch
 from poptorch_like.compiler.capture import value_checks
 from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.functionalize import Memory
+from poptorch_like.compiler.capture.tracer.graph import (
+    add_call,
+    ancestors,
+    as_module,
+    call_of,
+    listed,
+)
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
 from poptorch_like.compiler.capture.tracer.shapes import Shapes
@@ -54,28 +60,8 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """`nodes` and all that they are computed from."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        fresh = [node for node in pending.pop().all_input_nodes if node not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
-
-
 class Recorder(_torch.DispatchMode):
-    """The dispatch mode that builds the graph.
-
-    A call node has every argument by position. Its `meta` holds:
-
-    - `type`: a `TensorType`, or a list of them (and None) for several results;
-    - `origin`: the user's line and module;
-    - `varies`: False if only constants lead to it;
-    - `kept`, if it feeds a missing op: it is lowered all the same, in case it is missing too;
-    - `rng_stream`, for a random op: a number that no other random op has.
-    """
+    """The dispatch mode that builds the graph, in the form that `graph` describes."""
 
     def __init__(self, origins: Origins | None = None) -> None:
         super().__init__()
@@ -84,6 +70,7 @@ class Recorder(_torch.DispatchMode):
         self._shapes = Shapes(self.fakes)
         self.origins = origins
         self._origin = Origin()
+        self._first_autograd_node = _torch.forward_number()
         self.memory = Memory(self._add, lambda: self.origin().source)
         self.missing: dict[str, MissingOp] = {}
         """Ops that cannot be traced. The trace goes on to find more, but is of no use."""
@@ -101,8 +88,9 @@ class Recorder(_torch.DispatchMode):
     def placeholder(self, name: str, tensor_type: TensorType, real: Tensor | None = None) -> Tensor:
         """A graph input. If the model reaches `real` by some other way, it gets this too."""
         fake = _torch.fake_like(self.fakes, *tensor_type)
-        node = self.graph.create_node("placeholder", name, name="input")
-        node.meta.update(type=tensor_type, varies=True)
+        node = self.graph.create_node("placeholder", "", name=name)
+        node.target = node.name  # A slot's name is no identifier, and the graph has made one.
+        node.meta.update(slot=name, type=tensor_type, varies=True)
         with _torch.no_function_modes():
             self._track(fake, node)
         if real is not None:
@@ -125,6 +113,7 @@ class Recorder(_torch.DispatchMode):
                 value = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             fake = _torch.fake_like(self.fakes, value.dtype, value.shape)
             node = self.graph.create_node("get_attr", "constant")
+            node.target = node.name
             node.meta.update(type=TensorType.of(value), varies=False, value=value)
             with _torch.no_function_modes():
                 self._track(fake, node)
@@ -157,15 +146,16 @@ class Recorder(_torch.DispatchMode):
         values = self._values
         with _torch.real_tensors():
             for step in sorted(ancestors([node]) - values.keys()):
-                args = map_tensors(values.__getitem__, step.args, fx.Node)
+                op, inputs = call_of(step)
+                args = map_tensors(values.__getitem__, inputs, fx.Node)
                 if step.op == "get_attr":
                     result = step.meta["value"]
                 elif given and step in given:
                     result = given[step].detach().cpu()
-                elif step.target is operator.getitem:
+                elif op is operator.getitem:
                     result = args[0][args[1]]
                 else:
-                    result = schemas.call(step.target, schemas.by_name(step.target, args, {}))
+                    result = schemas.call(op, schemas.by_name(op, args, {}))
                 values[step] = map_tensors(_compact, result)
         return values[node]
 
@@ -268,7 +258,7 @@ class Recorder(_torch.DispatchMode):
         variant = schemas.functional_variant(op)
         if variant is None:
             return self._write_by_rule(op, named, targets)
-        results = _listed(self._call(variant, schemas.variant_arguments(op, named)))
+        results = listed(self._call(variant, schemas.variant_arguments(op, named)))
         # The writer itself checks the dtypes, resizes an `out`, and returns what callers expect.
         returned = schemas.call(op, named)
         own = results[: len(results) - len(targets)]
@@ -282,7 +272,7 @@ class Recorder(_torch.DispatchMode):
             self._note_missing(op, "it writes to its arguments and has no decomposition")
         inputs = self._inputs(named)
         returned = schemas.call(op, named)
-        own = [result for result in _listed(returned) if not any(result is t for t in targets)]
+        own = [result for result in listed(returned) if not any(result is t for t in targets)]
         for tensor, node in self._add_several(op, inputs, own + targets):
             is_target = any(tensor is target for target in targets)
             (self.memory.write if is_target else self._track)(tensor, node)
@@ -290,10 +280,15 @@ class Recorder(_torch.DispatchMode):
 
     def _track(self, tensor: Tensor, node: fx.Node) -> None:
         if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_quantized:
-            self._note_missing(node.target, "complex, sparse and quantized tensors are left out")
+            self._note_missing(
+                node.meta.get("slot", node.target),
+                "complex, sparse and quantized tensors are left out",
+            )
             raise self.refusal()
         if tensor.is_floating_point() and tensor.itemsize == 1:
-            self._note_missing(node.target, "floats of eight bits are left out")
+            self._note_missing(
+                node.meta.get("slot", node.target), "floats of eight bits are left out"
+            )
             raise self.refusal()
         self.memory.track(tensor, node)
         if self.keeps_tensors:
@@ -311,9 +306,10 @@ class Recorder(_torch.DispatchMode):
         ]
 
     def _add(self, op: Any, inputs: Sequence[Any], tensor_type: Any) -> fx.Node:
-        node = self.graph.create_node("call_function", op, tuple(inputs), name="call")
+        node = add_call(self.graph, op, inputs)
         varies = any(source.meta["varies"] for source in node.all_input_nodes)
         node.meta.update(type=tensor_type, origin=self._origin, varies=varies)
+        node.meta["autograd"] = _torch.forward_number() - self._first_autograd_node
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             node.meta.update(rng_stream=_next_rng_stream(), varies=True)
         return node
@@ -337,30 +333,10 @@ def _next_rng_stream() -> int:
         return int(torch.randint(2**32, ()))
 
 
-def _listed(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, tuple | list) else [results] * (results is not None)
-
-
 def _compact(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-@dataclass(frozen=True)
-class Trace:
-    """The calls that lead to `outputs`, and those that only check or print, in running order."""
-
-    nodes: list[fx.Node]
-    outputs: Any
-    """Nodes, in nested lists, tuples and dicts."""
-
-    @classmethod
-    def of(cls, graph: fx.Graph, outputs: Any) -> "Trace":
-        roots = [node for node in graph.nodes if node.meta["type"] == [] or "kept" in node.meta]
-        map_tensors(roots.append, outputs, fx.Node)
-        live = ancestors(roots)
-        return cls([node for node in graph.nodes if node in live], outputs)
 
 
 @contextlib.contextmanager
@@ -379,7 +355,7 @@ def clean_slate() -> Iterator[None]:
 
 def trace_function(
     function: Callable[[dict[str, torch.Tensor]], Any], inputs: Mapping[str, TensorType]
-) -> Trace:
+) -> fx.GraphModule:
     """Trace `function` on a dict of tensors of these types, without gradients."""
     recorder = Recorder()
     with clean_slate(), torch.no_grad():
@@ -391,4 +367,4 @@ def trace_function(
         if recorder.missing:
             raise recorder.refusal()
         result = tuple(result) if isinstance(result, tuple) else result
-        return Trace.of(recorder.graph, map_tensors(recorder.node, result))
+        return as_module(recorder.graph, map_tensors(recorder.node, result))

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import poptorch_like as poptorch
 from poptorch_like import _torch
 from poptorch_like.cli import main
+from poptorch_like.compiler import pipeline
 from poptorch_like.compiler.backends.cpu.c import toolchain
-from poptorch_like.executor import compilation
 from poptorch_like.ops import registry
 from poptorch_like.runtime import archive
 from tests import models
@@ -51,7 +51,8 @@ def forbid(monkeypatch, owner, *names):
 
 def test_new_weights_and_a_new_rate_hit_and_skip_all_but_the_forward_trace(monkeypatch):
     assert trained(models.normed()) == "miss; the cache was empty"
-    forbid(monkeypatch, compilation, "build_executable", "tune_executable")
+    forbid(monkeypatch, pipeline, "build_executable")
+    forbid(monkeypatch, pipeline.Pipeline, "optimize")
     forbid(monkeypatch, _torch, "run_backward")
     faster = lambda parameters: torch.optim.SGD(parameters, lr=0.2, momentum=0.5)  # noqa: E731
     assert trained(models.normed(), make_optimizer=faster) == "hit"
@@ -243,13 +244,13 @@ def test_what_a_killed_writer_left_is_ignored_and_later_removed(folder):
 
 
 def test_of_several_that_want_one_entry_one_compiles(monkeypatch):
-    builds, build = [], compilation.build_executable
+    builds, build = [], pipeline.build_executable
 
     def slow(*arguments):
         builds.append(time.sleep(0.3))
         return build(*arguments)
 
-    monkeypatch.setattr(compilation, "build_executable", slow)
+    monkeypatch.setattr(pipeline, "build_executable", slow)
     trainers, batch = [poptorch.trainingModel(models.linear()) for _ in range(3)], models.batch()
     threads = [threading.Thread(target=trainer, args=batch) for trainer in trainers]
     for thread in threads:

@@ -156,7 +156,7 @@ def test_only_a_terminal_gets_a_progress_bar(monkeypatch, terminal, wanted):
     monkeypatch.setattr(sys, "stderr", stream)
     options = poptorch.Options().showCompilationProgressBar(wanted)
     poptorch.inferenceModel(torch.sin, options).compile(torch.ones(2))
-    assert ("tuning" in stream.getvalue()) == (terminal and wanted)
+    assert ("optimizing" in stream.getvalue()) == (terminal and wanted)
 
 
 WITHOUT_TORCH = """

@@ -17,7 +17,8 @@ def stored_names(kind):
     if issubclass(kind, enum.Enum):
         return set(kind.__members__)
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    return set(defaults_of(kind)) - {field.name for field in fields if not field.compare}
+    unstored = {field.name for field in fields if not field.compare}
+    return set(defaults_of(kind)) - unstored - schema.DERIVED.get(kind, set())
 
 
 def stored_classes():
@@ -30,7 +31,8 @@ def stored_classes():
             found.add(kind)
         elif is_record(kind) and kind is not Graph and kind not in found:
             found.add(kind)
-            waiting += typing.get_type_hints(kind).values()
+            derived = schema.DERIVED.get(kind, ())
+            waiting += [hint for k, hint in typing.get_type_hints(kind).items() if k not in derived]
     return found
 
 

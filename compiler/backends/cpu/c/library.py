@@ -6,13 +6,14 @@ from pathlib import Path
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
 from poptorch_like.compiler.codegen.plan import Kernel
+from poptorch_like.compiler.dump import Dump
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, JobQueue *queue)"
 
 
-def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
+def build_library(kernels: Sequence[Kernel], threads: int, dump: Dump | None) -> Path:
     """Kernel i becomes the op `Kernel` with `number=i`."""
     functions: dict[str, int] = {}
     tables = [_tables(i, kernel, functions) for i, kernel in enumerate(kernels)]
@@ -25,6 +26,8 @@ def build_library(kernels: Sequence[Kernel], threads: int) -> Path:
     parts = [bodies[i::count] for i in range(count)]
     parts[-1] += index
     sources = ['#include "kernels.h"\n' + "\n".join(part) + "\n" for part in parts]
+    if dump:
+        dump.text("kernels.c", "\n".join(sources))
     called = [f"{name}.c" for name in _ROUTINES if any(f"{name}(" in text for text in functions)]
     return toolchain.build(sources, ["driver.c", *called])
 

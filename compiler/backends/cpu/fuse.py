@@ -1,37 +1,27 @@
-"""Generates kernels for the work that ONNX Runtime would do one memory pass at a time."""
-
-from collections.abc import Mapping
-from pathlib import Path
+"""Replaces with kernels the work that ONNX Runtime would do one memory pass at a time."""
 
 import torch
 
-from poptorch_like.compiler.backends.cpu.c.library import DOMAIN, build_library
+from poptorch_like.compiler.backends.cpu.c.library import DOMAIN
 from poptorch_like.compiler.codegen.plan import Kernel, plan
 from poptorch_like.compiler.passes.in_place import memory_of
-from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir import Builder, Graph, TensorType, Value
 
 
-def fuse(programs: Mapping[str, Graph], threads: int) -> tuple[dict[str, Graph], Path | None]:
-    """The programs with `Kernel` nodes for all that is fusible, and the library that they call."""
-    plans = {name: plan(graph, threads) for name, graph in programs.items()}
-    kernels: list[Kernel] = []
-    graphs = {name: _assemble(programs[name], steps, kernels) for name, steps in plans.items()}
-    return graphs, build_library(kernels, threads) if kernels else None
-
-
-def _assemble(graph: Graph, steps: list[Kernel | Node], kernels: list[Kernel]) -> Graph:
+def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
+    """Afterwards all that is fusible lies in `Kernel` nodes, whose plans are added to `kernels`."""
     g = Builder()
     new = {value: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
 
     def find(value: Value) -> Value:
         home = memory_of(value)
-        if home not in new:
-            assert home.node is not None and home.node.op == "Constant"
-            new[home] = g.copy(home.node, [])[0]
-        return g.reshape(new[home], value.shape)
+        if home not in new and (constant := home.made_by("Constant")):
+            new[home] = g.copy(constant, [])[0]
+        # A value that the plan reads too early stays the old graph's, which the verifier reports.
+        return g.reshape(new.get(home, home), value.shape)
 
     scratch: list[Value] = []
-    for step in steps:
+    for step in plan(graph, threads):
         g.origin = step.origin
         inputs = [find(value) for value in step.inputs]
         result_types = [TensorType.of(value) for value in step.outputs]

@@ -1,0 +1,121 @@
+"""`Backend`: what the pipeline needs of a target, and the steps that all targets share."""
+
+import abc
+import functools
+import os
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from poptorch_like.compiler.executable import Executable, OptimizedProgram, Slot
+from poptorch_like.compiler.passes.in_place import memory_of
+from poptorch_like.compiler.passes.legalize import Provider
+from poptorch_like.compiler.passes.manager import Passes, PassManager
+from poptorch_like.ops.ir import Graph, TensorType, Value
+from poptorch_like.ops.ir.onnx import to_onnx
+from poptorch_like.options.errors import Error
+from poptorch_like.options.log import warn
+
+Programs = dict[str, OptimizedProgram]
+
+
+class ToolchainError(Exception):
+    """Kernels cannot be built here. The message names the tool, the cause and the fix."""
+
+
+def _fusion_setting() -> str:
+    choice = os.environ.get("POPTORCH_FUSION") or "auto"
+    if choice not in ("auto", "always", "never"):
+        raise Error(f"POPTORCH_FUSION is {choice!r}.", fix="Set it to auto, always or never.")
+    return choice
+
+
+@dataclass(frozen=True)
+class Backend(abc.ABC):
+    """A target of the compiler: its legal dtypes, its named passes and its kernel emitter."""
+
+    threads: int = 1
+    """The host's threads that one program may use."""
+    fusion: str = field(default_factory=_fusion_setting)
+    """Whether kernels are generated: `always`, `never`, or `auto` to leave it to the back end."""
+
+    provider: ClassVar[Provider]
+    """The execution provider of ONNX Runtime that runs what is not generated."""
+
+    @abc.abstractmethod
+    def standard_passes(self) -> Passes:
+        """The passes to standard ONNX operators that the provider has, as an export needs them."""
+
+    def unfused_passes(self, slots: Mapping[str, Slot]) -> Passes:
+        """The passes for a program that runs without generated kernels."""
+        return self.standard_passes()
+
+    @abc.abstractmethod
+    def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
+        """Whether generated kernels are worth the time that it takes to build them."""
+
+    @abc.abstractmethod
+    def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
+        """The programs with generated kernels. It raises `ToolchainError` if none can be built."""
+
+    @abc.abstractmethod
+    def toolchain_identity(self) -> Hashable:
+        """For the cache key: all about this machine that changes the generated kernels."""
+
+    def optimize(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
+        """The executable's programs, ready to run on this target."""
+        programs, has_failed = executable.programs, False
+        is_worthwhile = self.fusion == "auto" and self.gains_from_kernels(programs)
+        if is_worthwhile or self.fusion == "always":
+            try:
+                return self.emit(executable, training, manager)
+            except ToolchainError as error:
+                _warn_once(str(error))
+                has_failed = True
+        passes = self.unfused_passes(executable.slots)
+        return {
+            name: serialized(
+                name, manager.run(name, graph, passes), manager, is_fallback=has_failed
+            )
+            for name, graph in programs.items()
+        }
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warn(
+        f"Running without fused kernels, which is slower, because {problem} "
+        "POPTORCH_FUSION=never silences this."
+    )
+
+
+def serialized(name: str, graph: Graph, manager: PassManager, **fields: Any) -> OptimizedProgram:
+    """The program that the runtime gets for a finished graph, with these further fields."""
+    if manager.dump:
+        manager.dump.final(name, graph)
+    ops = (node.op.rpartition("::")[2] for node in graph.nodes if node.op != "Constant")
+    return OptimizedProgram(
+        model=to_onnx(graph, name).SerializeToString(),
+        inputs={port: TensorType.of(value) for port, value in graph.inputs.items()},
+        outputs={port: TensorType.of(value) for port, value in graph.outputs.items()},
+        op_counts=dict(Counter(ops).most_common()),
+        activation_bytes=_peak_bytes(graph),
+        **fields,
+    )
+
+
+def _peak_bytes(graph: Graph) -> int:
+    """The most memory that the graph's own tensors hold at once."""
+    live: set[Value] = set()
+    ports = {*graph.inputs.values(), *graph.outputs.values()}
+    held = peak = 0
+    for node in reversed(graph.nodes):
+        if node.op != "Reshape":
+            needed = {*map(memory_of, node.inputs), *node.outputs} - live - ports
+            live |= needed
+            held += sum(value.nbytes for value in needed)
+            peak = max(peak, held)
+            held -= sum(value.nbytes for value in node.outputs if value in live)
+            live.difference_update(node.outputs)
+    return peak

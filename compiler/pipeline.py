@@ -1,0 +1,102 @@
+"""The compiler's front door: from a captured graph to programs that are ready to run."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from poptorch_like.compiler.backends.base import Backend, Programs
+from poptorch_like.compiler.capture.model import Capture
+from poptorch_like.compiler.dump import Dump
+from poptorch_like.compiler.executable import Executable
+from poptorch_like.compiler.lower.step import build_executable
+from poptorch_like.compiler.lower.update import OptimizerPlan
+from poptorch_like.compiler.partition.placement import place
+from poptorch_like.compiler.passes.manager import PassManager
+from poptorch_like.options.errors import UnsupportedOpError
+from poptorch_like.options.settings import Settings
+
+_MOST_SURVIVORS = 200_000
+_survivors = 0
+"""The objects that compilations have left behind since the last full collection."""
+_is_inside = False
+"""Asked first, since counting the frozen objects walks them all."""
+
+
+@contextlib.contextmanager
+def quick_collections() -> Iterator[None]:
+    """Inside, collections skip all older objects, such as torch's. On leaving, one more is made."""
+    global _survivors, _is_inside
+    if _is_inside or not gc.isenabled() or gc.get_freeze_count():
+        yield
+        return
+    gc.collect(1)
+    try:
+        _is_inside = True
+        gc.freeze()
+        yield
+        gc.collect()
+        _survivors += len(gc.get_objects())
+    finally:
+        gc.unfreeze()
+        _is_inside = False
+    # Freezing restarts the collector's counts, so it would never make a full collection itself.
+    if _survivors > _MOST_SURVIVORS:
+        _survivors = 0
+        gc.collect()
+
+
+class Compiled(NamedTuple):
+    """What the steps of the pipeline have made."""
+
+    portable: Executable
+    """As it was lowered, for any machine. Saved files and exports hold this."""
+    placed: Executable
+    """As it is spread over stages, devices and processes."""
+    programs: Programs
+
+
+class Pipeline:
+    """One compilation for some devices of one back end: lower, partition, optimize and emit."""
+
+    def __init__(self, settings: Settings, backend: Backend, devices: int) -> None:
+        self.settings, self.backend, self.devices = settings, backend, devices
+        self._manager = PassManager(Dump.if_wanted(settings.model_name))
+
+    def compile(
+        self, captured: Capture, plan: OptimizerPlan, begin: Callable[[str], object] = str
+    ) -> Compiled:
+        """Take a captured graph through all steps. `begin` is told the name of each phase."""
+        if self._manager.dump:
+            self._manager.dump.captured(captured.module)
+        begin("lowering")
+        portable = self._lower(captured, plan)
+        begin("optimizing")
+        return self.compile_lowered(portable)
+
+    @quick_collections()
+    def compile_lowered(self, portable: Executable) -> Compiled:
+        """Take an executable, such as a saved one, through the steps that follow lowering."""
+        self._record("lower", portable)
+        placed = place(portable, self.settings, self.devices)
+        if placed.programs is not portable.programs:
+            self._record("partition", placed)
+        return Compiled(portable, placed, self.optimize(placed))
+
+    def optimize(self, placed: Executable) -> Programs:
+        return self.backend.optimize(placed, self.settings.training, self._manager)
+
+    def _lower(self, captured: Capture, plan: OptimizerPlan) -> Executable:
+        """The executable, or one error with the ops that tracing and lowering each lacked."""
+        missing = {op.name: op for op in captured.missing}
+        try:
+            executable = build_executable(captured, plan, self.settings)
+        except UnsupportedOpError as error:
+            missing = {op.name: op for op in error.ops} | missing
+        if missing:
+            raise UnsupportedOpError(list(missing.values()))
+        return executable
+
+    def _record(self, step: str, executable: Executable) -> None:
+        for name, graph in executable.programs.items():
+            self._manager.record(name, step, graph)

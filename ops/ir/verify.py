@@ -1,0 +1,54 @@
+"""Checks that a graph is well formed: its order, its attributes, its shapes and its dtypes."""
+
+from collections.abc import Iterator
+
+import torch
+
+from poptorch_like.ops.ir.graph import NEXT, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.opset import OPS, OpClass
+
+
+class InvalidGraphError(Exception):
+    """A graph breaks a rule of the IR. That is a fault of the code that built it."""
+
+
+def verify(graph: Graph) -> None:
+    """Raise `InvalidGraphError` for the first node or output that is wrong."""
+    defined = set(graph.inputs.values())
+    for number, node in enumerate(graph.nodes):
+        for problem in _problems(node, defined):
+            where = f", from {node.origin.source}" if node.origin.source else ""
+            operands = ", ".join(str(TensorType.of(x)) for x in node.inputs)
+            raise InvalidGraphError(f"node {number}, {node.op}({operands}){where}, {problem}")
+        defined.update(node.outputs)
+    for port, value in graph.outputs.items():
+        if value not in defined:
+            raise InvalidGraphError(f"no node computes the output {port}")
+        old = graph.inputs.get(port.removeprefix(NEXT)) if port.startswith(NEXT) else None
+        if old is not None and (old.dtype, old.numel) != (value.dtype, value.numel):
+            raise InvalidGraphError(f"{port} is {TensorType.of(value)}, unlike its input")
+
+
+def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
+    for position, value in enumerate(node.inputs):
+        if value not in defined:
+            yield f"reads its operand {position}, {value!r}, before anything has computed it"
+    if any(value in defined or value.node is not node for value in node.outputs):
+        yield "has a result that another node also has"
+    if (op := OPS.get(node.op)) is None:
+        return
+    if absent := [name for name in op.attrs if name not in node.attrs]:
+        yield f"lacks the attribute {absent[0]}"
+    try:
+        shape = op.shape(node)
+    except (AssertionError, IndexError, ValueError):
+        shape = None
+    if shape != node.output.shape:
+        yield f"cannot give the shape {list(node.output.shape)}"
+    dtypes = {x.dtype for i, x in enumerate(node.inputs) if i not in op.index_inputs}
+    is_predicate = op.op_class is OpClass.PREDICATE
+    expected = {torch.bool} if is_predicate else {node.attrs["to"]} if node.op == "Cast" else dtypes
+    if len(dtypes) > 1:
+        yield "has operands of different dtypes"
+    if node.inputs and 0 not in op.index_outputs and node.output.dtype not in expected:
+        yield f"cannot give the dtype {node.output.dtype}"
