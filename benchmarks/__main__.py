@@ -1,6 +1,7 @@
 """Times poptorch_like against its peers on one device, and writes JSON, Markdown and a chart."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -9,9 +10,9 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import fresh, loading, pipeline, report, speed
+from benchmarks import fresh, launches, loading, pipeline, report, speed
 from benchmarks.section import Job, Result, Section
-from benchmarks.workloads import DEFAULTS, WORKLOADS
+from benchmarks.workloads import DEFAULTS, checked_name
 from poptorch_like.runtime.devices import cuda
 
 # In running order. A new section is a new entry; the first needs the caches still empty.
@@ -22,13 +23,16 @@ SECTIONS = {
     "memory": fresh.MEMORY,
     "pipeline": pipeline.PIPELINE,
     "loading": loading.LOADING,
+    "launches": launches.LAUNCHES,
 }
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument(
+        "--workloads", nargs="+", type=checked_name, help="such as mlp, or llama:batch=4,width=256"
+    )
     parser.add_argument(
         "--device", choices=DEFAULTS, default="cpu", help="cuda adds large and bfloat16 workloads"
     )
@@ -44,7 +48,6 @@ def _arguments() -> argparse.Namespace:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         if problem := cuda.problem():
             parser.error(f"cannot use cuda: {problem}")
-    args.workloads = args.workloads or DEFAULTS[args.device]
     return args
 
 
@@ -65,13 +68,15 @@ def main() -> int:
     args = _arguments()
     args.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, dict[str, Result]] = {key: {} for key in SECTIONS if key in args.sections}
+    chosen = {
+        key: args.workloads or SECTIONS[key].workloads or DEFAULTS[args.device] for key in results
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        for name in dict.fromkeys(args.workloads):
-            job = Job(name, args.rounds, Path(scratch, name), args.device)
-            job.scratch.mkdir()
+        for name in dict.fromkeys(itertools.chain(*chosen.values())):
+            job = Job(name, args.rounds, Path(tempfile.mkdtemp(dir=scratch)), args.device)
             os.environ.update(job.caches)
-            for key, by_workload in results.items():
-                by_workload[name] = _measured(key, SECTIONS[key], job)
+            for key in (key for key in results if name in chosen[key]):
+                results[key][name] = _measured(key, SECTIONS[key], job)
                 data = {"machine": report.machine(args.device), "results": results}
                 (args.out / "benchmark.json").write_text(json.dumps(data, indent=1) + "\n")
     tables = report.markdown(results, SECTIONS, args.device)

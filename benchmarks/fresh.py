@@ -1,16 +1,11 @@
 """The sections that need a fresh process for each figure: the first step, and peak memory."""
 
-import json
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 
 from benchmarks.contestants import COMPILE, EAGER, OURS
-from benchmarks.section import Job, Result, Section
+from benchmarks.section import Job, Result, Section, in_fresh_process
 
 _SCALES = (1, 10)
 
@@ -19,16 +14,8 @@ def _probe(job: Job, contestant: str, scale: int = 1, steps: int = 1) -> Result:
     """Several steps measure memory, which includes the compiler's."""
     caches = job.caches if steps == 1 else job.caches | {"POPTORCH_CACHE_DIR": ""}
     arguments = (job.name, job.device, contestant, str(scale), str(steps))
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.probe", *arguments],
-        env=os.environ | caches | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
-        cwd=Path(__file__).parent.parent,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise RuntimeError(f"{contestant} failed on {job.name}:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    return in_fresh_process("benchmarks.probe", arguments, caches | threads)
 
 
 def _first_step(job: Job) -> Result:

@@ -5,14 +5,13 @@ import json
 import re
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from benchmarks.contestants import TRAINERS, adam
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import named
 
 
 def _memory(field: str) -> int | None:
@@ -34,7 +33,7 @@ def main(name: str, device: str, contestant: str, scale: str, steps: str) -> Non
         # Memory is counted above the imports. The first step's time includes the deferred ones.
         importlib.import_module("poptorch_like.executor.executor")
     imports = _memory("VmRSS") if device == "cpu" else _gpu_memory()
-    workload = replace(WORKLOADS[name], device=device)
+    workload = named(name, device)
     model, batch = workload.model(), workload.batch(int(scale))
     optimizer = adam(model)
     start = time.perf_counter()

@@ -1,11 +1,14 @@
 """What a part of the benchmark is given, and what it provides."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import Workload, named
 
 Result = dict[str, Any]
 """Plain data, as it goes into the JSON file."""
@@ -22,7 +25,7 @@ class Job(NamedTuple):
 
     @property
     def workload(self) -> Workload:
-        return replace(WORKLOADS[self.name], device=self.device)
+        return named(self.name, self.device)
 
     @property
     def caches(self) -> dict[str, str]:
@@ -36,3 +39,19 @@ class Section(NamedTuple):
     measure: Callable[[Job], Result]
     row: Callable[[Result], dict[str, str]]
     """A result as table cells, by column."""
+    workloads: Sequence[str] = ()
+    """What it runs unless workloads are named, if not the device's defaults."""
+
+
+def in_fresh_process(module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Any:
+    """Run a module, and return the JSON on the last line that it prints."""
+    done = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
+        env={**os.environ, **environment},
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise RuntimeError(f"{module} {' '.join(arguments)} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])

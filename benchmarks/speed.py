@@ -25,7 +25,7 @@ def _training(job: Job) -> Result:
 
     ours, eager = trainer(OURS, dropout=0), trainer(EAGER, dropout=0)
     for _ in range(_CHECKED_STEPS):
-        assert_close(ours(), eager(), rtol=_TOLERANCES[job.workload.dtype][0], atol=0)
+        assert_close(ours(), eager(), rtol=_TOLERANCES[job.workload.matmul_dtype][0], atol=0)
     return _compare({name: functools.partial(trainer, name) for name in TRAINERS}, eager, job)
 
 
@@ -35,7 +35,7 @@ def _inference(job: Job) -> Result:
 
     def scorer(name: str) -> Step:
         step = SCORERS[name](job.workload.model().net.eval(), x)
-        rtol, atol = _TOLERANCES[job.workload.dtype]
+        rtol, atol = _TOLERANCES[job.workload.matmul_dtype]
         assert_close(step(), net(x).cpu(), rtol=rtol, atol=atol)
         return step
 
@@ -60,7 +60,7 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
     peer = min(medians.keys() - {OURS}, key=medians.__getitem__)
     ratios = [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=True)]
     low, middle, high = statistics.quantiles(ratios, method="inclusive")
-    flops, rate = limit.flops(eager), limit.matmul_rate(job.device, job.workload.dtype)
+    flops, rate = limit.flops(eager), limit.matmul_rate(job.device, job.workload.matmul_dtype)
     return {
         "seconds": {name: medians.get(name) for name in makers},
         "failures": failures,
