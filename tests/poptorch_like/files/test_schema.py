@@ -3,6 +3,7 @@ import enum
 import typing
 
 import pytest
+import torch
 
 import poptorch_like as poptorch
 from poptorch_like.compiler.executable import Executable
@@ -11,6 +12,7 @@ from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.records import FormatError, defaults_of, is_record
 from poptorch_like.ops.ir import Graph, Origin
 from poptorch_like.options.settings import Settings
+from tests import models
 
 
 def stored_names(kind):
@@ -56,3 +58,15 @@ def test_a_file_holds_the_keys_and_not_the_names(monkeypatch):
     assert schema.decode(Dot, {"c": "r", "size": 2}) == Dot(Colour.RED, 2)
     with pytest.raises(FormatError, match="uses radius, which this release does not know"):
         schema.decode(Dot, {"c": "r", "radius": 2})
+
+
+def test_the_kinds_of_slots_and_tasks_are_found_again_from_their_names():
+    model = models.normed()
+    poptorch.BeginBlock(model.net[3], ipu_id=1)
+    options = poptorch.Options().replicationFactor(2).useDevices([f"cpu:{i}" for i in range(4)])
+    options.Training.gradientAccumulation(3)
+    trainer = poptorch.trainingModel(model, options, torch.optim.Adam(model.parameters()))
+    trainer.compile(*models.batch(12))
+    for executable in (trainer._latest.portable, trainer._latest.executable):
+        restored = schema.restore(*schema.store(executable, "programs"))
+        assert (restored.slots, restored.schedule) == (executable.slots, executable.schedule)
