@@ -1,7 +1,7 @@
 """The body of a loop nest, as straight-line instructions. It belongs to no back end."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,10 @@ from poptorch_like.compiler.codegen.index import (
 )
 from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
-from poptorch_like.ops.ir.opset import GATHERS, VIEWS
+from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS
+
+INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range"}
+"""Ops whose result at any one position is an expression of their operands at one position."""
 
 
 class Instruction(NamedTuple):
@@ -36,15 +39,16 @@ class Body:
         self.instructions: list[Instruction] = []
         self._materialized = materialized
         self._known: dict[tuple[Value, Index], int] = {}
+        self._bounded: dict[tuple[Index, int], tuple[int, Index]] = {}
 
     def at(self, value: Value, index: Index) -> int:
         """`value` at `index`: loaded if it is materialized, else computed here."""
         key = (value, index if value.numel > 1 else ZERO)
         if key not in self._known:
             if value.number is not None:
-                found = self._add(Instruction("Number", value.dtype, (), {"number": value.number}))
+                found = self.add(Instruction("Number", value.dtype, (), {"number": value.number}))
             elif value in self._materialized:
-                found = self._add(Instruction("Load", value.dtype, buffer=value, position=key[1]))
+                found = self.add(Instruction("Load", value.dtype, buffer=value, position=key[1]))
             else:
                 found = self.compute(*key)
             self._known[key] = found
@@ -58,16 +62,24 @@ class Body:
             result = self.at(node.inputs[0], source_position(node, index))
         elif node.op in GATHERS:
             result = self.at(node.inputs[0], self._gathered(node, index))
+        elif node.op == "Pad":
+            result = self._padded(node, index)
+        elif node.op == "Concat":
+            result = self._concatenated(node, index)
         elif node.op == "Range":
-            result = self._add(Instruction("Position", value.dtype, position=index))
+            result = self.add(Instruction("Position", value.dtype, position=index))
         else:
             operands = tuple(self.at(x, _operand_position(x, value, index)) for x in node.inputs)
-            result = self._add(Instruction(node.op, value.dtype, operands, node.attrs))
+            result = self.add(Instruction(node.op, value.dtype, operands, node.attrs))
         self.remember(value, index, result)
         return result
 
     def remember(self, value: Value, index: Index, instruction: int) -> None:
         self._known[value, index if value.numel > 1 else ZERO] = instruction
+
+    def loads(self) -> list[tuple[Value, Index]]:
+        pairs = ((instruction.buffer, instruction.position) for instruction in self.instructions)
+        return [(buffer, at) for buffer, at in pairs if buffer is not None and at is not None]
 
     def memory_at(self, value: Value, index: Index) -> tuple[Value, Index]:
         """The materialized value behind a chain of views, and the position in it."""
@@ -79,7 +91,7 @@ class Body:
     def choice(self, indices: Value, position: Index, size: int) -> Index:
         """An index from data. Lowering checks its range; the clamp keeps memory safe regardless."""
         operands = (self.at(indices, position),)
-        clamped = self._add(Instruction("Clamp", torch.int64, operands, {"size": size}))
+        clamped = self.add(Instruction("Clamp", torch.int64, operands, {"size": size}))
         return Index.of(Loaded(clamped, size))
 
     def _gathered(self, node: Node, position: Index) -> Index:
@@ -95,7 +107,62 @@ class Body:
             rest = View.of(shape, strides).at(position)
         return Index.sum(0, [(rest, 1), (self.choice(indices, position, table.shape[axis]), step)])
 
-    def _add(self, instruction: Instruction) -> int:
+    def _padded(self, node: Node, position: Index) -> int:
+        (x, fill), shape, conditions = node.inputs, list(node.output.shape), []
+        for axis, (before, _) in enumerate(node.attrs["pads"]):
+            if shape[axis] != x.shape[axis]:
+                is_inside, position = self._in_part(position, shape, axis, before, x.shape[axis])
+                shape[axis] = x.shape[axis]
+                conditions.append(is_inside)
+        result = self.at(x, position)
+        for is_inside in conditions:
+            result = self.add(
+                Instruction("Where", x.dtype, (is_inside, result, self.at(fill, ZERO)))
+            )
+        return result
+
+    def _concatenated(self, node: Node, position: Index) -> int:
+        axis, start, result = node.attrs["axis"], 0, None
+        for part in node.inputs:
+            is_inside, at = self._in_part(
+                position, node.output.shape, axis, start, part.shape[axis]
+            )
+            own, start = self.at(part, at), start + part.shape[axis]
+            if result is not None:
+                own = self.add(Instruction("Where", part.dtype, (is_inside, own, result)))
+            result = own
+        assert result is not None
+        return result
+
+    def _in_part(
+        self, position: Index, shape: Sequence[int], axis: int, start: int, count: int
+    ) -> tuple[int, Index]:
+        """Whether `position` lies in these entries of `axis`, and its position among them.
+
+        A position outside becomes one inside, so whatever is loaded there is valid memory.
+        """
+        inner = math.prod(shape[axis + 1 :])
+        # No border falls inside a run of this length, so positions within a run stay affine.
+        run = math.gcd(start, count, shape[axis])
+        outer, within = position.split(shape[axis] * inner)
+        number, rest = within.split(run * inner)
+        is_inside, number = self._bound(Index.sum(-start // run, [(number, 1)]), count // run)
+        return is_inside, Index.sum(0, [(outer, count * inner), (number, run * inner), (rest, 1)])
+
+    def _bound(self, index: Index, size: int) -> tuple[int, Index]:
+        """Whether `index` is in `range(size)`, and an index in that range that equals it if so."""
+        if (index, size) not in self._bounded:
+            dtype = torch.int32 if max(map(abs, index.bounds())) < 2**30 else torch.int64
+            position = self.add(Instruction("Position", dtype, position=index))
+            clamped = self.add(Instruction("Clamp", dtype, (position,), {"size": size}))
+            is_inside = self.add(Instruction("Equal", torch.bool, (position, clamped)))
+            self._bounded[index, size] = (
+                is_inside,
+                Index.of(Loaded(clamped, size)) if size > 1 else ZERO,
+            )
+        return self._bounded[index, size]
+
+    def add(self, instruction: Instruction) -> int:
         self.instructions.append(instruction)
         return len(self.instructions) - 1
 

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
-from poptorch_like.ops.ir import Node, Shape
+from poptorch_like.ops.ir import Node, Shape, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.opset import VIEWS
+
+T = TypeVar("T")
 
 
 class Loop(NamedTuple):
@@ -120,6 +123,18 @@ def flat_position(loops: Sequence[Loop]) -> Index:
     return Index(0, frozenset((loop, loop.stride) for loop in loops))
 
 
+def with_splits(
+    splits: set[int], attempt: Callable[[Index], T]
+) -> tuple[frozenset[int], list[Loop], T]:
+    """Run `attempt` on the nest's position, splitting loops until it needs no more splits."""
+    while True:
+        loops = loops_of(splits)
+        try:
+            return frozenset(splits), loops, attempt(flat_position(loops))
+        except Split as split:
+            splits = splits | {split.stride}
+
+
 def nested(splits: Iterable[int]) -> bool:
     """Whether one nest can have all these splits."""
     return all(outer % inner == 0 for inner, outer in itertools.pairwise(sorted(splits)))
@@ -159,6 +174,13 @@ def broadcasting(source: Shape, shape: Shape) -> View:
     """From a position in `shape` to the one in `source` that broadcasts to it."""
     strides = [0 if n == 1 else s for n, s in zip(source, contiguous_strides(source), strict=True)]
     return View.of(shape, [0] * (len(shape) - len(source)) + strides)
+
+
+def source_of(value: Value) -> Value:
+    """The value whose memory a chain of views reads."""
+    while value.node is not None and value.node.op in VIEWS:
+        value = value.node.inputs[0]
+    return value
 
 
 def source_position(node: Node, position: Index) -> Index:

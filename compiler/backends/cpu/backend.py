@@ -11,9 +11,9 @@ from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse
+from poptorch_like.compiler.backends.cpu.fusibility import fusible
+from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.backends.cpu.stage_layout import CrossStageLayout
-from poptorch_like.compiler.codegen.fusibility import fusible
-from poptorch_like.compiler.codegen.plan import Kernel
 from poptorch_like.compiler.executable import PREPACK, Executable, SlotKind
 from poptorch_like.compiler.passes import (
     attention,

@@ -3,7 +3,7 @@
 import torch
 
 from poptorch_like.compiler.backends.cpu.c.library import DOMAIN
-from poptorch_like.compiler.codegen.plan import Kernel, plan
+from poptorch_like.compiler.backends.cpu.plan import Kernel, plan
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.ops.ir import Builder, Graph, TensorType, Value
 

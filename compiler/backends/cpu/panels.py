@@ -12,9 +12,13 @@ from typing import NamedTuple
 import torch
 
 from poptorch_like.compiler.backends.cpu.prepack import read_only_values
-from poptorch_like.compiler.codegen.fusibility import source_of
-from poptorch_like.compiler.codegen.index import Index, Loop, source_position
-from poptorch_like.compiler.codegen.statements import with_splits
+from poptorch_like.compiler.codegen.index import (
+    Index,
+    Loop,
+    source_of,
+    source_position,
+    with_splits,
+)
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.compiler.passes.manager import rewritten, sole_users

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from poptorch_like.compiler.codegen.fusibility import materialized_values
+from poptorch_like.compiler.backends.cpu.fusibility import materialized_values
 from poptorch_like.compiler.digest import digest
 from poptorch_like.compiler.executable import (
     HOST,

@@ -8,10 +8,10 @@ lengths are data, not code, so that equal nests of different layers compile once
 from collections.abc import Container
 from typing import NamedTuple
 
-from poptorch_like.compiler.backends.cpu.c import expressions as c
+from poptorch_like.compiler.backends.cpu.plan import Kernel
+from poptorch_like.compiler.backends.cpu.statements import Statement
+from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop
-from poptorch_like.compiler.codegen.plan import Kernel
-from poptorch_like.compiler.codegen.statements import Statement
 from poptorch_like.ops.ir import Value
 
 

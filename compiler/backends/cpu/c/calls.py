@@ -3,9 +3,9 @@
 import math
 
 from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function
+from poptorch_like.compiler.backends.cpu.statements import MatMul
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import Index, Loop, flat_position, loops_of
-from poptorch_like.compiler.codegen.statements import MatMul
 
 
 def matmul_call(nest: Addressing, matmul: MatMul) -> Function:

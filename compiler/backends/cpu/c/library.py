@@ -5,7 +5,7 @@ from pathlib import Path
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
-from poptorch_like.compiler.codegen.plan import Kernel
+from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.dump import Dump
 
 DOMAIN = "poptorch_like.kernels"

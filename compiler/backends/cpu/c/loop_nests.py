@@ -4,15 +4,21 @@ import math
 
 import torch
 
-from poptorch_like.compiler.backends.cpu.c import expressions as c
 from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function
 from poptorch_like.compiler.backends.cpu.c.calls import matmul_call, transposing_call
+from poptorch_like.compiler.backends.cpu.plan import Kernel
+from poptorch_like.compiler.backends.cpu.statements import MatMul, Statement
+from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.body import Body, Instruction
-from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop
-from poptorch_like.compiler.codegen.plan import Kernel
-from poptorch_like.compiler.codegen.statements import MatMul, Statement, with_splits
+from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop, with_splits
 from poptorch_like.ops.ir.builder import neutral
 
+_C = c.Dialect(
+    infinity="__builtin_inff()",
+    nan='__builtin_nanf("")',
+    library_prefix="__builtin_",
+    own_functions=frozenset({"Exp", "Log", "Tanh", "Erf"}),
+)
 _IN_REGISTERS = 128
 """Sums this few are kept in a local array while they grow."""
 _CLAUSES = {"Add": "+", "Mul": "*", "Max": "max", "Min": "min"}
@@ -91,7 +97,7 @@ class _LoopNest(Addressing):
             else self._level(index)
         )
         if op == "Number":
-            name, text = c.literal(attrs["number"], dtype), ""
+            name, text = _C.literal(attrs["number"], dtype), ""
         elif buffer is not None and index is not None:
             pointer, rest = self.locate(buffer, index)
             text = c.loaded(dtype, f"{pointer}[{self.text(rest)}]")
@@ -100,7 +106,7 @@ class _LoopNest(Addressing):
         elif op == "Clamp":
             text = f"clamp_index({x[0]}, {attrs['size']})"
         else:
-            text = c.expression(op, dtype, body.instructions[operands[-1]].dtype, x, attrs)
+            text = _C.expression(op, dtype, body.instructions[operands[-1]].dtype, x, attrs)
         if text:
             self._before[level].append(f"const {c.value_type(dtype)} {name} = {text};")
         self._names.append(name)
@@ -128,7 +134,7 @@ class _LoopNest(Addressing):
             pointer = self._start_fresh(op, target.dtype, pointer, count)
         element = f"{pointer}[{self.text(rest)}]"
         if not in_one_visit:
-            value = c.expression(op, target.dtype, target.dtype, [element, value], {})
+            value = _C.expression(op, target.dtype, target.dtype, [element, value], {})
         self._after[level].append(f"{element} = {value};")
 
     def _start_fresh(self, op: str, dtype: torch.dtype, pointer: str, count: int) -> str:
@@ -138,22 +144,22 @@ class _LoopNest(Addressing):
             pointer = f"local_{home}"
             self.head.append(f"{c.value_type(dtype)} {pointer}[{count}];")
             self._copies_out.append(f"{each} {home}[j] = {pointer}[j];")
-        self.head.append(f"{each} {pointer}[j] = {c.literal(neutral(op, dtype), dtype)};")
+        self.head.append(f"{each} {pointer}[j] = {_C.literal(neutral(op, dtype), dtype)};")
         return pointer
 
     def _accumulate(self, op: str, dtype: torch.dtype, value: str, level: int) -> str:
         """Combine `value` over the loops inside `level`, in a register; return the result."""
         name, inner = f"a{len(self._clauses)}", self._before[-1]
         self._before[level].append(
-            f"{c.value_type(dtype)} {name} = {c.literal(neutral(op, dtype), dtype)};"
+            f"{c.value_type(dtype)} {name} = {_C.literal(neutral(op, dtype), dtype)};"
         )
         self._clauses.append(f"reduction({_CLAUSES[op]}:{name})")
         if op in ("Add", "Mul") or not dtype.is_floating_point:
-            inner.append(f"{name} = {c.expression(op, dtype, dtype, [name, value], {})};")
+            inner.append(f"{name} = {_C.expression(op, dtype, dtype, [name, value], {})};")
             return name
         # A vector maximum drops NaN, so a flag remembers it.
         self._before[level].append(f"int {name}_nan = 0;")
         self._clauses.append(f"reduction(|:{name}_nan)")
         inner.append(f"{name} = {value} {'>' if op == 'Max' else '<'} {name} ? {value} : {name};")
         inner.append(f"{name}_nan |= {value} != {value};")
-        return f"({name}_nan ? {c.literal(math.nan, dtype)} : {name})"
+        return f"({name}_nan ? {_C.literal(math.nan, dtype)} : {name})"

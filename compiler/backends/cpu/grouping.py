@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from poptorch_like.compiler.backends.cpu.statements import MatMul, Statement
 from poptorch_like.compiler.codegen.index import nested
-from poptorch_like.compiler.codegen.statements import MatMul, Statement
 from poptorch_like.ops.ir import Node, Value
 
 # A rough cost model, in processor cycles. It only has to rank choices.

@@ -1,8 +1,12 @@
-"""Instructions as C expressions. No name from the user's model reaches them, only numbers."""
+"""Prints instructions as expressions of C or CUDA C. No name from a model reaches them.
+
+A back end's header defines the functions that they call: `pick_float`, `pick_double`, `floor_mod`,
+`integer_power`, and the conversions `from_half`, `to_half`, `from_bfloat` and `to_bfloat`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +18,6 @@ _INFIX = {
     **{"Equal": "==", "Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="},
     **{"And": "&", "Or": "|", "Xor": "^", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"},
 }
-_VECTORISED = {"Exp", "Log", "Tanh", "Erf"}
 _LIBRARY_NAMES = {"Abs": "fabs", "Round": "rint", "Mod": "fmod"}
 
 
@@ -43,27 +46,62 @@ def stored(dtype: torch.dtype, value: str) -> str:
     return f"to_{_HALF_NAMES[dtype]}({value})" if dtype in HALF_TYPES else value
 
 
-def literal(number: bool | int | float, dtype: torch.dtype) -> str:
-    if not dtype.is_floating_point:
-        return f"({value_type(dtype)}){int(number) % 2**64}ull"
-    if math.isfinite(number):
-        return f"({float(number).hex()}{'' if dtype == torch.float64 else 'f'})"
-    return '__builtin_nanf("")' if math.isnan(number) else f"({'-' * (number < 0)}__builtin_inff())"
+class Dialect(NamedTuple):
+    """What differs between the compilers that expressions are printed for."""
 
+    infinity: str
+    nan: str
+    library_prefix: str = ""
+    """Goes before the name of a function of the C library."""
+    own_functions: frozenset[str] = frozenset()
+    """The ops for which the back end has a float function of its own, such as `fast_exp`."""
 
-def expression(
-    op: str, result: torch.dtype, dtype: torch.dtype, x: Sequence[str], attrs: Mapping[str, Any]
-) -> str:
-    """`op` of the operands `x`, the last of which is of `dtype`."""
-    if op == "Cast":
-        text = _cast(x[0], dtype, result)
-    elif op == "Where":
-        return _select(dtype, *x)
-    elif dtype.is_floating_point:
-        text = _of_floats(op, dtype, x)
-    else:
-        text = _of_integers(op, dtype, x, attrs)
-    return loaded(result, stored(result, text))
+    def literal(self, number: bool | int | float, dtype: torch.dtype) -> str:
+        if not dtype.is_floating_point:
+            return f"({value_type(dtype)}){int(number) % 2**64}ull"
+        if math.isfinite(number):
+            return f"({float(number).hex()}{'' if dtype == torch.float64 else 'f'})"
+        return self.nan if math.isnan(number) else f"({'-' * (number < 0)}{self.infinity})"
+
+    def expression(
+        self,
+        op: str,
+        result: torch.dtype,
+        dtype: torch.dtype,
+        x: Sequence[str],
+        attrs: Mapping[str, Any],
+    ) -> str:
+        """`op` of the operands `x`, the last of which is of `dtype`."""
+        if op == "Cast":
+            text = _cast(x[0], dtype, result)
+        elif op == "Where":
+            return _select(dtype, *x)
+        elif dtype.is_floating_point:
+            text = self._of_floats(op, dtype, x)
+        else:
+            text = _of_integers(op, dtype, x, attrs)
+        return loaded(result, stored(result, text))
+
+    def _of_floats(self, op: str, dtype: torch.dtype, x: Sequence[str]) -> str:
+        a, b = x[0], x[-1]
+        match op:
+            case "Neg":
+                return f"-{a}"
+            case "Max" | "Min":
+                beats = ">" if op == "Max" else "<"
+                return _select(dtype, f"({b} {beats} {a}) | ({b} != {b})", b, a)
+            case "Sign":
+                return _select(dtype, f"{a} != {a}", a, f"({a} > 0) - ({a} < 0)")
+            case "IsNaN":
+                return f"{a} != {a}"
+            case "IsInf":
+                return f"({a} == {self.infinity}) | ({a} == -{self.infinity})"
+        if op in _INFIX:
+            return f"{a} {_INFIX[op]} {b}"
+        if op in self.own_functions and dtype != torch.float64:
+            return f"fast_{op.lower()}({a})"
+        suffix = "" if dtype == torch.float64 else "f"
+        return f"{self.library_prefix}{_LIBRARY_NAMES.get(op, op.lower())}{suffix}({', '.join(x)})"
 
 
 def _select(dtype: torch.dtype, condition: str, then: str, otherwise: str) -> str:
@@ -77,28 +115,6 @@ def _cast(x: str, source: torch.dtype, result: torch.dtype) -> str:
         return f"{x} != 0"
     narrow = not result.is_floating_point and result != torch.int32
     return f"({value_type(result)}){'(int64_t)' * (narrow and source.is_floating_point)}{x}"
-
-
-def _of_floats(op: str, dtype: torch.dtype, x: Sequence[str]) -> str:
-    a, b = x[0], x[-1]
-    match op:
-        case "Neg":
-            return f"-{a}"
-        case "Max" | "Min":
-            beats = ">" if op == "Max" else "<"
-            return _select(dtype, f"({b} {beats} {a}) | ({b} != {b})", b, a)
-        case "Sign":
-            return _select(dtype, f"{a} != {a}", a, f"({a} > 0) - ({a} < 0)")
-        case "IsNaN":
-            return f"{a} != {a}"
-        case "IsInf":
-            return f"({a} == __builtin_inff()) | ({a} == -__builtin_inff())"
-    if op in _INFIX:
-        return f"{a} {_INFIX[op]} {b}"
-    if op in _VECTORISED and dtype != torch.float64:
-        return f"fast_{op.lower()}({a})"
-    suffix = "" if dtype == torch.float64 else "f"
-    return f"__builtin_{_LIBRARY_NAMES.get(op, op.lower())}{suffix}({', '.join(x)})"
 
 
 def _of_integers(op: str, dtype: torch.dtype, x: Sequence[str], attrs: Mapping[str, Any]) -> str:

@@ -3,14 +3,14 @@
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from poptorch_like.compiler.codegen.fusibility import fusible, materialized_values
-from poptorch_like.compiler.codegen.grouping import (
+from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
+from poptorch_like.compiler.backends.cpu.grouping import (
     FusionGroup,
     FusionNode,
     fuse_nodes,
     loop_nests_of,
 )
-from poptorch_like.compiler.codegen.statements import Statement, statements_for
+from poptorch_like.compiler.backends.cpu.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, Value
 
@@ -81,7 +81,7 @@ def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
 def _fusion_node(node: Node, materialized: set[Value]) -> FusionNode:
     if not fusible(node):
         return FusionNode(node, [], [in_place.memory_of(value) for value in node.inputs])
-    statements = list(statements_for(node))
+    statements = statements_for(node)
     for statement in statements:
         statement.analyse(materialized)
     return FusionNode(node, statements, [access.buffer for s in statements for access in s.loads])

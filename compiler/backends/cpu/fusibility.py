@@ -1,17 +1,17 @@
-"""Decides which nodes generated kernels can compute, and which values are materialized."""
+"""Decides which nodes the CPU's kernels can compute, and which values are materialized."""
 
 from collections.abc import Hashable
 
 import torch
 
+from poptorch_like.compiler.codegen.body import INLINABLE
+from poptorch_like.compiler.codegen.index import source_of
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.ops.ir import Graph, Node, Value
-from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS, OpClass, ops_of
+from poptorch_like.ops.ir.opset import POINTWISE, VIEWS, OpClass, ops_of
 from poptorch_like.ops.registry import HALF_TYPES
 
-INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range"}
-"""Ops whose result at any one position is an expression of their operands."""
 _ACCUMULATING = ops_of(OpClass.REDUCTION, OpClass.SCATTER)
 _ASSEMBLED = ops_of(OpClass.COPY) | {"PanelMatMul"}
 SCALAR_ONLY = frozenset(
@@ -38,13 +38,6 @@ def fusible(node: Node) -> bool:
         # ONNX Runtime has these in vector form, and the C library does not.
         return node.output.numel < 4096
     return node.op in INLINABLE or node.op in _ASSEMBLED
-
-
-def source_of(value: Value) -> Value:
-    """The value whose memory a chain of views reads."""
-    while value.node is not None and value.node.op in VIEWS:
-        value = value.node.inputs[0]
-    return value
 
 
 def materialized_values(graph: Graph) -> set[Value]:

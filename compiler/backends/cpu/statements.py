@@ -1,0 +1,131 @@
+"""Statements as the CPU's planner sees them: what each reads, and the cycles that it takes."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from poptorch_like.compiler.backends.cpu.fusibility import COSTLY, SCALAR_ONLY
+from poptorch_like.compiler.codegen import statements
+from poptorch_like.compiler.codegen.body import Body
+from poptorch_like.compiler.codegen.index import ZERO, Index, Loop, View, flat_position, with_splits
+from poptorch_like.ops.ir import Node, Value
+
+_SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
+"""From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
+_CROSSING_CYCLES = 8
+"""What helping loses for each element of the left operand and the result, which change caches."""
+
+
+class Access(NamedTuple):
+    buffer: Value
+    partitions: int
+    """See `Index.partitions`."""
+    in_step: bool
+    """Whether element i of the nest touches element i of the buffer."""
+
+
+@dataclass(eq=False)
+class Statement(statements.Statement):
+    """A statement, and what `analyse` finds out about it."""
+
+    splits: frozenset[int] = frozenset()
+    loads: list[Access] = field(default_factory=list)
+    partitions: int = 1
+    cycles: float = 0.0
+    cycles_per_task: float = 40.0
+    shared_cycles: float = 0.0
+    """How much of `cycles` workers without a task can share."""
+
+    def analyse(self, materialized: Container[Value]) -> None:
+        def attempt(position: Index) -> tuple[Body, Index]:
+            body = Body(materialized)
+            return body, self.evaluate(body, position)[1]
+
+        self.splits, loops, (body, index) = with_splits({1, self.size}, attempt)
+        self._note(loops, index, body.loads())
+        weights = (
+            40 if i.op in SCALAR_ONLY else 2 if i.op in COSTLY else 0.08 for i in body.instructions
+        )
+        self.cycles = self.size * (0.2 + sum(weights))
+
+    def _note(self, loops: list[Loop], store: Index, loads: list[tuple[Value, Index]]) -> None:
+        flat = flat_position(loops)
+        self.partitions = store.partitions(loops, self.target.numel)
+        self.loads = [
+            Access(
+                buffer,
+                index.partitions(loops, buffer.numel),
+                index == flat and buffer.numel == self.size,
+            )
+            for buffer, index in loads
+        ]
+
+
+class Operands(NamedTuple):
+    """Where a matmul's matrices lie, over a nest of batch, rows, panels and depth."""
+
+    left: tuple[Value, Index]
+    right: tuple[Value, Index]
+    bias: tuple[Value, Index] | None
+    result: Index
+
+
+@dataclass(eq=False)
+class MatMul(Statement):
+    """A PanelMatMul: `[*batch, rows, depth]` times `[*batch, panels, depth, lanes]`.
+
+    A third operand is a bias, `[columns]`, that lies in memory without gaps.
+    """
+
+    @property
+    def dims(self) -> tuple[int, int, int, int]:
+        assert self.target.node is not None
+        left, right, *_ = self.target.node.inputs
+        return math.prod(left.shape[:-2]), left.shape[-2], *right.shape[-3:-1]  # type: ignore[return-value]
+
+    def operands(self, body: Body, position: Index) -> Operands:
+        assert self.target.node is not None
+        left, right, *biases = self.target.node.inputs
+        _, rows, panels, depth = dims = self.dims
+        lanes, columns = right.shape[-1], self.target.shape[-1]
+        in_left = View.of(dims, (rows * depth, depth, 0, 1)).at(position)
+        in_right = View.of(dims, (panels * depth * lanes, 0, depth * lanes, lanes)).at(position)
+        result = View.of(dims, (rows * columns, columns, lanes, 0)).at(position)
+        bias = body.memory_at(biases[0], ZERO) if biases else None
+        return Operands(
+            body.memory_at(left, in_left), body.memory_at(right, in_right), bias, result
+        )
+
+    def analyse(self, materialized: Container[Value]) -> None:
+        assert self.target.node is not None
+        batch, rows, panels, depth = self.dims
+        lanes = self.target.node.inputs[1].shape[-1]
+        splits = {1, depth, depth * panels, depth * panels * rows, self.size}
+        self.splits, loops, found = with_splits(
+            splits, lambda at: self.operands(Body(materialized), at)
+        )
+        # A task takes whole rows of the result, and all of a matrix on the right.
+        self._note(
+            [loop for loop in loops if loop.stride >= depth * panels], found.result, [found.left]
+        )
+        right, index = found.right
+        batches = [loop for loop in loops if loop.stride >= depth * panels * rows]
+        self.loads = [self.loads[0]._replace(in_step=False)]
+        self.loads.append(Access(right, index.partitions(batches, right.numel), in_step=False))
+        if found.bias:
+            self.loads.append(Access(found.bias[0], partitions=1, in_step=False))
+        # Fewer than four rows wait for the right matrix to arrive.
+        self.cycles = self.size * lanes / 14 * max(4 / rows, 1)
+        if self.cycles / batch > _SHARED_CYCLES and panels * lanes >= _SHARED_COLUMNS:
+            crossing = _CROSSING_CYCLES * batch * rows * (depth + panels * lanes)
+            self.shared_cycles = max(self.cycles - crossing, 0)
+        # Each further task reads the right matrix again, and may end in a part-filled tile.
+        self.cycles_per_task = 200 + depth * panels * lanes / 5 / batch
+
+
+def statements_for(node: Node) -> list[Statement]:
+    if node.op != "PanelMatMul":
+        return [Statement(**vars(statement)) for statement in statements.statements_for(node)]
+    out, (panels, depth) = node.output, node.inputs[1].shape[-3:-1]
+    return [MatMul(out, out, out.numel // out.shape[-1] * panels * depth, View(()))]
