@@ -1,4 +1,4 @@
-"""All that is particular to NVIDIA GPUs: starting CUDA, sessions, streams, capture and replay."""
+"""NVIDIA GPUs: whether and which ones can be used, and the engine that runs programs on one."""
 
 import contextlib
 import functools
@@ -6,23 +6,28 @@ import os
 import shutil
 import subprocess
 import threading
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx.parser
 import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from poptorch_like.compiler.executable import NEXT, OptimizedProgram
-from poptorch_like.options.errors import Error
+from poptorch_like.compiler.executable import OptimizedProgram
+from poptorch_like.options.errors import Error, RecoverableError
 from poptorch_like.options.log import warn
-from poptorch_like.runtime.devices.engine import Engine, Loaded, Run, session_options
+from poptorch_like.runtime import failures
+from poptorch_like.runtime.devices import custom_op, driver, launcher
+from poptorch_like.runtime.devices.cuda_programs import Launched, Replayed
+from poptorch_like.runtime.devices.custom_op import PROVIDER
+from poptorch_like.runtime.devices.engine import Engine, Loaded, session_options
 
-PROVIDER = "CUDAExecutionProvider"
 _CONVOLUTIONS, _MATMULS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
+# Neg is a kernel of the provider's own, and Conv loads cuDNN.
 _PROBE = """<ir_version: 10, opset_import: ["": 21]>
-probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {y = Conv(x, x)}"""
+probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {negated = Neg(x) y = Conv(negated, x)}"""
 
 
 @functools.cache
@@ -39,9 +44,8 @@ def has_gpu() -> bool:
     return listed.stdout.startswith("GPU")
 
 
-@functools.cache
-def problem() -> str | None:
-    """Why CUDA cannot be used and how to fix that, or None if it can."""
+def problem(ordinal: int | None = None) -> str | None:
+    """Why a GPU, by default this process's first, cannot be used and how to fix that, or None."""
     if not torch.cuda.is_available():
         if torch.version.cuda is None:
             return "this torch is a build without CUDA; install one for CUDA 13"
@@ -49,7 +53,9 @@ def problem() -> str | None:
             f"torch, built for CUDA {torch.version.cuda}, sees no GPU; check CUDA_VISIBLE_DEVICES, "
             "and that `nvidia-smi` shows a driver for that version"
         )
-    return provider_problem()
+    if ordinal is not None and ordinal >= torch.cuda.device_count():
+        return f"there are only {torch.cuda.device_count()} GPUs"
+    return provider_problem(own_ordinals()[0] if ordinal is None else ordinal)
 
 
 def own_ordinals() -> range:
@@ -60,8 +66,17 @@ def own_ordinals() -> range:
     return range(rank * each % count, rank * each % count + each)
 
 
-def provider_problem() -> str | None:
-    """Why the CUDA provider fails, or None. The probe is a convolution, which loads cuDNN."""
+def default_ordinal() -> int:
+    """The GPU that plain `cuda` names: torch's current one, if it is among this process's own."""
+    if not torch.cuda.is_available():
+        return 0
+    current, own = torch.cuda.current_device(), own_ordinals()
+    return current if current in own else own[0]
+
+
+@functools.cache
+def provider_problem(ordinal: int) -> str | None:
+    """Why a small graph fails on the CUDA provider, or None. No other GPU is touched."""
     if PROVIDER not in ort.get_available_providers():
         return (
             "the installed ONNX Runtime is CPU-only; run `pip uninstall -y onnxruntime "
@@ -70,18 +85,32 @@ def provider_problem() -> str | None:
     model, options = onnx.parser.parse_model(_PROBE).SerializeToString(), ort.SessionOptions()
     options.log_severity_level = 4
     try:
-        probe = ort.InferenceSession(model, options, [PROVIDER], enable_fallback=0)
-        if PROVIDER not in probe.get_providers():
-            return (
-                "ONNX Runtime cannot load the CUDA 13 libraries; a torch for CUDA 13 brings them, "
-                f"and this one is for {torch.version.cuda}"
-            )
-        probe.run(None, {"x": torch.ones(1, 1, 2, 2, dtype=torch.float32, device="cpu").numpy()})
+        with torch.cuda.device(ordinal):
+            providers = [(PROVIDER, _device_setting(ordinal))]
+            probe = ort.InferenceSession(model, options, providers, enable_fallback=0)
+            if PROVIDER not in probe.get_providers():
+                return (
+                    "ONNX Runtime cannot load the CUDA 13 libraries; a torch for CUDA 13 brings "
+                    f"them, and this one is for {torch.version.cuda}"
+                )
+            probe.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
+            del probe  # Freeing a session makes its GPU the current one.
     except Exception as error:
+        if "no kernel image" in str(error):
+            gpu = driver.describe(ordinal)
+            return (
+                f"this ONNX Runtime has no kernels for the {gpu.name} ({gpu.architecture}); "
+                "install a build of onnxruntime-gpu that has"
+            )
         if "cudnn" in str(error).lower():
             return f"cuDNN 9 does not work; run `pip install nvidia-cudnn-cu13` ({error})"
         return f"ONNX Runtime's CUDA provider needs a driver for CUDA 13, and failed with: {error}"
     return None
+
+
+def _device_setting(ordinal: int) -> dict[str, int]:
+    """Naming GPU 0, which is the default, draws a warning about plugins."""
+    return {"device_id": ordinal} if ordinal else {}
 
 
 class CudaEngine(Engine):
@@ -94,7 +123,8 @@ class CudaEngine(Engine):
         # ONNX Runtime takes torch's default stream, whose handle is 0, for none at all.
         self._stream, self._uploads = torch.cuda.Stream(ordinal), torch.cuda.Stream(ordinal)
         self.stream_handle = self._stream.cuda_stream
-        # A capture would swallow the work that another thread queued on the stream meanwhile.
+        # A capture would swallow the work that another thread queued on the stream meanwhile, and
+        # be spoilt by the creation of a session, which waits for the whole device.
         self._lock = threading.RLock()
 
     def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
@@ -107,6 +137,8 @@ class CudaEngine(Engine):
         try:
             return Replayed(self, program)
         except Exception as error:
+            if isinstance(failures.translated(error), RecoverableError):
+                raise
             return self.load_plain(program, str(error))
 
     def load_plain(self, program: OptimizedProgram, reason: str) -> Loaded:
@@ -128,9 +160,9 @@ class CudaEngine(Engine):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(captured)))
         options.log_severity_level = 4  # Its errors are raised, and its warnings are ours to give.
+        options.use_deterministic_compute = True  # Else its reductions add with atomics.
         settings = {
-            # Naming GPU 0 draws a warning about plugins.
-            **({"device_id": self.ordinal} if self.ordinal else {}),
+            **_device_setting(self.ordinal),
             "user_compute_stream": str(self.stream_handle),
             "enable_cuda_graph": int(captured),
             "use_tf32": int(_allows_tf32(program)),
@@ -139,12 +171,23 @@ class CudaEngine(Engine):
             else "HEURISTIC",
         }
         providers = [(PROVIDER, settings)]
-        return ort.InferenceSession(program.model, options, providers, enable_fallback=0)
+        with self._lock, self.current():
+            nodes = launcher.nodes_of(program, self.ordinal)
+            with custom_op.registered(options, nodes):
+                session = ort.InferenceSession(program.model, options, providers, enable_fallback=0)
+        session.launch_nodes = nodes  # It holds their ids alone.
+        return session
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Inside, and only there, this thread's device and stream are the engine's."""
+        with torch.cuda.device(self.ordinal), torch.cuda.stream(self._stream):
+            yield
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         outer = torch.cuda.current_stream(self.ordinal)
-        with self._lock, torch.cuda.stream(self._stream):
+        with self._lock, self.current():
             self._stream.wait_stream(outer)
             self._uploads.wait_stream(outer)
             try:
@@ -187,95 +230,3 @@ def _allows_tf32(program: OptimizedProgram) -> bool:
     matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     switches = ((_MATMULS, matmul), (_CONVOLUTIONS, conv))
     return all(x.fp32_precision == "tf32" for ops, x in switches if ops & program.op_counts.keys())
-
-
-def _read_on_the_host(session: ort.InferenceSession) -> list[str]:
-    """ONNX Runtime copies these inputs to the host when they are bound, and not on each run."""
-    infos = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
-    return [port.name for port, info in infos if info.name.lower() != "cuda"]
-
-
-class Launched(Loaded):
-    """A program whose runs launch each kernel, and wait for the stream."""
-
-    def __init__(self, engine: CudaEngine, program: OptimizedProgram) -> None:
-        super().__init__(
-            engine.session(program, captured=False), (engine.device_type, engine.ordinal)
-        )
-        self._engine = engine
-
-    def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
-        def bind_and_run() -> None:
-            self._engine.wait()
-            self.session.run_with_iobinding(self._binding(tensors))
-
-        return bind_and_run if _read_on_the_host(self.session) else super().bind(tensors)
-
-
-class Replayed(Loaded):
-    """A program that is captured on its first run and replayed afterwards.
-
-    A replay keeps the addresses of its capture. So that micro-batches share one capture, their rows
-    pass through fixed buffers.
-    """
-
-    note = "replayed as a CUDA graph"
-
-    def __init__(self, engine: CudaEngine, program: OptimizedProgram) -> None:
-        super().__init__(
-            engine.session(program, captured=True), (engine.device_type, engine.ordinal)
-        )
-        if ports := _read_on_the_host(self.session):
-            raise Error(f"a kernel reads {', '.join(ports)} on the host")
-        self._engine, self._program = engine, program
-        self._buffers: dict[str, Tensor] = {}
-        self._graphs: dict[tuple[int, ...], str] = {}
-        # ONNX Runtime keeps its captures by thread.
-        self._captured = threading.local()
-        self._plain: Loaded | None = None
-
-    def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
-        fixed, copies_in, copies_out = dict(tensors), [], []
-        for port in (port for port in tensors if port in streamed):
-            slot, row = port.removeprefix(NEXT), tensors[port].view(-1)
-            if slot not in self._buffers:
-                with torch.inference_mode(False):
-                    self._buffers[slot] = torch.empty_like(row)
-            buffer = fixed[port] = self._buffers[slot]
-            if port in self._program.inputs:
-                copies_in.append((buffer, row))
-            else:
-                copies_out.append((row, buffer))
-        addresses = tuple(fixed[port].data_ptr() for port in sorted(fixed))
-        graph = self._graphs.setdefault(addresses, str(len(self._graphs) + 1))
-        binding, options = self._binding(fixed), ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", graph)
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-
-        def run() -> None:
-            for target, source in copies_in:
-                target.copy_(source)
-            if self._plain is None and not hasattr(self._captured, graph):
-                self._capture(binding, options)
-                setattr(self._captured, graph, True)
-            if self._plain is None:
-                self.session.run_with_iobinding(binding, options)
-            else:
-                self._plain.bind(fixed)()
-            for target, source in copies_out:
-                target.copy_(source)
-
-        return run
-
-    def _capture(self, binding: Any, options: ort.RunOptions) -> None:
-        """The run that captures executes the program several times, so its writes are undone."""
-        ports = (port for port in self._program.inputs if NEXT + port in self._program.outputs)
-        saved = [(x, x.to("cpu", copy=True)) for x in map(binding.tensors.__getitem__, ports)]
-        try:
-            self.session.run_with_iobinding(binding, options)
-        except RuntimeError as error:
-            self._plain = self._engine.load_plain(self._program, f"capture failed with {error}")
-            self.note = self._plain.note
-        finally:
-            for tensor, before in saved:
-                tensor.copy_(before)

@@ -44,11 +44,7 @@ def _device(name: str, threads: int) -> Device:
     match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", name)
     if not match:
         raise Error(f"Unknown device {name!r}.", fix="Name devices as cpu, cpu:1, cuda or cuda:1.")
-    device = Device(name, match[1], int(match[2] or 0), threads)
-    if device.provider == "cuda":
-        problem = cuda.problem()
-        if problem is None and device.ordinal >= torch.cuda.device_count():
-            problem = f"there are only {torch.cuda.device_count()} GPUs"
-        if problem:
-            raise Error(f"Cannot use {name}: {problem}.", fix="Or run with useDevices(['cpu']).")
-    return device
+    ordinal = cuda.default_ordinal() if name == "cuda" else int(match[2] or 0)
+    if match[1] == "cuda" and (problem := cuda.problem(ordinal)):
+        raise Error(f"Cannot use {name}: {problem}.", fix="Or run with useDevices(['cpu']).")
+    return Device(name, match[1], ordinal, threads)

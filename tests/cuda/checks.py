@@ -1,4 +1,4 @@
-"""What can be known of a program's life on a GPU without one."""
+"""Checks programs that run on the CUDA provider's own kernels, which the stubs cannot compute."""
 
 import contextlib
 import functools
@@ -16,42 +16,17 @@ from poptorch_like.compiler.passes.manager import PassManager, named
 from poptorch_like.ops.ir import Builder
 from poptorch_like.ops.ir.onnx import OPSET
 from poptorch_like.runtime.devices import cuda
-from poptorch_like.runtime.devices.engine import Engine
-from tests.cuda import mock
+from poptorch_like.runtime.devices.cuda_programs import Replayed
+from tests.cuda import machine, registry
 
-HAS_PROVIDER = (mock.LIBRARIES / "libonnxruntime_providers_cuda.so").exists()
-CAN_MOCK = HAS_PROVIDER and not torch.version.cuda
-"""A torch for CUDA has loaded the real libraries."""
-# These call cuDNN, or ask the driver for more than the mock knows.
+# These call cuDNN, or ask the driver for more than the stubs know.
 NEED_A_GPU = {"Conv", "ConvTranspose", "ReduceMax", "ReduceMin", "ReduceProd", "TopK"}
-
-
-class HostEngine(cuda.CudaEngine):
-    """The CUDA engine with host memory for the device's, and a list of events for its streams."""
-
-    def __init__(self, ordinal=0):
-        self.ordinal, self.memory, self.stream_handle = ordinal, torch.device("cpu"), 0x5000
-        self.events = []
-
-    pinned = Engine.pinned
-
-    def working(self):
-        return contextlib.nullcontext()
-
-    def send(self, target, pinned):
-        self.events.append("send")
-        target.copy_(pinned)
-
-    def wait(self):
-        self.events.append("wait")
-
-    synchronize = wait
 
 
 @functools.cache
 def _kernels():
     found = defaultdict(list)
-    for domain, op, (first, last), types in mock.registry():
+    for domain, op, (first, last), types in registry.kernels():
         if first <= (1 if domain else OPSET) <= last:
             found[domain, op].append(types)
     return found
@@ -83,17 +58,21 @@ def without_a_kernel(model):
 def assert_runs_on_cuda(program):
     """Each node has a kernel, none is placed on the CPU, and a capture never touches the host."""
     assert not (missing := without_a_kernel(program.model)), f"No CUDA kernel: {missing}"
-    if not CAN_MOCK:
+    if not machine.CAN_STUB:
         return
-    stubs = mock.load()
-    loaded = HostEngine().load(program, 1, replayed=True)
-    assert isinstance(loaded, cuda.Replayed), loaded.note
-    if NEED_A_GPU.isdisjoint(program.op_counts):
-        ports = {**program.inputs, **program.outputs}
-        stubs.reset()
-        loaded.bind({port: torch.ones(x.shape, dtype=x.dtype) for port, x in ports.items()})()
-        assert loaded.note == cuda.Replayed.note or "cuDNN" in loaded.note, loaded.note
-        assert (stubs.captured_transfers, stubs.captured_waits) == (0, 0)
+    with machine.on_stubs() as stubs:
+        stubs.skips_provider_kernels = True
+        loaded = cuda.engine(0).load(program, 1, replayed=True)
+        assert isinstance(loaded, Replayed), loaded.note
+        if NEED_A_GPU.isdisjoint(program.op_counts):
+            ports = {**program.inputs, **program.outputs}
+            tensors = {port: torch.ones(x.shape, dtype=x.dtype) for port, x in ports.items()}
+            try:
+                loaded.bind(tensors)()
+            except RuntimeError as error:
+                if "cuDNN" not in str(error):
+                    raise
+            assert (loaded.note, stubs.captured_transfers) == (Replayed.note, 0)
 
 
 def for_the_cpu(graph):

@@ -1,21 +1,29 @@
 import pytest
+import torch
 
-from tests.cuda import checks, mock
+from tests.cuda import checks, machine
 
 
 @pytest.fixture
 def stubs():
-    """The mock CUDA libraries, counting from zero."""
-    if not checks.CAN_MOCK:
-        pytest.skip("the mock needs Linux, onnxruntime-gpu, and a torch that has not loaded CUDA")
-    mock.load().reset()
-    return mock.load()
+    """Runs a test on the stubs that compute, which count from zero."""
+    with machine.on_stubs() as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    """Runs a test on a real GPU if there is one, and else on the stubs."""
+    if torch.cuda.is_available():
+        monkeypatch.setenv("POPTORCH_DEVICES", "cuda")
+    else:
+        request.getfixturevalue("stubs")
 
 
 @pytest.fixture
 def cuda_programs(monkeypatch):
-    """Runs a test on graphs lowered for CUDA, and afterwards checks each of them on the mock."""
-    if not checks.HAS_PROVIDER:
+    """Runs a test on the CPU with CUDA's standard ops, then checks each program on the stubs."""
+    if not machine.HAS_PROVIDER:
         pytest.skip("the CUDA provider's registry needs Linux and onnxruntime-gpu")
     with checks.lowered_for_cuda(monkeypatch) as programs:
         yield programs

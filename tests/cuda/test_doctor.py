@@ -23,7 +23,7 @@ def test_a_sound_machine_passes_and_trains(report):
 def test_each_fault_comes_with_its_fix(report, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(cuda, "has_gpu", lambda: True)
-    monkeypatch.setattr(cuda, "problem", lambda: "the driver is old; update it")
+    monkeypatch.setattr(cuda, "problem", lambda *_: "the driver is old; update it")
     monkeypatch.setattr(doctor, "_WHEELS", ("torch", "onnx"))
     status, text, faults = report("--device", "cuda")
     assert (status, faults) == (1, ["ONNX", "GPUs", "C", "Training"])

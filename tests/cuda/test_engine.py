@@ -1,7 +1,7 @@
-"""The CUDA engine's logic: on the real provider over the mock, and on a fake that computes."""
+"""The CUDA engine's logic: the choice of GPUs, capture, replay and the order of work."""
 
 import copy
-import threading
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -21,15 +21,14 @@ from tests.cuda import checks
 from tests.models import Custom, batch, linear, normed
 from tests.oracle import assert_trains_as_eager, eager_step, sgd
 
+provider_problem = cuda.provider_problem.__wrapped__
 
-class Capturing:
-    """A CPU session with the habits of a captured one.
 
-    A thread's first run of a graph executes three times, and later ones ignore their binding.
-    """
+class Queued:
+    """A CPU session whose runs are queued on a stream of the stubs, as one piece of work."""
 
-    def __init__(self, session, fails):
-        self._session, self._fails, self._graphs = session, fails, threading.local()
+    def __init__(self, session, submit):
+        self._session, self._submit = session, submit
 
     def __getattr__(self, name):
         return getattr(self._session, name)
@@ -40,79 +39,63 @@ class Capturing:
     def get_provider_graph_assignment_info(self):
         return []
 
-    def run_with_iobinding(self, binding, options=None):
-        if options is not None:
-            graph = options.get_run_config_entry("gpu_graph_id")
-            for _ in range(0 if hasattr(self._graphs, graph) else 2):
-                self._session.run_with_iobinding(binding)
-            if self._fails:
-                raise RuntimeError("operation not permitted when stream is capturing")
-            binding = vars(self._graphs).setdefault(graph, binding)
-        self._session.run_with_iobinding(binding)
-
-
-class ComputingEngine(checks.HostEngine):
-    device_type, fails = "cpu", False
-
-    def session(self, program, *, captured):
-        return Capturing(Engine().load(program, 1, replayed=False).session, self.fails)
-
-
-def installed(engine, monkeypatch):
-    monkeypatch.setenv("POPTORCH_DEVICES", "cuda")
-    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
-    monkeypatch.setattr(cuda, "problem", lambda: None)
-    monkeypatch.setattr(cuda, "engine", lambda ordinal: engine)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    return engine
+    def run_with_iobinding(self, binding, options):
+        self._submit(partial(self._session.run_with_iobinding, binding))
 
 
 @pytest.fixture
-def mocked(stubs, monkeypatch):
-    return installed(checks.HostEngine(), monkeypatch)
+def counting(stubs, monkeypatch):
+    """The real provider runs standard ops, whose kernels are only counted."""
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    stubs.skips_provider_kernels = True
+    return cuda.engine(0)
 
 
 @pytest.fixture
-def computing(monkeypatch):
+def computing(stubs, monkeypatch):
+    """The CPU provider computes standard ops on the stubs' streams, so nothing has to be built."""
+
+    def session(engine, program, *, captured):
+        on_the_cpu = Engine().load(program, 1, replayed=False).session
+        return Queued(on_the_cpu, partial(stubs.submit, engine.stream_handle))
+
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    monkeypatch.setattr(cuda.CudaEngine, "device_type", "cpu")
+    monkeypatch.setattr(cuda.CudaEngine, "session", session)
     monkeypatch.setattr(
         CudaBackend, "unfused_passes", lambda _, slots: checks.passes_for_the_cpu(slots, [])
     )
-    return installed(ComputingEngine(), monkeypatch)
 
 
-def test_each_program_is_captured_once_and_a_call_waits_once(mocked, stubs, monkeypatch):
+def test_each_program_is_captured_once_and_a_call_waits_once(counting, stubs, monkeypatch):
     monkeypatch.setattr(transfer, "_LEAST_BYTES", 1)
     options = poptorch.Options().deviceIterations(2)
     options.Training.gradientAccumulation(3)
     trainer = poptorch.trainingModel(normed(), options)
     trainer(*batch(12))
-    assert (stubs.captures, stubs.captured_transfers, stubs.captured_waits) == (2, 0, 0)
+    assert (stubs.captures, stubs.captured_transfers) == (2, 0)
     assert "CUDA: update is replayed as a CUDA graph" in trainer.summary()
-    stubs.reset(mocked.stream_handle)
+    stubs.reset()
     replays_before_each_send = []
-    monkeypatch.setattr(mocked, "send", lambda *_: replays_before_each_send.append(stubs.replays))
-    mocked.events.clear()
+    monkeypatch.setattr(counting, "send", lambda *_: replays_before_each_send.append(stubs.replays))
     trainer(*batch(12))
-    assert (stubs.replays, stubs.captures, stubs.launches, stubs.waits) == (8, 0, 0, 0)
-    assert (stubs.foreign_launches, mocked.events) == (0, ["wait"])
+    assert (stubs.replays, stubs.captures, stubs.launches, stubs.waits) == (8, 0, 0, 1)
     assert replays_before_each_send[::2] == [0, 1, 2, 4, 5, 6]
 
 
-def test_the_provider_has_the_habits_that_the_fake_copies(mocked, stubs):
-    def executions():
-        """The program is one kernel, and its capture counts as a launch."""
-        stubs.reset()
-        scorer(torch.ones(3))
-        return stubs.launches - stubs.captures + stubs.replays
-
-    scorer = poptorch.inferenceModel(torch.neg)
-    assert [executions(), executions()] == [3 + 1, 1]
+def test_one_capture_serves_every_thread_and_is_freed_with_its_executor(counting, stubs):
+    gc.collect()
+    before, scorer = stubs.live_graphs, poptorch.inferenceModel(torch.neg)
+    scorer(torch.ones(3))
     with ThreadPoolExecutor(1) as other:
-        assert [other.submit(executions).result() for _ in range(2)] == [3 + 1, 1]
-    assert executions() == 1
+        other.submit(scorer, torch.ones(3)).result()
+    assert (stubs.captures, stubs.replays, stubs.live_graphs) == (1, 1, before + 1)
+    scorer.destroy()
+    gc.collect()
+    assert stubs.live_graphs == before
 
 
-def test_summary_says_why_a_program_is_not_replayed(mocked, stubs, monkeypatch):
+def test_summary_says_why_a_program_is_not_replayed(counting, stubs, monkeypatch):
     monkeypatch.setenv("POPTORCH_CUDA_GRAPHS", "0")
     scorer = poptorch.inferenceModel(torch.neg)
     scorer(torch.ones(3))
@@ -125,7 +108,7 @@ def test_an_input_that_the_cpu_reads_is_copied_on_every_run(stubs, monkeypatch):
     g, x, y = Builder(), torch.eye(2), torch.zeros(())
     graph = g.finish({"y": g.op("Det", [g.input("x", torch.float32, (2, 2))], ())})
     with pytest.warns(UserWarning, match="Det"):
-        loaded = checks.HostEngine().load(checks.optimized("p", graph), 1, replayed=True)
+        loaded = cuda.engine(0).load(checks.optimized("p", graph), 1, replayed=True)
     run = loaded.bind({"x": x, "y": y})
     x *= 3
     run()
@@ -136,7 +119,7 @@ TF32 = [("l", 0, 1, 0), ("l", 1, 0, 1), ("c", 0, 1, 1), ("cl", 0, 1, 0), ("cl", 
 
 
 @pytest.mark.parametrize(("layers", "matmul", "conv", "expected"), TF32)
-def test_tf32_is_used_only_where_torch_allows(mocked, request, layers, matmul, conv, expected):
+def test_tf32_is_used_only_where_torch_allows(counting, request, layers, matmul, conv, expected):
     before = torch.get_float32_matmul_precision()
     request.addfinalizer(partial(torch.set_float32_matmul_precision, before))
     torch.backends.cuda.matmul.allow_tf32 = bool(matmul)
@@ -144,14 +127,14 @@ def test_tf32_is_used_only_where_torch_allows(mocked, request, layers, matmul, c
     scorer = poptorch.inferenceModel(nn.Sequential(*map(modules.get, layers)))
     scorer.compile(torch.ones(2, 4, 4))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(conv)):
-        session = mocked.session(scorer._latest.programs["forward"], captured=True)
+        session = counting.session(scorer._latest.programs["forward"], captured=True)
     assert session.get_provider_options()[cuda.PROVIDER]["use_tf32"] == str(expected)
 
 
-def test_a_missing_cudnn_or_provider_is_named(stubs, monkeypatch):
-    assert "pip install nvidia-cudnn" in cuda.provider_problem()
+def test_a_missing_cudnn_or_provider_is_named(counting, monkeypatch):
+    assert "pip install nvidia-cudnn" in provider_problem(0)
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    assert "pip install onnxruntime-gpu" in cuda.provider_problem()
+    assert "pip install onnxruntime-gpu" in provider_problem(0)
 
 
 @pytest.mark.parametrize(
@@ -176,10 +159,10 @@ def test_choosing_the_cpu_beside_a_gpu_warns(monkeypatch):
 
 
 @pytest.mark.parametrize("fails", [False, True], ids=["captured", "capture-fails"])
-def test_capture_does_not_advance_the_state(computing, fails):
-    computing.fails = fails
+def test_capture_does_not_advance_the_state(computing, stubs, fails):
+    stubs.refused_captures = 100 * fails
     trainer = assert_trains_as_eager(normed(), [batch() for _ in range(3)], torch.optim.Adam)
-    assert ("capture failed with operation not permitted" in trainer.summary()) == fails
+    assert ("capture failed with CUDA error 901" in trainer.summary()) == fails
 
 
 @pytest.mark.parametrize("devices", [["cuda"], ["cuda:0", "cuda:1"]], ids=["one", "two"])
@@ -211,7 +194,7 @@ def test_input_groups_sums_and_written_inputs_give_the_cpus_results(computing):
     assert_close(run("cuda"), run("cpu"))
 
 
-def test_another_thread_and_moved_weights_capture_afresh(computing):
+def test_another_thread_and_moved_weights_follow_eager(computing):
     def step():
         data = batch()
         assert_close(trainer(*data), eager_step(reference, optimizer, *data))

@@ -1,4 +1,4 @@
-"""Graphs lowered for CUDA: right on the CPU provider, and wholly on the GPU by the mock."""
+"""CUDA's standard ops: right on the CPU provider, and wholly on the GPU by the stubs."""
 
 import math
 import random
@@ -13,7 +13,8 @@ import poptorch_like as poptorch
 from benchmarks.workloads import Recurrent, Residual, WithLoss, cnn, mlp, transformer
 from poptorch_like.compiler.passes.legalize import CUDA
 from poptorch_like.ops.ir import Builder
-from tests.cuda import checks, mock
+from poptorch_like.runtime.devices import cuda
+from tests.cuda import checks, registry
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
 from tests.sweep import scope
 from tests.sweep.compare import Status, compare
@@ -210,16 +211,16 @@ def test_a_planted_node_fails_the_registry_check(stubs):
 
 def test_a_planted_node_is_refused_by_name_unless_allowed(stubs, monkeypatch):
     with pytest.raises(poptorch.Error, match=r"(?s)no CUDA kernel for Det.*ALLOW_CPU_FALLBACK"):
-        checks.HostEngine().load(planted(), 1, replayed=True)
+        cuda.engine(0).load(planted(), 1, replayed=True)
     monkeypatch.setenv("POPTORCH_ALLOW_CPU_FALLBACK", "1")
     with pytest.warns(UserWarning, match="Running Det"):
-        loaded = checks.HostEngine().load(planted(), 1, replayed=True)
+        loaded = cuda.engine(0).load(planted(), 1, replayed=True)
     assert "the CPU runs Det" in loaded.note
 
 
 def test_the_table_of_kernels_claims_none_that_the_provider_lacks(stubs):
     spelling = {"float32": "float", "float64": "double"}
-    rows = [row for row in mock.registry() if not row[0] and row[2][0] <= 21 <= row[2][1]]
+    rows = [row for row in registry.kernels() if not row[0] and row[2][0] <= 21 <= row[2][1]]
     for op, dtypes in CUDA.kernel_types.items():
         have = {x for _, name, _, types in rows if name == op for x in chain(*types.values())}
         names = (str(dtype).removeprefix("torch.") for dtype in dtypes)

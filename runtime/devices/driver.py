@@ -1,0 +1,165 @@
+"""The CUDA driver API through ctypes: what a GPU is, its kernels, and CUDA graphs."""
+
+import contextlib
+import ctypes
+import functools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+_HANDLE = POINTER(c_void_p)
+_PARAMETERS: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [_HANDLE, c_int],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [_HANDLE],
+    "cuLibraryLoadData": [_HANDLE, c_char_p, *[c_void_p, c_void_p, c_uint] * 2],
+    "cuLibraryUnload": [c_void_p],
+    "cuLibraryGetKernel": [_HANDLE, c_void_p, c_char_p],
+    "cuKernelSetAttribute": [c_int, c_int, c_void_p, c_int],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, _HANDLE, _HANDLE],
+    "cuStreamBeginCapture_v2": [c_void_p, c_int],
+    "cuStreamEndCapture": [c_void_p, _HANDLE],
+    "cuGraphInstantiateWithFlags": [_HANDLE, c_void_p, c_uint64],
+    "cuGraphLaunch": [c_void_p, c_void_p],
+    "cuGraphDestroy": [c_void_p],
+    "cuGraphExecDestroy": [c_void_p],
+}
+# These constants have the names that cuda.h gives them, without the prefixes.
+_COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+_CAPTURE_MODE_THREAD_LOCAL = 1
+
+
+class Gpu(NamedTuple):
+    name: str
+    architecture: str
+    """As NVRTC names it, such as `sm_90`."""
+    driver_version: int
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    for name, parameters in _PARAMETERS.items():
+        getattr(library, name).argtypes = parameters
+    library.cuInit(0)  # If it fails, so does the next call.
+    return library
+
+
+def _call(name: str, *arguments: object) -> None:
+    if code := getattr(_library(), name)(*arguments):
+        text = c_char_p()
+        _library().cuGetErrorString(code, byref(text))
+        raise RuntimeError(f"CUDA error {code} in {name}: {(text.value or b'unknown').decode()}")
+
+
+def _result(ctype: Any, name: str, *arguments: object) -> int:
+    """Call a function that writes its result through its first parameter."""
+    result = ctype()
+    _call(name, byref(result), *arguments)
+    return int(result.value)
+
+
+def _free_with(owner: object, name: str, handle: int) -> None:
+    """A failure is ignored: it means that the context is gone, as in a forked process."""
+    weakref.finalize(owner, getattr(_library(), name), handle).atexit = False
+
+
+def _device(ordinal: int) -> int:
+    return _result(c_int, "cuDeviceGet", ordinal)
+
+
+def describe(ordinal: int) -> Gpu:
+    """What the driver says of a GPU. Asking makes no context on it."""
+    device, name = _device(ordinal), ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), device)
+    major = _result(c_int, "cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, device)
+    minor = _result(c_int, "cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, device)
+    return Gpu(name.value.decode(), f"sm_{major}{minor}", _result(c_int, "cuDriverGetVersion"))
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> int:
+    """The context that torch and ONNX Runtime use too."""
+    return _result(c_void_p, "cuDevicePrimaryCtxRetain", _device(ordinal))
+
+
+@contextlib.contextmanager
+def _in_context(ordinal: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+class _Module:
+    """Loaded device code. The driver copies it to a GPU when a kernel first runs there."""
+
+    def __init__(self, cubin: bytes) -> None:
+        self.handle = _result(c_void_p, "cuLibraryLoadData", cubin, None, None, 0, None, None, 0)
+        _free_with(self, "cuLibraryUnload", self.handle)
+        self.shared_bytes: Counter[str] = Counter()
+        """The most dynamic shared memory that any user of each kernel asks for."""
+
+
+_modules: weakref.WeakValueDictionary[bytes, _Module] = weakref.WeakValueDictionary()
+
+
+class Kernel:
+    """A kernel of a cubin, for one GPU and one size of dynamic shared memory."""
+
+    def __init__(self, cubin: bytes, name: str, shared_bytes: int, ordinal: int) -> None:
+        module = _modules[cubin] = _modules.get(cubin) or _Module(cubin)
+        self._module, self._shared_bytes = module, shared_bytes
+        self._handle = _result(c_void_p, "cuLibraryGetKernel", module.handle, name.encode())
+        if shared_bytes:
+            module.shared_bytes[name] = max(module.shared_bytes[name], shared_bytes)
+            setting = (_MAX_DYNAMIC_SHARED_SIZE_BYTES, module.shared_bytes[name])
+            _call("cuKernelSetAttribute", *setting, self._handle, _device(ordinal))
+
+    def launch(self, stream: int, blocks: int, threads: int, words: Sequence[int]) -> None:
+        """Queue a run on the stream, and so in its context. `words` are the packed parameters."""
+        packed = (c_uint64 * len(words))(*words)
+        size = c_size_t(ctypes.sizeof(packed))
+        extra = (c_void_p * 5)(
+            _BUFFER_POINTER, ctypes.addressof(packed), _BUFFER_SIZE, ctypes.addressof(size), _END
+        )
+        geometry = (blocks, 1, 1, threads, 1, 1, self._shared_bytes)
+        _call("cuLaunchKernel", self._handle, *geometry, stream, None, extra)
+
+
+class Graph:
+    """The work that a function queues on a stream, recorded without being run.
+
+    The capture restricts this thread alone. Under ONNX Runtime's own capture, another thread that
+    allocates, such as a loader's `pin_memory` thread, would fail.
+    """
+
+    def __init__(self, ordinal: int, stream: int, queue_work: Callable[[], None]) -> None:
+        self._ordinal, self._stream = ordinal, stream
+        graph = c_void_p()
+        with _in_context(ordinal), contextlib.ExitStack() as cleanup:
+            cleanup.callback(lambda: _call("cuGraphDestroy", graph) if graph else None)
+            _call("cuStreamBeginCapture_v2", stream, _CAPTURE_MODE_THREAD_LOCAL)
+            try:
+                queue_work()
+            except BaseException:
+                _library().cuStreamEndCapture(stream, byref(graph))  # Its error would say less.
+                raise
+            _call("cuStreamEndCapture", stream, byref(graph))
+            self._handle = _result(c_void_p, "cuGraphInstantiateWithFlags", graph, 0)
+        _free_with(self, "cuGraphExecDestroy", self._handle)
+
+    def replay(self) -> None:
+        with _in_context(self._ordinal):
+            _call("cuGraphLaunch", self._handle, self._stream)

@@ -1,0 +1,41 @@
+"""Makes the product see a machine with two GPUs, which are the stubs."""
+
+import contextlib
+
+import pytest
+import torch
+
+from poptorch_like.compiler.backends.cuda import nvrtc
+from poptorch_like.runtime.devices import cuda
+from tests.cuda import stubs
+from tests.cuda.stubs.build import PROVIDERS
+from tests.cuda.stubs.fake_torch import FakeTorch
+
+HAS_PROVIDER = (PROVIDERS / "libonnxruntime_providers_cuda.so").exists()
+CAN_STUB = HAS_PROVIDER and not torch.version.cuda
+"""A torch for CUDA has loaded the real libraries."""
+
+
+def _sources_as_images(kernels, architecture):
+    """In place of NVRTC. The stub driver builds an image for the host when it is loaded."""
+    return dict.fromkeys(kernels, "\n".join([nvrtc.PRELUDE, *kernels.values()]).encode())
+
+
+@contextlib.contextmanager
+def on_stubs():
+    """Inside, `cuda` names the stubs and is the default device. Any fault there fails the test."""
+    if not CAN_STUB:
+        pytest.skip("the stubs need Linux, onnxruntime-gpu, and a torch that has not loaded CUDA")
+    loaded = stubs.load()
+    loaded.reset()
+    loaded.take_faults()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POPTORCH_DEVICES", "cuda")
+        patch.setenv("POPTORCH_FORCE_SHADOWS", "1")
+        patch.setattr(cuda, "torch", FakeTorch(loaded.driver))
+        # The probe needs the provider's own kernels.
+        patch.setattr(cuda, "provider_problem", lambda ordinal: None)
+        patch.setattr(nvrtc, "build", _sources_as_images)
+        yield loaded
+    faults = loaded.take_faults()
+    assert not faults, faults

@@ -1,0 +1,17 @@
+// How a kernel that was built for the host meets the stub driver.
+struct dim3 { unsigned x, y, z; };
+
+// The build adds one of these, named NAME_entry, for each kernel.
+struct Entry {
+    void (*run)(const char *parameters);
+    unsigned long parameter_bytes;
+    unsigned most_threads;
+    char *shared, *shared_end;  // All static shared memory of the library.
+};
+
+extern "C" {
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+void __syncthreads();
+// Waits for the lanes of `mask`, and returns the value that each lane gave.
+const unsigned long *warp_exchange(unsigned mask, unsigned long value);
+}
