@@ -15,6 +15,10 @@ CLIP_THRESHOLD = "hyper/clip_threshold"
 SMOOTHING = "hyper/smoothing"
 MASTER, AVERAGE = "<master>", "<average>"
 """The keys of the moments that are a weight's float32 master and its moving average."""
+STARTED = "<started>"
+"""The key of the flag that a weight has been updated, if only a branch of `cond` uses it."""
+APPLIES = "applies"
+"""Tells the host whether an update is due: no check has failed, and no gradient overflowed."""
 GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
 """What PopTorch puts before a tensor's name."""
 
@@ -68,6 +72,21 @@ def working(name: str) -> str:
 
 def gradient(name: str) -> str:
     return f"gradient/{name}"
+
+
+def uses(name: str) -> str:
+    """Accumulates like a gradient: 1 for each micro-batch whose branches of `cond` use a weight."""
+    return gradient(f"<uses>/{name}")
+
+
+def final_gradient(name: str) -> str:
+    """A gradient as the optimizer's own step gets it: averaged, unscaled and clipped."""
+    return f"final/{name}"
+
+
+def has_gradient(name: str) -> str:
+    """Whether the final gradient counts, for a weight that only a branch of `cond` uses."""
+    return f"has_gradient/{name}"
 
 
 def moment(name: str, key: str) -> str:

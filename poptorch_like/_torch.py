@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch
+from torch.utils.hooks import RemovableHandle
 
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
 """A `GraphModule` that generates its Python code when it is first run or printed."""
@@ -153,8 +155,22 @@ def pass_for_parameter(fake: torch.Tensor) -> None:
 def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
     for hook in (source._backward_hooks or {}).values():
         target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
+
+
+def post_accumulate_grad_hooks(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def optimizer_step_hooks(optimizer: object) -> list[Any]:
+    """All the hooks that run around the optimizer's `step`, the global ones included."""
+    own = (vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
+    tables: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks, *own]
+    return [hook for table in tables for hook in table.values()]
+
+
+def hooks_made() -> int:
+    """Moves on whenever a hook is put on any tensor, autograd node, module or optimizer."""
+    return RemovableHandle.next_id
 
 
 def overloads_of(op: Any) -> list[Any]:

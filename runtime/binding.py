@@ -11,6 +11,7 @@ from torch import Tensor
 from poptorch_like.compiler.executable import (
     HOST,
     NEXT,
+    OPTIMIZER_STEP,
     Executable,
     OptimizedProgram,
     SlotRef,
@@ -66,6 +67,8 @@ class Binder:
         tensors = {slot: self._tensor_at(slot_ref) for slot, slot_ref in slot_refs.items()}
         for slot in step.outputs:
             self._note_write(slot_refs[slot])
+        if task.program == OPTIMIZER_STEP:
+            self._fresh.clear()  # It may write any weight.
 
         def run() -> None:
             call(tensors)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from poptorch_like.options.errors import Error, RecoverableError, UnrecoverableError
 
 _NO_MEMORY = re.compile(r"allocate|bad_alloc|out of memory", re.IGNORECASE)
+_USERS = "A training step got this from "
 
 
 def translated(error: Exception, doing: str = "running the model") -> Error:
@@ -19,6 +20,20 @@ def translated(error: Exception, doing: str = "running the model") -> Error:
     if re.search(r"CUDA (failure|error)", text):
         return UnrecoverableError(f"The GPU failed: {text}", fix="Start the program again.")
     return Error(f"ONNX Runtime failed while {doing}: {text}")
+
+
+@contextlib.contextmanager
+def from_user(what: str) -> Iterator[None]:
+    """Inside, the user's code runs. Its errors get a note that says so, and stay untranslated."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"{_USERS}{what}.")
+        raise
+
+
+def is_from_user(error: Exception) -> bool:
+    return any(note.startswith(_USERS) for note in getattr(error, "__notes__", ()))
 
 
 def _lacks_memory(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """Binds an executable's slots once, then runs its schedule on each call."""
 
 import dataclasses
+import functools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,9 @@ from torch import Tensor
 from poptorch_like.compiler.executable import (
     ALL_REDUCE,
     FAULT,
+    GRADIENT_HOOKS,
     HOST,
+    OPTIMIZER_STEP,
     POSITION,
     PREPACK,
     PROCESS,
@@ -32,10 +35,11 @@ from poptorch_like.runtime.devices import transfer
 from poptorch_like.runtime.devices.device import Device
 from poptorch_like.runtime.devices.engine import Loaded, Move, Run, all_working, unwrapped
 from poptorch_like.runtime.devices.transfer import Staging
+from poptorch_like.runtime.interrupts import DeferredInterrupt
 from poptorch_like.runtime.state import lazy_sync
 from poptorch_like.runtime.state.prepack import PrepackCache, Prepacker
 from poptorch_like.runtime.state.store import BoundState
-from poptorch_like.runtime.workers import Span, Workers, queues_of
+from poptorch_like.runtime.workers import Span, Workers, queues_of, run_between_steps
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
 _PREPACKING = Task(PREPACK, 0, {})
@@ -85,6 +89,7 @@ class Runner:
         if executable.processes:
             self._peers = Peers(executable.processes, devices[0], len(executable.checks))
             self._host_calls[ALL_REDUCE] = self._peers.all_reduce
+        self._interrupt = DeferredInterrupt() if OPTIMIZER_STEP in executable.host_steps else None
         self.fed_at = self.ran_at = 0.0
         """When the latest call had taken its inputs, and had run, by `time.perf_counter`."""
         self.timeline: Sequence[Span] = ()
@@ -138,8 +143,15 @@ class Runner:
         binder = new_binder()
         work = executable.host_steps
         tasks = [x for x in executable.schedule if x.program in work or x[:2] in self._sessions]
+        calls = dict(self._host_calls)
+        if self._interrupt:
+            step = calls[OPTIMIZER_STEP]
+            calls[OPTIMIZER_STEP] = functools.partial(_on_host_state, state, step, self._interrupt)
+            if not self._queues:  # Other threads' programs may be using the state.
+                hooks = calls[GRADIENT_HOOKS]
+                calls[GRADIENT_HOOKS] = functools.partial(_on_host_state, state, hooks, None)
         runs = [
-            binder.host_step(task, self._host_calls[task.program])
+            binder.host_step(task, calls[task.program])
             if task.program in work
             else binder.program(task)
             for task in tasks
@@ -219,12 +231,17 @@ class Runner:
                 self._prepacker.refresh()
             if self._dry_runs:
                 dry_run(self._dry_runs, self._memory[FAULT])
-            if self._queues:
+            if self._interrupt:
+                with self._interrupt:
+                    self._run_with_own_steps()
+            elif self._queues:
                 self.timeline = Workers(self._executable.schedule, self._runs).run(self._queues)
             else:
                 for run in self._runs:
                     run()
         except (RuntimeError, MemoryError) as error:
+            if failures.is_from_user(error):
+                raise
             raise failures.translated(error) from error
         finally:
             try:
@@ -238,6 +255,13 @@ class Runner:
         for index, slot in self._executable.written_inputs.items():
             inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
         return self._transfer.results()
+
+    def _run_with_own_steps(self) -> None:
+        if self._queues:
+            self.timeline = run_between_steps(self._executable.schedule, self._runs)
+        else:
+            for run in self._runs:
+                run()
 
     def _take_fault(self) -> Error | None:
         number = next(filter(None, self._transfer.fault.tolist()), 0)
@@ -253,6 +277,22 @@ class Runner:
     def _home(self, slot: str) -> torch.device:
         device = self._executable.slots[slot].device
         return torch.device("cpu") if device == HOST else self._devices[device].memory
+
+
+def _on_host_state(
+    state: BoundState,
+    call: HostCall,
+    interrupt: DeferredInterrupt | None,
+    tensors: Mapping[str, Tensor],
+) -> None:
+    """Do a host step that uses the user's own tensors, as Python does between two calls."""
+    state.after_call()
+    try:
+        call(tensors)
+    finally:
+        state.before_call()
+    if interrupt:
+        interrupt.deliver()
 
 
 def _started(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from poptorch_like.compiler.executable import ALL_REDUCE, Task
+from poptorch_like.compiler.executable import ALL_REDUCE, OPTIMIZER_STEP, Task
 
 
 class Span(NamedTuple):
@@ -24,6 +24,20 @@ def queues_of(tasks: Sequence[Task]) -> list[list[int]]:
         return [list(range(len(tasks)))]
     devices = sorted({task.device for task in tasks})
     return [[i for i, task in enumerate(tasks) if task.device == device] for device in devices]
+
+
+def run_between_steps(tasks: Sequence[Task], runs: Sequence[Callable[[], None]]) -> list[Span]:
+    """Run tasks that end with the optimizer's own step, which the caller's thread runs alone."""
+    spans, start = [], 0
+    for end in (i for i, task in enumerate(tasks) if task.program == OPTIMIZER_STEP):
+        part = [
+            task._replace(after=tuple(i - start for i in task.after if i >= start))
+            for task in tasks[start:end]
+        ]
+        spans += Workers(part, runs[start:end]).run(queues_of(part))
+        runs[end]()
+        start = end + 1
+    return spans
 
 
 class Workers:

@@ -54,10 +54,18 @@ def trace_choice(
     return results
 
 
-def guard_sources(loss: Any) -> None:
-    """Afterwards what was computed for a branch alone is as harmless as the branch itself."""
+def guard_sources(loss: Any) -> dict[int, Tensor]:
+    """Afterwards what was computed for a branch alone is as harmless as the branch itself.
+
+    Returns, by the id of each leaf that only branches use, whether one of them is taken.
+    """
+    leaves = {}
     for node, needed in conditional_nodes(loss):
-        _guard_backward(node, needed)
+        if hasattr(node, "variable"):
+            leaves[id(node.variable)] = needed
+        else:
+            _guard_backward(node, needed)
+    return leaves
 
 
 def _trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -200,7 +208,7 @@ def conditional_nodes(root: Any) -> Iterator[tuple[Any, Tensor]]:
     arriving = {root: [_Case()]}
     for node in reversed(list(graphlib.TopologicalSorter(sources).static_order())):
         case = _union(arriving.pop(node))
-        if case.holds is not None and sources[node]:
+        if case.holds is not None:
             yield node, case.holds
         taken = node.metadata.get(CHOICE)
         for i, (source, _) in enumerate(node.next_functions):

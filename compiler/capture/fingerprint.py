@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge
-from torch.utils.hooks import RemovableHandle
 
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
@@ -22,14 +21,9 @@ class Fingerprint(NamedTuple):
     """The user's lines in order of first use. Traces of one digest have equally many."""
 
 
-def hooks_made() -> int:
-    """Moves on whenever a hook is put on any tensor, autograd node or module."""
-    return RemovableHandle.next_id
-
-
 def _has_hooks(weights: Iterable[Tensor]) -> bool:
     with _torch.real_tensors():
-        return any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
+        return any(w._backward_hooks for w in weights)
 
 
 def backward_outline(

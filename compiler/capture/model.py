@@ -91,7 +91,7 @@ class Trace:
         self._effects = Effects(recorder, self._weights)
         self.weight_types = self._weights.kinds
         self.external, self.host_functions = self._weights.external, self._effects.functions
-        self._hooks_before = fingerprint.hooks_made()
+        self._hooks_before = _torch.hooks_made()
         with self._recording():
             self._forward(inputs)
 
@@ -102,7 +102,7 @@ class Trace:
         """
         loss, outline = self._pending_loss, None
         with self._recording():
-            if loss and loss.edge and self._hooks_before == fingerprint.hooks_made():
+            if loss and loss.edge and self._hooks_before == _torch.hooks_made():
                 weights = self._request.weights.values()
                 outline = fingerprint.backward_outline(self._recorder, loss.edge, weights)
             if outline is None:
@@ -249,7 +249,9 @@ def _gradients(
     with _torch.no_function_modes():
         scale = recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ()))
         seed = seed * scale.to(loss_type.dtype)
-        cond.guard_sources(loss.edge.node)
+        needed = cond.guard_sources(loss.edge.node)
+        leaves = {name: needed.get(id(weights.fake(name))) for name in trained}
+        uses = {names.uses(k): x.to(torch.float32) for k, x in leaves.items() if x is not None}
     _torch.run_backward(loss.edge, seed)
-    grads = {name: weights.gradient(name) for name in trained}
-    return {names.gradient(k): recorder.node(grad) for k, grad in grads.items() if grad is not None}
+    found = {names.gradient(name): weights.gradient(name) for name in trained} | uses
+    return {slot: recorder.node(value) for slot, value in found.items() if value is not None}

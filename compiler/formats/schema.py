@@ -115,7 +115,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
     OptimizerPlan: _row(
         groups="groups", clips="clips", scales_loss="scales_loss", scaler="scaler",
         clipping="clipping", half_accumulators="half_accumulators", masters="masters",
-        averaged="averaged",
+        averaged="averaged", own_step="own_step", hooked="hooked",
     ),
     Update: _row(
         rule="rule", state="state", flags="flags", hyperparameters="numbers", shared="shared",

@@ -30,7 +30,7 @@ class Anchors:
         """All that can be anchored, once `in_micro_batch` has run."""
         self._slots = {names.anchor(i): anchor for i, anchor in enumerate(settings.anchors)}
         self._types: dict[str, TensorType] = {}
-        self._updated: dict[str, str] = {}
+        self.updated: dict[str, str] = {}
         """By slot that the update fills, the name of the weight that it holds."""
 
     def in_micro_batch(self, g: Builder, read: Read, outputs: dict[str, Value]) -> None:
@@ -48,25 +48,26 @@ class Anchors:
         for slot, anchor in self._slots.items():
             name = self._resolved(anchor)
             if name in updated:
-                self._updated[slot] = updated[name]
+                self.updated[slot] = updated[name]
             else:
                 outputs[slot] = traced[name] if name in traced else made[name]()
                 self._types[slot] = TensorType.of(outputs[slot])
 
     def in_update(self, update: Graph) -> Graph:
         """Afterwards a slot holds each anchored weight's latest values, the oldest first."""
-        if not self._updated:
+        if not self.updated:
             return update
         g = Builder()
         outputs = g.inline(
             update, {k: g.input(k, v.dtype, v.shape) for k, v in update.inputs.items()}
         )
         g.origin = Origin()
-        for slot, name in self._updated.items():
+        for slot, name in self.updated.items():
             dtype, shape = self._captured.weights[name]
             count = self._history(self._slots[slot])
             self._types[slot] = TensorType(dtype, (count, *shape))
-            if 0 not in shape:
+            # After the optimizer's own step, the host fills the slot.
+            if 0 not in shape and not self._plan.own_step:
                 kept = g.slice(g.input(slot, *self._types[slot]), 0, 1, count - 1)
                 new = g.unsqueeze(outputs[NEXT + names.weight(name)], 0)
                 outputs[NEXT + slot] = g.concat([kept, new], 0)
@@ -79,7 +80,7 @@ class Anchors:
             order, result = schedule.output_layout(
                 slot, anchor.output_mode, anchor.output_period, settings
             )
-            if slot in self._updated:
+            if slot in self.updated:
                 slots[slot] = Slot(Role.OUTPUT, self._types[slot])
                 dropped = settings.device_iterations - self._history(anchor)
                 latest = {row: i // settings.micro_batches - dropped for i, row in enumerate(order)}

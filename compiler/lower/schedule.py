@@ -1,9 +1,16 @@
 """The schedule of a call: which program runs on which micro-batch, as a list of tasks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from poptorch_like.compiler import names
-from poptorch_like.compiler.executable import Result, SlotRef, Task, TaskKind
+from poptorch_like.compiler.executable import (
+    GRADIENT_HOOKS,
+    OPTIMIZER_STEP,
+    Result,
+    SlotRef,
+    Task,
+    TaskKind,
+)
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.settings import Settings
 
@@ -26,11 +33,15 @@ def output_layout(
 
 
 def sequential(
-    settings: Settings, rows: Mapping[str, list[int]], per_replica: Iterable[str], updates: bool
+    settings: Settings,
+    rows: Mapping[str, list[int]],
+    per_replica: Iterable[str],
+    work: Container[str],
 ) -> list[Task]:
     """Each micro-batch after the other on one device, and an update after each step's last.
 
-    `rows` gives the row of each micro-batch in the slots that have several.
+    `rows` gives the row of each micro-batch in the slots that have several, and `work` has the
+    names of the executable's programs and host steps.
     """
     tasks = []
     for index in range(settings.micro_batches_per_call):
@@ -40,6 +51,10 @@ def sequential(
         slot_refs |= {slot: SlotRef(slot, row[index]) for slot, row in rows.items()}
         slot_refs[names.POSITION] = SlotRef(names.POSITION, position)
         tasks.append(Task(GRADIENT if settings.training else FORWARD, 0, slot_refs))
-        if updates and position == settings.micro_batches - 1:
-            tasks.append(Task(UPDATE, 0, {}, kind=TaskKind.UPDATE))
+        if GRADIENT_HOOKS in work:
+            at = {names.POSITION: slot_refs[names.POSITION]}
+            tasks.append(Task(GRADIENT_HOOKS, 0, at, kind=TaskKind.HOST_STEP))
+        if position == settings.micro_batches - 1:
+            closing = ((UPDATE, TaskKind.UPDATE), (OPTIMIZER_STEP, TaskKind.HOST_STEP))
+            tasks += [Task(name, 0, {}, kind=kind) for name, kind in closing if name in work]
     return tasks

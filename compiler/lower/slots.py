@@ -16,7 +16,7 @@ from poptorch_like.options.settings import Settings
 
 def state_slots(
     programs: Mapping[str, Graph],
-    weights: Iterable[str],
+    weights: Mapping[str, TensorType],
     written: Sequence[str],
     plan: OptimizerPlan,
     settings: Settings,
@@ -35,6 +35,13 @@ def state_slots(
             own = Slot(Role.PRIVATE, slots[weight].type, copy_of=weight)
             slots[names.of_replica(weight, replica)] = own
             slots[names.of_replica(working, replica)] = slots[working]
+    if plan.own_step and settings.parallel.processes > 1:
+        # No program uses these, but as slots they start from process 0's values.
+        for key, members in ((names.MASTER, plan.masters), (names.AVERAGE, plan.averaged)):
+            for name in members:
+                role, kind, _ = declared[slot := names.moment(name, key)]
+                wide = TensorType(torch.float32, weights[name].shape)
+                slots[slot] = Slot(role, wide, kind=kind, weight=name)
     slots[names.FAULT] = Slot(Role.SCRATCH, TensorType(torch.int32, ()))
     slots[names.POSITION] = Slot(Role.SCRATCH, TensorType(torch.int64, ()), settings.micro_batches)
     return slots
@@ -48,6 +55,8 @@ def _declared(
     for name in weights:
         yield names.weight(name), Role.WEIGHT, other, name
         yield names.gradient(name), Role.SCRATCH, SlotKind.GRADIENT, name
+        yield names.uses(name), Role.SCRATCH, SlotKind.GRADIENT, None
+        yield names.moment(name, names.STARTED), Role.MOMENT, other, name
         yield names.moment(name, names.MASTER), Role.MOMENT, SlotKind.MASTER, name
         yield names.moment(name, names.AVERAGE), Role.MOMENT, other, name
     hyperparameters = [names.LOSS_SCALE, names.MAX_GRAD_NORM, names.CLIP_THRESHOLD, names.SMOOTHING]

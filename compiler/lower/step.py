@@ -1,11 +1,21 @@
 """Joins a capture, the optimizer and the batching options into an `Executable`."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.model import Capture
 from poptorch_like.compiler.capture.tracer.graph import outputs_of
-from poptorch_like.compiler.executable import Executable, Result, Role, Slot
+from poptorch_like.compiler.executable import (
+    GRADIENT_HOOKS,
+    OPTIMIZER_STEP,
+    Executable,
+    HostStep,
+    Result,
+    Role,
+    Slot,
+)
 from poptorch_like.compiler.lower import schedule, traps
 from poptorch_like.compiler.lower.anchors import Anchors
 from poptorch_like.compiler.lower.lowerer import Lowerer
@@ -32,13 +42,12 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     written = [name for name in captured.weights if names.working(name) in produced]
     anchors = Anchors(captured, plan, settings)
     first, checks = _micro_batch_program(captured, written, plan, settings, anchors)
-    gradients = {
-        name: TensorType.of(first.outputs[NEXT + names.gradient(name)])
-        for name in captured.weights
-        if NEXT + names.gradient(name) in first.outputs
-    }
+    gradients = _output_types(first, names.gradient, captured.weights)
+    conditional = _output_types(first, names.uses, gradients)
     uses_rng = names.RANDOM in first.inputs
-    update = update_program(plan, settings, captured.weights, gradients, written, uses_rng)
+    update = update_program(
+        plan, settings, captured.weights, gradients, conditional, written, uses_rng
+    )
     programs = {schedule.GRADIENT if settings.training else schedule.FORWARD: first}
     if update.outputs:
         programs[schedule.UPDATE] = anchors.in_update(update)
@@ -71,8 +80,10 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
             (*host.step.inputs, *host.step.outputs), tensor_types, strict=True
         ):
             slots[slot] = Slot(Role.SCRATCH, tensor_type)
+    if plan.own_step:
+        host_steps |= _own_steps(first, update, plan, anchors)
     per_replica = [slot(name) for name in written for slot in (names.weight, names.working)]
-    tasks = schedule.sequential(settings, rows, per_replica, schedule.UPDATE in programs)
+    tasks = schedule.sequential(settings, rows, per_replica, {*programs, *host_steps})
     return Executable(
         programs,
         slots,
@@ -86,6 +97,31 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         anchors=anchored,
         prints=captured.prints,
     )
+
+
+def _output_types(
+    program: Graph, slot_of: Callable[[str], str], weights: Iterable[str]
+) -> dict[str, TensorType]:
+    """For each weight whose slot the program writes, the type of that slot."""
+    values = {name: program.outputs.get(NEXT + slot_of(name)) for name in weights}
+    return {name: TensorType.of(value) for name, value in values.items() if value is not None}
+
+
+def _own_steps(
+    first: Graph, update: Graph, plan: OptimizerPlan, anchors: Anchors
+) -> dict[str, HostStep]:
+    """The host steps that finish an update which is left to the optimizer."""
+
+    def written(program: Graph, slot_of: Callable[[str], str], weights: Iterable[str]) -> list[str]:
+        return [*map(slot_of, _output_types(program, slot_of, weights))]
+
+    grads = written(update, names.final_gradient, plan.trained)
+    flags = written(update, names.has_gradient, plan.trained)
+    steps = {OPTIMIZER_STEP: HostStep((names.APPLIES, *grads, *flags), tuple(anchors.updated))}
+    if hooked := written(first, names.gradient, plan.hooked):
+        read = (names.FAULT, names.POSITION, *hooked, *written(first, names.uses, plan.hooked))
+        steps[GRADIENT_HOOKS] = HostStep(read, tuple(hooked))
+    return steps
 
 
 def _micro_batch_program(
@@ -114,7 +150,8 @@ def _micro_batch_program(
         if not ((rule := scale_rule(plan, settings)) and rule.dynamic):
             traps.trap_gradients(g, {name: outputs[slot] for name, slot in gradients.items()})
     if settings.micro_batches > 1:
-        for slot in gradients.values():
+        counters = (slot for slot in map(names.uses, gradients) if slot in outputs)
+        for slot in (*gradients.values(), *counters):
             outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
     if g.checks:
         outputs[names.FAULT] = _fault(g)

@@ -39,6 +39,16 @@ class OptimizerPlan:
     """The half parameters that follow a float32 master."""
     averaged: tuple[str, ...] = ()
     """The weights of which a moving average is kept."""
+    own_step: bool = False
+    """Whether the host calls the optimizer's `step()`, in place of the groups' updates."""
+    hooked: tuple[str, ...] = ()
+    """The weights whose post-accumulate-grad hooks the host runs. They imply `own_step`."""
+
+    @property
+    def trained(self) -> list[str]:
+        """The weights whose gradients are needed."""
+        members = (name for _, members in self.groups for name in members)
+        return list(dict.fromkeys((*members, *self.hooked)))
 
 
 def scale_rule(plan: OptimizerPlan, settings: Settings) -> scaling.ScaleRule | None:
@@ -76,17 +86,21 @@ def update_program(
     settings: Settings,
     weights: Mapping[str, TensorType],
     gradients: Mapping[str, TensorType],
+    conditional: Mapping[str, TensorType],
     written: Sequence[str],
     uses_rng: bool,
 ) -> Graph:
     """The program that advances every weight, moment and counter, or after a fault none.
 
     After an overflow only the scaler, the random state and what forward wrote have moved.
-    `gradients` has the accumulators of the weights that got one, and `written` names the
-    weights that forward changed.
+    `gradients` has the accumulators of the weights that got one, and `conditional` the counters of
+    those that get one only in a branch of `cond`. `written` names the weights that forward changed.
+    For an optimizer's own step, the program stops at the gradients and hands them to the host.
     """
     update = _Update(plan, settings, weights, written)
     grads = update.unscaled(gradients)
+    for name, count in conditional.items():
+        update.check_if_used(name, grads[name], count)
     rule = scale_rule(plan, settings)
     if rule and rule.dynamic:
         update.check_for_overflow(grads, rule)
@@ -94,6 +108,11 @@ def update_program(
         grads = update.clipped(grads, "norm", names.MAX_GRAD_NORM)
     if plan.clipping:
         grads = update.clipped(grads, plan.clipping, names.CLIP_THRESHOLD)
+    if plan.own_step:
+        update.hand_over(grads)
+        for name in written:
+            update.keep_written(name)
+        return update.finish(uses_rng)
     grads = update.transformed(grads)
     for index, (group, members) in enumerate(plan.groups):
         shared = {key: update.shared(key, grads, index) for key in group.shared}
@@ -124,6 +143,8 @@ class _Update:
         self._healthy = g.input(names.FAULT, torch.int32).eq(0)
         self._finite = g.scalar(True, torch.bool)
         self._applies = self._healthy
+        self._has_gradient: dict[str, Value] = {}
+        """For each weight that gets a gradient only in some updates, whether this is one."""
         self._rounds_stochastically = False
 
     def unscaled(self, gradients: Mapping[str, TensorType]) -> dict[str, Value]:
@@ -134,6 +155,23 @@ class _Update:
         factor = factor / loss_scale(g, plan, settings)
         grads = {name: g.input(names.gradient(name), *type_) for name, type_ in gradients.items()}
         return self._times(grads, factor)
+
+    def check_if_used(self, name: str, grad: Value, count_type: TensorType) -> None:
+        """Gate the weight's update by whether a micro-batch took a branch that uses it."""
+        g = self._g
+        self._set_origin(name)
+        count = g.input(names.uses(name), *count_type)
+        # A use that autograd's graph hides, as in a reentrant checkpoint, shows in the values.
+        is_nonzero = g.reshape(g.any(~grad.eq(0), range(grad.rank)), ())
+        self._has_gradient[name] = ~count.eq(0) | is_nonzero
+
+    def hand_over(self, grads: Mapping[str, Value]) -> None:
+        """Write what the host needs for the optimizer's own step."""
+        self._outputs[NEXT + names.APPLIES] = self._applies
+        for name, grad in grads.items():
+            self._outputs[NEXT + names.final_gradient(name)] = grad
+        for name, flag in self._has_gradient.items():
+            self._outputs[NEXT + names.has_gradient(name)] = flag
 
     def check_for_overflow(self, grads: Mapping[str, Value], rule: scaling.ScaleRule) -> None:
         """Gate what follows by one verdict on all gradients, and tell it to the scaler."""
@@ -192,17 +230,23 @@ class _Update:
         self._set_origin(name)
         new, state = _apply(self._lowerer, update, group, name, self._precise(name), grad, shared)
         self._set_origin(name)
+        applies, is_due = self._applies, self._finite
+        if (has_gradient := self._has_gradient.get(name)) is not None:
+            applies, is_due = applies & has_gradient, is_due & has_gradient
+            new = self._g.where(has_gradient, new, self._precise(name))
+            if update.state:
+                state[names.STARTED] = self._g.scalar(True, torch.bool)
         if name in self._plan.masters:
             state[names.MASTER] = new
         for key, value in state.items():
-            self._commit(names.moment(name, key), value, self._applies)
+            self._commit(names.moment(name, key), value, applies)
         # FusedAdam keeps its own master, under this key.
         rounded = self._rounded(name, new, name in self._plan.masters or "master_weight" in state)
         self._stepped[name] = new if name in self._plan.masters else rounded
         if name not in self._written:
-            self._commit(names.weight(name), rounded, self._applies)
+            self._commit(names.weight(name), rounded, applies)
             return
-        rounded = self._g.where(self._finite, rounded, self._stored(name))
+        rounded = self._g.where(is_due, rounded, self._stored(name))
         for replica in range(self._settings.replication_factor):
             self._commit(names.of_replica(names.weight(name), replica), rounded, self._healthy)
 

@@ -9,9 +9,8 @@ from poptorch_like.ops.ir import Graph, Node, TensorType
 from poptorch_like.ops.ir.graph import NEXT
 
 
-def around_host_steps(executable: Executable, name: str) -> Executable:
-    """Afterwards each task of the program `name` is a run of programs and host steps in turn."""
-    steps = list(executable.host_steps)
+def around_host_steps(executable: Executable, name: str, steps: list[str]) -> Executable:
+    """Afterwards each task of the program `name` is a run of programs and host `steps` in turn."""
     graph = executable.programs[name]
     sent = {NEXT + k: i for i, step in enumerate(steps) for k in executable.host_steps[step].inputs}
     outputs = {port: sent.get(port, len(steps)) for port in graph.outputs}

@@ -9,6 +9,8 @@ import torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import (
     ALL_REDUCE,
+    GRADIENT_HOOKS,
+    OPTIMIZER_STEP,
     PROCESS,
     Executable,
     HostStep,
@@ -51,9 +53,9 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
     if graph is not executable.programs[name]:
         executable = dataclasses.replace(executable, programs={**executable.programs, name: graph})
     executable = _with_input_groups(executable, settings)
-    calls_python = bool(executable.host_steps)
+    host_calls = [x for x in executable.host_steps if x not in (GRADIENT_HOOKS, OPTIMIZER_STEP)]
     if settings.training and settings.parallel.processes > 1 and UPDATE in executable.programs:
-        if calls_python:
+        if host_calls:
             raise Error(
                 f"A model that uses {_HOST_OPS} cannot train in several processes.",
                 fix="Return what that call needs, and make it after the step.",
@@ -66,10 +68,10 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
         settings.replication_factor, max(s.ipu for s in assignments) + 1, devices
     )
     is_spread = len(segments) > 1 or groups.size > 1 or assignments[0].ipu % devices
-    if calls_python:
+    if host_calls:
         if is_spread:
             warn(f"A model that uses {_HOST_OPS} runs all its stages and replicas on one device.")
-        return around_host_steps(executable, name)
+        return around_host_steps(executable, name, host_calls)
     if graph.outputs and (is_spread or executable.processes):
         executable = _spread(executable, name, settings, segments, groups)
     if any(assignment.block_index for assignment in assignments):
@@ -174,6 +176,7 @@ def _spread(
         else:
             commits = {p.name for p in updates if p.graph.outputs.keys() & update.outputs.keys()}
         closing += [part._replace(kind=TaskKind.UPDATE) for part in updates]
+        closing += [OPTIMIZER_STEP] if OPTIMIZER_STEP in executable.host_steps else []
     plan = Plan(settings, groups, segments, parts, closing, commits, executable)
     jobs = list(plan.jobs([task.slot_refs for task in executable.schedule if task.program == name]))
     return dataclasses.replace(

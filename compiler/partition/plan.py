@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import (
+    GRADIENT_HOOKS,
     HOST,
     Executable,
     Role,
@@ -101,7 +102,18 @@ class Plan:
                 )
             # One forward, one backward: a stage takes a new micro-batch every other tick.
             job = self._job(part, group, slot_refs, 0, (step, 0, 2 * local_step + index, index))
-            yield self._serialized(job, index, group, local_step)
+            job = self._serialized(job, index, group, local_step)
+            yield job
+        if GRADIENT_HOOKS in self.executable.host_steps:
+            yield self._hooks(job, {**slot_refs, names.POSITION: slot_refs[LOCAL_STEP]})
+
+    def _hooks(self, last: Job, slot_refs: Mapping[str, SlotRef]) -> Job:
+        """The gradient hooks that follow a micro-batch's `last` job. A token keeps them apart."""
+        step = self.executable.host_steps[GRADIENT_HOOKS]
+        own = {slot: slot_refs[slot] for slot in step.inputs}
+        task = Task(GRADIENT_HOOKS, last.task.device, own, kind=TaskKind.HOST_STEP)
+        writes = [*(own[slot] for slot in step.outputs), SlotRef("token/hooks")]
+        return Job(task, list(own.values()), writes, last.priority)
 
     def _serialized(self, job: Job, index: int, group: int, local_step: int) -> Job:
         """Unless it is pipelined, a task waits for the tokens of the phase before its own."""

@@ -64,6 +64,11 @@ def _descent(grad: Tensor, weight: Tensor, decay: Number | None, maximize: bool)
     return grad if decay is None else grad + decay * weight
 
 
+def unchanged(weight: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+    """Stands for the rule of an optimizer that has none, and so steps by itself."""
+    return weight, {}
+
+
 def sgd(
     weight: Tensor,
     grad: Tensor,

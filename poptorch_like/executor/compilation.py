@@ -46,7 +46,7 @@ def compile_entry(
         bound = binder.rebuild(shape, tensors)
         return root(*bound.args, **bound.kwargs)
 
-    trained = [name for _, members in snapshot.plan.groups for name in members]
+    trained = snapshot.plan.trained
     request = TraceRequest(root, call, inputs, snapshot.weights, trained, state.model.attributes())
     pipeline = pipeline_for(devices, settings)
     cache = CachedCompilation(pipeline, snapshot.plan)

@@ -31,7 +31,6 @@ from poptorch_like.reports.profile import Profile
 from poptorch_like.runtime.devices import transfer
 from poptorch_like.runtime.devices.device import Device
 from poptorch_like.runtime.runner import Runner
-from poptorch_like.runtime.state.prepack import PrepackCache
 
 
 @dataclass
@@ -55,6 +54,7 @@ class CompiledEntry:
     host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
     python_guards: PythonGuards = field(default_factory=PythonGuards)
     profile: Profile | None = None
+    settings: Settings = field(default_factory=lambda: Settings(training=False))
     is_fed: bool = True
     """False with synthetic data."""
     times: tuple[float, ...] = ()
@@ -64,7 +64,7 @@ class CompiledEntry:
 
     def follow(self, settings: Settings) -> None:
         """Take the settings that act at run time."""
-        self.is_fed = not settings.synthetic_data
+        self.settings, self.is_fed = settings, not settings.synthetic_data
         if settings.profile_dir is not None:
             self.profile = Profile(settings.profile_dir, settings.model_name)
 
@@ -91,22 +91,23 @@ class CompiledEntry:
     def attach(self, state: LiveState, snapshot: StateSnapshot) -> Runner:
         """The runner, started if need be, and bound to the state of `snapshot`."""
         if self.runner is None or (self.profile and not self.profile.is_recording):
-            self.runner, self.bound_to = self._new_runner(state.prepack_cache), None
+            self.runner, self.bound_to = self._new_runner(state), None
         if self.bound_to is not snapshot:
             self.bound_to = None  # In case of an interrupt.
             self.runner.bind(state.tensors(self.with_external(snapshot), self.executable))
             self.bound_to = snapshot
         return self.runner
 
-    def _new_runner(self, prepack_cache: PrepackCache) -> Runner:
+    def _new_runner(self, state: LiveState) -> Runner:
         executable = self.executable
         results = [*executable.results, *self._hidden]
         executable = dataclasses.replace(executable, results=results)
         if not self.is_fed:
             executable = dataclasses.replace(executable, inputs=(), written_inputs={})
         programs = self.profile.started(self.programs) if self.profile else self.programs
-        calls = {k: functools.partial(_call_host, each) for k, each in self.host_functions.items()}
-        return Runner(executable, programs, self.devices, calls, prepack_cache)
+        calls = state.optimizer_calls(self.settings)
+        calls |= {k: functools.partial(_call_host, each) for k, each in self.host_functions.items()}
+        return Runner(executable, programs, self.devices, calls, state.prepack_cache)
 
     @functools.cached_property
     def _hidden(self) -> list[Result]:

@@ -21,7 +21,7 @@ from poptorch_like.executor.fast_path import FastPath, fast_path
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.state import LiveState, StateSnapshot
-from poptorch_like.optim.mixed import follow_amp
+from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType, OutputMode
 from poptorch_like.options.errors import Error
@@ -46,7 +46,7 @@ class Dispatcher:
         options: Options | None,
         training: bool,
         poptorch_version: str = "",
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Optimizers | None = None,
         user_model: nn.Module | None = None,
     ) -> None:
         options = Options() if options is None else options
@@ -64,8 +64,7 @@ class Dispatcher:
         if training:
             if optimizer is None:
                 optimizer = torch.optim.SGD(self._model.root.parameters(), lr=0.01)
-            follow_amp(self._model.root, optimizer)
-            link = LinkedOptimizer(optimizer, options.relax_optimizer_checks)
+            link = LinkedOptimizer(self._model.root, optimizer, options.relax_optimizer_checks)
             link.refuse_second_scaler(options.Training.automatic_loss_scaling)
         self._state = LiveState(self._model, link)
         self._seed: int | None = None

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-import torch
 from torch import Tensor, nn
 
 from poptorch_like.executor import model
@@ -14,7 +13,7 @@ from poptorch_like.executor.dispatch import Dispatcher
 from poptorch_like.executor.model import module_repr
 from poptorch_like.files import export, saving
 from poptorch_like.files.export import PathLike
-from poptorch_like.optim.mixed import follow_amp
+from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
@@ -128,12 +127,11 @@ class PoplarExecutor(Dispatcher, Inspection):
     def eval(self) -> Self:
         return self.train(False)
 
-    def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
+    def setOptimizer(self, optimizer: Optimizers) -> None:
         """Train with `optimizer` from now on. Hyperparameters are read at each call anyway."""
         if self._state.optimizer is None:
             raise Error("An inference executor has no optimizer.", fix="Use trainingModel.")
         with self._lock:
-            follow_amp(self._model.root, optimizer)
             self._state.optimizer.replace(optimizer)
 
     # Weights
@@ -240,6 +238,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         """
         with self._lock:
             snapshot, entry = self._current()
+            self._require_compiled_update("save the executable")
             options = self.options if export_model else None
             saving.save(
                 filename, self._state, snapshot, entry, self._settings, options, save_rng_state
@@ -250,6 +249,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         saved = saving.SavedFile(filename)
         with self._lock:
             snapshot = self._prepare()
+            self._require_compiled_update("load an executable")
             saved.require_compatible(self._state, snapshot, self._settings)
             self._adopt(saved)
 
@@ -257,16 +257,24 @@ class PoplarExecutor(Dispatcher, Inspection):
         snapshot = self._prepare()
         entry = saved.entry(self._settings, self._offline)
         entry.follow(self._settings)
+        # A file's update is compiled, so under an optimizer's own step the next call traces again.
+        layout = -1 if snapshot.plan.own_step else snapshot.layout
         if self.options.connection_type == ConnectionType.Always:
             entry.attach(self._state, snapshot)
-        self._entries[entry.shape, snapshot.layout, self._settings.micro_batches_per_call] = (
-            self._latest
-        ) = entry
+        self._entries[entry.shape, layout, self._settings.micro_batches_per_call] = self._latest = (
+            entry
+        )
 
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""
         with self._lock:
-            export.export_step(folder, self._state, *self._current(), self._settings)
+            snapshot, entry = self._current()
+            self._require_compiled_update("export the step")
+            export.export_step(folder, self._state, snapshot, entry, self._settings)
+
+    def _require_compiled_update(self, action: str) -> None:
+        if self._state.optimizer:
+            self._state.optimizer.require_compiled(action)
 
     def importState(self, path: PathLike) -> None:
         """Load a state file like that of `exportStep` into the model and the optimizer."""
@@ -286,7 +294,9 @@ class PoplarExecutor(Dispatcher, Inspection):
         if self._latest is None:
             return Report("Not compiled yet: call the model, or compile(), first.")
         with self._lock:
-            return summarize(self._latest, self._settings, len(self._entries))
+            link = self._state.optimizer
+            own_step = link.why_own_step() if link else None
+            return summarize(self._latest, self._settings, len(self._entries), own_step)
 
     def compilationTime(self) -> datetime.timedelta:
         """How long the latest executable took to compile."""
@@ -304,7 +314,7 @@ class PoplarExecutor(Dispatcher, Inspection):
 def trainingModel(
     model: nn.Module | PoplarExecutor,
     options: Options | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
 ) -> PoplarExecutor:
     """Wrap `model` so that a call runs forward, backward and the update.
 

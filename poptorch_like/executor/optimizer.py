@@ -2,29 +2,42 @@
 
 import abc
 import functools
+import inspect
 import logging
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from poptorch_like import optim
+from poptorch_like import _torch, optim
 from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.update import OptimizerPlan, refuse_two_scalers
 from poptorch_like.executor.guards import ItemGuard
-from poptorch_like.ops.optim import clipping
+from poptorch_like.executor.own_step import OwnStep, accumulation_hooks, why_not_compiled
+from poptorch_like.ops.optim import clipping, updates
 from poptorch_like.ops.optim.scaling import INITIAL_SCALE, initial_state
 from poptorch_like.optim import wide_moments
 from poptorch_like.optim.masters import MasterWeights
-from poptorch_like.optim.mixed import mixed_step_of
-from poptorch_like.optim.recipes import innermost, reader_for, state_for
+from poptorch_like.optim.mixed import follow_amp, mixed_step_of
+from poptorch_like.optim.recipes import (
+    Recipe,
+    has_rule,
+    innermost,
+    plain_step,
+    reader_for,
+    state_for,
+)
 from poptorch_like.optim.scaler import LINKS, STATE_KEY, LossScaler
+from poptorch_like.optim.several import OptimizerList, members_of
 from poptorch_like.options.errors import Error
+from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
+from poptorch_like.options.settings import Settings
+from poptorch_like.runtime.state.lazy_sync import without_sync
 
 _IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 _NOT_SETTINGS = {
@@ -79,6 +92,12 @@ class UpdateExtras(abc.ABC):
                 self._averages[name] = weight.detach().to(torch.float32, copy=True)
         return self._averages[name]
 
+    def _advance_average(self, name: str, weight: Tensor) -> None:
+        """What the update program does to an average, for a weight that the host has updated."""
+        old, new = self._average_of(name, weight), weight.float()
+        share = 1 - self._extra_hyperparameters[names.SMOOTHING]
+        old.copy_(old.where(old == new, old.lerp(new, share)))
+
     def _set_hyperparameter(self, slot: str, number: float) -> None:
         if self._extra_hyperparameters.get(slot) != number:
             self._extra_hyperparameters[slot] = float(number)
@@ -96,24 +115,32 @@ def _has_half_accumulators(optimizer: torch.optim.Optimizer) -> bool:
 
 
 class LinkedOptimizer(UpdateExtras):
-    def __init__(self, optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
+    """The optimizer of one executor, or its list of them, as a plan and the state to bind."""
+
+    def __init__(self, model: nn.Module, optimizer: Any, relaxed: bool) -> None:
         super().__init__()
+        self._model = model
+        self._weights: Mapping[str, Tensor] = {}
+        """Those of the latest plan."""
+        self._own_step: OwnStep | None = None
+        self._unstarted = UnstartedState()
         self._notes = OptimizerNotes(relaxed)
         self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
         self._guard: ItemGuard | None = None
-        """While it holds, so does the reading."""
+        """While it holds and the stamp is the same, the reading holds too."""
+        self._stamp: object = None
         self.scaler: LossScaler | None = None
         """The scaler in use, unless the scale is a hyperparameter."""
         self._automatic = LossScaler()
         self._link(optimizer)
 
-    def replace(self, optimizer: torch.optim.Optimizer) -> None:
+    def replace(self, optimizer: Any) -> None:
         """Go on with `optimizer`. One of the same kind takes over the state that it lacks."""
         if optimizer is not self._given:
             old, rules = self.optimizer, self._rules()
             self._link(optimizer)
             new = self.optimizer
-            if self._rules() == rules:
+            if self._rules() == rules and not isinstance(new, OptimizerList):
                 weights = (own for _, own in self._masters().pairs(new))
                 take_over_moments(new, old, weights)
             take_over_scale(new, old)
@@ -123,11 +150,12 @@ class LinkedOptimizer(UpdateExtras):
                     "without amp's loss scale and master weights. Change the old one's "
                     "param_groups instead."
                 )
-        self._notes.report_new_attributes(self.optimizer)
+        if has_rule(self._given):
+            self._notes.report_new_attributes(self.optimizer)
 
     def parameters(self) -> list[Tensor]:
         """The optimizer's parameters, with the model's own in the place of each master."""
-        if mixed := mixed_step_of(self.optimizer):
+        for mixed in filter(None, map(mixed_step_of, members_of(self.optimizer))):
             mixed.complete_masters()  # A parameter may have been unfrozen.
         return [weight for weight, _ in self._masters().pairs(self.optimizer)]
 
@@ -149,12 +177,13 @@ class LinkedOptimizer(UpdateExtras):
 
     def read(self) -> tuple[list[Any], Mapping[str, float]]:
         """The present structure, to compare with an earlier one, and the hyperparameter slots."""
-        if self._guard is not None and self._guard.holds():
+        stamp = _torch.hooks_made(), getattr(type(self.optimizer), "step", None)
+        if self._guard is not None and stamp == self._stamp and self._guard.holds():
             return self._reading
-        before, self._guard = self._reading, None
+        before, self._guard, self._stamp = self._reading, None, stamp
         self._reading = self._read_groups()
         # What has just changed, as under a scheduler, will change again: a guard would not pay.
-        if self._reading == before:
+        if self._reading == before and not self._own_step:
             groups = self.optimizer.param_groups
             holders = [vars(self.optimizer), vars(self._given), *groups]
             # A learning rate that is a tensor, say, can change without being assigned.
@@ -167,7 +196,11 @@ class LinkedOptimizer(UpdateExtras):
         optimizer = self.optimizer
         scaler = own_scaler(optimizer)
         scale = 1.0 if scaler else float(vars(optimizer).get("loss_scaling", 1.0))
-        limit = float(vars(optimizer).get("max_grad_norm", math.inf))
+        is_own = bool(self.why_own_step())
+        # Only the steps of torch's own classes are sure to leave this attribute to us.
+        is_torchs = getattr(plain_step(self._given), "__module__", "").startswith("torch.optim.")
+        attributes = vars(optimizer) if is_torchs or not is_own else {}
+        limit = float(attributes.get("max_grad_norm", math.inf))
         if not (limit >= 0 and 0 < scale < math.inf):
             raise Error(
                 f"max_grad_norm is {limit} and loss_scaling is {scale}, but both must be positive "
@@ -179,6 +212,7 @@ class LinkedOptimizer(UpdateExtras):
             self._clipping,
             *self._extra_hyperparameters,
             _has_half_accumulators(optimizer),
+            is_own and self._hooked(),
         )
         hyper = {
             names.LOSS_SCALE: scale,
@@ -193,6 +227,7 @@ class LinkedOptimizer(UpdateExtras):
         return structure, hyper
 
     def plan(self, weights: Mapping[str, Tensor]) -> OptimizerPlan:
+        self._weights, self._guard = weights, None
         name_of, model_of = self._names(weights), self._masters().model_of
 
         def trained(group: Mapping[str, Any]) -> tuple[str, ...]:
@@ -202,7 +237,7 @@ class LinkedOptimizer(UpdateExtras):
         groups = tuple((self._read(g).update, trained(g)) for g in self.optimizer.param_groups)
         hyper, scaler = self.read()[1], own_scaler(self.optimizer)
         averaged = weights if names.SMOOTHING in hyper else ()
-        return OptimizerPlan(
+        plan = OptimizerPlan(
             groups,
             clips=hyper[names.MAX_GRAD_NORM] < math.inf,
             scales_loss=hyper[names.LOSS_SCALE] != 1,
@@ -211,7 +246,57 @@ class LinkedOptimizer(UpdateExtras):
             half_accumulators=_has_half_accumulators(self.optimizer),
             masters=tuple(name_of[id(master)] for master in model_of if id(master) in name_of),
             averaged=tuple(name for name in averaged if not name.startswith("<")),
+            own_step=bool(self.why_own_step()),
+            hooked=self._hooked(),
         )
+        self._own_step = None
+        if plan.own_step:
+            self._own_step = OwnStep(self._given, plan, weights, self._masters())
+        return plan
+
+    def why_own_step(self) -> str | None:
+        """Why the update is left to the optimizer's `step()`, or None if it is compiled."""
+        if reason := why_not_compiled(self._given):
+            return reason
+        return next((f"{name} has a post-accumulate-grad hook" for name in self._hooked()), None)
+
+    def _hooked(self) -> tuple[str, ...]:
+        with without_sync():
+            trainable = ((k, weight) for k, weight in self._weights.items() if weight.requires_grad)
+            return tuple(name for name, weight in trainable if accumulation_hooks(weight))
+
+    def require_compiled(self, action: str) -> None:
+        """Refuse an `action` that needs the whole update as a program."""
+        if reason := self.why_own_step():
+            raise Error(
+                f"Cannot {action}: {reason}, so the update is Python's, and no file can hold it.",
+                fix="Checkpoint with the model's and the optimizer's state_dict(), and use "
+                "enableExecutableCaching. register_update_rule compiles an optimizer of your own.",
+            )
+
+    def run_hooks(self, settings: Settings, slots: Mapping[str, Tensor]) -> None:
+        """The host step that runs the weights' post-accumulate-grad hooks."""
+        assert self._own_step is not None
+        scale = self.scaler.scale if self.scaler else self._reading[1][names.LOSS_SCALE]
+        self._own_step.run_hooks(slots, settings, scale)
+
+    def step(self, settings: Settings, slots: Mapping[str, Tensor]) -> None:
+        """The host step that calls the optimizer, and then does what follows an update."""
+        assert self._own_step is not None
+        if self._own_step.step(slots):
+            for name in self._own_step.plan.averaged:
+                self._advance_average(name, self._own_step.precise(name))
+        self._own_step.fill_anchors(slots, settings)
+
+    def bound_state(self) -> dict[Any, Any]:
+        """The part of `optimizer.state` to which programs may be bound."""
+        state: dict[Any, Any] = self.optimizer.state
+        return {STATE_KEY: state.get(STATE_KEY, {})} if self._own_step else state
+
+    def note_run(self) -> None:
+        self._unstarted.publish(self.optimizer)
+        if self.scaler:
+            self.scaler.warn_if_low()
 
     def _names(self, weights: Mapping[str, Tensor]) -> dict[int, str]:
         """By the id of each parameter of the optimizer, its name or that of its model's one."""
@@ -226,8 +311,7 @@ class LinkedOptimizer(UpdateExtras):
             name_of = {id(weight): name for name, weight in weights.items()}
             listed = enumerate(self.parameters())
             self.optimizer._name_parameters({i: name_of[id(weight)] for i, weight in listed})
-        trained = (name for _, members in plan.groups for name in members)
-        if not any(names.gradient(name) in slots for name in trained):
+        if not any(names.gradient(name) in slots for name in plan.trained):
             warn(
                 "The loss reaches none of the optimizer's parameters, so training changes nothing. "
                 "Make the optimizer from this model's parameters(), not from a copy's."
@@ -244,27 +328,59 @@ class LinkedOptimizer(UpdateExtras):
         if self.scaler:
             found |= {names.scaler(key): value for key, value in self.scaler.state.items()}
         found |= group_steps(self.optimizer, slots)
-        return found | weight_moments(self.optimizer, plan, precise, slots)
+        return found | weight_moments(self.optimizer, plan, precise, slots, self._unstarted)
 
-    def _link(self, given: torch.optim.Optimizer) -> None:
-        _, read = reader_for(given)
+    def _link(self, given: Any) -> None:
+        # What refuses a bad optimizer comes first, while the old one is still in place.
+        given = _checked(given)
         optimizer: torch.optim.Optimizer = innermost(given)
-        # These refuse a bad optimizer while the old one is still in place.
-        reader_for(optimizer)
-        scaler = own_scaler(optimizer)
+        read = functools.partial(reader_for(given)[1], given) if has_rule(given) else _without_rule
         for group in optimizer.param_groups:
-            read(given, group)
-        self.optimizer, self._given, self._read = optimizer, given, functools.partial(read, given)
-        self.scaler = scaler
+            read(group)
+        for member in members_of(given):
+            follow_amp(self._model, innermost(member))
+        self.scaler = own_scaler(optimizer)
+        self.optimizer, self._given = optimizer, given
+        self._read: Callable[[Mapping[str, Any]], Recipe] = read
         LINKS.add(self)
         self._outdate()
-        # Schedulers warn if they step before `step` was called, which it never is here.
+        # Schedulers warn if they step before `step` was called, which a compiled update never does.
         vars(optimizer)["_opt_called"] = vars(given)["_opt_called"] = True
-        self._notes.on_link(optimizer)
+        if has_rule(given):
+            self._notes.on_link(optimizer)
 
     def _rules(self) -> set[Any]:
+        """Equal for optimizers whose states mean the same."""
+        if not has_rule(self._given):
+            return {type(self.optimizer)}
         recipes = (self._read(group) for group in self.optimizer.param_groups)
         return {(recipe.rule, recipe.flags.get("decoupled")) for recipe in recipes}
+
+
+def _checked(given: Any) -> Any:
+    """`given`, or one optimizer that stands for the list of them."""
+    members = list(given) if isinstance(given, list | tuple) else [given]
+    require(bool(members), "The list of optimizers is empty")
+    for member in members:
+        name = type(member).__name__
+        require(
+            all(hasattr(member, part) for part in ("param_groups", "state", "step")),
+            f"Unsupported optimizer type {name}: pass a torch.optim.Optimizer, or a list of them",
+        )
+        try:
+            if hasattr(type(member), "step"):
+                inspect.signature(type(member).step).bind(member)
+        except TypeError as error:
+            raise Error(
+                f"{name}.step() needs arguments ({error}), but a training step passes none: it "
+                "cannot run the model again for a closure.",
+                fix="Use an optimizer that steps from the gradients alone, or an eager loop.",
+            ) from None
+    return members[0] if len(members) == 1 else OptimizerList(members)
+
+
+def _without_rule(group: Mapping[str, Any]) -> Recipe:
+    return Recipe(updates.unchanged, {})
 
 
 def own_scaler(optimizer: Optimizer) -> LossScaler | None:
@@ -307,19 +423,58 @@ def group_steps(optimizer: Optimizer, slots: Container[str]) -> dict[str, Tensor
     return found
 
 
+class UnstartedState:
+    """Keeps a weight's state out of the optimizer until its first gradient, as an eager step does.
+
+    This concerns the weights that get a gradient only in a branch of `cond`.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[Tensor, dict[str, Any]] = {}
+        self._flags: dict[Tensor, Tensor] = {}
+        """For each weight, the scalar that its first update sets."""
+
+    def entry(self, optimizer: Optimizer, weight: Tensor) -> tuple[dict[str, Any], Tensor]:
+        """The dict that holds the weight's state for now, and its flag."""
+        has_started = bool(optimizer.state.get(weight))
+        with torch.inference_mode(False):
+            flag = self._flags.setdefault(weight, torch.tensor(False)).fill_(has_started)
+        if not has_started:
+            return self._waiting.setdefault(weight, {}), flag
+        self._waiting.pop(weight, None)
+        return optimizer.state[weight], flag
+
+    def publish(self, optimizer: Optimizer) -> None:
+        """Move the state of the weights that have been updated into the optimizer."""
+        for weight in [weight for weight in self._waiting if self._flags[weight]]:
+            optimizer.state[weight] = self._waiting.pop(weight)
+
+
 def weight_moments(
-    optimizer: Optimizer, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Container[str]
+    optimizer: Optimizer,
+    plan: OptimizerPlan,
+    weights: Mapping[str, Tensor],
+    slots: Container[str],
+    unstarted: UnstartedState,
 ) -> dict[str, Tensor]:
     """By slot, the state of each weight that is updated. `weights` are the optimizer's own."""
     found: dict[str, Tensor] = {}
-    wide_moments.restore(optimizer)
+    if not plan.own_step:
+        wide_moments.restore(optimizer)
     for update, members in plan.groups:
         for name in members:
             wanted = {names.moment(name, key): key for key, _ in update.state}
-            if any(slot in slots for slot in wanted):
-                state = state_for(optimizer.state[weights[name]], weights[name], update)
-                found |= {slot: state[key] for slot, key in wanted.items()}
-    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+            if not any(slot in slots for slot in wanted):
+                continue
+            if (flag := names.moment(name, names.STARTED)) in slots:
+                state, found[flag] = unstarted.entry(optimizer, weights[name])
+            else:
+                state = optimizer.state[weights[name]]
+            state_for(state, weights[name], update)
+            found |= {slot: state[key] for slot, key in wanted.items()}
+    if plan.own_step:
+        wide_moments.narrow(optimizer)
+    elif type(optimizer).load_state_dict is Optimizer.load_state_dict:
         wide_moments.keep(optimizer)
     return found
 
@@ -371,16 +526,6 @@ class OptimizerNotes:
         for index, group in enumerate(optimizer.param_groups):
             for name in sorted(group.keys() & getattr(optimizer, "_WIDE", {}).keys()):
                 self._report(optimizer, f"group {index}", name)
-        if any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")):
-            logger.warning("The optimizer's step hooks will not run: its step() is never called.")
-        base, _ = reader_for(optimizer)
-        if type(optimizer) is not base:
-            logger.warning(
-                "%s is compiled as its base class %s: the compiled step does not run Python "
-                "optimizer code directly. Give it its own rule with register_update_rule.",
-                type(optimizer).__name__,
-                base.__name__,
-            )
 
     def report_new_attributes(self, optimizer: Optimizer) -> None:
         for owner, name in sorted(_attributes(optimizer) - self._seen):

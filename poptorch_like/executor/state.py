@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
-from poptorch_like.compiler.executable import Executable, Role
+from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.executor.guards import ItemGuard, MemoryGuard
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.options.settings import Settings
+from poptorch_like.runtime.binding import HostCall
 from poptorch_like.runtime.state.prepack import PrepackCache
 from poptorch_like.runtime.state.store import Replica
 
@@ -89,13 +92,26 @@ class LiveState:
     def note_run(self) -> None:
         for replica in self._replicas.values():
             replica.note_run()
-        if self.optimizer and self.optimizer.scaler:
-            self.optimizer.scaler.warn_if_low()
+        if self.optimizer:
+            self.optimizer.note_run()
+
+    def optimizer_calls(self, settings: Settings) -> dict[str, HostCall]:
+        """The host steps of an update that is left to the optimizer."""
+        if (link := self.optimizer) is None:
+            return {}
+
+        def step(slots: Mapping[str, Tensor]) -> None:
+            for replica in self._replicas.values():
+                replica.note_run()
+            link.step(settings, slots)
+            self.broadcast()
+
+        return {GRADIENT_HOOKS: partial(link.run_hooks, settings), OPTIMIZER_STEP: step}
 
     def _renew_guards(self, snapshot: StateSnapshot) -> None:
         registries, moments = self.model.registries(), []
         if self.optimizer:
-            state = self.optimizer.optimizer.state
+            state = self.optimizer.bound_state()
             registries += [state, *state.values()]
             moments = [x for own in state.values() for x in own.values() if isinstance(x, Tensor)]
             self._structure = self.optimizer.read()[0]

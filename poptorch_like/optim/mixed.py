@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from poptorch_like.ops.autocast.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, master_for
-from poptorch_like.optim.recipes import innermost, reader_for
 from poptorch_like.optim.scaler import LossScaler, until_clean
+from poptorch_like.optim.several import members_of
 from poptorch_like.options.errors import Error
 
 _ATTRIBUTE = "_poptorch_amp"
@@ -20,7 +20,8 @@ _METHODS = ("step", "zero_grad", "add_param_group", "__getstate__")
 
 
 def mixed_step_of(optimizer: object) -> "MixedStep | None":
-    return vars(optimizer).get(_ATTRIBUTE)
+    """Of a list of optimizers it is the first one's, with which the others share their setup."""
+    return vars(members_of(optimizer)[0]).get(_ATTRIBUTE)
 
 
 @dataclass(eq=False)
@@ -36,10 +37,8 @@ class Setup:
         vars(model)[_ATTRIBUTE] = self
 
 
-def follow_amp(model: nn.Module, given: torch.optim.Optimizer) -> None:
+def follow_amp(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Give an optimizer that amp never saw the scaler and the masters of the model it trains."""
-    reader_for(given)  # An optimizer that cannot be compiled is refused as it is.
-    optimizer = innermost(given)
     if mixed_step_of(optimizer):
         return
     held = {weight for group in optimizer.param_groups for weight in group["params"]}

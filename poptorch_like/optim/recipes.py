@@ -66,8 +66,8 @@ def reader_for(optimizer: object) -> tuple[type, Reader]:
         if cls in _READERS:
             return cls, _READERS[cls]
     raise AssertionError(
-        f"Unsupported optimizer type {type(optimizer).__name__}: it has no update rule. Give it one "
-        "with poptorch.register_update_rule."
+        f"Unsupported optimizer type {type(optimizer).__name__}: it has no update rule. Give it "
+        "one with poptorch.register_update_rule."
     )
 
 

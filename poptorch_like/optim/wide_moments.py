@@ -53,14 +53,12 @@ def restore(optimizer: torch.optim.Optimizer) -> None:
 
 
 def narrow(optimizer: torch.optim.Optimizer) -> None:
-    """Round the moments to their parameters' dtypes, which torch's own `step` requires."""
+    """Round the moments that `keep` has listed to their parameters' dtypes, as torch needs."""
     state: dict[Any, Any] = optimizer.state
-    state.pop(_KEY, None)
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            own = state.get(weight, {})
-            moments = {k: v for k, v in own.items() if k != "step" and isinstance(v, Tensor)}
-            own.update({key: moment.to(weight.dtype) for key, moment in moments.items()})
+    kept = set(map(id, state.pop(_KEY, {}).values()))
+    for weight, own in state.items() if kept else ():
+        for key in [key for key, value in own.items() if id(value) in kept and key != "step"]:
+            own[key] = own[key].to(weight.dtype)
 
 
 def _moments(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -32,8 +32,8 @@ def size(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def summarize(entry: CompiledEntry, settings: Settings, count: int) -> Report:
-    """`count` is the number of executables that the executor keeps."""
+def summarize(entry: CompiledEntry, settings: Settings, count: int, own_step: str | None) -> Report:
+    """`count` is the number of executables kept, and `own_step` why the update is not compiled."""
     devices = (
         f"{d.name} ({d.provider.upper()}ExecutionProvider, {d.threads} threads)"
         for d in entry.devices
@@ -60,6 +60,8 @@ def summarize(entry: CompiledEntry, settings: Settings, count: int) -> Report:
             f"kernels; activations {size(program.activation_bytes)}",
             "  " + ", ".join(f"{op} {number}" for op, number in counts.items()),
         ]
+    if own_step:
+        lines.append(f"Update: the optimizer's own step() runs in Python, since {own_step}")
     lines += entry.runner.notes() if entry.runner else []
     lines += _precision_lines(entry) + _stage_lines(entry)
     if settings.hints:

@@ -104,6 +104,9 @@ class Weights:
                 return None
         return self._recorder.constant_value(node, buffers)
 
+    def fake(self, name: str) -> Tensor:
+        return self._fakes[name]
+
     def gradient(self, name: str) -> Tensor | None:
         own = self._fakes[name].grad
         parts = self._stray_gradients.get(name, []) + ([] if own is None else [own])

@@ -86,7 +86,7 @@ def test_set_optimizer_keeps_the_state_for_the_same_kind_only(traces):
     run.step(3)
     assert len(traces) == 1
     with pytest.raises(AssertionError, match="Unsupported optimizer type"):
-        run.trainer.setOptimizer(torch.optim.Adagrad(run.model.parameters()))
+        run.trainer.setOptimizer(run.model.parameters())
     run.step()
     run.trainer.setOptimizer(torch.optim.RMSprop(run.model.parameters()))
     run.theirs = torch.optim.RMSprop(run.twin.parameters())
@@ -96,13 +96,7 @@ def test_set_optimizer_keeps_the_state_for_the_same_kind_only(traces):
 
 
 def test_what_is_ignored_is_logged_once(caplog):
-    class Mine(torch.optim.SGD):
-        pass
-
     model = linear()
-    mine = Mine(model.parameters())
-    mine.register_step_post_hook(print)
-    poptorch.trainingModel(model, optimizer=mine)
     optimizer = optim.SGD(
         [{"params": model.parameters(), "loss_scaling": 2}], 0.1, velocity_scaling=2
     )
@@ -111,8 +105,6 @@ def test_what_is_ignored_is_logged_once(caplog):
     trainer.setOptimizer(optimizer)
     trainer.setOptimizer(optimizer)
     for text in (
-        "does not run Python optimizer code directly",
-        "step hooks will not run",
         "velocity_scaling value ignored",
         "unexpected group 0 attribute in SGD: ['loss_scaling']",
         "unexpected group 0 attribute in SGD: ['size']",

@@ -163,7 +163,6 @@ def test_a_registered_rule_is_compiled():
     def rule(weight, grad, state, *, lr):
         return weight - lr * grad.sign(), {}
 
-    with pytest.raises(AssertionError, match="Unsupported optimizer type Sign"):
-        assert_trains_as_eager(linear(), [], Sign)
+    assert "own step" in assert_trains_as_eager(linear(), batches(1), Sign).summary()
     poptorch.register_update_rule(Sign)(lambda _, group: optim.Recipe(rule, {"lr": group["lr"]}))
-    assert_trains_as_eager(linear(), batches(3), Sign)
+    assert "own step" not in assert_trains_as_eager(linear(), batches(3), Sign).summary()
