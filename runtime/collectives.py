@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -15,6 +16,7 @@ from poptorch_like.options.errors import Error
 from poptorch_like.runtime.devices.device import Device
 
 _BUCKET_BYTES = 32 << 20
+_SPIN_SECONDS = 0.1
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
 
 _shared: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -60,7 +62,7 @@ class Peers:
                     view.copy_(tensors[slot])
                 pending.append(self._reduce(flat, dist.ReduceOp.SUM))
             for work in pending:
-                work.wait()
+                self._wait(work)
         for flat, views in self._buckets:
             if self._processes.averages:
                 flat /= self._processes.size
@@ -71,8 +73,7 @@ class Peers:
         size = self._processes.size
         if not dist.is_initialized() and all(name in os.environ for name in _LAUNCH_VARIABLES):
             with self._waiting():
-                settings = self._device.engine.group_settings()
-                dist.init_process_group(**settings, timeout=self._timeout)
+                self._device.engine.start_process_group(self._timeout)
         found = dist.get_world_size() if dist.is_initialized() else None
         if found != size:
             group = f"its group has {found}" if found else "it has no process group"
@@ -87,7 +88,7 @@ class Peers:
         mine = self._processes.signature + purpose
         header = torch.tensor([mine, -mine, fault], device=self._device.memory)
         with self._waiting():
-            self._reduce(header, dist.ReduceOp.MAX).wait()
+            self._wait(self._reduce(header, dist.ReduceOp.MAX))
         highest, lowest, any_fault = header.tolist()
         if highest != -lowest:
             raise Error(
@@ -107,8 +108,17 @@ class Peers:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = 0, self._timeout
         with self._waiting():
-            _world().broadcast([value.view(-1).view(torch.uint8)], options).wait()
+            self._wait(_world().broadcast([value.view(-1).view(torch.uint8)], options))
         return value
+
+    def _wait(self, work: dist.Work) -> None:
+        """Without a limit, NCCL's `wait` only orders streams, and the host would hang later."""
+        if self._device.engine.is_queued:
+            # With one, it sleeps a millisecond at a time, which is long for a step.
+            deadline = time.perf_counter() + _SPIN_SECONDS
+            while not work.is_completed() and time.perf_counter() < deadline:
+                pass
+        work.wait(self._timeout)
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:

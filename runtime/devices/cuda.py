@@ -1,13 +1,13 @@
 """NVIDIA GPUs: whether and which ones can be used, and the engine that runs programs on one."""
 
 import contextlib
+import datetime
 import functools
 import os
 import shutil
 import subprocess
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx.parser
@@ -25,6 +25,7 @@ from poptorch_like.runtime.devices.custom_op import PROVIDER
 from poptorch_like.runtime.devices.engine import Engine, Loaded, session_options
 
 _CONVOLUTIONS, _MATMULS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
+_NCCL_ERROR_HANDLING, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
 # Neg is a kernel of the provider's own, and Conv loads cuDNN.
 _PROBE = """<ir_version: 10, opset_import: ["": 21]>
 probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {negated = Neg(x) y = Conv(negated, x)}"""
@@ -67,11 +68,8 @@ def own_ordinals() -> range:
 
 
 def default_ordinal() -> int:
-    """The GPU that plain `cuda` names: torch's current one, if it is among this process's own."""
-    if not torch.cuda.is_available():
-        return 0
-    current, own = torch.cuda.current_device(), own_ordinals()
-    return current if current in own else own[0]
+    """The GPU that plain `cuda` names: the one that torch was set to, else this process's first."""
+    return (torch.cuda.current_device() or own_ordinals()[0]) if torch.cuda.is_available() else 0
 
 
 @functools.cache
@@ -85,16 +83,14 @@ def provider_problem(ordinal: int) -> str | None:
     model, options = onnx.parser.parse_model(_PROBE).SerializeToString(), ort.SessionOptions()
     options.log_severity_level = 4
     try:
+        probe = _Session(model, options, ordinal, {})
+        if PROVIDER not in probe.get_providers():
+            return (
+                "ONNX Runtime cannot load the CUDA 13 libraries; a torch for CUDA 13 brings them, "
+                f"and this one is for {torch.version.cuda}"
+            )
         with torch.cuda.device(ordinal):
-            providers = [(PROVIDER, _device_setting(ordinal))]
-            probe = ort.InferenceSession(model, options, providers, enable_fallback=0)
-            if PROVIDER not in probe.get_providers():
-                return (
-                    "ONNX Runtime cannot load the CUDA 13 libraries; a torch for CUDA 13 brings "
-                    f"them, and this one is for {torch.version.cuda}"
-                )
             probe.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
-            del probe  # Freeing a session makes its GPU the current one.
     except Exception as error:
         if "no kernel image" in str(error):
             gpu = driver.describe(ordinal)
@@ -108,9 +104,27 @@ def provider_problem(ordinal: int) -> str | None:
     return None
 
 
-def _device_setting(ordinal: int) -> dict[str, int]:
-    """Naming GPU 0, which is the default, draws a warning about plugins."""
-    return {"device_id": ordinal} if ordinal else {}
+class _Session(ort.InferenceSession):  # type: ignore[misc]
+    """ONNX Runtime makes a session's GPU the current one to create or free it. This undoes that."""
+
+    def __init__(
+        self,
+        model: bytes,
+        options: ort.SessionOptions,
+        ordinal: int,
+        settings: dict[str, object],
+        nodes: Sequence[custom_op.Node] = (),
+    ) -> None:
+        self._ordinal, self._nodes = ordinal, nodes
+        # Naming GPU 0, which is the default, draws a warning about plugins.
+        providers = [(PROVIDER, {**settings, "device_id": ordinal} if ordinal else settings)]
+        with torch.cuda.device(ordinal), custom_op.registered(options, nodes):
+            super().__init__(model, options, providers, enable_fallback=0)
+
+    def __del__(self) -> None:
+        # CUDA may be gone by now, as at exit or in a forked process.
+        with contextlib.suppress(Exception), torch.cuda.device(self._ordinal):
+            vars(self).clear()
 
 
 class CudaEngine(Engine):
@@ -162,7 +176,6 @@ class CudaEngine(Engine):
         options.log_severity_level = 4  # Its errors are raised, and its warnings are ours to give.
         options.use_deterministic_compute = True  # Else its reductions add with atomics.
         settings = {
-            **_device_setting(self.ordinal),
             "user_compute_stream": str(self.stream_handle),
             "enable_cuda_graph": int(captured),
             "use_tf32": int(_allows_tf32(program)),
@@ -170,13 +183,9 @@ class CudaEngine(Engine):
             if torch.backends.cudnn.benchmark
             else "HEURISTIC",
         }
-        providers = [(PROVIDER, settings)]
         with self._lock, self.current():
             nodes = launcher.nodes_of(program, self.ordinal)
-            with custom_op.registered(options, nodes):
-                session = ort.InferenceSession(program.model, options, providers, enable_fallback=0)
-        session.launch_nodes = nodes  # It holds their ids alone.
-        return session
+            return _Session(program.model, options, self.ordinal, settings, nodes)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -195,8 +204,15 @@ class CudaEngine(Engine):
             finally:
                 outer.wait_stream(self._stream)
 
-    def group_settings(self) -> dict[str, Any]:
-        return {"backend": "nccl", "device_id": self.memory}
+    def start_process_group(self, timeout: datetime.timedelta) -> None:
+        """On an error NCCL's watchdog is to clean up only. By default it ends the process."""
+        before = os.environ.pop(_NCCL_ERROR_HANDLING, None)
+        os.environ[_NCCL_ERROR_HANDLING] = _CLEAN_UP_ONLY
+        try:
+            torch.distributed.init_process_group("nccl", timeout=timeout, device_id=self.memory)
+        finally:
+            del os.environ[_NCCL_ERROR_HANDLING]
+            os.environ.update({_NCCL_ERROR_HANDLING: before} if before else {})
 
     def pinned(self, like: Tensor) -> Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)

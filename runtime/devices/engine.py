@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import datetime
 import functools
 import os
 import types
@@ -133,9 +134,9 @@ class Engine:
         """Surrounds a call. Inside, torch's work on the device is in order with the programs'."""
         return contextlib.nullcontext()
 
-    def group_settings(self) -> dict[str, Any]:
-        """The arguments with which `torch.distributed` connects such devices."""
-        return {"backend": "gloo"}
+    def start_process_group(self, timeout: datetime.timedelta) -> None:
+        """Start the default group of `torch.distributed`, with the back end for such devices."""
+        torch.distributed.init_process_group("gloo", timeout=timeout)
 
     def pinned(self, like: Tensor) -> Tensor:
         """Host memory that the device can copy to and from on its own."""

@@ -34,9 +34,7 @@ def launch_of(kernel, x, **changes):
     """A launch with 64 threads a block, and a thread for each element."""
     pointers, sizes, outputs = ((0, 0), (1, 0)), (x.numel(),), (TensorType.of(x),)
     launch = KernelLaunch(kernel, -(-x.numel() // 64), 64, pointers, sizes, outputs)
-    return launch._replace(
-        **changes
-    )
+    return launch._replace(**changes)
 
 
 def program_of(*launches, output="y"):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -14,8 +15,11 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.compiler.backends.cuda.backend import CudaBackend
+from poptorch_like.compiler.executable import Processes
 from poptorch_like.ops.ir import Builder
+from poptorch_like.runtime import collectives
 from poptorch_like.runtime.devices import cuda, transfer
+from poptorch_like.runtime.devices.device import choose_devices
 from poptorch_like.runtime.devices.engine import Engine
 from tests.cuda import checks
 from tests.models import Custom, batch, linear, normed
@@ -148,6 +152,76 @@ def test_each_process_takes_its_share_of_four_gpus(monkeypatch, rank, processes,
         if value is not None:
             monkeypatch.setenv(name, str(value))
     assert list(cuda.own_ordinals()) == expected
+
+
+@pytest.mark.parametrize(("rank", "current", "expected"), [(0, 0, 0), (1, 0, 1), (0, 1, 1)])
+def test_plain_cuda_is_the_ranks_own_gpu(counting, stubs, monkeypatch, rank, current, expected):
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    with cuda.torch.cuda.device(current):
+        stubs.reset()
+        stubs.skips_provider_kernels = True
+        poptorch.inferenceModel(torch.neg, poptorch.Options().useDevices(["cuda"]))(torch.ones(1))
+        assert (stubs.devices_used, cuda.torch.cuda.current_device()) == (1 << expected, current)
+
+
+@pytest.mark.parametrize(("probed", "current"), [(1, 0), (0, 1)])
+def test_the_probe_touches_one_gpu_and_keeps_the_current_one(stubs, probed, current):
+    with cuda.torch.cuda.device(current):
+        stubs.reset()
+        stubs.skips_provider_kernels = True
+        provider_problem(probed)
+        assert (stubs.devices_used, cuda.torch.cuda.current_device()) == (1 << probed, current)
+
+
+def test_an_executor_on_another_gpu_never_changes_the_current_one(counting):
+    scorer = poptorch.inferenceModel(torch.neg, poptorch.Options().useDevices(["cuda:1"]))
+    with cuda.torch.cuda.device(0):
+        scorer(torch.ones(1))
+        assert cuda.torch.cuda.current_device() == 0
+        del scorer
+        gc.collect()
+        assert cuda.torch.cuda.current_device() == 0
+
+
+def test_the_probe_finds_a_gpu_for_which_the_provider_has_no_kernels(stubs):
+    assert "has no kernels for the Stub GPU (sm_90)" in provider_problem(0)
+    assert "OP_Neg" in stubs.take_faults()
+
+
+def test_the_provider_does_not_sum_with_atomics(stubs, monkeypatch):
+    """Its quick kernel for sums over rows does. The stubs name the kernel that is launched."""
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    with pytest.raises(poptorch.Error, match="the stubs cannot run"):
+        poptorch.inferenceModel(lambda x: x.sum(0))(torch.ones(512, 8))
+    assert "reduce_matrix_rows" not in stubs.take_faults()
+
+
+def test_a_lost_peer_raises_in_time_although_nccl_does_not_block(stubs, monkeypatch):
+    class Lost:
+        """As NCCL's work does, it waits on the host only if it is given a limit."""
+
+        def is_completed(self):
+            return False
+
+        def wait(self, timeout=None):
+            if timeout:
+                raise RuntimeError(f"timed out after {timeout.seconds} s")
+
+    def start(backend, **_):
+        started.append((backend, os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]))
+
+    started = []
+    for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "TORCH_NCCL_ASYNC_ERROR_HANDLING"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "init_process_group", start)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: bool(started))
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(collectives, "_world", lambda: SimpleNamespace(allreduce=lambda *_: Lost()))
+    peers = collectives.Peers(Processes(2, 7, True, 0), choose_devices(["cuda"])[0], 1)
+    with pytest.raises(poptorch.Error, match="gave no answer in 7 s: timed out after 7 s"):
+        peers.join([torch.ones(1)])
+    assert (started, os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ([("nccl", "2")], "1")
 
 
 def test_choosing_the_cpu_beside_a_gpu_warns(monkeypatch):
