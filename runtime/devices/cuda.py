@@ -104,7 +104,7 @@ def provider_problem(ordinal: int) -> str | None:
     return None
 
 
-class _Session(ort.InferenceSession):  # type: ignore[misc]
+class _Session(ort.InferenceSession):
     """ONNX Runtime makes a session's GPU the current one to create or free it. This undoes that."""
 
     def __init__(
@@ -124,7 +124,7 @@ class _Session(ort.InferenceSession):  # type: ignore[misc]
     def __del__(self) -> None:
         # CUDA may be gone by now, as at exit or in a forked process.
         with contextlib.suppress(Exception), torch.cuda.device(self._ordinal):
-            vars(self).clear()
+            self.__dict__.clear()
 
 
 class CudaEngine(Engine):
