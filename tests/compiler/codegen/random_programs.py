@@ -1,9 +1,12 @@
-"""Seeded random functions of fusible operations."""
+"""Seeded random functions of fusible operations, and random models to train."""
 
 import random
 
 import torch
+from torch import nn
 from torch.nn import functional
+
+import poptorch_like as poptorch
 
 SIZES = (1, 2, 3, 5, 7, 8, 12, 16, 31, 48)
 DTYPES = (torch.float32,) * 4 + (torch.float64, torch.int32, torch.int64, torch.bool)
@@ -135,3 +138,55 @@ def random_program(seed):
         return (pool[-1], *rng.sample(pool, 3))
 
     return function, inputs
+
+
+def _smooth(rng, x, pool):
+    """Steps without kinks, at which a rounding error would change the gradient."""
+    other, axis = _partner(rng, x, pool), rng.randrange(x.ndim)
+    return rng.choice(
+        [
+            lambda: x.tanh(),
+            lambda: x * 0.9 + 0.05,
+            lambda: (x + other) / 2,
+            lambda: x * other.sigmoid(),
+            lambda: x.reshape(x.shape[::-1]) * 0.9,
+            lambda: x.flatten() * -0.9,
+            lambda: x - x.mean(axis, keepdim=True) / 2,
+            lambda: x.softmax(axis),
+        ][: 8 if rng.random() < 0.2 else 6]
+    )()
+
+
+def _overwrite(rng, x, pool):
+    """Writes one slice, as a loop that fills its output does."""
+    axis, y = rng.randrange(x.ndim), x.clone()
+    row = y.narrow(axis, rng.randrange(x.shape[axis]), 1)
+    row.copy_(_partner(rng, row, [row * 0.5, *pool]))
+    return y
+
+
+class RandomModel(nn.Module):
+    """A chain of `length` random steps with a weight every few of them. It returns its loss."""
+
+    def __init__(self, seed, length):
+        super().__init__()
+        self.seed, self.length, self.weights = seed, length, nn.ParameterList()
+        self.input = torch.randn(random.Random(seed).choices(SIZES[:7], k=3))
+        self(self.input)  # Makes the weights, whose shapes follow from the steps.
+
+    def forward(self, x):
+        rng, pool, terms = random.Random(self.seed), [x], []
+        # Some models are nearly all pointwise, since only those have very deep expressions.
+        steps = [_smooth] * rng.choice([4, 60]) + [_view, _view, _overwrite, _assemble, _matmul]
+        for step in range(self.length):
+            x = pool[-1]
+            if step % 6 == 0:
+                shape = x.shape[rng.randrange(x.ndim) :]
+                if len(self.weights) == step // 6:
+                    self.weights.append(torch.randn(shape) / 2)
+                x = (x + self.weights[step // 6]) * 0.8
+                terms.append(x)
+            y = rng.choice(steps)(rng, x, [*pool[-8:], x])
+            pool.append(y if 4 <= y.numel() <= 2000 else x)
+        loss = sum(x.square().mean() for x in [pool[-1], *terms[:: rng.choice([1, 16])]])
+        return poptorch.identity_loss(loss, "none")
