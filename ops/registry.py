@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from poptorch_like.ops.ir import Builder, TensorType, Value
+from poptorch_like.ops.ir import Builder, Origin, TensorType, Value
 from poptorch_like.options.errors import SourceLine
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -99,6 +99,12 @@ def _overloads(ops: Iterable[Any]) -> Iterator[Any]:
 def compute_type(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which torch does arithmetic on `dtype`."""
     return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def shows_zero_signs(origin: Origin) -> bool:
+    """Whether the model computes on with the value, as in `1 / x`. Gradients and updates are only
+    added to weights, so nothing is spent on telling -0.0 from 0.0 in them."""
+    return origin.source is not None and not origin.backward
 
 
 def axes_of(x: Value, dims: int | Iterable[int] | None) -> list[int]:

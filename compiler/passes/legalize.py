@@ -16,7 +16,7 @@ import torch
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, PREDICATES, REDUCTIONS, is_composite
-from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.ops.registry import HALF_TYPES, shows_zero_signs
 from poptorch_like.options.log import warn
 
 # What to compute in where a dtype has no kernel, best first.
@@ -45,6 +45,8 @@ class Provider:
     """Whether half arithmetic goes by float32 even where it has a kernel."""
     sums_drift: bool
     """Whether a long sum loses precision, because the kernel keeps one running total."""
+    loses_negative_zero: bool = False
+    """Whether Where turns -0.0 into 0.0 in its first choice. It keeps it in the second."""
 
     @functools.cached_property
     def kernel_types(self) -> dict[str, frozenset[torch.dtype]]:
@@ -57,7 +59,7 @@ class Provider:
 
 
 # The CPU's half kernels are few, and it would drop our roundings along with its own.
-CPU = Provider("cpu", avoids_half=True, sums_drift=True)
+CPU = Provider("cpu", avoids_half=True, sums_drift=True, loses_negative_zero=True)
 CUDA = Provider("cuda", avoids_half=False, sums_drift=False)
 
 
@@ -127,6 +129,8 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provide
     op, dtype = node.op, node.output.dtype
     if op in ("Max", "Min") and dtype == torch.int64:
         return _combined(op, *inputs)
+    if op == "Where" and provider.loses_negative_zero and dtype.is_floating_point:
+        return _where_with_signs(g, *inputs) if shows_zero_signs(node.origin) else None
     if op not in REDUCTIONS:
         return None
     x, axes = inputs[0], node.attrs["axes"]
@@ -142,6 +146,19 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provide
         wide = g.cast(x, torch.promote_types(dtype, torch.float32))
         return g.cast(functools.reduce(_sum_in_blocks, reversed(axes), wide), dtype)
     return None
+
+
+def _where_with_signs(g: Builder, condition: Value, then: Value, otherwise: Value) -> Value | None:
+    """Puts each choice that may hold -0.0 second. Two such are joined by an exact product."""
+    if not _may_be_negative_zero(then):
+        return None
+    if not _may_be_negative_zero(otherwise):
+        return g.where(~condition, otherwise, then)
+    return g.where(~condition, 1, then) * g.where(condition, 1, otherwise)
+
+
+def _may_be_negative_zero(x: Value) -> bool:
+    return x.number is None or repr(x.number) == "-0.0"
 
 
 def _combined(op: str, a: Value, b: Value) -> Value:

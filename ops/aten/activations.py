@@ -14,9 +14,14 @@ def relu(g: Lowering, x: Value) -> Value:
     return g.apply("Max", x, 0)
 
 
-@pointwise(aten.threshold_backward.default)
+@pointwise(aten.threshold_backward.default, unrounded=(2,))
 def threshold_backward(g: Lowering, grad: Value, x: Value, threshold: Value) -> Value:
     return g.where(x <= threshold, 0, grad)
+
+
+@pointwise(aten.softshrink.default, unrounded=(1,))
+def softshrink(g: Lowering, x: Value, width: Value) -> Value:
+    return g.where(x > width, x - width, g.where(x < -width, x + width, x * 0))
 
 
 @pointwise(aten.hardshrink_backward.default, aten.softshrink_backward.default)

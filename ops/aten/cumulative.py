@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from poptorch_like.ops.aten.elementary import logaddexp
-from poptorch_like.ops.aten.reductions import accumulable
+from poptorch_like.ops.aten.reductions import accumulable, from_zero
 from poptorch_like.ops.ir import Builder, Operand, Value
 from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.registry import Lowering, aten, lowers
@@ -33,7 +33,7 @@ def _scan(
 @lowers(aten.cumsum.default)
 def cumsum(g: Lowering, x: Value, dim: int, _dtype: torch.dtype | None) -> Value:
     x = accumulable(g, x)
-    return running_sum(g, x, dim % x.rank) if x.rank else x
+    return running_sum(g, from_zero(g, x), dim % x.rank) if x.rank else x
 
 
 @lowers(aten.cumprod.default)

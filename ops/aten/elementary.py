@@ -61,7 +61,6 @@ def signbit(g: Builder, x: Value) -> Value:
 
 @pointwise(aten.copysign.Tensor, aten.copysign.Scalar)
 def copysign(g: Builder, x: Value, sign: Value) -> Value:
-    # A product, because ONNX Runtime's Where turns -0.0 into 0.0.
     return g.apply("Abs", x) * g.where(signbit(g, sign), g.scalar(-1, x.dtype), 1)
 
 

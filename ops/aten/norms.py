@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from poptorch_like.ops.aten.reductions import average
-from poptorch_like.ops.ir import Value
+from poptorch_like.ops.aten.reductions import average, exact_average
+from poptorch_like.ops.ir import Builder, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
 
 Results = list[Value | None]
@@ -20,8 +20,9 @@ def _like(g: Lowering, value: Value, x: Value, shape: Sequence[int]) -> Value:
     return g.reshape(g.cast(value, x.dtype), shape)
 
 
-def _moments(g: Lowering, x: Value, axes: list[int]) -> tuple[Value, Value]:
-    mean = average(g, x, axes)
+def moments(g: Builder, x: Value, axes: list[int]) -> tuple[Value, Value]:
+    """The mean and the variance. A norm divides the mean's error by as little as sqrt(eps)."""
+    mean = exact_average(g, x, axes)
     return mean, average(g, (x - mean) * (x - mean), axes)
 
 
@@ -46,7 +47,7 @@ def layer_norm(
     g: Lowering, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
 ) -> Results:
     x = _widen(g, x)
-    mean, variance = _moments(g, x, list(range(x.rank - len(shape), x.rank)))
+    mean, variance = moments(g, x, list(range(x.rank - len(shape), x.rank)))
     scale = _inverse_deviation(g, variance, eps)
     return [_affine(g, (x - mean) * scale, weight, bias, shape), mean, scale]
 
@@ -88,9 +89,11 @@ def batch_norm(
     axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
     wide = x.to(compute_type(x.dtype))
     if training:
-        variance, mean = torch.var_mean(wide, axes, correction=0)
+        # These are the `moments`. `var_mean` would take the squares in float64 too.
+        mean = wide.mean(axes, dtype=torch.float64).to(wide.dtype)
+        count = x.numel() // x.shape[1]
+        variance = (wide - mean.view(shape)).square().sum(axes) / count
         if isinstance(running_mean, torch.Tensor) and isinstance(running_var, torch.Tensor):
-            count = x.numel() // x.shape[1]
             unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
             for kept, seen in ((running_mean, mean), (running_var, unbiased)):
                 kept.copy_(kept.to(seen.dtype) * (1 - momentum) + seen * momentum)
@@ -149,7 +152,7 @@ def group_norm(
     eps: float,
 ) -> Results:
     x, shape, axes = _grouped(g, x, groups)
-    mean, variance = _moments(g, x, axes)
+    mean, variance = moments(g, x, axes)
     scale = _inverse_deviation(g, variance, eps)
     return [_affine(g, (x - mean) * scale, weight, bias, shape), mean, scale]
 

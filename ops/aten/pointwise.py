@@ -1,7 +1,7 @@
 """Arithmetic, comparisons and logic."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -10,14 +10,23 @@ from poptorch_like.ops.ir import Operand, Value
 from poptorch_like.ops.registry import F, Lowering, aten, compute_type, lowers
 
 
-def pointwise(*ops: Any) -> Callable[[F], F]:
-    """Like `lowers`, with tensors and numbers cast to the dtype in which torch computes."""
+def pointwise(*ops: Any, unrounded: Container[int] = ()) -> Callable[[F], F]:
+    """Like `lowers`, with tensors and numbers cast to the dtype in which torch computes.
+
+    Where the result is of a half type, torch rounds each operand to that type first. The exception
+    is a single number at one of the `unrounded` positions, such as a factor.
+    """
 
     def register(rule: F) -> F:
         @lowers(*ops)
         def promoted(g: Lowering, *args: Any) -> Value:
-            dtype = compute_type(g.out.dtype)
-            return rule(g, *(g.cast(x, dtype) if isinstance(x, Operand) else x for x in args))
+            def operand(position: int, x: Operand) -> Value:
+                is_kept = position in unrounded and (not isinstance(x, Value) or x.numel == 1)
+                return g.cast(x if is_kept else g.cast(x, g.out.dtype), compute_type(g.out.dtype))
+
+            return rule(
+                g, *(operand(i, x) if isinstance(x, Operand) else x for i, x in enumerate(args))
+            )
 
         return rule
 
@@ -72,7 +81,7 @@ def rsub(g: Lowering, a: Value, b: Value, alpha: Value) -> Value:
     return b - a * alpha
 
 
-@pointwise(aten.mul.Tensor, aten.mul.Scalar)
+@pointwise(aten.mul.Tensor, aten.mul.Scalar, unrounded=(0, 1))
 def mul(g: Lowering, a: Value, b: Value) -> Value:
     return a & b if a.dtype == torch.bool else a * b
 
@@ -114,23 +123,30 @@ def remainder(g: Lowering, a: Value, b: Value) -> Value:
     return g.where(_rounded_up(rest, b), rest + b, rest)
 
 
-@pointwise(aten.floor_divide.default, aten.floor_divide.Scalar)
+@pointwise(aten.floor_divide.default, aten.floor_divide.Scalar, unrounded=(1,))
 def floor_divide(g: Lowering, a: Value, b: Value) -> Value:
     rest = fmod(g, a, b)
     excess = g.cast(_rounded_up(rest, b), a.dtype)
     if not a.dtype.is_floating_point:
         return _quotient(g, a, b) - excess
     # floor(a / b) is off by one where the quotient rounds up to a whole number.
-    return g.where(b.eq(0), a / b, g.apply("Round", (a - rest) / b) - excess)
+    whole = g.apply("Round", (a - rest) / b) - excess
+    # A zero has the sign of the true quotient.
+    return g.where(b.eq(0), a / b, g.where(whole.eq(0), a / b * 0, whole))
 
 
-@pointwise(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@pointwise(
+    aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, unrounded=(0, 1)
+)
 def div(g: Lowering, a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(g, a, b)
-    if rounding_mode == "trunc":
-        return trunc(g, a / b) if a.dtype.is_floating_point else _quotient(g, a, b)
-    return a / b
+    if rounding_mode is None:
+        return a / b
+    if not a.dtype.is_floating_point:
+        return _quotient(g, a, b)
+    # torch rounds a half quotient before it truncates, unless the divisor is a single number.
+    return trunc(g, a / b if b.numel == 1 else g.cast(g.cast(a / b, g.out.dtype), a.dtype))
 
 
 @pointwise(aten.reciprocal.default)

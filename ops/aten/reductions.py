@@ -7,9 +7,18 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir import Builder, Value
-from poptorch_like.ops.registry import Lowering, aten, axes_of, compute_type, lowers
+from poptorch_like.ops.registry import (
+    Lowering,
+    aten,
+    axes_of,
+    compute_type,
+    lowers,
+    shows_zero_signs,
+)
 
 Dims = int | list[int] | None
+_SHORT_MEAN = 64
+"""A float32 sum of up to so many terms is about as exact as torch's, in whatever order."""
 
 
 def accumulable(g: Lowering, x: Value) -> Value:
@@ -18,8 +27,14 @@ def accumulable(g: Lowering, x: Value) -> Value:
     return g.cast(g.cast(x, g.out.dtype), dtype)
 
 
+def from_zero(g: Builder, total: Value) -> Value:
+    """torch's sums start at 0.0, so none of them is -0.0."""
+    return total + 0 if shows_zero_signs(g.origin) else total
+
+
 def _along(op: str, g: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
-    return g.reduce(op, accumulable(g, x), axes_of(x, dims))
+    result = g.reduce(op, accumulable(g, x), axes_of(x, dims))
+    return from_zero(g, result) if op == "ReduceSum" else result
 
 
 def _whole(op: str, g: Lowering, x: Value, *_: Any) -> Value:
@@ -40,20 +55,40 @@ def average(g: Builder, x: Value, axes: list[int]) -> Value:
     return g.sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
+def exact_average(g: Builder, x: Value, axes: list[int]) -> Value:
+    """An average that is summed in float64, so that equal float32 terms give that very number.
+
+    A generated kernel reads `x` once all the same, and only its accumulator is wider.
+    """
+    return g.cast(average(g, g.cast(x, torch.float64), axes), x.dtype)
+
+
 @lowers(aten.mean.dim, aten.mean.default)
 def mean(g: Lowering, x: Value, dims: Dims | torch.dtype, *_: Any) -> Value:
-    return average(
-        g, accumulable(g, x), axes_of(x, None if isinstance(dims, torch.dtype) else dims)
-    )
+    x, axes = accumulable(g, x), axes_of(x, None if isinstance(dims, torch.dtype) else dims)
+    is_long = x.numel > _SHORT_MEAN * math.prod(g.out.shape)
+    return (exact_average if is_long and g.out.dtype == torch.float32 else average)(g, x, axes)
 
 
 @lowers(aten.var_mean.correction, aten.var.correction)
 def var_mean(g: Lowering, x: Value, dims: Dims, correction: float | None, _: bool) -> list[Value]:
-    x, axes = accumulable(g, x), axes_of(x, dims)
-    centre = average(g, x, axes)
+    """In float64 as in torch, where the squares of float32 numbers cannot overflow or vanish."""
+    wide, axes = g.cast(x, torch.float64), axes_of(x, dims)
+    centre = average(g, wide, axes)
+    if x.dtype == torch.float64:
+        # No type is wider, so the mean's rounding error is measured and taken out.
+        error = average(g, wide - centre, axes)
+        centre = g.where(g.apply("IsNaN", error), centre, centre + error)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    variance = g.sum((x - centre) * (x - centre), axes) / max(freedom, 0)
+    variance = g.sum((wide - centre) * (wide - centre), axes) / max(freedom, 0)
     return [variance, centre][: len(g.results)]
+
+
+@lowers(aten.std_mean.correction, aten.std.correction)
+def std_mean(g: Lowering, *arguments: Any) -> list[Value]:
+    """The root is taken before the variance is rounded, since that may not fit the dtype."""
+    variance, *centre = var_mean(g, *arguments)
+    return [g.apply("Sqrt", variance), *centre]
 
 
 @lowers(aten.any.default, aten.any.dim, aten.any.dims)

@@ -28,7 +28,8 @@ Where results differ from eager on purpose:
 - `empty` and its relatives give zeros.
 - `embedding_bag` with `scale_grad_by_freq` divides by each index's own count, as `embedding` does.
   torch's CPU kernel takes the count of another index.
-- `signbit` and `copysign` take every NaN for positive, and `where` may turn -0.0 into 0.0.
+- `signbit` and `copysign` take every NaN for positive. Where -0.0 ties with 0.0, as in `maximum`
+  or `relu`, the result may be either.
 """
 
 

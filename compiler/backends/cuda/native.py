@@ -5,14 +5,14 @@ value that is there already.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
 
 from poptorch_like.compiler.passes.matmul import sole_users
 from poptorch_like.ops.aten.activations import gelu
-from poptorch_like.ops.aten.reductions import average
+from poptorch_like.ops.aten.norms import moments
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.registry import HALF_TYPES, Lowering
 
@@ -33,9 +33,11 @@ def fuse_layers(graph: Graph) -> Graph:
             forms |= _gelu(node) or _layer_norm(node, sole)
     new: dict[Value, Value] = {}
 
-    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value]:
         new.update(zip(node.inputs, inputs, strict=True))
-        return forms[node.output](g, new) if node.output in forms else None
+        results = [forms[node.output](g, new)] if node.output in forms else g.copy(node, inputs)
+        new.update(zip(node.outputs, results, strict=True))
+        return results
 
     return Builder().rebuild(graph, rewrite)
 
@@ -66,9 +68,8 @@ def _layer_norm(node: Node, sole: dict[Value, Node]) -> dict[Value, Form]:
     old, epsilon = x.g, float(eps.number)
     axis = next((i for i in range(x.rank) if mean.shape[i] != x.shape[i]), x.rank)
     axes = list(range(axis, x.rank))
-    if not axes or average(old, x, axes) is not mean:
-        return {}
-    if 1 / old.apply("Sqrt", average(old, centred * centred, axes) + eps) is not scale:
+    centre, variance = moments(old, x, axes)
+    if not axes or centre is not mean or 1 / old.apply("Sqrt", variance + eps) is not scale:
         return {}
     result_types = [TensorType.of(value) for value in (normal, mean, scale)]
 
