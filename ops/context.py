@@ -63,14 +63,24 @@ def blocks() -> Blocks | None:
     return getattr(_local, "blocks", None)
 
 
+def note_downcast() -> None:
+    """Record that the precision options have cast a float32 tensor to a half type."""
+    _local.has_downcast = True
+
+
+def has_downcast() -> bool:
+    """Whether a half tensor in this thread's trace may be float32 in eager PyTorch."""
+    return getattr(_local, "has_downcast", False)
+
+
 @contextlib.contextmanager
 def entered(context: TraceContext) -> Iterator[None]:
-    outer = current(), blocks()
-    _local.context, _local.blocks = context, Blocks()
+    outer = current(), blocks(), has_downcast()
+    _local.context, _local.blocks, _local.has_downcast = context, Blocks(), False
     try:
         yield
     finally:
-        _local.context, _local.blocks = outer
+        _local.context, _local.blocks, _local.has_downcast = outer
 
 
 def isRunningOnIpu() -> bool:

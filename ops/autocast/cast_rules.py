@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from poptorch_like.ops import context
 from poptorch_like.ops.poptorch.marks import LOSS_FUNCTIONS
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.enums import HalfFloatCastingBehavior
@@ -125,6 +126,8 @@ def cast_call(
     dtype = _dtype_for(name, operands, args, kwargs, region, mixing) if operands else None
     if dtype is None or all(x.dtype == dtype for x in operands):
         return run(*args, **kwargs)
+    if dtype in HALF_TYPES:
+        context.note_downcast()
     if region.verbose:
         print(f"Casting the inputs of {name} to {dtype}")
     if name in _KEEP_STATISTICS and args:

@@ -26,6 +26,7 @@ from poptorch_like.compiler.capture.tracer.graph import (
     listed,
 )
 from poptorch_like.compiler.capture.tracer.origins import Origins
+from poptorch_like.compiler.capture.tracer.rejections import check_write, checked_arguments
 from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
 from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.ops.aten.unsupported import why_missing
@@ -193,6 +194,7 @@ class Recorder(_torch.DispatchMode):
     def _call(self, op: Any, named: dict[str, Any]) -> Any:
         if why_missing(op) and not any(self.node(x).meta["varies"] for x in tensors_in(named)):
             return self._call_on_values(op, named)
+        named = checked_arguments(op, named)
         try:
             result = self._shapes.run(op, named)
         except _torch.NeedsValues:
@@ -263,6 +265,7 @@ class Recorder(_torch.DispatchMode):
         returned = schemas.call(op, named)
         own = results[: len(results) - len(targets)]
         for target, value in zip(targets, results[len(own) :], strict=True):
+            check_write(target, value)
             self.memory.write(target, self.memory.read(value))
         return returned if not own else own[0] if len(own) == 1 else tuple(own)
 
