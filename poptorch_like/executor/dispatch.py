@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from poptorch_like import _executors
 from poptorch_like.compiler.capture.python.pytree import TENSOR
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.executor import arguments, model
@@ -33,8 +33,6 @@ from poptorch_like.runtime import failures
 MAX_ENTRIES = 32
 """The executables that one executor keeps. The least recently used one goes first."""
 _SHAPES_BEFORE_WARNING = 3
-EXECUTORS: weakref.WeakSet[Any] = weakref.WeakSet()
-"""Every executor that is alive."""
 
 
 class Dispatcher:
@@ -74,7 +72,9 @@ class Dispatcher:
         """For the latest executable."""
         self._shapes_seen: set[CallShape] = set()
         self._lock = threading.RLock()
-        EXECUTORS.add(self)
+        self._is_trainer = False
+        """True for a training executor, except between `destroy` and its next call."""
+        _executors.LIVE.add(self)
         options._mark_used()
         self._mark_model()
 
@@ -222,7 +222,13 @@ class Dispatcher:
 
     def _mark_model(self) -> None:
         if self._training:
-            model.mark(self._model.root, self)
+            self._is_trainer = True
+            model.mark(self._model.root)
+
+    def _trains(self, module: nn.Module) -> bool:
+        """A shallow copy of the model, which an inference executor hands out, counts too."""
+        layers = vars(self._model.root)["_modules"]
+        return self._is_trainer and layers is vars(module)["_modules"]
 
     @property
     def options(self) -> Options:
@@ -269,7 +275,7 @@ _OUTPUT_ATTRIBUTES = {"backward": _refuse_backward, "__getstate__": dict}
 def _in_child() -> None:
     """Keep executors usable in a forked process, such as a loader's worker."""
     TRACING.release()
-    for executor in EXECUTORS:
+    for executor in _executors.LIVE:
         if executor._lock.acquire(blocking=False):
             executor._lock.release()
             continue

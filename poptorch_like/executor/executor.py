@@ -217,7 +217,8 @@ class PoplarExecutor(Dispatcher, Inspection):
             self._entries.clear()
             self._latest = self._options = self._fast_path = None
             self._shapes_seen = set()
-            model.unmark(self._model.root, self)
+            self._is_trainer = False
+            model.unmark(self._model.root)
 
     # Files
 

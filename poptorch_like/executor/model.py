@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, jit, nn, strided
 
+from poptorch_like._executors import trainers_of
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.ops.poptorch.blocks import block_mark
 from poptorch_like.options.errors import Error
@@ -169,12 +170,11 @@ class WrappedModel:
 class _Mark:
     """Calls the method of its name on the model's trainers, without keeping them alive."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.executors: weakref.WeakSet[object] = weakref.WeakSet()
+    def __init__(self, name: str, model: nn.Module) -> None:
+        self.name, self._model = name, weakref.ref(model)
 
     def __call__(self) -> Any:
-        results = [getattr(executor, self.name)() for executor in list(self.executors)]
+        results = [getattr(executor, self.name)() for executor in trainers_of(self._model())]
         return any(results) or _IDLE[self.name]()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -182,19 +182,15 @@ class _Mark:
         return functools.partial, (_IDLE[self.name],)
 
 
-def mark(model: nn.Module, executor: object) -> None:
+def mark(model: nn.Module) -> None:
     """Add the methods, except where the model has its own of that name."""
     for name, idle in _IDLE.items():
         if not hasattr(model, name) or getattr(vars(model).get(name), "func", None) is idle:
-            vars(model)[name] = _Mark(name)
-        if isinstance(found := vars(model).get(name), _Mark):
-            found.executors.add(executor)
+            vars(model)[name] = _Mark(name, model)
 
 
-def unmark(model: nn.Module, executor: object) -> None:
+def unmark(model: nn.Module) -> None:
     """The methods go with the last executor."""
     for name in _IDLE:
-        if isinstance(found := vars(model).get(name), _Mark):
-            found.executors.discard(executor)
-            if not found.executors:
-                del vars(model)[name]
+        if isinstance(vars(model).get(name), _Mark) and not trainers_of(model):
+            del vars(model)[name]

@@ -31,7 +31,7 @@ from poptorch_like.optim.recipes import (
     reader_for,
     state_for,
 )
-from poptorch_like.optim.scaler import LINKS, STATE_KEY, LossScaler
+from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.optim.several import OptimizerList, members_of
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
@@ -158,6 +158,10 @@ class LinkedOptimizer(UpdateExtras):
         for mixed in filter(None, map(mixed_step_of, members_of(self.optimizer))):
             mixed.complete_masters()  # A parameter may have been unfrozen.
         return [weight for weight, _ in self._masters().pairs(self.optimizer)]
+
+    def owns(self, item: object) -> bool:
+        """Whether `item` is this executor's scaler, or one of its optimizers."""
+        return any(item is own for own in (self.scaler, *map(innermost, members_of(self._given))))
 
     def refuse_second_scaler(self, automatic: bool) -> None:
         own = own_scaler(self.optimizer)
@@ -342,7 +346,6 @@ class LinkedOptimizer(UpdateExtras):
         self.scaler = own_scaler(optimizer)
         self.optimizer, self._given = optimizer, given
         self._read: Callable[[Mapping[str, Any]], Recipe] = read
-        LINKS.add(self)
         self._outdate()
         # Schedulers warn if they step before `step` was called, which a compiled update never does.
         vars(optimizer)["_opt_called"] = vars(given)["_opt_called"] = True
@@ -367,6 +370,8 @@ def _checked(given: Any) -> Any:
             all(hasattr(member, part) for part in ("param_groups", "state", "step")),
             f"Unsupported optimizer type {name}: pass a torch.optim.Optimizer, or a list of them",
         )
+        if isinstance(member, torch.optim.SparseAdam):
+            raise Error(f"{name} needs sparse gradients, and ours are dense.", fix="Use Adam.")
         try:
             if hasattr(type(member), "step"):
                 inspect.signature(type(member).step).bind(member)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from poptorch_like._executors import trainers_of
 from poptorch_like.executor.executor import PoplarExecutor
 from poptorch_like.executor.optimizer import LinkedOptimizer
 
@@ -16,10 +17,7 @@ def unwrapped(model: Model) -> nn.Module:
 
 def is_wrapped(model: Model) -> bool:
     """Whether this is an executor, or a module that a live `trainingModel` trains."""
-    if isinstance(model, PoplarExecutor):
-        return True
-    marks = (vars(module).get("copyWeightsToHostIfNeeded") for module in model.modules())
-    return any(getattr(mark, "executors", None) for mark in marks)
+    return isinstance(model, PoplarExecutor) or any(map(trainers_of, model.modules()))
 
 
 def is_trainer(model: Any) -> bool:

@@ -1,7 +1,6 @@
 """The one loss scaler. Its state is tensors, which a compiled step updates where they are."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -14,14 +13,7 @@ from poptorch_like.options.log import warn
 
 STATE_KEY = "loss_scaler"
 """Where `optimizer.state` keeps the state of automatic scaling, so that checkpoints have it."""
-LINKS: weakref.WeakSet[Any] = weakref.WeakSet()
-"""Each training executor's link to its `optimizer` and its `scaler`."""
 _DEFAULT = ScaleRule()
-
-
-def is_compiled(item: object) -> bool:
-    """Whether an optimizer or a scaler belongs to a `trainingModel`, which steps it."""
-    return any(item is link.optimizer or item is link.scaler for link in LINKS)
 
 
 class LossScaler:

@@ -6,7 +6,8 @@ from typing import Self
 
 import torch
 
-from poptorch_like.optim.scaler import LossScaler, is_compiled
+from poptorch_like._executors import is_compiled
+from poptorch_like.optim.scaler import LossScaler
 from poptorch_like.options import policy
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn

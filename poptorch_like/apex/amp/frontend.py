@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from poptorch_like._executors import is_compiled
 from poptorch_like.apex.amp import levels
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
@@ -18,7 +19,7 @@ from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of
 from poptorch_like.optim.recipes import innermost
-from poptorch_like.optim.scaler import LossScaler, check_state, is_compiled
+from poptorch_like.optim.scaler import LossScaler, check_state
 from poptorch_like.options.log import warn
 
 latest_scalers: list[LossScaler] = []

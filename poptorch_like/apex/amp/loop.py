@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like._executors import is_compiled
 from poptorch_like.apex.amp import frontend
 from poptorch_like.ops.autocast.casting import casting_disabled, recomputing_alike
 from poptorch_like.optim.masters import unscaled
 from poptorch_like.optim.mixed import MixedStep, mixed_step_of
 from poptorch_like.optim.recipes import innermost
-from poptorch_like.optim.scaler import LossScaler, is_compiled
+from poptorch_like.optim.scaler import LossScaler
 
 
 def master_params(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:

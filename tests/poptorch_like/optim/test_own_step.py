@@ -17,6 +17,7 @@ import poptorch_like as poptorch
 import poptorch_like.functional as cf
 from poptorch_like.apex import amp
 from poptorch_like.apex.parallel import LARC
+from tests.oracle import Loss
 
 
 @pytest.fixture(autouse=True)
@@ -333,6 +334,8 @@ def test_errors_of_the_step_are_its_own_and_a_closure_is_refused():
         run.trainer(*run.batch())
     with pytest.raises(poptorch.Error, match=r"LBFGS.step\(\) needs arguments.*closure"):
         run.trainer.setOptimizer(torch.optim.LBFGS(run.model.parameters()))
+    with pytest.raises(poptorch.Error, match="sparse gradients"):
+        run.trainer.setOptimizer(torch.optim.SparseAdam(run.model.parameters()))
     with pytest.raises(AssertionError, match="Unsupported optimizer type type"):
         run.trainer.setOptimizer(SGD)
 
@@ -360,6 +363,29 @@ def test_a_branch_that_is_not_taken_gets_no_update_and_no_state(cls, replicas):
         x[::4, 0] = torch.tensor(signs)
         run.step(1, (x, y))
     assert ("own step" in run.trainer.summary()) == (cls is not AdamW)
+
+
+def test_a_saved_step_keeps_track_of_the_weights_that_have_no_state_yet(tmp_path):
+    run = Run(lambda model: AdamW(model.parameters(), 0.01, weight_decay=0.5), Choice())
+    x, y = run.batch()
+    run.step(1, (x.abs(), y))
+    run.trainer.exportStep(tmp_path)
+    run.trainer.importState(tmp_path)
+    run.check()
+    run.step(1, (-x.abs(), y))
+
+
+def test_a_file_that_is_loaded_under_a_global_hook_runs_it(tmp_path):
+    model, calls, data = Loss(nn.Linear(3, 3)), [], torch.randn(2, 4, 3).unbind()
+    trainer = poptorch.trainingModel(model, optimizer=Adam(model.parameters()))
+    trainer(*data)
+    trainer.save(tmp_path / "step")
+    with register_optimizer_step_pre_hook(lambda *_: calls.append(1)):
+        loaded = poptorch.load(tmp_path / "step")
+        loaded(*data)
+    trainer(*data)
+    assert calls == [1]
+    assert_close(loaded.state_dict(), trainer.state_dict())
 
 
 def test_moments_have_their_weights_strides():
