@@ -56,7 +56,7 @@ class CpuBackend(Backend):
             sums.join_sums,
             matmul.transpose_matmuls,
             reductions.open_softmax,
-            partial(convolutions.as_matmuls, read_only_weights=target.read_only),
+            convolutions.as_matmuls,
             partial(legalize.expand_composites, keep=fusible),
             layout.keep_layouts,
             stage_layout.defer_transposes,

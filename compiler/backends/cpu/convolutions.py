@@ -1,12 +1,14 @@
-"""Lowers convolutions to matmuls over channels-last windows, which kernels read in place."""
+"""Lowers convolutions to matmuls over channels-last windows, which kernels read in place.
+
+Each is the direct sum. Winograd's algorithm needs fewer multiplications, but it subtracts pixels
+from each other, so an infinite one gives NaN, and one under a zero weight leaks into the result.
+"""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import torch
 
-from poptorch_like.compiler.backends.cpu import winograd
-from poptorch_like.compiler.backends.cpu.prepack import read_only_values
 from poptorch_like.compiler.passes.attention import afresh
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
@@ -20,17 +22,13 @@ _SHALLOW = 9
 """Up to so many taps on one channel, a plain sum over whole vectors beats a matmul's tiles."""
 
 
-def as_matmuls(graph: Graph, read_only_weights: Collection[str]) -> Graph:
+def as_matmuls(graph: Graph) -> Graph:
     """Afterwards no float32 or half convolution is left. Half types compute in float32."""
-    read_only = read_only_values(graph, read_only_weights)
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out, form = node.output, _FORMS[node.op]
         if out.dtype == torch.float64 or len(inputs) != 2:
             return None
-        is_read_only = bool(read_only.get(node.inputs[1]))
-        if node.op == "Conv" and winograd.suits(node, inputs[1].shape, out.shape, is_read_only):
-            form = winograd.convolve
         return g.cast(form(g, node, *(g.cast(x, torch.float32) for x in inputs)), out.dtype)
 
     return rewritten(graph, _FORMS, rewrite)
@@ -88,12 +86,9 @@ def _transposed(g: Builder, node: Node, x: Value, weight: Value) -> Value:
 
 def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Value:
     out = node.output
-    is_tiled = winograd.suits(node, out.shape, narrow.shape)
-    if is_tiled or any(node.attrs["pads"]):
+    if any(node.attrs["pads"]):
         # Padding the input again costs less than keeping the forward pass's copy.
         wide = channels_first(g, afresh(g, channels_last(g, wide)))
-    if is_tiled:
-        return winograd.weight_gradient(g, node, wide, narrow)
     if _is_depthwise(node, out):
         windows = conv_windows(node, wide.shape, narrow.shape, out.shape)
         grad = windows.spread(g, channels_last(g, narrow))

@@ -25,12 +25,12 @@ class Recurrent(nn.Module):
 
 
 CASES = {
-    "winograd": (lambda: _after_conv(32, nn.Conv2d(32, 48, 3, padding=1)), (4, 32, 12, 12)),
-    "winograd-odd": (
+    "3x3": (lambda: _after_conv(32, nn.Conv2d(32, 48, 3, padding=1)), (4, 32, 12, 12)),
+    "3x3-odd": (
         lambda: _after_conv(33, nn.Conv2d(33, 35, 3, padding=(0, 2))),
         (3, 33, 17, 13),
     ),
-    "winograd-one-image": (lambda: _after_conv(32, nn.Conv2d(32, 32, 3)), (1, 32, 34, 30)),
+    "3x3-one-image": (lambda: _after_conv(32, nn.Conv2d(32, 32, 3)), (1, 32, 34, 30)),
     "strided": (lambda: _after_conv(5, nn.Conv2d(5, 18, 3, 2, 1)), (6, 5, 15, 14)),
     "dilated": (lambda: _after_conv(3, nn.Conv2d(3, 7, (3, 2), 1, 2, 2)), (2, 3, 9, 11)),
     "grouped": (lambda: _after_conv(12, nn.Conv2d(12, 18, 3, 2, 1, groups=3)), (4, 12, 9, 9)),

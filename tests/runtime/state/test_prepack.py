@@ -129,7 +129,7 @@ LAYERS = {
     "one row": (lambda: nn.Linear(300, 401), (1, 300)),
     "few rows": (lambda: nn.Sequential(nn.Linear(701, 600), nn.GLU(), nn.Linear(300, 1)), (7, 701)),
     "many rows": (lambda: nn.Linear(90, 190), (7, 131, 90)),
-    "winograd": (lambda: nn.Conv2d(33, 60, 3, padding=1), (1, 33, 7, 8)),
+    "3x3": (lambda: nn.Conv2d(33, 60, 3, padding=1), (1, 33, 7, 8)),
     "strided": (lambda: nn.Conv2d(200, 230, 3, 2), (1, 200, 5, 5)),
     "grouped": (lambda: nn.Conv2d(64, 96, 3, groups=2), (2, 64, 6, 6)),
     "normed": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(100, 190)), (9, 100)),

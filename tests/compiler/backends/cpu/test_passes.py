@@ -22,8 +22,7 @@ def test_as_matmuls_leaves_no_convolution():
         attrs = {"strides": (1,), "dilations": (1,), "pads": (1, 1), "group": 1}
         return g.op("Conv", [x, w], (1, 4, 5), **attrs)
 
-    as_matmuls = partial(convolutions.as_matmuls, read_only_weights=())
-    found = ops(applied(as_matmuls, graph_of(build, x=(1, 2, 5), w=(4, 2, 3))))
+    found = ops(applied(convolutions.as_matmuls, graph_of(build, x=(1, 2, 5), w=(4, 2, 3))))
     assert (found["Conv"], found["MatMul"]) == (0, 1)
 
 
