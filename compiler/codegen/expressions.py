@@ -1,17 +1,19 @@
 """Prints instructions as expressions of C or CUDA C. No name from a model reaches them.
 
-A back end's header defines the functions that they call: `pick_float`, `pick_double`, `floor_mod`,
-`integer_power`, and the conversions `from_half`, `to_half`, `from_bfloat` and `to_bfloat`.
+They call the functions of `integers.h`, and these, which a back end's own header defines:
+`pick_float`, `pick_double`, `from_half`, `to_half`, `from_bfloat` and `to_bfloat`.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from poptorch_like.ops.registry import HALF_TYPES
 
+INTEGERS = Path(__file__).with_name("integers.h")
 _HALF_NAMES = {torch.float16: "half", torch.bfloat16: "bfloat"}
 _INFIX = {
     **{"Add": "+", "Sub": "-", "Mul": "*", "Div": "/"},

@@ -14,7 +14,7 @@ from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import REDUCTIONS
 
-_COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+COMBINERS = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 class Scatter(NamedTuple):
@@ -98,7 +98,7 @@ def _scattered(node: Node) -> Statement:
     step, strides[axis] = strides[axis], 0
     own = (1, 0) if node.op == "IndexAdd" else contiguous_strides(source.shape)
     scatter = Scatter(indices, View.of(source.shape, own), out.shape[axis], step)
-    combine = _COMBINERS[node.attrs.get("reduction", "add" if node.op == "IndexAdd" else "none")]
+    combine = COMBINERS[node.attrs.get("reduction", "add" if node.op == "IndexAdd" else "none")]
     return Statement(
         out, source, source.numel, View.of(source.shape, strides), combine, scatter=scatter
     )

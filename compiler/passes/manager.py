@@ -31,7 +31,7 @@ class PassManager:
 
     def __init__(self, dump: Dump | None = None) -> None:
         self.dump = dump
-        self._verifies = os.environ.get("POPTORCH_VERIFY") == "1"
+        self.verifies = os.environ.get("POPTORCH_VERIFY") == "1"
 
     def run(self, program: str, graph: Graph, passes: Passes, *, frees: bool = True) -> Graph:
         """Apply each pass to the result of the one before. `frees` drops the graphs between."""
@@ -46,7 +46,7 @@ class PassManager:
 
     def record(self, program: str, step: str, graph: Graph, *, is_new: bool = True) -> None:
         """Verify and dump what a step has made, also one that works on several programs at once."""
-        if self._verifies and is_new:
+        if self.verifies and is_new:
             try:
                 verify(graph)
             except InvalidGraphError as error:

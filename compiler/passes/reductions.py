@@ -42,7 +42,7 @@ def _reshaped(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         return None
     x, axes = inputs[0], node.attrs["axes"]
     if x.numel <= _UNROLLED * node.output.numel:
-        return _unrolled(g, node.op, x, axes)
+        return unrolled(g, node.op, x, axes)
     leading = len(list(itertools.takewhile(lambda size: size == 1, node.output.shape)))
     rows, rest = math.prod(x.shape[:leading]), x.shape[leading:]
     parts = even_parts(x.shape[:leading], min(max(_PARTS, x.numel // _PART_SIZE), rows // 8))
@@ -50,7 +50,7 @@ def _reshaped(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         return _without_drift(g, node.op, x, axes)
     inner = (1, *(axis - leading + 2 for axis in axes if axis >= leading))
     partial = _without_drift(g, node.op, g.reshape(x, (parts, rows // parts, *rest)), inner)
-    combine = _unrolled if parts <= _UNROLLED else _without_drift
+    combine = unrolled if parts <= _UNROLLED else _without_drift
     return g.reshape(combine(g, node.op, partial, (0,)), node.output.shape)
 
 
@@ -67,7 +67,8 @@ def _without_drift(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Valu
     return g.reduce(op, x, axes)
 
 
-def _unrolled(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
+def unrolled(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
+    """The reduction as pointwise operations on slices."""
     terms = [x]
     for axis in axes:
         terms = [g.slice(term, axis, i, 1) for term in terms for i in range(x.shape[axis])]

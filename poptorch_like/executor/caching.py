@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from poptorch_like.compiler.backends.cpu.c import toolchain
+from poptorch_like.compiler.backends import kernel_cache
 from poptorch_like.compiler.capture.model import Trace
 from poptorch_like.compiler.dump import dump_folder
 from poptorch_like.compiler.executable import OptimizedProgram
@@ -89,9 +89,9 @@ class CachedCompilation:
         def as_member(value: Any) -> Any:
             if not isinstance(value, bytes | Path):
                 return value
-            folder, data = (
-                ("tuned/", value) if isinstance(value, bytes) else (_KERNELS, value.read_bytes())
-            )
+            # A cubin is native code, as a library is.
+            folder = "tuned/" if any(value is p.model for p in programs.values()) else _KERNELS
+            data = value if isinstance(value, bytes) else value.read_bytes()
             name = folder + hashlib.sha256(data).hexdigest()
             members[name] = data
             return name
@@ -137,9 +137,10 @@ class CachedCompilation:
         programs = {}
         for name, record in entry.manifest["tuned"].items():
             model, library = entry.members[record.pop("model")], record.pop("library", None)
+            cubins = {k: entry.members[member] for k, member in record.pop("cubins", {}).items()}
             path = library and _installed(entry.members[library])
             programs[name] = OptimizedProgram(
-                model, library=path, **schema.decode_fields(OptimizedProgram, record)
+                model, library=path, cubins=cubins, **schema.decode_fields(OptimizedProgram, record)
             )
         self.outcome = "hit"
         return programs
@@ -147,7 +148,7 @@ class CachedCompilation:
 
 def _installed(library: bytes) -> Path:
     """Native code is loaded from the user's private folder only."""
-    path = toolchain.cache_folder() / f"{hashlib.sha256(library).hexdigest()[:32]}.so"
+    path = kernel_cache.cache_folder() / f"{hashlib.sha256(library).hexdigest()[:32]}.so"
     with contextlib.suppress(OSError):
         if path.read_bytes() == library:
             path.touch()

@@ -1,17 +1,32 @@
 """An NVIDIA GPU as a target: the order of its passes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-from poptorch_like.compiler.backends.base import Backend, Programs, serialized
-from poptorch_like.compiler.backends.cuda import standard
+import torch
+
+from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
+from poptorch_like.compiler.backends.cuda import native, nvrtc, scatter, standard
+from poptorch_like.compiler.backends.cuda.kernels import DeviceCode, launch_kernels
+from poptorch_like.compiler.backends.cuda.materialize import is_generated
+from poptorch_like.compiler.backends.cuda.reductions import tile_reductions
 from poptorch_like.compiler.executable import Executable, Slot
-from poptorch_like.compiler.passes import in_place, legalize
-from poptorch_like.compiler.passes.manager import Passes, PassManager, named
-from poptorch_like.ops.ir import Graph
+from poptorch_like.compiler.passes import in_place, layout, legalize, matmul, reductions, sums
+from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named, rewritten
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.options.errors import Error
 
 
+@dataclass(frozen=True)
 class CudaBackend(Backend):
-    """Every program can be captured as a CUDA graph, since no node touches the host."""
+    """Kernels are generated as CUDA C for all but matmuls, which ONNX Runtime hands to cuBLAS.
+
+    Every program can be captured as a CUDA graph, since no node touches the host.
+    """
+
+    architecture: str = "sm_90"
+    """What NVRTC compiles for."""
 
     provider = legalize.CUDA
 
@@ -22,13 +37,79 @@ class CudaBackend(Backend):
         saving, legalizing = standard.launch_saving_passes(slots), standard.legalizing_passes()
         return {**saving, **legalizing, **named(standard.own_outputs)}
 
+    def kernel_passes(self) -> Passes:
+        """The passes to the forms that kernels are generated from."""
+        return named(
+            sums.join_sums,
+            matmul.transpose_matmuls,
+            reductions.open_softmax,
+            partial(legalize.expand_composites, keep=_has_kernel),
+            layout.keep_layouts,
+            scatter.overlap_and_add,
+            scatter.call_scatters,
+            as_pass(standard.integer_matmul),
+            as_pass(standard.short_concat),
+            matmul.fold_transposes,
+            as_pass(native.batched_matmul),
+            tile_reductions,
+            partial(legalize.legalize, provider=self.provider, skip=is_generated),
+            keep_counts_on_host,
+            partial(in_place.own_outputs, copy_state=True),
+        )
+
     def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
         return True
 
     def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
-        passes = self.unfused_passes(executable.slots)
-        graphs = {k: manager.run(k, graph, passes) for k, graph in executable.programs.items()}
-        return {name: serialized(name, graph, manager) for name, graph in graphs.items()}
+        if nvrtc.version() is None:
+            raise ToolchainError(
+                "NVRTC was not found.\nInstall a CUDA build of torch, or nvidia-cuda-nvrtc."
+            )
+        try:
+            return self._with_kernels(executable.programs, manager)
+        except Error:
+            raise
+        except Exception as error:
+            if manager.verifies:
+                raise
+            problem = f"generating them failed: {error!r}\nPlease report this."
+            raise ToolchainError(problem) from error
+
+    def _with_kernels(self, programs: Mapping[str, Graph], manager: PassManager) -> Programs:
+        code = {name: DeviceCode() for name in programs}
+        graphs = {}
+        for name, graph in programs.items():
+            passes = {**self.kernel_passes(), **named(partial(launch_kernels, code=code[name]))}
+            graphs[name] = manager.run(name, graph, passes)
+        sources = {kernel: text for own in code.values() for kernel, text in own.sources.items()}
+        if manager.dump:
+            manager.dump.text("kernels.cu", nvrtc.PRELUDE + "".join(sources.values()))
+        cubins = nvrtc.build(sources, self.architecture)
+        return {
+            name: serialized(
+                name,
+                graph,
+                manager,
+                launches=code[name].launches,
+                cubins={kernel: cubins[kernel] for kernel in code[name].sources},
+            )
+            for name, graph in graphs.items()
+        }
 
     def toolchain_identity(self) -> Hashable:
-        return None
+        return None if self.fusion == "never" else (self.architecture, nvrtc.version())
+
+
+def _has_kernel(node: Node) -> bool:
+    return is_generated(node) or node.op in ("Fold", "IndexAdd")
+
+
+def keep_counts_on_host(graph: Graph) -> Graph:
+    """Afterwards the count of a TopK is a constant, since ONNX Runtime reads it on the host."""
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        count = torch.tensor([node.output.shape[node.attrs["axis"]]], device="cpu")
+        (constant,) = g.emit("Constant", (), [TensorType.of(count)], value=count)
+        return g.copy(node, [inputs[0], constant])
+
+    return rewritten(graph, {"TopK"}, rewrite)  # type: ignore[arg-type]

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends import kernel_cache
+from poptorch_like.compiler.codegen.expressions import INTEGERS
 
-PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
+PRELUDE = Path(__file__).with_name("prelude.cuh").read_text() + INTEGERS.read_text()
 # No contraction, so that a value that two kernels both compute comes out the same in each.
 _OPTIONS = ("--fmad=false", "--ptxas-options=-v", "-w")
 _IN_WHEELS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib")

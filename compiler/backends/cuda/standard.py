@@ -37,8 +37,9 @@ def legalizing_passes() -> Passes:
         legalize.expand_composites,
         as_pass(_in_float64),
         as_pass(_worked_around),
+        as_pass(integer_matmul),
         partial(legalize.legalize, provider=legalize.CUDA),
-        as_pass(_short_concat),
+        as_pass(short_concat),
         constants.fold_constants,
     )
 
@@ -80,11 +81,16 @@ def _worked_around(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     # The kernel has no integers, and reads its fill on the host.
     if node.op == "Pad" and (not is_float or inputs[1].number is None):
         return _padded(g, inputs[0], inputs[1], node.attrs["pads"])
-    if node.op == "MatMul" and not is_float:
-        a, b = inputs
-        terms = g.unsqueeze(a, a.rank) * g.unsqueeze(b, b.rank - 2)
-        return g.reshape(g.sum(terms, [a.rank - 1]), node.output.shape)
     return None
+
+
+def integer_matmul(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+    """A rewrite: cuBLAS has no integer matmul, so it becomes a sum of products."""
+    if node.op != "MatMul" or node.output.dtype.is_floating_point:
+        return None
+    a, b = inputs
+    terms = g.unsqueeze(a, a.rank) * g.unsqueeze(b, b.rank - 2)
+    return g.reshape(g.sum(terms, [a.rank - 1]), node.output.shape)
 
 
 def _rough_atan(g: Builder, x: Value) -> Value:
@@ -106,7 +112,8 @@ def _padded(g: Builder, x: Value, fill: Value, pads: tuple[tuple[int, int], ...]
     return x
 
 
-def _short_concat(g: Builder, node: Node, parts: list[Value]) -> Value | None:
+def short_concat(g: Builder, node: Node, parts: list[Value]) -> Value | None:
+    """A rewrite: a Concat of many parts becomes a tree of them."""
     if node.op != "Concat":
         return None
     axis = node.attrs["axis"]

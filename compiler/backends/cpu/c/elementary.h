@@ -21,21 +21,7 @@ INLINE float pick_float(int32_t condition, float a, float b) {
 }
 INLINE double pick_double(int32_t condition, double a, double b) { return condition ? a : b; }
 
-INLINE int64_t clamp_index(int64_t i, int64_t size) {
-    i = i < 0 ? i + size : i;
-    return i < 0 ? 0 : i >= size ? size - 1 : i;
-}
-INLINE int64_t floor_mod(int64_t a, int64_t b) {
-    int64_t rest = a % b;
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-INLINE int64_t integer_power(int64_t base, int64_t exponent) {
-    if (exponent < 0) return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;
-    uint64_t result = 1;
-    for (uint64_t square = base; exponent; exponent >>= 1, square *= square)
-        if (exponent & 1) result *= square;
-    return result;
-}
+#include "../../../codegen/integers.h"
 
 INLINE float from_bfloat(uint16_t h) { return float_of((uint32_t)h << 16); }
 INLINE uint16_t to_bfloat(float x) {

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends import kernel_cache
-from poptorch_like.compiler.backends.kernel_cache import cache_folder as cache_folder
+from poptorch_like.compiler.codegen.expressions import INTEGERS
 
 _HERE = Path(__file__).parent
 # No fast-math: loss scaling reads NaN and infinity. No contraction either, so that a value that
@@ -108,7 +108,10 @@ def build(sources: Sequence[str], support: Sequence[str]) -> Path:
 
 
 def _path_for(suffix: str, *texts: str) -> Path:
-    tools, headers = find(), (header.read_text() for header in sorted(_HERE.glob("*.h")))
+    tools, headers = (
+        find(),
+        (header.read_text() for header in (*sorted(_HERE.glob("*.h")), INTEGERS)),
+    )
     return kernel_cache.path_for(suffix, *tools.command, tools.identity, *headers, *texts)
 
 

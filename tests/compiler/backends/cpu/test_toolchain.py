@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import poptorch_like as poptorch
+from poptorch_like.compiler.backends import kernel_cache
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
 
@@ -63,7 +64,7 @@ def test_the_cache_is_private_and_a_shared_folder_is_not_used(cache):
     _train()
     assert cache.stat().st_mode & 0o777 == 0o700
     cache.chmod(0o777)
-    assert toolchain.cache_folder() != cache
+    assert kernel_cache.cache_folder() != cache
     _train()
 
 

@@ -1,0 +1,3 @@
+from tests.cuda.conftest import gpu, stubs
+
+__all__ = ["gpu", "stubs"]
