@@ -63,7 +63,7 @@ def cache_key(
         "lowerings": [sorted((str(op), digest(f)) for op, f in table.items()) for table in tables],
         "devices and threads": (backend.provider.name, devices, backend.threads),
         "kernel compiler": (backend.fusion, backend.toolchain_identity()),
-        "library versions": (versions(), _source_digest(), platform.machine()),
+        "library versions": (versions(), source_digest(), platform.machine()),
     }
     return {name: digest(part) for name, part in parts.items()}
 
@@ -74,7 +74,8 @@ def versions() -> dict[str, str]:
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
+    """A digest of every file of this package."""
     total = hashlib.sha256()
     for folder, folders, files in os.walk(_PACKAGE, followlinks=True):
         folders[:] = sorted(name for name in folders if name != "__pycache__")

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from poptorch_like._version import __version__
 from poptorch_like.compiler.backends.cpu.c import toolchain
+from poptorch_like.executor import self_check
 from poptorch_like.executor.executor import trainingModel
 from poptorch_like.options import Options
-from poptorch_like.runtime.devices import cuda
+from poptorch_like.runtime.devices import cuda, driver
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu")
 _STEPS = 3
@@ -52,6 +53,7 @@ def _findings(device: str | None) -> Iterator[Finding]:
     yield Finding("ONNX", onnx.__version__)
     yield _runtime()
     yield Finding("Providers", f"{', '.join(ort.get_available_providers())} (built in)")
+    yield from _self_checks()
     yield _gpus()
     yield _compiler()
     yield _training(device)
@@ -76,6 +78,16 @@ def _gpus() -> Finding:
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     lines = (f"cuda:{i} {x.name}, {x.total_memory / 2**30:.0f} GiB" for i, x in enumerate(cards))
     return Finding("GPUs", "\n".join(lines))
+
+
+def _self_checks() -> Iterator[Finding]:
+    """They come first, since a GPU may admit one process at a time and they have their own."""
+    if torch.cuda.is_available():
+        alike = {driver.describe(i): i for i in reversed(range(torch.cuda.device_count()))}
+        for gpu, ordinal in alike.items():
+            outcomes = self_check.check(ordinal, again=True)
+            text = f"on the {gpu.name}:\n{self_check.described(outcomes)}"
+            yield Finding("CUDA kernels", text, any(x.is_fault for x in outcomes.values()))
 
 
 def _compiler() -> Finding:

@@ -19,6 +19,8 @@ class Device:
     """`"cpu"` or `"cuda"`."""
     ordinal: int
     threads: int
+    is_offline: bool = False
+    """Whether it is only compiled for, so that this machine need not have it."""
 
     @property
     def engine(self) -> Engine:

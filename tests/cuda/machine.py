@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from poptorch_like.compiler.backends.cuda import nvrtc
+from poptorch_like.executor import self_check
 from poptorch_like.runtime.devices import cuda
 from tests.cuda import stubs
 from tests.cuda.stubs.build import PROVIDERS
@@ -36,6 +37,8 @@ def on_stubs():
         # The probe needs the provider's own kernels.
         patch.setattr(cuda, "provider_problem", lambda ordinal: None)
         patch.setattr(nvrtc, "build", _sources_as_images)
+        patch.setattr(nvrtc, "version", lambda: "of the stubs")
+        patch.setenv(self_check.VARIABLE, ",".join(self_check.KINDS))
         yield loaded
     faults = loaded.take_faults()
     assert not faults, faults

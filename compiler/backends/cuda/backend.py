@@ -27,6 +27,10 @@ class CudaBackend(Backend):
 
     architecture: str = "sm_90"
     """What NVRTC compiles for."""
+    unlike_devices: tuple[int, ...] = ()
+    """The devices that have another architecture, and so cannot run these kernels."""
+    disabled: tuple[str, ...] = ()
+    """The kinds of cuDNN kernel that must not be used: `convolution` or `attention`."""
 
     provider = legalize.CUDA
 
@@ -61,6 +65,8 @@ class CudaBackend(Backend):
         return True
 
     def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
+        if any(task.device in self.unlike_devices for task in executable.schedule):
+            raise ToolchainError("the GPUs differ in architecture.\nList like ones in useDevices.")
         if nvrtc.version() is None:
             raise ToolchainError(
                 "NVRTC was not found.\nInstall a CUDA build of torch, or nvidia-cuda-nvrtc."
@@ -97,7 +103,9 @@ class CudaBackend(Backend):
         }
 
     def toolchain_identity(self) -> Hashable:
-        return None if self.fusion == "never" else (self.architecture, nvrtc.version())
+        if self.fusion == "never":
+            return None
+        return self.architecture, self.unlike_devices, self.disabled, nvrtc.version()
 
 
 def _has_kernel(node: Node) -> bool:
