@@ -227,13 +227,25 @@ class KernelLaunch(NamedTuple):
     """Dynamic shared memory."""
 
 
+class StridedView(NamedTuple):
+    """A tensor within a buffer of a library call. The offset and the strides count elements."""
+
+    buffer: int
+    """Counted through the call's inputs and then its outputs."""
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class LibraryCall(NamedTuple):
-    """One call of a library such as cuDNN: the op, types and attributes of a node."""
+    """One call of cuDNN. Its last output is its workspace, which nothing reads."""
 
     op: str
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
     attrs: Mapping[str, bool | int | float | str | tuple[int, ...]]
+    views: Mapping[str, StridedView] = {}
+    """The tensors that it reads and writes, by name."""
 
 
 @dataclass(frozen=True)
@@ -255,6 +267,8 @@ class OptimizedProgram:
     """Where a session writes its profile: the start of the file's path."""
     spins: bool = False
     """Whether its threads stay awake for a moment after a run, since no other session follows."""
+    float32_ops: frozenset[str] = frozenset()
+    """The ops that have float32 results. TF32 concerns these alone."""
     runs_seldom: bool = False
     """Whether it runs only when weights change, so that its session should keep no memory."""
     is_fallback: bool = False

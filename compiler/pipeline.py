@@ -1,6 +1,7 @@
 """The compiler's front door: from a captured graph to programs that are ready to run."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -78,8 +79,9 @@ class Pipeline:
     def compile_lowered(self, portable: Executable) -> Compiled:
         """Take an executable, such as a saved one, through the steps that follow lowering."""
         self._record("lower", portable)
-        placed = place(portable, self.settings, self.devices)
-        if placed.programs is not portable.programs:
+        whole = self._after_whole_step_passes(portable)
+        placed = place(whole, self.settings, self.devices)
+        if placed.programs is not whole.programs:
             self._record("partition", placed)
         return Compiled(portable, placed, self.optimize(placed))
 
@@ -96,6 +98,12 @@ class Pipeline:
         if missing:
             raise UnsupportedOpError(list(missing.values()))
         return executable
+
+    def _after_whole_step_passes(self, portable: Executable) -> Executable:
+        passes, before = self.backend.whole_step_passes(), dict(portable.programs)
+        after = {name: self._manager.run(name, graph, passes) for name, graph in before.items()}
+        is_same = all(after[name] is graph for name, graph in before.items())
+        return portable if is_same else dataclasses.replace(portable, programs=after)
 
     def _record(self, step: str, executable: Executable) -> None:
         for name, graph in executable.programs.items():

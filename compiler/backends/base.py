@@ -8,10 +8,13 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
+
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, Slot
+from poptorch_like.compiler.passes.attention import expand_attention
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.legalize import Provider
-from poptorch_like.compiler.passes.manager import Passes, PassManager
+from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, TensorType, Value
 from poptorch_like.ops.ir.onnx import to_onnx
 from poptorch_like.options.errors import Error
@@ -42,6 +45,10 @@ class Backend(abc.ABC):
 
     provider: ClassVar[Provider]
     """The execution provider of ONNX Runtime that runs what is not generated."""
+
+    def whole_step_passes(self) -> Passes:
+        """The passes before partitioning, when forward and backward still share one program."""
+        return named(expand_attention)
 
     @abc.abstractmethod
     def standard_passes(self) -> Passes:
@@ -94,12 +101,13 @@ def serialized(name: str, graph: Graph, manager: PassManager, **fields: Any) -> 
     """The program that the runtime gets for a finished graph, with these further fields."""
     if manager.dump:
         manager.dump.final(name, graph)
-    ops = (node.op.rpartition("::")[2] for node in graph.nodes if node.op != "Constant")
+    ops = {node: node.op.rpartition("::")[2] for node in graph.nodes if node.op != "Constant"}
     return OptimizedProgram(
         model=to_onnx(graph, name).SerializeToString(),
         inputs={port: TensorType.of(value) for port, value in graph.inputs.items()},
         outputs={port: TensorType.of(value) for port, value in graph.outputs.items()},
-        op_counts=dict(Counter(ops).most_common()),
+        op_counts=dict(Counter(ops.values()).most_common()),
+        float32_ops=frozenset(op for n, op in ops.items() if n.output.dtype == torch.float32),
         activation_bytes=_peak_bytes(graph),
         **fields,
     )

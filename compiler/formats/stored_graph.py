@@ -94,9 +94,11 @@ def _numbers(node: Node, name: str) -> AttributeProto:
     value = node.attrs[name]
     if isinstance(value, int):
         return helper.make_attribute(name, int(value))
+    if isinstance(value, float):
+        return helper.make_attribute(name, value)
     if isinstance(value, tuple) and all(isinstance(item, int) for item in value):
         return helper.make_attribute(name, value, attr_type=AttributeProto.INTS)
-    raise FormatError(f"the attribute {name} of {node.op} is not made of integers")
+    raise FormatError(f"the attribute {name} of {node.op} is not made of numbers")
 
 
 def read_graph(data: bytes, origins: Sequence[Origin]) -> Graph:
@@ -188,7 +190,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     attrs = {}
     for attribute in node.attribute:
         if is_composite:
-            fits = attribute.type in (AttributeProto.INT, AttributeProto.INTS)
+            fits = attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)
         else:
             fits = attribute.name in schema and schema[attribute.name].type.value == attribute.type
         if not fits:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention
 
 _MULTIPLICATIONS_PER_ELEMENT = 24
 """About as many multiply-adds take the time of one element's trip through memory."""
@@ -34,6 +35,9 @@ def _cost(node: Node) -> int:
     values = (*node.inputs, node.output)
     if node.op == "MatMul":
         multiplications = node.output.numel * node.inputs[0].shape[-1]
+    elif node.op in (ATTENTION, ATTENTION_GRAD):
+        query, key, *_ = Attention.of(node)
+        multiplications = (2 if node.op == ATTENTION else 4) * query.numel * key.shape[2]
     elif node.op in _CONVOLUTIONS:
         filters, narrow = (values[i] for i in _CONVOLUTIONS[node.op])
         multiplications = filters.numel * narrow.numel // narrow.shape[1]

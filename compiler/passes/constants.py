@@ -30,7 +30,7 @@ def fold_constants(graph: Graph) -> Graph:
     wanted = [x for x in dict.fromkeys(read) if x in known and not x.made_by("Constant")]
     if not wanted:
         return graph
-    tensors = dict(zip(wanted, _evaluated(graph, wanted), strict=True))
+    tensors = dict(zip(wanted, evaluate(graph, wanted), strict=True))
 
     def rewrite(g: Builder, node: Node, _inputs: list[Value]) -> Value | None:
         if node.output not in tensors:
@@ -40,7 +40,8 @@ def fold_constants(graph: Graph) -> Graph:
     return Builder().rebuild(graph, rewrite)
 
 
-def _evaluated(graph: Graph, values: list[Value]) -> list[torch.Tensor]:
+def evaluate(graph: Graph, values: list[Value]) -> list[torch.Tensor]:
+    """Compute these values of the graph, which depend on no input."""
     g = Builder()
     part = g.rebuild(Graph(graph.inputs, graph.nodes, {f"k{i}": x for i, x in enumerate(values)}))
     # NumPy has no bfloat16.

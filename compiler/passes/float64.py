@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import torch
 
+from poptorch_like.compiler.passes.convolution import AS_MATMULS
 from poptorch_like.ops.aten.elementary import copysign, expm1, log1p
 from poptorch_like.ops.aten.special import erf
 from poptorch_like.ops.ir import Builder, Node, Value
-from poptorch_like.ops.ir.composites import conv_windows
-from poptorch_like.ops.ir.windows import channels_first, channels_last
 
 _HUGE = 1e150
 """A number near the largest whose square is finite."""
@@ -59,31 +58,6 @@ def _atanh(g: Builder, x: Value) -> Value:
     return (log1p(g, x) - log1p(g, -x)) * 0.5
 
 
-def _filters(g: Builder, node: Node, weight: Value) -> Value:
-    """The weight as `[group, taps * channels, filter]`."""
-    groups = node.attrs["group"]
-    rows = g.reshape(channels_last(g, weight), (groups, weight.shape[0] // groups, -1))
-    return g.transpose(rows, (0, 2, 1))
-
-
-def _conv(g: Builder, node: Node, inputs: list[Value]) -> Value:
-    (x, weight), shape, groups = inputs, node.output.shape, node.attrs["group"]
-    patches = conv_windows(node, x.shape, shape, weight.shape).unfold(g, channels_last(g, x))
-    patches = g.reshape(patches, (-1, math.prod(weight.shape[2:]), groups, weight.shape[1]))
-    rows = g.reshape(g.move_axis(patches, 2, 0), (groups, patches.shape[0], -1))
-    result = g.move_axis(g.matmul(rows, _filters(g, node, weight)), 0, 1)
-    return channels_first(g, g.reshape(result, (shape[0], *shape[2:], shape[1])))
-
-
-def _conv_transpose(g: Builder, node: Node, inputs: list[Value]) -> Value:
-    (x, weight), shape, groups = inputs, node.output.shape, node.attrs["group"]
-    rows = g.move_axis(g.reshape(channels_last(g, x), (-1, groups, x.shape[1] // groups)), 1, 0)
-    result = g.matmul(rows, g.transpose(_filters(g, node, weight), (0, 2, 1)))
-    patches = g.move_axis(g.reshape(result, (*rows.shape[:2], -1, weight.shape[1])), 0, 2)
-    taps = g.reshape(patches, (shape[0], *x.shape[2:], *weight.shape[2:], shape[1]))
-    return channels_first(g, conv_windows(node, shape, x.shape, weight.shape).fold(g, taps))
-
-
 Form = Callable[[Builder, Node, list[Value]], Value]
 
 
@@ -102,7 +76,6 @@ DOUBLE_FORMS: dict[str, Form] = {
     "Acosh": _unary(_acosh),
     "Atanh": _unary(_atanh),
     "Erf": _unary(erf),
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
+    **AS_MATMULS,
 }
 """For each op, the function that builds it in float64. It may use composites."""

@@ -9,6 +9,23 @@ from poptorch_like.ops.aten.pullback import pullback
 from poptorch_like.ops.registry import Unsupported, aten, compute_type, decomposes
 
 
+def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
+    """A key or a value in the dtype of the arithmetic, with one head for each of the query's."""
+    return x.to(compute_type(query.dtype)).repeat_interleave(query.shape[1] // x.shape[1], 1)
+
+
+def attention_weights(
+    query: Tensor, key: Tensor, bias: Tensor | None, scale: float, is_causal: bool
+) -> tuple[Tensor, Tensor]:
+    """The softmax of the scores, and their logsumexp."""
+    scores = query.to(compute_type(query.dtype)) @ repeat_heads(key, query).mT * scale
+    if is_causal:
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if bias is not None:
+        scores = scores + bias
+    return aten._safe_softmax(scores, -1), scores.logsumexp(-1)
+
+
 @decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def flash_attention(
     query: Tensor,
@@ -21,15 +38,9 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     if dropout:
         raise Unsupported("torch's fused CPU attention has no dropout")
-    dtype, heads = compute_type(query.dtype), query.shape[1]
-    key, value = (x.to(dtype).repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
-    scores = query.to(dtype) @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
-    if attn_mask is not None:
-        scores = scores + attn_mask
-    total = scores.logsumexp(-1)
-    y = (aten._safe_softmax(scores, -1) @ value).to(query.dtype)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    weights, total = attention_weights(query, key, attn_mask, scale, is_causal)
+    y = (weights @ repeat_heads(value, query)).to(query.dtype)
     return y, total.where(total != -math.inf, 0)
 
 

@@ -28,19 +28,32 @@ def _mix(x: Value) -> Value:
     return x ^ (x >> 16)
 
 
-def bits(g: Builder, shape: Shape, rng_stream: int) -> Value:
-    """Uniform uint32 values. The high bits are the better ones."""
+def key_of(g: Builder, rng_stream: int) -> tuple[Value, Value]:
+    """The two uint32 words from which all of a stream's numbers in this micro-batch follow."""
     seed, step = (g.reshape(g.slice(random_state(g), 0, i, 1), ()) for i in range(2))
     key = g.scalar(_GOLDEN, torch.uint32)
     for word in (seed / 2**32, seed, step, g.input(POSITION, torch.int64)):
         key = _mix(key + g.cast(word, torch.uint32))
     offset = _mix(key + rng_stream)
-    mask = _mix((offset ^ g.cast(seed, torch.uint32)) + _GOLDEN)
+    return offset, _mix((offset ^ g.cast(seed, torch.uint32)) + _GOLDEN)
+
+
+def hashed(g: Builder, shape: Shape, key: tuple[Value, Value]) -> Value:
+    """Uniform uint32 values. The high bits are the better ones."""
+    offset, mask = key
     x = (g.iota(math.prod(shape), torch.uint32) + offset) * _GOLDEN
     x = (x ^ (x >> 16) ^ mask) * 0x7FEB352D
     return g.reshape((x ^ (x >> 15)) * 0x846CA68B, shape)
 
 
+def to_unit(g: Builder, words: Value) -> Value:
+    """Uniform uint32 values as float32 ones in [0, 1), in steps of 2^-24."""
+    return g.cast(g.cast(words >> 8, torch.int32), torch.float32) * 2.0**-24
+
+
+def bits(g: Builder, shape: Shape, rng_stream: int) -> Value:
+    return hashed(g, shape, key_of(g, rng_stream))
+
+
 def uniform(g: Builder, shape: Shape, rng_stream: int) -> Value:
-    """float32 values in [0, 1), in steps of 2^-24."""
-    return g.cast(g.cast(bits(g, shape, rng_stream) >> 8, torch.int32), torch.float32) * 2.0**-24
+    return to_unit(g, bits(g, shape, rng_stream))

@@ -38,6 +38,7 @@ class OpClass(enum.Enum):
     """Whole operands are copied into the result."""
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()
+    ATTENTION = enum.auto()
     ALONG_AXIS = enum.auto()
     """Each element may depend on a stretch of an axis, as in a softmax, a scan or a sort."""
 
@@ -49,7 +50,7 @@ class Op:
     attrs: tuple[str, ...] = ()
     """The attributes that each node has."""
     index_inputs: tuple[int, ...] = ()
-    """The operands that are indices or conditions. The others share one dtype."""
+    """The operands that are indices, conditions or statistics. The others share one dtype."""
     index_outputs: tuple[int, ...] = ()
     combiner: str | None = None
     """A reduction's binary operator."""
@@ -145,11 +146,17 @@ def _multiplied_by_panels(node: Node) -> Shape | None:
     return (*left[:-1], columns) if depth == left[-1] and columns <= panels * width else None
 
 
+def _attended(node: Node) -> Shape:
+    query, _, value = (x.shape for x in node.inputs[:3])
+    return (*query[:-1], value[-1])
+
+
 def _each(ops: str, op_class: OpClass) -> dict[str, Op]:
     return {op: Op(op_class, _broadcast) for op in ops.split()}
 
 
 _WINDOWS = ("strides", "pads", "dilations", "group")
+_SCORES = ("scale", "dropout", "causal")
 
 OPS: dict[str, Op] = {
     "Constant": Op(OpClass.SOURCE, _stated),
@@ -185,6 +192,8 @@ OPS: dict[str, Op] = {
     "Conv": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
     "ConvTranspose": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
     "ConvWeightGrad": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
+    "Attention": Op(OpClass.ATTENTION, _attended, _SCORES, (3, 4)),
+    "AttentionGrad": Op(OpClass.ATTENTION, lambda node: node.inputs[3].shape, _SCORES, (2, 6, 7)),
     "Softmax": Op(OpClass.ALONG_AXIS, _like_first),
     "LogSoftmax": Op(OpClass.ALONG_AXIS, _like_first),
     "CumSum": Op(OpClass.ALONG_AXIS, _like_first, (), (1,)),

@@ -26,9 +26,9 @@ from poptorch_like.runtime.devices.engine import Engine, Loaded, session_options
 
 _CONVOLUTIONS, _MATMULS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
 _NCCL_ERROR_HANDLING, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-# Neg is a kernel of the provider's own, and Conv loads cuDNN.
+# Neg is a kernel of the provider's own.
 _PROBE = """<ir_version: 10, opset_import: ["": 21]>
-probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {negated = Neg(x) y = Conv(negated, x)}"""
+probe (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {y = Neg(x)}"""
 
 
 @functools.cache
@@ -98,8 +98,6 @@ def provider_problem(ordinal: int) -> str | None:
                 f"this ONNX Runtime has no kernels for the {gpu.name} ({gpu.architecture}); "
                 "install a build of onnxruntime-gpu that has"
             )
-        if "cudnn" in str(error).lower():
-            return f"cuDNN 9 does not work; run `pip install nvidia-cudnn-cu13` ({error})"
         return f"ONNX Runtime's CUDA provider needs a driver for CUDA 13, and failed with: {error}"
     return None
 
@@ -242,7 +240,10 @@ def _on_the_cpu(session: ort.InferenceSession) -> list[str]:
 
 
 def _allows_tf32(program: OptimizedProgram) -> bool:
-    """torch has a switch for matmuls and one for convolutions; a session has one for both."""
+    """torch has a switch for matmuls and one for convolutions; a session has one for both.
+
+    While it is off, ONNX Runtime keeps even half-precision convolutions from the tensor cores.
+    """
     matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
     switches = ((_MATMULS, matmul), (_CONVOLUTIONS, conv))
-    return all(x.fp32_precision == "tf32" for ops, x in switches if ops & program.op_counts.keys())
+    return all(x.fp32_precision == "tf32" for ops, x in switches if ops & program.float32_ops)

@@ -94,7 +94,7 @@ def _primary_context(ordinal: int) -> int:
 
 
 @contextlib.contextmanager
-def _in_context(ordinal: int) -> Iterator[None]:
+def in_context(ordinal: int) -> Iterator[None]:
     _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
     try:
         yield
@@ -148,7 +148,7 @@ class Graph:
     def __init__(self, ordinal: int, stream: int, queue_work: Callable[[], None]) -> None:
         self._ordinal, self._stream = ordinal, stream
         graph = c_void_p()
-        with _in_context(ordinal), contextlib.ExitStack() as cleanup:
+        with in_context(ordinal), contextlib.ExitStack() as cleanup:
             cleanup.callback(lambda: _call("cuGraphDestroy", graph) if graph else None)
             _call("cuStreamBeginCapture_v2", stream, _CAPTURE_MODE_THREAD_LOCAL)
             try:
@@ -161,5 +161,5 @@ class Graph:
         _free_with(self, "cuGraphExecDestroy", self._handle)
 
     def replay(self) -> None:
-        with _in_context(self._ordinal):
+        with in_context(self._ordinal):
             _call("cuGraphLaunch", self._handle, self._stream)

@@ -1,13 +1,11 @@
 """Turns a program's kernel launches and library calls into nodes of the custom op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from poptorch_like.compiler.executable import KernelLaunch, LibraryCall, OptimizedProgram
 from poptorch_like.runtime.devices import driver
+from poptorch_like.runtime.devices.cudnn import plans
 from poptorch_like.runtime.devices.custom_op import Launch, Node
-
-LIBRARY_CALLS: dict[str, Callable[[LibraryCall, int], Launch]] = {}
-"""By op, what prepares a call for the GPU of an ordinal, which is the current device meanwhile."""
 
 
 def nodes_of(program: OptimizedProgram, ordinal: int) -> list[Node]:
@@ -15,7 +13,7 @@ def nodes_of(program: OptimizedProgram, ordinal: int) -> list[Node]:
 
     def prepared(each: KernelLaunch | LibraryCall) -> Launch:
         if isinstance(each, LibraryCall):
-            return LIBRARY_CALLS[each.op](each, ordinal)
+            return plans.on(ordinal).launcher(each)
         kernel = driver.Kernel(program.cubins[each.kernel], each.kernel, each.shared_bytes, ordinal)
 
         def launch(stream: int, buffers: Sequence[int]) -> None:

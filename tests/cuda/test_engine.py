@@ -135,8 +135,14 @@ def test_tf32_is_used_only_where_torch_allows(counting, request, layers, matmul,
     assert session.get_provider_options()[cuda.PROVIDER]["use_tf32"] == str(expected)
 
 
-def test_a_missing_cudnn_or_provider_is_named(counting, monkeypatch):
-    assert "pip install nvidia-cudnn" in provider_problem(0)
+def test_half_precision_convolutions_keep_the_tensor_cores(counting):
+    scorer = poptorch.inferenceModel(nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(4, 4)).half())
+    scorer.compile(torch.ones(2, 4, 4).half())
+    session = counting.session(scorer._latest.programs["forward"], captured=True)
+    assert session.get_provider_options()[cuda.PROVIDER]["use_tf32"] == "1"
+
+
+def test_a_missing_provider_is_named(counting, monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
     assert "pip install onnxruntime-gpu" in provider_problem(0)
 

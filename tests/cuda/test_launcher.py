@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from poptorch_like.compiler.executable import NEXT, LibraryCall
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.runtime.devices import launcher
+from poptorch_like.runtime.devices.cudnn import plans
 from tests.cuda.handmade import bound, launch_of, program_of
 
 X = torch.arange(100.0)
@@ -25,7 +25,7 @@ def calling(monkeypatch):
     """Makes a library call that runs a Python function, and leaves its output unwritten."""
 
     def call(function):
-        monkeypatch.setitem(launcher.LIBRARY_CALLS, "Test", lambda *_: lambda *_: function())
+        monkeypatch.setattr(plans.Cudnn, "launcher", lambda *_: lambda *_: function())
         return LibraryCall("Test", (TensorType.of(X),), (TensorType.of(X),), {})
 
     return call

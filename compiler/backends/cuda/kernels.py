@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from poptorch_like.compiler.backends.cuda.cudnn import calls
 from poptorch_like.compiler.backends.cuda.fusion import Group, fuse
 from poptorch_like.compiler.backends.cuda.materialize import materialized_values
 from poptorch_like.compiler.backends.cuda.printer import Section, print_nest
@@ -86,9 +87,9 @@ class _Assembler:
             launch = KernelLaunch(attrs["name"], *grid, pointers, attrs["sizes"], types, moved)
             self._code.sources[attrs["name"]] = attrs["source"]
             self._add_launch(launch, attrs["name"], node.inputs, node.outputs)
-        elif node.op.startswith("cudnn::"):
-            call = LibraryCall(node.op, tuple(map(TensorType.of, node.inputs)), types, attrs)
-            self._add_launch(call, node.op.partition("::")[2], node.inputs, node.outputs)
+        elif node.op.startswith(calls.DOMAIN):
+            work = node.op.removeprefix(calls.DOMAIN)
+            self._add_launch(calls.library_call(node), work, node.inputs, node.outputs)
         else:
             inputs = [self._g.reshape(self._memory(x), x.shape) for x in node.inputs]
             self._new.update(

@@ -1,8 +1,9 @@
 """Stub CUDA libraries that compute, on which ONNX Runtime's real CUDA provider runs.
 
-Generated kernels are built for the host, cuBLAS calls are computed by torch, and a capture records
-work for its replays. The stubs cannot run the provider's own kernels. They cannot show speed, races
-between blocks or streams, inline PTX, or the rounding of the device's math functions.
+Generated kernels are built for the host, cuBLAS and cuDNN calls are computed by torch, and a
+capture records work for its replays. The stubs cannot run the provider's own kernels. They cannot
+show speed, races between blocks or streams, inline PTX, or the rounding of the device's math
+functions.
 """
 
 import ctypes
@@ -12,7 +13,7 @@ import itertools
 import traceback
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_long, c_void_p
 
-from tests.cuda.stubs import build, cublas
+from tests.cuda.stubs import build, cublas, cudnn
 from tests.cuda.stubs.build import export
 from tests.cuda.stubs.memory import tensor_at
 
@@ -80,11 +81,13 @@ class Stubs:
         self._run = CFUNCTYPE(c_int, c_long)(self.reporting(self._run_work))
         self._build = CFUNCTYPE(c_void_p, c_char_p)(self._build_kernels)
         self._paths = {}
+        self.cudnn = cudnn.Cudnn(self)
         hook = c_void_p.in_dll(self.driver, "stubs_build")
         hook.value = ctypes.cast(self._build, c_void_p).value
 
     def reset(self):
         """Count from zero, with the default settings."""
+        self.cudnn.reset()
         for name, variable in vars(Stubs).items():
             if isinstance(variable, _Variable) and variable.initial is not None:
                 setattr(self, name, variable.initial)

@@ -1,0 +1,1 @@
+"""The passes that hand convolutions and attention to cuDNN."""

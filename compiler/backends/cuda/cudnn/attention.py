@@ -1,0 +1,134 @@
+"""Hands attention to cuDNN, which reads its operands and writes its results by strides."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from poptorch_like.compiler.backends.base import ToolchainError
+from poptorch_like.compiler.backends.cuda.cudnn.calls import Call, Planner, Switches
+from poptorch_like.compiler.backends.cuda.cudnn.strides import InMemory, destinations_of, source_of
+from poptorch_like.compiler.executable import StridedView
+from poptorch_like.compiler.passes.attention import expand_attention
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
+
+_RESULTS = {
+    ATTENTION: ("out", "logsumexp"),
+    ATTENTION_GRAD: ("query_grad", "key_grad", "value_grad"),
+}
+_MOST_SCORES_BYTES = 256 << 20
+"""Up to this size the backward pass keeps the scores' gradient, and so needs no atomic additions."""
+
+
+def expand_refused_attention(graph: Graph, planner: Planner) -> Graph:
+    """Afterwards attention that cuDNN does not support is in matmuls and a softmax."""
+
+    def is_supported(node: Node) -> bool:
+        each, g = Attention.of(node), Builder()
+        # NVIDIA's own front end keeps these from cuDNN.
+        if each.query.shape[2] == each.key.shape[2] == 1:
+            return False
+        inputs = [g.input(str(i), x.dtype, x.shape) for i, x in enumerate(node.inputs)]
+        calls = _calls(g, node, inputs, _contiguous(node), in_place=False)
+        return any(planner.supports(call.record) for call in calls)
+
+    return expand_attention(graph, is_supported)
+
+
+def call_attention(graph: Graph, planner: Planner) -> Graph:
+    """Afterwards attention is a call of cuDNN, which has replaced the views around it."""
+    if not any(node.op in _RESULTS for node in graph.nodes):
+        return graph
+    sole_users = _sole_other_users(graph)
+    written: dict[Value, Value] = {}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node.output in written:
+            return [written[node.output]]
+        if node.op not in _RESULTS:
+            return None
+        for targets, in_place in (
+            (_destinations(node, sole_users), True),
+            (_contiguous(node), False),
+        ):
+            for call in _calls(g, node, inputs, targets, in_place=in_place):
+                if buffers := call.add(g, planner):
+                    written.update(zip(_bases(targets), buffers, strict=True))
+                    return [
+                        g.strided(written[x.base], x.shape, x.strides, x.offset) for x in targets
+                    ]
+        raise ToolchainError("cuDNN cannot build a plan for attention that it claims to support.")
+
+    return Builder().rebuild(graph, rewrite)
+
+
+def _calls(
+    g: Builder, node: Node, inputs: list[Value], targets: list[InMemory], *, in_place: bool
+) -> Iterator[Call]:
+    """The calls that compute the node, the best first."""
+    each = Attention.of(node, inputs)
+    strided = {"query": each.query, "key": each.key, "value": each.value}
+    reads = {} if each.bias is None else {"bias": InMemory.whole(each.bias)}
+    if node.op == ATTENTION_GRAD:
+        grad, out, logsumexp = Gradient.of(inputs)
+        strided |= {"grad": grad, "out": out}
+        reads["logsumexp"] = InMemory.whole(logsumexp)
+    reads |= {name: source_of(x) if in_place else InMemory.whole(x) for name, x in strided.items()}
+    if each.dropout:
+        reads |= _philox_state(g, each.rng_key)
+    bases = _bases(targets)
+    views = [StridedView(bases.index(x.base), *x[1:]) for x in targets]
+    writes, results = dict(zip(_RESULTS[node.op], views, strict=True)), [*map(TensorType.of, bases)]
+    for atomics in _atomics_choices(each) if node.op == ATTENTION_GRAD else [False]:
+        attrs = {"scale": each.scale, "dropout": each.dropout, "causal": each.causal}
+        yield Call(node.op, reads, results, writes, **attrs, atomics=atomics)
+
+
+def _atomics_choices(each: Attention) -> list[bool]:
+    """Atomic additions to the query's gradient take little memory, but runs then differ."""
+    if Switches.current().deterministic:
+        return [False]
+    scores_bytes = math.prod(each.query.shape[:3]) * each.key.shape[2] * each.query.dtype.itemsize
+    return [False, True] if scores_bytes <= _MOST_SCORES_BYTES else [True]
+
+
+def _philox_state(g: Builder, rng_key: tuple[Value, Value]) -> dict[str, InMemory]:
+    """cuDNN's generator is seeded with our key, and starts at its first number."""
+    high, low = (g.cast(word, torch.int64) for word in rng_key)
+    seed, offset, ones = (high * 2**31) ^ low, g.full([1], 0, torch.int64), (1, 1, 1, 1)
+    return {"seed": InMemory(seed, 0, ones, ones), "offset": InMemory(offset, 0, ones, ones)}
+
+
+def _sole_other_users(graph: Graph) -> dict[Value, Node]:
+    """The one reader of each value, apart from backward passes that take it as their `out`."""
+    found, outputs = {}, set(graph.outputs.values())
+    for value, users in graph.users().items():
+        others = [
+            n for n in users if n.op != ATTENTION_GRAD or Gradient.of(n.inputs).out is not value
+        ]
+        if len(others) == 1 and value not in outputs:
+            found[value] = others[0]
+    return found
+
+
+def _contiguous(node: Node) -> list[InMemory]:
+    return [InMemory.whole(x) for x in node.outputs]
+
+
+def _destinations(node: Node, sole_users: Mapping[Value, Node]) -> list[InMemory]:
+    """For each result, the last value that it becomes and that the results fill completely."""
+    if node.op == ATTENTION:
+        choices = [destinations_of(node.output, sole_users), [InMemory.whole(node.outputs[1])]]
+    else:
+        choices = [destinations_of(x, sole_users) for x in node.outputs]
+    everything = [view for views in choices for view in views]
+
+    def is_filled(base: Value) -> bool:
+        return base.numel == sum(math.prod(x.shape) for x in everything if x.base is base)
+
+    return [[view for view in views if is_filled(view.base)][-1] for views in choices]
+
+
+def _bases(views: Sequence[InMemory]) -> list[Value]:
+    return list(dict.fromkeys(view.base for view in views))

@@ -1,0 +1,118 @@
+"""Traces half-precision attention as one operator, so that a back end can run it fused.
+
+Every other call is traced in torch's math form, as matmuls and a softmax.
+"""
+
+import math
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from poptorch_like import _torch
+from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
+from poptorch_like.ops.autocast.cast_rules import cast_all
+from poptorch_like.ops.registry import HALF_TYPES, overrides
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *operands: Any) -> Tensor:
+        out, logsumexp = FORWARD(*operands)
+        context.save_for_backward(out, logsumexp, *operands[:5])
+        context.numbers = operands[5:]
+        return out
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, logsumexp, *tensors = context.saved_tensors
+        if torch.is_grad_enabled() or _torch.is_wrapper(grad):
+            grads = _differentiable_gradients(grad, *tensors, *context.numbers)
+        else:
+            grads = BACKWARD(grad, out, logsumexp, *tensors, *context.numbers)
+        return *grads, *[None] * 5
+
+
+def _differentiable_gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    """For `create_graph=True`. Each input gets a view of its own, as one tensor may be several."""
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        inputs = [x.view_as(x).requires_grad_() for x in operands[:3]]
+        out = math_attention(*inputs, *operands[3:])[0]
+        return torch.autograd.grad(out, inputs, grad, create_graph=is_recorded)
+
+
+@overrides(functional.scaled_dot_product_attention)
+def attention(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        args, kwargs = cast_all((args, kwargs), torch.get_autocast_dtype("cpu"))
+    fused = _fused(*args, **kwargs)
+    return function(*args, **kwargs) if fused is None else fused
+
+
+def _fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """None for a call that the operator does not cover, which includes every wrong one."""
+    if not all(_is_plain(x, query) and x.dim() == 4 for x in (query, key, value)):
+        return None
+    (batch, heads, queries, features), (_, groups, keys, _) = query.shape, key.shape
+    scale = 1 / math.sqrt(features) if scale is None else scale
+    is_covered = (
+        query.dtype in HALF_TYPES
+        and query.dtype == key.dtype == value.dtype
+        and key.shape == (batch, groups, keys, features)
+        and value.shape[:3] == key.shape[:3]
+        and (groups == heads or (enable_gqa and heads % groups == 0))
+        and all(isinstance(number, int | float) for number in (scale, dropout_p))
+        and scale > 0
+        and 0 <= dropout_p < 0.999
+    )
+    if is_covered and attn_mask is not None:
+        sizes = zip(attn_mask.shape[::-1], (keys, queries, heads, batch), strict=False)
+        is_covered = (
+            not is_causal
+            and _is_plain(attn_mask, query)
+            and attn_mask.dtype in (torch.bool, query.dtype)
+            and not (attn_mask.requires_grad and torch.is_grad_enabled())
+            and 2 <= attn_mask.dim() <= 4
+            and all(size in (1, full) for size, full in sizes)
+        )
+    if not is_covered:
+        return None
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        masked = torch.scalar_tensor(-math.inf, dtype=query.dtype)
+        attn_mask = torch.where(attn_mask, 0.0, masked)
+    rng_key = RNG_KEY(query.detach()) if dropout_p else None
+    operands = (query, key, value, rng_key, attn_mask, float(scale), float(dropout_p), is_causal)
+    return _Attention.apply(*operands)
+
+
+def _is_plain(x: Tensor, like: Tensor) -> bool:
+    """`torch.func`, forward-mode gradients and subclasses need operators that they know."""
+    is_dual = forward_ad.unpack_dual(x).tangent is not None
+    return type(x) is type(like) and x.numel() > 0 and not (is_dual or _torch.is_wrapper(x))
+
+
+@overrides(functional.multi_head_attention_forward)
+def multi_head_attention(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A trace does not see the calls within this function, so a copy of it calls the override."""
+
+    def inner(*args: Any, **kwargs: Any) -> Tensor:
+        return attention(functional.scaled_dot_product_attention, *args, **kwargs)
+
+    names = function.__globals__ | {"scaled_dot_product_attention": inner}
+    copy = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    return copy(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Runs the compiler's calls of cuDNN through its backend API."""

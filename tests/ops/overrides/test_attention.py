@@ -1,0 +1,121 @@
+"""Half-precision attention is traced as one operator, and computes what torch's math form does."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import poptorch_like as poptorch
+from poptorch_like.ops.registry import OVERRIDES
+from tests.oracle import sgd
+
+attend = functional.scaled_dot_product_attention
+MASK = torch.tensor([[1, 1, 0, 1, 0, 1], [0, 0, 0, 0, 0, 0]]).bool().view(2, 1, 1, 6)
+
+
+class Attending(nn.Module):
+    """Its parameters are the query, the key and the value of `function`."""
+
+    def __init__(self, function, groups=4):
+        super().__init__()
+        shapes = (2, 4, 5, 8), (2, groups, 6, 8), (2, groups, 6, 8)
+        self.operands = nn.ParameterList(torch.randn(shape) for shape in shapes)
+        self.function = function
+
+    def forward(self, mask):
+        y = self.function(*(x.bfloat16() for x in self.operands), mask)
+        return y, y.float().square().sum()
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.x = nn.Parameter(torch.randn(2, 6, 16))
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, mask):
+        with torch.autocast("cpu"):
+            y = self.layer(self.x, src_key_padding_mask=mask[:, 0, 0])
+        return y, y.square().sum()
+
+
+def operators(executable):
+    nodes = (node for graph in executable.programs.values() for node in graph.nodes)
+    return Counter(node.op for node in nodes if node.op not in ("Constant", "Reshape"))
+
+
+def trained(model):
+    model = copy.deepcopy(model)
+    options = poptorch.Options().randomSeed(1).useDevices(["cpu"])
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    return trainer, [*trainer(MASK), *model.parameters()]
+
+
+def in_math_form(model, monkeypatch):
+    for function in (attend, functional.multi_head_attention_forward):
+        monkeypatch.delitem(OVERRIDES, function)
+    return trained(model)
+
+
+def checkpointed(*operands):
+    return checkpoint(lambda *x: attend(*x, 0.25).tanh(), *operands, use_reentrant=False)
+
+
+SAME_PROGRAM = {
+    "grouped": lambda: Attending(lambda *x: attend(*x, 0.25, enable_gqa=True), groups=2),
+    "checkpoint": lambda: Attending(checkpointed),
+    "encoder": Encoder,
+}
+
+
+@pytest.mark.parametrize("make", SAME_PROGRAM.values(), ids=list(SAME_PROGRAM))
+def test_the_cpu_runs_the_math_form(make, monkeypatch):
+    trainer, results = trained(model := make())
+    plain, expected = in_math_form(model, monkeypatch)
+    assert operators(trainer._latest.portable)["AttentionGrad"] == 1
+    assert operators(trainer._latest.executable) == operators(plain._latest.executable)
+    assert_close(results, expected, rtol=0, atol=0)
+
+
+def with_penalty(query, key, value, mask):
+    y = attend(query, key, key, mask, 0.25)
+    return y + torch.autograd.grad(y.square().sum(), query, create_graph=True)[0]
+
+
+OTHER_USES = {
+    "causal": lambda q, k, v, _: attend(q, k, v, is_causal=True, scale=0.3),
+    "second order": with_penalty,
+    "learned bias": lambda q, k, v, _: attend(q, k, v, k[:, :, :, 0].unsqueeze(2)),
+    "torch.func": lambda q, k, v, _: torch.func.grad(lambda q: attend(q, k, v).sum())(q),
+    "broadcast batch": lambda q, k, v, _: attend(q, k[:1], v[:1]),
+}
+
+
+@pytest.mark.parametrize("function", OTHER_USES.values(), ids=list(OTHER_USES))
+def test_other_uses_give_what_the_math_form_gives(function, monkeypatch):
+    results = trained(model := Attending(function))[1]
+    # Second-order gradients are summed in another order, after each is rounded to bfloat16.
+    for ours, theirs in zip(results, in_math_form(model, monkeypatch)[1], strict=True):
+        assert_close(ours, theirs, rtol=0, atol=2**-6 * theirs.abs().max().item())
+
+
+def test_a_wrong_call_raises_torch_s_error():
+    scorer = poptorch.inferenceModel(Attending(lambda *x: attend(*x, is_causal=True)))
+    with pytest.raises(RuntimeError, match="attn_mask should not be set"):
+        scorer(MASK)
+
+
+def test_a_saved_executable_keeps_its_attention(tmp_path):
+    model = Attending(lambda q, k, v, mask: attend(q, k, v, mask, scale=0.3))
+    scorer = poptorch.inferenceModel(model)
+    expected = scorer(MASK)
+    scorer.save(tmp_path / "saved", export_model=False)
+    again = poptorch.inferenceModel(model)
+    again.loadExecutable(tmp_path / "saved")
+    assert_close(again(MASK), expected, rtol=0, atol=0)
+    assert operators(again._latest.portable)["Attention"] == 1
