@@ -64,8 +64,10 @@ class Addressing:
             factor = steps.get(loops[0], 0) * unit // loops[0].stride if loops else 0
             if factor and all(steps.get(loop, 0) * unit == factor * loop.stride for loop in loops):
                 steps = {atom: step for atom, step in steps.items() if atom not in loops}
-                terms.append(_times(name, factor))
-        terms += sorted(_times(self._name(atom, name_of), step) for atom, step in steps.items())
+                terms.append(self._times(name, factor))
+        terms += sorted(
+            self._times(self._name(atom, name_of), step) for atom, step in steps.items()
+        )
         return " + ".join(terms + [str(index.offset)] * (index.offset != 0 or not terms))
 
     def _name(self, atom: Atom, name_of: Callable[[int], str]) -> str:
@@ -95,6 +97,6 @@ class Addressing:
             parts.append((part, step))
         return Index.sum(index.offset, parts)
 
-
-def _times(name: str, factor: int) -> str:
-    return name if factor == 1 else f"{name} * {factor}"
+    def _times(self, name: str, factor: int) -> str:
+        # A lane is an `int` even where positions are not.
+        return name if factor == 1 else f"{name} * {factor}{'LL' * (self._index_type != 'int')}"

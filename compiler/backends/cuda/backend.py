@@ -11,6 +11,7 @@ from poptorch_like.compiler.backends.cuda import native, nvrtc, scatter, standar
 from poptorch_like.compiler.backends.cuda.kernels import DeviceCode, launch_kernels
 from poptorch_like.compiler.backends.cuda.materialize import is_generated
 from poptorch_like.compiler.backends.cuda.reductions import tile_reductions
+from poptorch_like.compiler.backends.cuda.transposes import reorder_rows_last
 from poptorch_like.compiler.executable import Executable, Slot
 from poptorch_like.compiler.passes import in_place, layout, legalize, matmul, reductions, sums
 from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named, rewritten
@@ -49,6 +50,7 @@ class CudaBackend(Backend):
             reductions.open_softmax,
             partial(legalize.expand_composites, keep=_has_kernel),
             layout.keep_layouts,
+            reorder_rows_last,
             scatter.overlap_and_add,
             scatter.call_scatters,
             as_pass(standard.integer_matmul),

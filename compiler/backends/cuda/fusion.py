@@ -17,11 +17,13 @@ from poptorch_like.compiler.backends.cuda.materialize import (
     is_inlinable,
 )
 from poptorch_like.compiler.backends.cuda.tiling import Domain, lanes_to_hold
+from poptorch_like.compiler.backends.cuda.transposes import moves_whole_rows
 from poptorch_like.compiler.codegen.body import Body
-from poptorch_like.compiler.codegen.index import Index, Loop, nested, with_splits
+from poptorch_like.compiler.codegen.index import Index, Loop, View, nested, with_splits
 from poptorch_like.compiler.codegen.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Value
+from poptorch_like.ops.ir.graph import contiguous_strides, inverse
 
 _RECENT = 12
 """How many groups back a large result may be computed. Further back it would hold memory longer."""
@@ -107,10 +109,15 @@ def _single(node: Node, materialized: Container[Value]) -> Group:
         if node.op == "ColumnReduce":
             domain = Domain(x.numel, x.shape[-1], tile_rows=span, batch_rows=x.shape[1])
         statements = [Statement(out, x, x.numel, combine=node.attrs["combine"])]
+    elif node.op == "Transpose" and moves_whole_rows(node):
+        # In the order of its operand, it can join the nest that computes that.
+        (x,), strides = node.inputs, contiguous_strides(out.shape)
+        index_map = View.of(x.shape, [strides[axis] for axis in inverse(node.attrs["perm"])])
+        statements = [Statement(out, x, x.numel, index_map)]
+    elif is_inlinable(node):
+        statements = [Statement(out, out, out.numel)]
     else:
-        statements = (
-            [Statement(out, out, out.numel)] if is_inlinable(node) else [*statements_for(node)]
-        )
+        statements = list(statements_for(node))
     members = [_member(s, domain._replace(size=s.size), materialized) for s in statements]
     reads = dict.fromkeys(load.buffer for member in members for load in member.loads)
     return Group(node, members, reads, domain if len(members) == 1 else None)
@@ -219,8 +226,8 @@ def _can_join(group: Group, new: Member) -> bool:
     for buffer, repeats in new.loads:
         if (maker := makers.get(buffer)) is None:
             continue
-        is_finished = maker.statement.combine is None or maker.domain.reduces_whole_rows
-        if not is_finished or repeats is None:
+        is_at_hand = maker.statement.is_plain or maker.domain.reduces_whole_rows
+        if not is_at_hand or repeats is None:
             return False
     old = (load for member in members for load in member.loads if load.buffer is new.overwrites)
     return all(load.repeats == 1 for load in old)

@@ -64,7 +64,15 @@ def materialized_values(graph: Graph) -> set[Value]:
             found.update(map(memory_of, node.inputs))
     found = {value for value in found if value.number is None}
     _limit_repeats(graph, found)
+    required = set(found)
     _keep_for_later_kernels(graph, found)
+    # A value that was kept first may follow cheaply from one that was kept afterwards.
+    for value in (node.output for node in reversed(graph.nodes)):
+        if value in found and value not in required:
+            found.remove(value)
+            choice = _cheapest(value, found, set(), {})
+            if choice.kept or sum(choice.costs.values()) > 1.5 * value.nbytes:
+                found.add(value)
     return found
 
 

@@ -7,7 +7,7 @@ such as the optimizer's for each parameter, wait until the end and run together.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from poptorch_like.compiler.backends.cuda.fusion import Group
 from poptorch_like.ops.ir import Value
@@ -64,7 +64,7 @@ class _Scheduler:
         self._ready.pop(group, None)
         if group.members and not group.is_needed:
             self._postponed.append(group)
-            self._late_bytes += self._bytes(list(group.reads))
+            self._late_bytes += self._bytes(group.reads.keys() - group.results)
             if self._late_bytes > _SPARE_BYTES:
                 self.launch(with_postponed=True)
             return
@@ -95,8 +95,10 @@ class _Scheduler:
         taken = []
         for group in self._ready:
             made, origin = self._bytes(group.results), group.node.origin
-            is_forward = not (origin.backward or origin.recomputed)
-            fits = is_forward and self._early_bytes + made <= _SPARE_BYTES
+            # What backward computes again from forward's values is put off on purpose.
+            follows_backward = any(needed.node.origin.backward for needed in group.needs)
+            is_put_off = origin.recomputed or (origin.backward and not follows_backward)
+            fits = not is_put_off and self._early_bytes + made <= _SPARE_BYTES
             is_later = group not in self._waiting and group.is_needed
             if group.members and is_later and (made <= _SMALL_BYTES or fits):
                 taken.append(group)
@@ -111,5 +113,5 @@ class _Scheduler:
             later = (d for d in self.dependents[group] if d.needs <= self._done)
             self._ready |= dict.fromkeys(later)
 
-    def _bytes(self, values: Sequence[Value]) -> int:
+    def _bytes(self, values: Iterable[Value]) -> int:
         return sum(value.nbytes for value in values if value not in self._ports)

@@ -128,3 +128,12 @@ POOLS = {
 def test_pooling_trains(pool):
     net, x = nn.Sequential(nn.BatchNorm2d(8), pool), torch.randn(3, 8, 11, 12)
     assert_trains_as_eager(Loss(net), [(x, torch.randn_like(pool(x)))] * 2)
+
+
+def test_rows_are_written_in_another_order():
+    def function(x):
+        rows = (x - x.amax(-1, keepdim=True)).transpose(0, 1).reshape(-1, 32)
+        heads = x.unflatten(-1, (2, 16)).transpose(1, 2).flatten(2)
+        return rows.bfloat16(), rows.sum(0), heads.sum((0, 1)), heads.double() + 1
+
+    assert_exact(function, whole(3, 30, 32))
