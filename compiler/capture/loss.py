@@ -76,9 +76,24 @@ def find_loss(
             fix=f"{total} with {_MARK_IT}. "
             + ("Compute a metric outside the model." if strict else "Detach what is a metric."),
         )
-    if strict or candidates[0].explicit:
-        _warn_if_extended(candidates[0], returned)
-    return candidates[0]
+    (loss,) = candidates
+    if strict or loss.explicit:
+        if source := _returned_instead(loss, [each.node for each in returned]):
+            warn(
+                f"The model returns a value computed from its loss (at {source}), but trains on "
+                f"the bare loss (at {loss.source}). To train on the returned value, wrap it in "
+                f"{_MARK_IT}."
+            )
+    elif loss.edge and not any(_edge(each) == _edge(loss) for each in returned):
+        floats = [recorder.node(tensor) for tensor in outputs if tensor.is_floating_point()]
+        if source := _returned_instead(loss, floats):
+            raise Error(
+                f"The model returns only a detached value computed from its loss (at {loss.source})"
+                ", so it is unclear which of the two to train on.",
+                source,
+                f"Return the loss without detach(), or mark it with {_MARK_IT}.",
+            )
+    return loss
 
 
 class _Choice:
@@ -211,16 +226,11 @@ def _described(recorder: Recorder, loss: LossMark, outputs: Sequence[Tensor]) ->
     return f"- {name}" + (f", from\n{loss.source.quoted()}" if loss.source else "")
 
 
-def _warn_if_extended(loss: LossMark, returned: Sequence[LossMark]) -> None:
-    """A value that is returned in place of the marked loss was probably meant to be trained."""
-    nodes = [_without_copies(each.node, loss.node) for each in returned]
+def _returned_instead(loss: LossMark, returned: Sequence[fx.Node]) -> SourceLine | None:
+    """The line of a value that is computed from `loss`, and returned while `loss` is not."""
+    nodes = [_without_copies(node, loss.node) for node in returned]
     extended = [node for node in nodes if loss.node in ancestors([node])]
-    if extended and loss.node not in extended:
-        warn(
-            "The model returns a value computed from its loss (at "
-            f"{extended[0].meta['origin'].source}), but trains on the bare loss (at {loss.source})"
-            f". To train on the returned value, wrap it in {_MARK_IT}."
-        )
+    return extended[0].meta["origin"].source if extended and loss.node not in extended else None
 
 
 def _without_copies(node: fx.Node, until: fx.Node) -> fx.Node:

@@ -102,16 +102,21 @@ def work(rank, folder, ending):
         os._exit(0)
 
 
-@pytest.mark.parametrize("ending", ["death", "silence"])
-def test_two_processes_train_as_one_and_fail_cleanly(tmp_path, ending):
-    commands = ([sys.executable, __file__, rank, tmp_path, ending] for rank in "01")
+def run_in_two_processes(script, folder, *arguments):
+    """Run `script` with its rank, `folder` and `arguments`. Returns what each has saved there."""
+    commands = ([sys.executable, script, rank, folder, *arguments] for rank in "01")
     children = [subprocess.Popen(command, env=os.environ | ENVIRONMENT) for command in commands]
     try:
         assert [child.wait(120) for child in children] == [0, 0]
     finally:
         for child in children:
             child.kill()
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
+    return [torch.load(folder / f"{rank}.pt") for rank in "01"]
+
+
+@pytest.mark.parametrize("ending", ["death", "silence"])
+def test_two_processes_train_as_one_and_fail_cleanly(tmp_path, ending):
+    first, second = run_in_two_processes(__file__, tmp_path, ending)
     reference = model_for(0)
     optimizer = sgd(reference.parameters())
     for step in range(2):

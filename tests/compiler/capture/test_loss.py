@@ -172,6 +172,11 @@ def test_independent_losses_are_named_and_refused_in_training_only(returned):
     assert_close(poptorch.inferenceModel(model)(*data), model(*data))
 
 
+def test_a_total_that_is_only_returned_detached_is_refused():
+    with pytest.raises(poptorch.Error, match=r"(?s)only a detached value.*test_loss.py.*detach"):
+        assert_trains_on(lambda y, t: penalized(y, t).detach(), penalized)
+
+
 def test_arithmetic_after_identity_loss_changes_only_the_result_and_warns():
     with pytest.warns(UserWarning, match="bare loss"):
         assert_trains_on(lambda y, t: identity_loss((y - t) ** 2, "mean") * 0.1, mse_loss)

@@ -1,7 +1,5 @@
 """An optimizer's own step in two real processes. Run as a script, this file is one of them."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.poptorch_like.optim.test_own_step import Choice, adagrad
-from tests.runtime.test_processes import ENVIRONMENT
+from tests.runtime.test_processes import run_in_two_processes
 
 OPTIMIZERS = {
     "own step": adagrad,
@@ -48,16 +46,9 @@ def work(rank, folder):
 
 
 @pytest.mark.slow
-def test_two_processes_that_take_different_branches_train_as_one(tmp_path):
-    environment = os.environ | ENVIRONMENT | {"POPTORCH_FUSION": "never"}
-    commands = ([sys.executable, __file__, rank, tmp_path] for rank in "01")
-    children = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [child.wait(120) for child in children] == [0, 0]
-    finally:
-        for child in children:
-            child.kill()
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
+def test_two_processes_that_take_different_branches_train_as_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+    first, second = run_in_two_processes(__file__, tmp_path)
     assert_close(first, second, rtol=0, atol=0)
     for name, make in OPTIMIZERS.items():
         reference = model_for(0)
