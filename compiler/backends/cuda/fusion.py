@@ -133,11 +133,16 @@ def _member(statement: Statement, domain: Domain, materialized: Container[Value]
     loads = [
         Load(buffer, _repeats(index, loops, statement.size, buffer)) for buffer, index in accesses
     ]
-    _, largest = max(accesses, key=lambda access: access[0].nbytes, default=(None, None))
-    along = (loop for loop in loops if largest is not None and (loop, 1) in largest.terms)
-    columns = next((loop.stride for loop in along if min(loop) >= _TRANSPOSED), 0)
-    is_strided = largest is not None and any(atom == loops[-1] for atom, _ in largest.terms)
-    return Member(statement, domain, splits, loads, len(body.instructions), columns * is_strided)
+    columns = _transposed_columns(accesses, loops)
+    return Member(statement, domain, splits, loads, len(body.instructions), columns)
+
+
+def _transposed_columns(accesses: Sequence[tuple[Value, Index]], loops: Sequence[Loop]) -> int:
+    if not accesses or not loops:
+        return 0
+    steps = dict(max(accesses, key=lambda access: access[0].nbytes)[1].terms)
+    along = (loop for loop in loops if steps.get(loop) == 1 and loops[-1] in steps)
+    return next((loop.stride for loop in along if min(loop.stride, loop.size) >= _TRANSPOSED), 0)
 
 
 def _repeats(index: Index, loops: Iterable[Loop], size: int, buffer: Value) -> int | None:
