@@ -18,9 +18,10 @@ from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, TensorType, Value
 from poptorch_like.ops.ir.onnx import to_onnx
 from poptorch_like.options.errors import Error
-from poptorch_like.options.log import warn
+from poptorch_like.options.log import logger, warn
 
 Programs = dict[str, OptimizedProgram]
+_REPORT = "Please report it, with the error that POPTORCH_VERIFY=1 raises."
 
 
 class ToolchainError(Exception):
@@ -79,7 +80,12 @@ class Backend(abc.ABC):
                 return self.emit(executable, training, manager)
             except ToolchainError as error:
                 _warn_once(str(error))
-                has_failed = True
+            except Exception as error:
+                if manager.verifies or isinstance(error, Error | MemoryError):
+                    raise
+                logger.info("Generating kernels failed.", exc_info=True)
+                _warn_once(f"of a fault in their generator ({type(error).__name__}). {_REPORT}")
+            has_failed = True
         passes = self.unfused_passes(executable.slots)
         return {
             name: serialized(

@@ -1,0 +1,49 @@
+"""A fault in the planning of kernels is named in the tests, and costs users only speed."""
+
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like.compiler.backends import base
+from poptorch_like.compiler.backends.cpu import plan
+from poptorch_like.ops.ir.verify import InvalidGraphError
+
+
+def reshaping(x):
+    return (x + 1).reshape(5, 3).sin() @ x
+
+
+@pytest.fixture
+def faulty_plan(monkeypatch):
+    """Gives each Reshape memory, although its readers look for that of its input."""
+    materialized = plan.materialized_values
+
+    def with_reshapes(graph):
+        return materialized(graph) | {node.output for node in graph.nodes if node.op == "Reshape"}
+
+    def one_group_each(members, threads):
+        return [found for member in members for found in group([member], threads)]
+
+    group = plan.fuse_nodes
+    monkeypatch.setattr(plan, "materialized_values", with_reshapes)
+    monkeypatch.setattr(plan, "fuse_nodes", one_group_each)
+
+
+@pytest.mark.usefixtures("faulty_plan")
+def test_the_verifier_names_the_pass_whose_kernel_reads_what_none_has_written():
+    with pytest.raises(InvalidGraphError, match=r"pass fuse broke .*before anything has computed"):
+        poptorch.inferenceModel(reshaping)(torch.randn(3, 5))
+
+
+@pytest.mark.usefixtures("faulty_plan")
+def test_without_the_verifier_the_standard_graph_runs_after_one_warning(monkeypatch):
+    monkeypatch.delenv("POPTORCH_VERIFY")
+    base._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x in torch.randn(2, 3, 5):
+            assert_close(poptorch.inferenceModel(reshaping)(x), reshaping(x))
+    assert ["without fused kernels" in str(warning.message) for warning in caught] == [True]
