@@ -3,7 +3,6 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from poptorch_like.compiler.names import FAULT, POSITION
@@ -257,8 +256,8 @@ class OptimizedProgram:
     outputs: Mapping[str, TensorType]
     op_counts: Mapping[str, int]
     activation_bytes: int
-    library: Path | None = None
-    """The generated kernels that `model` calls."""
+    library: bytes | None = None
+    """The shared library of the generated kernels that `model` calls."""
     launches: Sequence[KernelLaunch | LibraryCall] = ()
     """What the `LAUNCH` nodes of `model` do."""
     cubins: Mapping[str, bytes] = field(default_factory=dict)

@@ -1,12 +1,14 @@
 """Keeps built kernels, for the CPU and for CUDA, in a folder that is private to the user."""
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import os
 import shutil
 import stat
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _MAX_BYTES = 256 << 20
@@ -48,12 +50,24 @@ def path_for(suffix: str, *texts: str) -> Path:
     return cache_folder() / (digest.hexdigest()[:32] + suffix)
 
 
-def write(path: Path, content: bytes) -> Path:
-    """Write the file whole or not at all. It ends in a checksum, which loaders ignore."""
+def cached(suffix: str, texts: Iterable[str], build: Callable[[], bytes]) -> bytes:
+    """What `build` makes from `texts`, now or in an earlier run."""
+    path = path_for(suffix, *texts)
+    content = read(path)
+    if content is None:
+        content = build()
+        # A folder that is full, or is cleared meanwhile, costs only the next build's time.
+        with contextlib.suppress(OSError):
+            write(path, content)
+    return content
+
+
+def write(path: Path, content: bytes) -> None:
+    """Write the file whole or not at all, with a checksum at its end."""
     with tempfile.TemporaryDirectory(dir=path.parent) as work:
         draft = Path(work, path.name)
         draft.write_bytes(content + hashlib.sha256(content).digest())
-        return draft.replace(path)
+        draft.replace(path)
 
 
 def read(path: Path) -> bytes | None:
@@ -67,10 +81,11 @@ def read(path: Path) -> bytes | None:
     return content if hashlib.sha256(content).digest() == checksum else None
 
 
-def evict(folder: Path) -> None:
+def evict() -> None:
     """Remove the least recently used kernels past the size limit."""
     try:
-        files = [(e.stat(), e.path) for e in os.scandir(folder) if e.name.endswith(_EVICTABLE)]
+        entries = (entry for entry in os.scandir(cache_folder()) if entry.name.endswith(_EVICTABLE))
+        files = [(entry.stat(), entry.path) for entry in entries]
         total = 0
         for status, path in sorted(files, key=lambda item: -item[0].st_mtime):
             total += status.st_size

@@ -1,12 +1,9 @@
 """Looks a compilation up in the cache on disk, and stores its result there."""
 
-import contextlib
 import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from poptorch_like.compiler.backends import kernel_cache
 from poptorch_like.compiler.capture.model import Trace
 from poptorch_like.compiler.dump import dump_folder
 from poptorch_like.compiler.executable import OptimizedProgram
@@ -17,7 +14,6 @@ from poptorch_like.compiler.pipeline import Compiled, Pipeline
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.options.errors import SourceLine
 from poptorch_like.options.log import logger, warn
-from poptorch_like.runtime import archive
 from poptorch_like.runtime.cache import Cache, Entry
 
 _KERNELS = "kernels/"
@@ -87,13 +83,12 @@ class CachedCompilation:
         members: dict[str, bytes] = {}
 
         def as_member(value: Any) -> Any:
-            if not isinstance(value, bytes | Path):
+            if not isinstance(value, bytes):
                 return value
             # A cubin is native code, as a library is.
             folder = "tuned/" if any(value is p.model for p in programs.values()) else _KERNELS
-            data = value if isinstance(value, bytes) else value.read_bytes()
-            name = folder + hashlib.sha256(data).hexdigest()
-            members[name] = data
+            name = folder + hashlib.sha256(value).hexdigest()
+            members[name] = value
             return name
 
         try:
@@ -138,21 +133,9 @@ class CachedCompilation:
         for name, record in entry.manifest["tuned"].items():
             model, library = entry.members[record.pop("model")], record.pop("library", None)
             cubins = {k: entry.members[member] for k, member in record.pop("cubins", {}).items()}
-            path = library and _installed(entry.members[library])
+            code = library and entry.members[library]
             programs[name] = OptimizedProgram(
-                model, library=path, cubins=cubins, **schema.decode_fields(OptimizedProgram, record)
+                model, library=code, cubins=cubins, **schema.decode_fields(OptimizedProgram, record)
             )
         self.outcome = "hit"
         return programs
-
-
-def _installed(library: bytes) -> Path:
-    """Native code is loaded from the user's private folder only."""
-    path = kernel_cache.cache_folder() / f"{hashlib.sha256(library).hexdigest()[:32]}.so"
-    with contextlib.suppress(OSError):
-        if path.read_bytes() == library:
-            path.touch()
-            return path
-    with archive.replacing(path, 0o700) as file:
-        file.write(library)
-    return path

@@ -5,9 +5,11 @@ import ctypes
 import datetime
 import functools
 import os
+import tempfile
 import types
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -16,6 +18,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from poptorch_like.compiler.executable import OptimizedProgram
+from poptorch_like.options.errors import Error
 from poptorch_like.options.libraries import LIBRARIES
 
 Run = Callable[[], None]
@@ -53,9 +56,29 @@ def session_options(program: OptimizedProgram, threads: int) -> ort.SessionOptio
         options.add_session_config_entry("session.force_spinning_stop", "1")
     if program.profile:
         options.enable_profiling, options.profile_file_prefix = True, program.profile
-    for library in (*LIBRARIES, *([program.library] if program.library else [])):
+    for library in LIBRARIES:
         options.register_custom_ops_library(str(library))
+    if program.library:
+        _register_kernels(options, program.library)
     return options
+
+
+def _register_kernels(options: ort.SessionOptions, library: bytes) -> None:
+    """The loader needs a file for a moment, in a folder that is not mounted noexec."""
+    problems = []
+    for parent in (None, os.environ.get("XDG_CACHE_HOME"), os.path.expanduser("~"), "/dev/shm"):
+        try:
+            with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
+                path = Path(folder, "kernels.so")
+                path.write_bytes(library)
+                options.register_custom_ops_library(str(path))
+                return
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+            problems.append(error)
+    raise Error(
+        f"The generated kernels cannot be loaded from any temporary folder: {problems[0]}",
+        fix="Set TMPDIR to a folder that is not mounted noexec, or set POPTORCH_FUSION=never.",
+    )
 
 
 class Loaded:

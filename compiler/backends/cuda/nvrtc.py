@@ -39,7 +39,7 @@ def build(kernels: Mapping[str, str], architecture: str) -> dict[str, bytes]:
     """
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cubins = list(pool.map(lambda source: _cached(source, architecture), kernels.values()))
-    kernel_cache.evict(kernel_cache.cache_folder())
+    kernel_cache.evict()
     return dict(zip(kernels, cubins, strict=True))
 
 
@@ -80,13 +80,8 @@ def compile_source(source: str, architecture: str) -> Compilation:
 
 
 def _cached(source: str, architecture: str) -> bytes:
-    path = kernel_cache.path_for(".cubin", str(version()), architecture, *_OPTIONS, PRELUDE, source)
-    cubin = kernel_cache.read(path)
-    if cubin is None:
-        cubin = compile_source(source, architecture).cubin
-        with contextlib.suppress(OSError):  # A full disk costs only the next compilation's time.
-            kernel_cache.write(path, cubin)
-    return cubin
+    texts = (str(version()), architecture, *_OPTIONS, PRELUDE, source)
+    return kernel_cache.cached(".cubin", texts, lambda: compile_source(source, architecture).cubin)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Collects kernels into the sources of one custom-op library."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
@@ -13,7 +12,7 @@ _ROUTINES = ("multiply", "transpose")
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, JobQueue *queue)"
 
 
-def build_library(kernels: Sequence[Kernel], threads: int, dump: Dump | None) -> Path:
+def build_library(kernels: Sequence[Kernel], threads: int, dump: Dump | None) -> bytes:
     """Kernel i becomes the op `Kernel` with `number=i`."""
     functions: dict[str, int] = {}
     tables = [_tables(i, kernel, functions) for i, kernel in enumerate(kernels)]

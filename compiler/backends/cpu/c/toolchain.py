@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -88,45 +88,43 @@ def building_ahead(support: Sequence[str]) -> Iterator[None]:
         yield
 
 
-def build(sources: Sequence[str], support: Sequence[str]) -> Path:
+def build(sources: Sequence[str], support: Sequence[str]) -> bytes:
     """A shared library of the generated `sources` and the named files of this package."""
-    library = _path_for(".so", *sources, *((_HERE / name).read_text() for name in support))
-    folder = library.parent
+    texts = (*sources, *((_HERE / name).read_text() for name in support))
     try:
-        if kernel_cache.read(library):
-            return library
-        with tempfile.TemporaryDirectory(dir=folder) as work, ThreadPoolExecutor() as pool:
-            paths = (Path(work, f"{i}.o") for i in range(len(sources)))
-            objects = pool.map(_compiled, sources, paths), pool.map(_support_object, support)
-            linked, names = Path(work, library.name), map(str, itertools.chain(*objects))
-            _run([*find().command, "-shared", *names, "-o", str(linked), "-lm"])
-            kernel_cache.write(library, linked.read_bytes())
-        kernel_cache.evict(folder)
+        return _cached(".so", texts, lambda: _linked(sources, support))
     except OSError as error:
-        raise CompilerError(f"the kernels could not be written to {folder}: {error}") from error
-    return library
+        raise CompilerError(f"could not write its temporary files: {error}") from error
 
 
-def _path_for(suffix: str, *texts: str) -> Path:
-    tools, headers = (
-        find(),
-        (header.read_text() for header in (*sorted(_HERE.glob("*.h")), INTEGERS)),
-    )
-    return kernel_cache.path_for(suffix, *tools.command, tools.identity, *headers, *texts)
+def _cached(suffix: str, texts: Sequence[str], make: Callable[[], bytes]) -> bytes:
+    tools, headers = find(), (path.read_text() for path in (*sorted(_HERE.glob("*.h")), INTEGERS))
+    return kernel_cache.cached(suffix, (*tools.command, tools.identity, *headers, *texts), make)
 
 
-def _compiled(source: str, path: Path, *flags: str) -> Path:
-    _run([*find().command, *flags, f"-I{_HERE}", "-c", "-x", "c", "-", "-o", str(path)], source)
-    return path
+def _linked(sources: Sequence[str], support: Sequence[str]) -> bytes:
+    kernel_cache.evict()
+    with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor() as pool:
+        objects = itertools.chain(pool.map(_compiled, sources), pool.map(_support_object, support))
+        paths = [Path(work, f"{i}.o") for i in range(len(sources) + len(support))]
+        for path, content in zip(paths, objects, strict=True):
+            path.write_bytes(content)
+        return _output_of("-shared", *map(str, paths), "-lm")
 
 
-def _support_object(name: str) -> Path:
+def _compiled(source: str, *flags: str) -> bytes:
+    return _output_of(*flags, f"-I{_HERE}", "-c", "-x", "c", "-", source=source)
+
+
+def _output_of(*arguments: str, source: str = "") -> bytes:
+    with tempfile.TemporaryDirectory() as work:
+        output = Path(work, "output")
+        _run([*find().command, *arguments, "-o", str(output)], source)
+        return output.read_bytes()
+
+
+def _support_object(name: str) -> bytes:
     """Compiled once for all libraries."""
     source = (_HERE / name).read_text()
-    kept = _path_for(".o", source)
     with _build_locks[os.getpid(), name]:
-        if kernel_cache.read(kept):
-            return kept
-        with tempfile.TemporaryDirectory(dir=kept.parent) as work:
-            made = _compiled(source, Path(work, kept.name), "-ffp-contract=fast")
-            return kernel_cache.write(kept, made.read_bytes())
+        return _cached(".o", [source], lambda: _compiled(source, "-ffp-contract=fast"))

@@ -1,14 +1,19 @@
 """What happens around the C compiler: its absence, its cache, and memory safety."""
 
+import gc
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
+import onnxruntime as ort
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.compiler.backends import kernel_cache
@@ -25,6 +30,13 @@ def cache(tmp_path, monkeypatch):
 def _train():
     model = Loss(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)))
     return assert_trains_as_eager(model, [(torch.randn(3, 4), torch.randn(3, 2))] * 3)
+
+
+def _assert_runs_with_kernels():
+    scorer, x = poptorch.inferenceModel(lambda x: x.tanh() + 1), torch.randn(5)
+    assert_close(scorer(x), x.tanh() + 1)
+    assert "Kernel " in scorer.summary()
+    return scorer
 
 
 @pytest.mark.parametrize("fault", ["missing", "fails"])
@@ -55,9 +67,60 @@ def test_a_library_built_for_another_processor_is_not_reused(cache, monkeypatch)
 def test_a_truncated_library_is_rebuilt(cache):
     source = '#include "kernels.h"\nconst Kernel *const kernels[] = {0};\n'
     library = toolchain.build([source], ["driver.c"])
-    whole = library.stat().st_size
-    library.write_bytes(library.read_bytes()[: whole // 2])
-    assert toolchain.build([source], ["driver.c"]).stat().st_size == whole
+    (kept,) = cache.glob("*.so")
+    whole = kept.stat().st_size
+    kept.write_bytes(kept.read_bytes()[: whole // 2])
+    assert len(toolchain.build([source], ["driver.c"])) == len(library)
+    assert kept.stat().st_size == whole
+
+
+def test_the_folder_may_be_cleared_while_an_executor_is_detached(cache):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()), torch.randn(3, 8)
+    scorer = poptorch.inferenceModel(model)
+    scorer(x)
+    scorer.detachFromDevice()
+    shutil.rmtree(cache.parent)
+    assert_close(scorer(x), model(x))
+
+
+def test_the_folder_may_be_cleared_during_a_build(cache, monkeypatch):
+    run = toolchain._run
+
+    def clearing_first(*arguments):
+        shutil.rmtree(cache.parent, ignore_errors=True)
+        return run(*arguments)
+
+    monkeypatch.setattr(toolchain, "_run", clearing_first)
+    _assert_runs_with_kernels()
+
+
+def test_a_folder_that_refuses_code_is_passed_over(tmp_path, monkeypatch):
+    """As one that is mounted noexec does, which only root could arrange."""
+    register, refusing = ort.SessionOptions.register_custom_ops_library, tmp_path / "noexec"
+
+    def unless_refused(options, path):
+        if refusing in Path(path).parents:
+            raise RuntimeError("failed to map segment from shared object")
+        register(options, path)
+
+    refusing.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(refusing))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(refusing))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(ort.SessionOptions, "register_custom_ops_library", unless_refused)
+    _assert_runs_with_kernels()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_kernels_are_unloaded_with_their_session():
+    def mapped():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("kernels.so")
+
+    before, scorer = mapped(), _assert_runs_with_kernels()
+    assert mapped() > before
+    scorer.destroy()
+    assert mapped() == before
 
 
 def test_the_cache_is_private_and_a_shared_folder_is_not_used(cache):
