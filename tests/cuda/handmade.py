@@ -21,6 +21,7 @@ _BODIES = {
     "skipped_shuffle": "if (t % 2) y[i] = __shfl_xor_sync(~0u, x[i], 1);",
     "skipped_barrier": "if (t < 32) __syncthreads();",
     "idle": "",
+    "write_input": "x[i] = 0;",
 }
 _KERNEL = """
 extern "C" __global__ void __launch_bounds__(256) {}(const __grid_constant__ Arguments<2, 1> a) {{

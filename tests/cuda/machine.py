@@ -7,8 +7,9 @@ import torch
 
 from poptorch_like.compiler.backends.cuda import nvrtc
 from poptorch_like.executor import self_check
-from poptorch_like.runtime.devices import cuda
+from poptorch_like.runtime.devices import cuda, launcher
 from tests.cuda import stubs
+from tests.cuda.stubs.bounds import with_bounds
 from tests.cuda.stubs.build import PROVIDERS
 from tests.cuda.stubs.fake_torch import FakeTorch
 
@@ -34,6 +35,7 @@ def on_stubs():
         patch.setenv("POPTORCH_DEVICES", "cuda")
         patch.setenv("POPTORCH_FORCE_SHADOWS", "1")
         patch.setattr(cuda, "torch", FakeTorch(loaded.driver))
+        patch.setattr(launcher, "nodes_of", with_bounds(launcher.nodes_of, loaded.driver))
         # The probe needs the provider's own kernels.
         patch.setattr(cuda, "provider_problem", lambda ordinal: None)
         patch.setattr(nvrtc, "build", _sources_as_images)

@@ -49,9 +49,14 @@ def test_a_missing_barrier_reads_poison_although_one_order_hides_it(stubs, kerne
 
 def test_memory_that_nothing_wrote_is_poison(stubs):
     assert result_of(launch_of("idle", X), launch_of("affine", X)).isnan().all()
+    assert result_of(launch_of("affine", X, sizes=(127,))).isnan().tolist() == [0] * 127 + [1]
 
 
 MISTAKES = {
+    "a read out of bounds": launch_of("affine", X, pointers=((0, 4), (1, 0))),
+    "a write out of bounds, by thread 63": launch_of("affine", X, pointers=((0, 0), (1, 4))),
+    "a write out of bounds": launch_of("write_input", X),
+    "a write out of bounds, by": launch_of("reverse_dynamic", X, shared_bytes=252),
     "misaligned address": launch_of("four_at_a_time", X, pointers=((0, 4), (1, 0)), sizes=(64,)),
     "a warp operation that not all lanes": launch_of("skipped_shuffle", X),
     "a barrier that not all threads reach": launch_of("skipped_barrier", X),

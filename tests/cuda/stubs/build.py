@@ -18,7 +18,7 @@ DRIVER = "libcuda.so.1"
 
 _HEADERS = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))
 _KERNEL_FLAGS = (
-    *("-O0", "-include", "builtins.h", "-ffp-contract=off", "-fsanitize=alignment"),
+    *("-O0", "-include", "builtins.h", "-ffp-contract=off", "-fsanitize=alignment,kernel-address"),
     *(
         "-fno-exceptions",
         "-fno-asynchronous-unwind-tables",
@@ -91,7 +91,7 @@ def driver(names):
     for name in sorted(set(names) - set(re.findall(r"\w+", source))):
         result = "stubs_cannot_run(__func__)" if _COMPUTES.search(name) else "SUCCESS"
         source += f'extern "C" int {name}() {{ return {result}; }}\n'
-    flags = ("-O1", "-fcf-protection=none", f"-Wl,-soname,{DRIVER}")
+    flags = ("-O2", "-fcf-protection=none", f"-Wl,-soname,{DRIVER}")
     return ctypes.CDLL(_built(source, *flags), ctypes.RTLD_GLOBAL)
 
 

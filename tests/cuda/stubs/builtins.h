@@ -21,7 +21,6 @@ typedef unsigned long size_t;
 #define __constant__ const
 // So the library's uninitialized data is its shared memory.
 #define __shared__ static
-extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 
 // Calls a kernel with the parameters that lie packed in a buffer. Braces evaluate in order.
 template <class T> const T &next_parameter(const char *&at) { return *(const T *)((at += sizeof(T)) - sizeof(T)); }
@@ -34,7 +33,7 @@ template <class... T> struct Caller<void(T...)> {
 #define ENTRY(kernel, most_threads)                                                   \
     static void kernel##_run(const char *at) { Caller<decltype(kernel)>::call(kernel, at); } \
     extern "C" const Entry kernel##_entry = {                                         \
-        kernel##_run, Caller<decltype(kernel)>::parameter_bytes, most_threads, __bss_start, _end};
+        kernel##_run, Caller<decltype(kernel)>::parameter_bytes, most_threads, __ehdr_start, __bss_start, _end};
 
 #define BUILTIN static inline
 

@@ -6,10 +6,13 @@ struct Entry {
     void (*run)(const char *parameters);
     unsigned long parameter_bytes;
     unsigned most_threads;
-    char *shared, *shared_end;  // All static shared memory of the library.
+    char *library, *shared, *library_end;  // The library ends with all its static shared memory.
 };
 
 extern "C" {
+// The linker gives each library its own.
+__attribute__((visibility("hidden"))) extern char __ehdr_start[], __bss_start[], _end[];
+
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 // Waits for the lanes of `mask`, and returns the value that each lane gave.

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 #include <mutex>
+#include <vector>
 
 #include "kernel.h"
 #include "stubs.h"
@@ -28,6 +28,14 @@ struct Kernel {
     unsigned most_shared_bytes = DEFAULT_SHARED_BYTES, launches = 0;
 };
 
+struct Buffer {
+    char *start, *end;
+    bool is_output;
+    bool holds(const char *address, size_t size) const { return start <= address && address + size <= end; }
+    bool overlaps(const Buffer &other) const { return start < other.end && other.start < end; }
+};
+static thread_local std::vector<Buffer> declared_buffers;
+
 enum State { NEW, READY, AT_WARP, AT_BARRIER, ENDED };
 struct Thread {
     State state;
@@ -43,6 +51,8 @@ static unsigned stacks_in_use;
 static void *scheduler;
 static const Entry *entry;
 static const char *parameters;
+static std::vector<Buffer> buffers;
+static unsigned dynamic_shared_bytes;
 static unsigned long exchanged[WARP];
 static std::string problem;
 static Error problem_code;
@@ -96,6 +106,31 @@ extern "C" void __ubsan_handle_type_mismatch_v1(const void *report) {
     pause_thread(ENDED);
 }
 
+// Besides its tensors, a kernel may use its parameters and the data of its own library and this one.
+static bool may_access(const char *address, size_t size, bool writes) {
+    if (Buffer{dynamic_shared, std::end(dynamic_shared)}.holds(address, 1))
+        return address + size <= dynamic_shared + dynamic_shared_bytes;
+    if (Buffer{__ehdr_start, _end}.holds(address, size) || Buffer{entry->library, entry->library_end}.holds(address, size))
+        return true;
+    for (const Buffer &buffer : buffers)
+        if (buffer.holds(address, size) && (buffer.is_output || !writes)) return true;
+    return false;
+}
+
+static void check_access(const char *address, size_t size, bool writes) {
+    if (may_access(address, size, writes)) return;
+    complain(ILLEGAL_ADDRESS, std::string(writes ? "a write" : "a read") + " out of bounds, by thread " +
+                                  std::to_string(threadIdx.x) + " of block " + std::to_string(blockIdx.x));
+    pause_thread(ENDED);
+}
+
+// With -fsanitize=kernel-address, a kernel calls these before each access through a pointer.
+#define CHECKS(name, size, ...)                                                                             \
+    extern "C" void __asan_load##name##_noabort(char *at, ##__VA_ARGS__) { check_access(at, size, false); } \
+    extern "C" void __asan_store##name##_noabort(char *at, ##__VA_ARGS__) { check_access(at, size, true); }
+CHECKS(1, 1) CHECKS(2, 2) CHECKS(4, 4) CHECKS(8, 8) CHECKS(16, 16) CHECKS(N, size, size_t size)
+extern "C" void __asan_handle_no_return() {}
+
 // Lets the lanes go on that wait only for each other. Returns whether there were any.
 static bool release_lanes(Thread *lanes, unsigned count) {
     unsigned waiting = 0, released = 0;
@@ -139,23 +174,36 @@ struct Launch {
     dim3 grid, block;
     unsigned shared_bytes;
     std::string arguments;
+    std::vector<Buffer> tensors;
 
     // Unless a test fixes the order, it differs between neighbouring blocks and between runs.
     bool is_backwards(unsigned long index) const {
         return thread_order == ALTERNATING ? (kernel.launches + index) % 2 : thread_order == BACKWARDS;
     }
 
+    // An arena hands out memory that may hold the last run's results. State in place is left alone.
+    void poison_outputs() const {
+        for (const Buffer &output : tensors) {
+            const auto is_read = [&](const Buffer &other) { return !other.is_output && other.overlaps(output); };
+            if (output.is_output && std::none_of(tensors.begin(), tensors.end(), is_read))
+                memset(output.start, 0xff, output.end - output.start);
+        }
+    }
+
     int operator()() {
         std::lock_guard lock(one_kernel_at_a_time);
         entry = kernel.entry, parameters = arguments.data(), gridDim = grid, blockDim = block;
+        buffers = {{arguments.data(), arguments.data() + arguments.size()}}, dynamic_shared_bytes = shared_bytes;
+        buffers.insert(buffers.end(), tensors.begin(), tensors.end());
         problem.clear();
+        poison_outputs();
         const unsigned long blocks = 1ul * grid.x * grid.y * grid.z;
         for (unsigned long i = 0; i < blocks && problem.empty(); i++) {
             const unsigned long index = is_backwards(0) ? blocks - 1 - i : i;
             blockIdx = {unsigned(index % grid.x), unsigned(index / grid.x % grid.y), unsigned(index / grid.x / grid.y)};
             // A block whose threads never waited has shared nothing, so the poison is still there.
             if (!i || stacks_in_use) {
-                std::fill(entry->shared, entry->shared_end, 0xff);
+                memset(entry->shared, 0xff, entry->library_end - entry->shared);
                 memset(dynamic_shared, 0xff, shared_bytes);
             }
             run_block(block.x * block.y * block.z, is_backwards(index));
@@ -175,6 +223,12 @@ struct Launch {
 };
 
 extern "C" {
+
+// The tensors of this thread's next launch. The outputs come last.
+void stubs_declare_buffers(int count, int outputs, char **starts, size_t *sizes) {
+    declared_buffers.clear();
+    for (int i = 0; i < count; i++) declared_buffers.push_back({starts[i], starts[i] + sizes[i], i >= count - outputs});
+}
 
 // On the stubs, an image is CUDA source.
 int cuLibraryLoadData(void **library, const char *image) {
@@ -204,7 +258,8 @@ int cuLaunchKernel(Kernel *kernel, unsigned gx, unsigned gy, unsigned gz, unsign
     if (separate || packed[0] != (void *)1 || packed[2] != (void *)2 || packed[4])
         return fault(INVALID_VALUE, "the stubs take a kernel's parameters in one buffer");
     // As the real driver does, this copies the arguments now.
-    Launch launch = {*kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, {(char *)packed[1], *(size_t *)packed[3]}};
+    const std::string arguments((char *)packed[1], *(size_t *)packed[3]);
+    Launch launch = {*kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments, declared_buffers};
     if (const char *limit = launch.broken_limit()) return fault(INVALID_VALUE, kernel->name + ": invalid size of " + limit);
     generated_launches++, kernel->launches++;
     return submit(stream, launch);

@@ -1,0 +1,54 @@
+"""Tells the stub driver where each launch's tensors lie, which a real driver is never told.
+
+With that it checks every access of a kernel, and fills its outputs with poison beforehand.
+"""
+
+import math
+from ctypes import c_size_t
+
+import onnx
+
+from poptorch_like.compiler.executable import LAUNCH_DOMAIN, KernelLaunch
+
+
+def _sizes_by_launch(model):
+    """The bytes of each input and output of the custom op's nodes, by their numbers."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model)).graph
+    layouts = {x.name: (x.data_type, x.dims) for x in graph.initializer}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        tensor = value.type.tensor_type
+        layouts[value.name] = tensor.elem_type, [size.dim_value for size in tensor.shape.dim]
+
+    def size_of(name):
+        dtype, shape = layouts[name]
+        return onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize * math.prod(shape)
+
+    return {
+        onnx.helper.get_node_attr_value(node, "number"): [
+            *map(size_of, (*node.input, *node.output))
+        ]
+        for node in graph.node
+        if node.domain == LAUNCH_DOMAIN
+    }
+
+
+def with_bounds(nodes_of, driver):
+    """Wraps the launcher's `nodes_of`."""
+
+    def bounded(launch, sizes, outputs):
+        array = c_size_t * len(sizes)
+
+        def declare_and_launch(stream, addresses):
+            driver.stubs_declare_buffers(len(sizes), outputs, array(*addresses), array(*sizes))
+            launch(stream, addresses)
+
+        return declare_and_launch
+
+    def wrapped(program, ordinal):
+        nodes = nodes_of(program, ordinal)
+        for number, sizes in _sizes_by_launch(program.model).items() if nodes else ():
+            if isinstance(each := program.launches[number], KernelLaunch):
+                nodes[number].launch = bounded(nodes[number].launch, sizes, len(each.outputs))
+        return nodes
+
+    return wrapped
