@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.compiler.backends.cuda import nvrtc
 from poptorch_like.ops.ir import Builder
 from tests.cuda import checks
 from tests.cuda.handmade import bound, launch_of, program_of
@@ -45,6 +46,11 @@ def test_a_missing_barrier_reads_poison_although_one_order_hides_it(stubs, kerne
     stubs.thread_order = hidden_by
     run()
     assert not y.isnan().any()
+
+
+@pytest.mark.skipif(nvrtc.version() is None, reason="NVRTC is not installed")
+def test_the_real_nvrtc_works_beside_the_stubs(stubs):
+    assert nvrtc.compile_source('extern "C" __global__ void idle() {}', "sm_90").cubin
 
 
 def test_memory_that_nothing_wrote_is_poison(stubs):

@@ -127,6 +127,9 @@ int cudaDriverGetVersion(int *version) { return give(version, driver_version); }
 int cudaRuntimeGetVersion(int *version) { return give(version, 13000); }
 int cudaMemGetInfo(size_t *available, size_t *total) { return give(available, *total = 1ul << 34); }
 
+// The real NVRTC asks any driver that it finds for private tables, and does without them.
+int cuGetExportTable() { return NOT_FOUND; }
+
 int cuDevicePrimaryCtxRetain(void **context, int device) { return devices_used |= 1 << device, give(context, new_handle()); }
 int cuCtxPushCurrent_v2() { return pushed_contexts++, SUCCESS; }
 int cuCtxPopCurrent_v2() { return pushed_contexts--, SUCCESS; }
