@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 from poptorch_like.compiler.backends.cuda.materialize import (
     MOST_INSTRUCTIONS,
+    has_few_equal_parts,
     is_generated,
     is_inlinable,
 )
+from poptorch_like.compiler.backends.cuda.reductions import behind
 from poptorch_like.compiler.backends.cuda.tiling import Domain, lanes_to_hold
 from poptorch_like.compiler.backends.cuda.transposes import moves_whole_rows
 from poptorch_like.compiler.codegen.body import Body
@@ -62,7 +64,7 @@ class Member:
 
 @dataclass(eq=False)
 class Group:
-    """A loop nest; a Concat, with a nest for each part; or a node that is not generated."""
+    """A loop nest; a long Concat, with a nest for each part; or a node that is not generated."""
 
     node: Node
     """The first."""
@@ -84,7 +86,10 @@ class Group:
 def fuse(graph: Graph, materialized: Container[Value]) -> list[Group]:
     """The groups in the order of their first nodes. One may wait for a later one."""
     nodes = (n for n in graph.nodes if n.op != "Constant" and n.output in materialized)
-    singles = {node.output: _single(node, materialized) for node in nodes}
+    reduced = {
+        behind(n.inputs[0], "Reshape", "Cast") for n in graph.nodes if n.op == "ColumnReduce"
+    }
+    singles = {n.output: _single(n, materialized, n.output in reduced) for n in nodes}
     writers = {
         singles[graph.outputs[port]]: old for port, old in in_place.overwritten(graph).items()
     }
@@ -99,28 +104,40 @@ def fuse(graph: Graph, materialized: Container[Value]) -> list[Group]:
     return fuser.groups
 
 
-def _single(node: Node, materialized: Container[Value]) -> Group:
+def _single(node: Node, materialized: Container[Value], is_reduced: bool) -> Group:
     if not is_generated(node):
         return Group(node, [], dict.fromkeys(map(in_place.memory_of, node.inputs)))
-    out, domain = node.output, Domain(node.output.numel)
+    statements = _statements(node, is_reduced)
+    members = [_member(s, _domain(node, s.size), materialized) for s in statements]
+    reads = dict.fromkeys(load.buffer for member in members for load in member.loads)
+    is_one_nest = len(members) == 1 or has_few_equal_parts(node)
+    return Group(node, members, reads, members[0].domain if is_one_nest else None)
+
+
+def _statements(node: Node, is_reduced: bool) -> list[Statement]:
+    """A copy goes in the order of its operands, so that it can join the nest that computes them.
+
+    But a reduction of its result can only join it if it goes in the order of that.
+    """
+    out = node.output
     if node.op in ("RowReduce", "ColumnReduce"):
-        (x,), span = node.inputs, node.attrs["span"]
-        domain = Domain(x.numel, x.shape[-1], tile_columns=span)
-        if node.op == "ColumnReduce":
-            domain = Domain(x.numel, x.shape[-1], tile_rows=span, batch_rows=x.shape[1])
-        statements = [Statement(out, x, x.numel, combine=node.attrs["combine"])]
-    elif node.op == "Transpose" and moves_whole_rows(node):
-        # In the order of its operand, it can join the nest that computes that.
+        return [Statement(out, node.inputs[0], node.inputs[0].numel, combine=node.attrs["combine"])]
+    if node.op == "Transpose" and moves_whole_rows(node) and not is_reduced:
         (x,), strides = node.inputs, contiguous_strides(out.shape)
         index_map = View.of(x.shape, [strides[axis] for axis in inverse(node.attrs["perm"])])
-        statements = [Statement(out, x, x.numel, index_map)]
-    elif is_inlinable(node):
-        statements = [Statement(out, out, out.numel)]
-    else:
-        statements = list(statements_for(node))
-    members = [_member(s, domain._replace(size=s.size), materialized) for s in statements]
-    reads = dict.fromkeys(load.buffer for member in members for load in member.loads)
-    return Group(node, members, reads, domain if len(members) == 1 else None)
+        return [Statement(out, x, x.numel, index_map)]
+    if is_inlinable(node) and (is_reduced or not has_few_equal_parts(node)):
+        return [Statement(out, out, out.numel)]
+    return list(statements_for(node))
+
+
+def _domain(node: Node, size: int) -> Domain:
+    if node.op == "RowReduce":
+        return Domain(size, node.inputs[0].shape[1], tile_columns=node.attrs["span"])
+    if node.op == "ColumnReduce":
+        _, rows, columns = node.inputs[0].shape
+        return Domain(size, columns, tile_rows=node.attrs["span"], batch_rows=rows)
+    return Domain(size)
 
 
 def _member(statement: Statement, domain: Domain, materialized: Container[Value]) -> Member:
@@ -193,7 +210,9 @@ class _Fuser:
                 if group is not None and group.domain is not None:
                     saved[group] += value.nbytes
         for group, _ in saved.most_common():
-            if self._is_in_time(group, single, needs - {group}) and _can_join(group, member):
+            if self._is_in_time(group, single, needs - {group}) and _can_join(
+                group, single.members
+            ):
                 return group
         return None
 
@@ -220,21 +239,21 @@ def _joint_domain(group: Group, new: Member) -> Domain | None:
     return domain.joined(new.domain)
 
 
-def _can_join(group: Group, new: Member) -> bool:
-    domain, members = _joint_domain(group, new), [*group.members, new]
+def _can_join(group: Group, new: list[Member]) -> bool:
+    domain, members = _joint_domain(group, new[0]), group.members + new
     if domain is None or not _fits_registers(members, domain):
         return False
     splits = {s * (domain.size // m.domain.size) for m in members for s in m.splits}
     if not nested(splits):
         return False
     makers = {member.target: member for member in group.members}
-    for buffer, repeats in new.loads:
+    for buffer, repeats in (load for member in new for load in member.loads):
         if (maker := makers.get(buffer)) is None:
             continue
         is_at_hand = maker.statement.is_plain or maker.domain.reduces_whole_rows
         if not is_at_hand or repeats is None:
             return False
-    old = (load for member in members for load in member.loads if load.buffer is new.overwrites)
+    old = (load for member in members for load in member.loads if load.buffer is new[0].overwrites)
     return all(load.repeats == 1 for load in old)
 
 

@@ -44,6 +44,11 @@ def is_inlinable(node: Node) -> bool:
     return node.op in POINTWISE or node.op in _INSTRUCTIONS
 
 
+def has_few_equal_parts(node: Node) -> bool:
+    """Whether it is a Concat of which one loop nest can write all parts side by side."""
+    return node.op == "Concat" and is_inlinable(node) and len({x.numel for x in node.inputs}) == 1
+
+
 def is_generated(node: Node) -> bool:
     is_known = is_inlinable(node) or node.op in ("RowReduce", "ColumnReduce", "Concat", "Identity")
     return is_known and all(value.numel for value in (*node.inputs, *node.outputs))
@@ -130,7 +135,8 @@ def _kernels(graph: Graph, found: set[Value]) -> list[list[Node]]:
         passes_on = is_inlinable(node) or reduces_whole_rows(node) or node.op == "Constant"
         launches |= dict.fromkeys(node.outputs, before + (not passes_on))
         if is_generated(node) and node.output in found:
-            size = node.inputs[0].numel if node.op.endswith("Reduce") else node.output.numel
+            follows_operand = node.op.endswith("Reduce") or has_few_equal_parts(node)
+            size = node.inputs[0].numel if follows_operand else node.output.numel
             alike[before, size].append(node)
     return list(alike.values())
 

@@ -24,7 +24,7 @@ from poptorch_like.ops.ir.composites import fold
 _SCATTER = Path(__file__).with_name("scatter.cuh").read_text()
 _WARP = 32
 _WARPS = tiling.FULL_GRID * tiling.THREADS // _WARP
-_LEAST_PART = 256
+_LEAST_PART = 32
 """The fewest indices that are worth a partial result."""
 _MOST_OVERLAPS = 64
 """The most terms of one element for which a Fold is written out."""
