@@ -36,6 +36,11 @@ def written_input(index: int) -> str:
     return f"written/{index}"
 
 
+def stored(index: int) -> str:
+    """A tensor that forward puts into Python's state."""
+    return f"stored/{index}"
+
+
 def anchor(index: int) -> str:
     return f"anchor/{index}"
 

@@ -25,9 +25,23 @@ ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 REGISTRIES = ("_parameters", "_buffers", "_modules")
+BOOKKEEPING = frozenset(
+    {
+        # These follow a module's tables of hooks.
+        *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
+        *("_forward_hooks_always_called", "_is_full_backward_hook"),
+        *("_global_forward_hooks_with_kwargs", "_global_forward_hooks_always_called"),
+        # A recurrent layer makes these again whenever its weights are replaced.
+        *("_flat_weights", "_flat_weight_refs"),
+        *("_buffers", "_parameters", "_modules"),
+    }
+)
+"""The attributes in which torch keeps what follows from others, or what is walked apart."""
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_MODULE_HOOKS = [vars(torch.nn.modules.module)[f"_global{name}"] for name in _HOOKS]
 
 # These make a call cheap. torch.compile's guards are built on them.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _guards: Any = torch._C._dynamo.guards
 dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 """A number that changes with each write to a dict."""
@@ -189,6 +203,16 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 def is_in_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def weight_registries(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts of the module's own parameters and buffers."""
+    return [vars(module)[name] for name in REGISTRIES[:2] if name in vars(module)]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """The table of the hooks from `tensor.register_hook`, in a list, if there is one."""
+    return [] if tensor._backward_hooks is None else [tensor._backward_hooks]
 
 
 def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:

@@ -34,3 +34,15 @@ class Custom(nn.Module):
 
     def forward(self, *inputs):
         return self.body(self, *inputs)
+
+
+class Reads(nn.Module):
+    """Multiplies its input by `read(self)`."""
+
+    def __init__(self, read, **attributes):
+        super().__init__()
+        for name, value in {"read": read, **attributes}.items():
+            setattr(self, name, value)
+
+    def forward(self, x):
+        return x * self.read(self)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.executor.dispatch import MAX_ENTRIES
+from poptorch_like.executor.traces import MAX_ENTRIES
 from tests.oracle import Loss
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets timers")

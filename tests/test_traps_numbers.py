@@ -102,8 +102,8 @@ def test_a_restored_random_state_gives_the_next_masks():
 
 
 def test_a_python_draw_is_not_frozen_in_silence():
-    with pytest.warns(UserWarning, match="random"):
-        run(lambda x: x + random.random(), torch.ones(1))
+    scorer = poptorch.inferenceModel(lambda x: x + random.random())
+    assert scorer(torch.ones(1)) != scorer(torch.ones(1))
 
 
 @pytest.mark.parametrize(

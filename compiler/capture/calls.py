@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.recorder, self.weights, self.settings = recorder, weights, settings
         self.marks: list[LossMark] = []
+        self.refusal: Exception | None = None
+        """The first error that the model got because it is traced."""
         self._slices = DynamicSlices(recorder, weights)
         self._precision = TracedScope(settings.precision, weights.is_weight)
         weights.undo.enter_context(self._precision.installed())
@@ -79,11 +82,23 @@ class Calls(TorchFunctionMode):
             args = [_host_for_ipu(arg) for arg in args]
         override = self._slices.overrides.get(function) or OVERRIDES.get(function)
         run = functools.partial(override, function) if override else function
-        result = self._precision.call(self, function, run, args, keywords)
+        before = self.refusal
+        try:
+            result = self._precision.call(self, function, run, args, keywords)
+        except Exception as error:
+            is_refusal = isinstance(error, Error) or reads_memory(error)
+            self.refusal = before or (error if is_refusal else None)
+            raise
+        self.refusal = before  # An override may try one way and then take another.
         self._slices.settle()
         if function in LOSS_FUNCTIONS:
             self.mark_loss(result, explicit=False)
         return result
+
+
+def reads_memory(error: Exception) -> bool:
+    """Whether torch has raised `error` because a fake tensor has no data."""
+    return bool(re.search("its data is not allocated|Cannot access data pointer", str(error)))
 
 
 def _host_for_ipu(device: Any) -> Any:

@@ -1,11 +1,11 @@
 """Traces one micro-batch of a model: forward, and backward if it trains."""
 
 import contextlib
+import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,13 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import activations, cond, fingerprint, overlap
-from poptorch_like.compiler.capture.calls import Calls
+from poptorch_like.compiler.capture.calls import Calls, reads_memory
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
 from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.python.parameters import Weights
-from poptorch_like.compiler.capture.python.state import PythonGuards, PythonState
+from poptorch_like.compiler.capture.python.trace import AUTOCAST_DEVICES, PythonCall, PythonTrace
 from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
@@ -36,15 +36,25 @@ class TraceRequest:
     """What is to be traced."""
 
     root: nn.Module
-    call: Callable[[list[Tensor]], Any]
-    """Calls the model with these tensors in its arguments."""
+    arguments: Callable[[list[Tensor]], inspect.BoundArguments]
+    """Makes the model's arguments, with these tensors in them."""
     inputs: Sequence[TensorType]
     """The tensors of one micro-batch."""
     weights: Mapping[str, Tensor]
     """Parameters and buffers, each once."""
     trained: Sequence[str]
-    attributes: Mapping[nn.Module, Mapping[str, Any]]
-    """Values that modules have during the trace, such as their mode."""
+    modes: Mapping[nn.Module, bool]
+    """Whether each module is in training mode during the trace."""
+    autocast: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)
+    """The device types for which the caller has `torch.autocast` on, with its dtypes."""
+    has_gradients: bool = True
+    """They stay on for inference too, since a model may call `autograd.grad`."""
+    changing: Collection[Hashable] = ()
+    """The identities of the sources whose plain tensors are inputs, rather than constants."""
+    written: Sequence[Tensor] = ()
+    """Plain tensors that forward writes to in place, and that are therefore traced as buffers."""
+    does_writes: bool = True
+    """Whether the programs compute the tensors that forward stores in Python's state."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ class Capture:
     weights: Mapping[str, TensorType]
     results: Sequence[str]
     """The slots of the tensors that forward returns."""
+    stored: Sequence[str]
+    """The slots of the tensors that forward stores in Python's state."""
     missing: Sequence[MissingOp]
     """If there are any, the trace serves only to find the others."""
     activations: Sequence[str]
@@ -77,21 +89,25 @@ class Trace:
     def __init__(
         self, request: TraceRequest, settings: Settings, undo: contextlib.ExitStack
     ) -> None:
-        self._request, self._settings, self.inputs = request, settings, request.inputs
+        self._request, self._settings, self.inputs = request, settings, list(request.inputs)
         paths = {id(module): path for path, module in request.root.named_modules()}
         self._origins = Origins(paths, settings)
         self._recorder = recorder = Recorder(self._origins)
         recorder.keeps_tensors = bool(settings.anchors)
-        trained = (request.weights[name] for name in request.trained)
-        self._python_state = PythonState(request.root, request.attributes, trained)
+        self._python = python = PythonTrace(recorder, self.inputs, request.changing)
         inputs = [recorder.placeholder(names.input_(i), t) for i, t in enumerate(request.inputs)]
-        self._weights = Weights(recorder, undo, request.root, request.weights, request.attributes)
+        self._weights = Weights(
+            recorder, undo, request.root, request.weights, request.modes, python
+        )
+        for tensor in request.written:
+            self._weights.add_external(tensor)
         _refuse_shared_statistics(request.root, settings)
         self._calls = Calls(recorder, self._weights, settings)
         self._effects = Effects(recorder, self._weights)
         self.weight_types = self._weights.kinds
         self.external, self.host_functions = self._weights.external, self._effects.functions
         self._hooks_before = _torch.hooks_made()
+        undo.callback(python.restore)
         with self._recording():
             self._forward(inputs)
 
@@ -117,21 +133,37 @@ class Trace:
         with self._recording():
             self._backward()
             outputs = self._all_outputs()
-        _ = self.python_guards  # They read the graph, which is about to be pruned.
         return Capture(
             as_module(self._recorder.graph, outputs),
             self.inputs,
             self.weight_types,
             self._results,
+            list(self._stored),
             list(self._recorder.missing.values()),
             self._activations,
             self._effects.prints,
             self.host_functions,
         )
 
-    @functools.cached_property
-    def python_guards(self) -> PythonGuards:
-        return self._python_state.guards_for(self._recorder)
+    def revised_request(self, caller_has_gradients: bool) -> TraceRequest | None:
+        """If the trace has shown its request to be wrong, the one to trace in its place."""
+        request, python = self._request, self._python
+        if self._recorder.missing and len(self.inputs) > len(request.inputs):
+            return dataclasses.replace(request, changing=())
+        if request.has_gradients and not caller_has_gradients and python.asks_for_grad_mode():
+            return dataclasses.replace(request, has_gradients=False)
+        if written := python.written_tensors(self._weights.is_weight):
+            return dataclasses.replace(request, written=[*request.written, *written])
+        return None
+
+    @property
+    def changes_python(self) -> bool:
+        """Whether forward has changed Python's state, so that another trace may follow soon."""
+        return self._python.has_changes
+
+    def python_call(self) -> PythonCall:
+        """The guards and the writes. They can be made only after `tracing` has been left."""
+        return self._python.finish(self._weights.is_weight)
 
     def _forward(self, inputs: list[Tensor]) -> None:
         recorder, settings = self._recorder, self._settings
@@ -141,7 +173,15 @@ class Trace:
         if settings.synthetic_data:
             # Nothing is fed, so other inputs are zero, which is a valid index.
             inputs = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
-        returned = self._request.call(inputs)
+        request = self._request
+        bound = request.arguments(inputs)
+        self._python.start(request.root, request.weights, request.trained, bound.arguments)
+        with (
+            torch.set_grad_enabled(request.has_gradients),
+            _autocast(request.autocast),
+            self._python.running(),
+        ):
+            returned = request.root(*bound.args, **bound.kwargs)
         results: list[Tensor] = []
         self.result = pytree.flatten(returned, results)
         """The containers around the tensors that forward returns."""
@@ -161,10 +201,17 @@ class Trace:
     def _backward(self) -> None:
         loss, self._pending_loss = self._pending_loss, None
         if loss:
-            self._outputs |= _gradients(self._recorder, loss, self._request.trained, self._weights)
+            trained = self._request.trained
+            with self._python.running():
+                self._outputs |= _gradients(self._recorder, loss, trained, self._weights)
 
     def _all_outputs(self) -> dict[str, fx.Node]:
-        return self._outputs | self._writes | self._effects.outputs()
+        return self._outputs | self._stored | self._writes | self._effects.outputs()
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, fx.Node]:
+        does_writes = self._request.does_writes
+        return self._python.stored_outputs(self._weights.to_fake) if does_writes else {}
 
     @functools.cached_property
     def _writes(self) -> dict[str, fx.Node]:
@@ -181,11 +228,14 @@ class Trace:
         try:
             with _modes(self._calls), self._effects.collected():
                 yield
+                # The model has caught it, and gone on in a way that eager would not.
+                if self._calls.refusal:
+                    raise self._calls.refusal
         except Exception as error:
             # The shapes that a missing op left behind were a guess, and may be the cause.
             if self._recorder.missing:
                 raise self._recorder.refusal() from None
-            if re.search("its data is not allocated|Cannot access data pointer", str(error)):
+            if reads_memory(error):
                 raise Error(
                     "This reads a tensor's memory, which a trace does not have.",
                     self._origins.line_of(error),
@@ -208,8 +258,8 @@ def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
 @contextlib.contextmanager
 def _modes(calls: Calls) -> Iterator[None]:
     with (
-        # Gradients stay on for inference too: a model may call `autograd.grad`.
         torch.enable_grad(),
+        _autocast({}),
         # The CPU's fused attention decomposes to wrong gradients.
         sdpa_kernel(SDPBackend.MATH),
         _without_fast_path(),
@@ -219,6 +269,28 @@ def _modes(calls: Calls) -> Iterator[None]:
         calls.recorder,
         calls,
     ):
+        yield
+
+
+def present_autocast() -> dict[str, torch.dtype]:
+    """The device types for which `torch.autocast` is on, with its dtypes."""
+    devices = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+    return {device: torch.get_autocast_dtype(device) for device in devices}
+
+
+@contextlib.contextmanager
+def _autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Turn `torch.autocast` on for these device types alone, even in a build without them."""
+    with contextlib.ExitStack() as undo:
+        # Its cache would keep fake tensors until the caller leaves their own region.
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        for device in AUTOCAST_DEVICES:
+            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            torch.set_autocast_enabled(device, device in dtypes)
+            if device in dtypes:
+                torch.set_autocast_dtype(device, dtypes[device])
         yield
 
 

@@ -59,12 +59,13 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         slots[slot] = Slot(Role.INPUT, tensor_type, settings.micro_batches_per_call)
         rows[slot] = list(range(settings.micro_batches_per_call))
 
-    def stream(slot: str, mode: OutputMode) -> Result:
+    def stream(slot: str, mode: OutputMode, each_row: bool = False) -> Result:
         rows[slot], result = schedule.output_layout(slot, mode, settings.output_period, settings)
         slots[slot] = Slot(Role.OUTPUT, produced[slot].meta["type"], max(rows[slot]) + 1)
-        return result if produced[slot].meta["varies"] else Result(slot, 1)
+        return result if each_row or produced[slot].meta["varies"] else Result(slot, 1)
 
     results = [stream(slot, settings.output_mode) for slot in captured.results]
+    results += [stream(slot, OutputMode.All, each_row=True) for slot in captured.stored]
     written_inputs = {
         i: stream(names.written_input(i), OutputMode.All).slot
         for i in range(len(inputs))

@@ -50,7 +50,7 @@ class Binder:
     ) -> tuple[CallShape, list[Tensor]]:
         names = self._names_by_count.get(len(args))
         if kwargs or names is None:
-            given = self._tensor_defaults | self._bound(args, kwargs)
+            given = self.by_name(args, kwargs)
             names = tuple(name for name in self._signature.parameters if name in given)
             args = [given[name] for name in names]
         tensors: list[Tensor] = []
@@ -58,6 +58,10 @@ class Binder:
         for tensor in tensors:
             _require_data(tensor)
         return CallShape(names, specs, tuple([(t.dtype, t.shape) for t in tensors])), tensors
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The caller's own objects, by the name of their parameter."""
+        return self._tensor_defaults | self._bound(args, kwargs)
 
     def rebuild(self, shape: CallShape, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
         remaining = iter(tensors)

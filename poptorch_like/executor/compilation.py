@@ -1,75 +1,161 @@
 """Compiles one call of a model: traces it, asks the cache, and runs the compiler's pipeline."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from poptorch_like.compiler.capture.model import TraceRequest, tracing
-from poptorch_like.compiler.pipeline import quick_collections
+from poptorch_like.compiler.capture.effects import HostFunction
+from poptorch_like.compiler.capture.model import Capture, TraceRequest, present_autocast, tracing
+from poptorch_like.compiler.capture.outline import Outline, lift
+from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.trace import PythonCall
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.caching import CachedCompilation
 from poptorch_like.executor.compiled import CompiledEntry
-from poptorch_like.executor.guards import ItemGuard, MemoryGuard
+from poptorch_like.executor.guards import MemoryGuard
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
 from poptorch_like.files import export
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
+from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.state import lazy_sync
 
 
-@quick_collections()
-def compile_entry(
-    state: LiveState,
-    snapshot: StateSnapshot,
-    binder: arguments.Binder,
-    shape: arguments.CallShape,
-    settings: Settings,
-    options: Options,
-) -> CompiledEntry:
-    start = time.perf_counter()
-    inputs = arguments.micro_batch(shape, settings)
-    devices = target_devices(settings, options.connection_type == ConnectionType.Never)
-    root = state.model.root
-    lazy_sync.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
+@dataclass(eq=False)
+class TracedCall:
+    """What one trace has learned. It serves the calls of its shape while its guards hold."""
 
-    def call(tensors: list[Tensor]) -> Any:
-        bound = binder.rebuild(shape, tensors)
-        return root(*bound.args, **bound.kwargs)
+    shape: arguments.CallShape
+    result: TreeSpec
+    python: PythonCall
+    external: Mapping[str, Tensor] = field(default_factory=dict)
+    host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
+    outline: Outline | None = None
+    entry: CompiledEntry = field(init=False)
+    lifted: Sequence[Tensor] = field(init=False)
+    """Its values for the numbers and constants that are inputs of the entry."""
+    is_plain: bool = field(init=False)
+    """Whether a call is nothing but a run of the entry on the arguments."""
 
-    trained = snapshot.plan.trained
-    request = TraceRequest(root, call, inputs, snapshot.weights, trained, state.model.attributes())
-    pipeline = pipeline_for(devices, settings)
-    cache = CachedCompilation(pipeline, snapshot.plan)
-    with _progress(options.show_compilation_progress_bar) as begin:
-        with hooks.around_trace(), tracing(request, settings) as trace:
-            found = cache.find(trace)
-            build = (
-                None if found else partial(pipeline.compile, trace.finish(), snapshot.plan, begin)
-            )
-            python_guards = trace.python_guards
-        compiled = cache.get(build)
-    if proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
-        export.export_model(Path(proto), compiled.portable, settings, pipeline.backend)
-    seconds, external = time.perf_counter() - start, trace.external
-    guards: list[ItemGuard | MemoryGuard] = []
-    if external.modes or external.weights:
-        guards += ItemGuard(external.registries()), MemoryGuard(external.weights.values(), [])
-    provenance = f"Cache: {cache.outcome}"
-    entry = CompiledEntry(
-        shape, *compiled, trace.result, devices, seconds, external, guards, provenance
-    )
-    entry.host_functions, entry.python_guards = trace.host_functions, python_guards
-    return entry
+    def take(self, entry: CompiledEntry) -> "TracedCall":
+        python, self.entry = self.python, entry
+        self.lifted = self.outline.inputs(entry.lifted) if self.outline and entry.lifted else ()
+        has_extras = self.lifted or python.inputs or python.stored or python.argument_writes
+        self.is_plain = python.is_idle and not has_extras
+        return self
+
+
+class Compilation:
+    """The slow part of one call: any number of traces, and at most one compilation, of the last."""
+
+    def __init__(
+        self,
+        state: LiveState,
+        binder: arguments.Binder,
+        options: Options,
+        shape: arguments.CallShape,
+        snapshot: StateSnapshot,
+        settings: Settings,
+    ) -> None:
+        self._start = time.perf_counter()
+        self._options, self._snapshot, self._settings = options, snapshot, settings
+        self._shape = shape
+        self._request = TraceRequest(
+            state.model.root,
+            functools.partial(binder.rebuild, shape),
+            arguments.micro_batch(shape, settings),
+            snapshot.weights,
+            snapshot.plan.trained,
+            state.model.modes(),
+            present_autocast(),
+        )
+        self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
+        self._pipeline = pipeline_for(self._devices, settings)
+        self._begin: Callable[[str], object] = str
+        self._captured: Capture | None = None
+
+    @contextlib.contextmanager
+    def progress_bar(self) -> Iterator[None]:
+        with _progress(self._options.show_compilation_progress_bar) as self._begin:
+            yield
+
+    def trace(
+        self,
+        changing: Collection[Hashable] = (),
+        *,
+        asks_cache: bool = False,
+        needs_graph: bool = True,
+        does_writes: bool = True,
+    ) -> TracedCall:
+        """Trace one micro-batch. Without `needs_graph`, a hit in the cache may end it early."""
+        lazy_sync.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
+        changing = () if self._settings.synthetic_data else changing
+        request = dataclasses.replace(self._request, changing=changing, does_writes=does_writes)
+        with hooks.around_trace():
+            while True:
+                try:
+                    outcome = self._trace(request, asks_cache, needs_graph)
+                except Error:
+                    if not request.changing:
+                        raise
+                    # Python may need the value of a tensor that was made an input.
+                    outcome = dataclasses.replace(request, changing=())
+                if isinstance(outcome, TracedCall):
+                    return outcome
+                request = outcome
+
+    def _trace(
+        self, request: TraceRequest, asks_cache: bool, needs_graph: bool
+    ) -> TracedCall | TraceRequest:
+        has_gradients = self._settings.training or torch.is_grad_enabled()
+        self._cache = CachedCompilation(self._pipeline, self._snapshot.plan)
+        with tracing(request, self._settings) as trace:
+            is_found = asks_cache and self._cache.find(trace)
+            is_enough = is_found and not (needs_graph or trace.changes_python)
+            self._captured = None if is_enough else trace.finish()
+            if revised := trace.revised_request(has_gradients):
+                return revised
+        python = trace.python_call()
+        if trace.external:
+            python.guards = Guards([*python.guards, MemoryGuard(trace.external.values(), [])])
+        outline = Outline(self._captured) if self._captured else None
+        return TracedCall(
+            self._shape, trace.result, python, trace.external, trace.host_functions, outline
+        )
+
+    def build(self, traced: TracedCall, lifted: Collection[int] = ()) -> CompiledEntry:
+        """Compile the latest trace, with these leaves of its outline as inputs."""
+        captured, plan, settings = self._captured, self._snapshot.plan, self._settings
+        if captured and lifted:
+            captured, self._cache = lift(captured, lifted), CachedCompilation(self._pipeline, plan)
+        compile_ = self._pipeline.compile
+        compiled = self._cache.get(
+            functools.partial(compile_, captured, plan, self._begin) if captured else None
+        )
+        if proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
+            export.export_model(Path(proto), compiled.portable, settings, self._pipeline.backend)
+        seconds, provenance = time.perf_counter() - self._start, f"Cache: {self._cache.outcome}"
+        entry = CompiledEntry(
+            self._shape, *compiled, traced.result, self._devices, seconds, provenance
+        )
+        entry.key = self._snapshot.layout, settings.micro_batches_per_call
+        entry.outline, entry.lifted = traced.outline, frozenset(lifted)
+        entry.external = traced.external
+        entry.follow(settings)
+        return entry
 
 
 @contextlib.contextmanager

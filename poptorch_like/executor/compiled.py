@@ -16,18 +16,17 @@ from torch import Tensor
 
 from poptorch_like._torch import FakeTensor
 from poptorch_like.compiler.capture.effects import HostFunction
-from poptorch_like.compiler.capture.python.parameters import ExternalWeights
+from poptorch_like.compiler.capture.outline import Outline
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
-from poptorch_like.compiler.capture.python.state import PythonGuards
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, PrintFormat, Result
 from poptorch_like.executor import arguments
-from poptorch_like.executor.guards import ItemGuard, MemoryGuard
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.poptorch.arguments import listed
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.reports.profile import Profile
+from poptorch_like.runtime import failures
 from poptorch_like.runtime.devices import transfer
 from poptorch_like.runtime.devices.device import Device
 from poptorch_like.runtime.runner import Runner
@@ -36,6 +35,7 @@ from poptorch_like.runtime.runner import Runner
 @dataclass
 class CompiledEntry:
     shape: arguments.CallShape
+    """That of the latest call that it has served, as are `result` and `external`."""
     portable: Executable
     """Before it was placed on `devices`: what is saved and exported."""
     executable: Executable
@@ -44,15 +44,19 @@ class CompiledEntry:
     devices: Sequence[Device]
     seconds: float
     """How long it took to compile."""
-    external: ExternalWeights
-    guards: list[ItemGuard | MemoryGuard]
-    """Over the weights of `external`, which no state snapshot covers."""
     provenance: str
     """What the cache did, or which file it was loaded from."""
     runner: Runner | None = None
     bound_to: StateSnapshot | None = field(default=None, repr=False)
-    host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
-    python_guards: PythonGuards = field(default_factory=PythonGuards)
+    key: tuple[int, int] | None = None
+    """The layout of the state and the number of micro-batches that it was compiled for."""
+    outline: Outline | None = None
+    """Of its graph, unless the programs came from a file or the cache without a whole trace."""
+    lifted: frozenset[int] = frozenset()
+    """The leaves of the outline that are inputs."""
+    external: Mapping[str, Tensor] = field(default_factory=dict)
+    """The weights that forward reaches outside the model."""
+    host_functions: dict[str, HostFunction] = field(default_factory=dict)
     profile: Profile | None = None
     settings: Settings = field(default_factory=lambda: Settings(training=False))
     is_fed: bool = True
@@ -76,17 +80,23 @@ class CompiledEntry:
     @property
     def is_plain(self) -> bool:
         """Whether a call is nothing but the runner's."""
-        return self.is_fed and not (self._hidden or self.guards or self.profile)
+        return self.is_fed and not (self._hidden or self.external or self.profile)
 
-    def is_stale(self) -> bool:
-        """Whether what forward reaches outside the model has been replaced or switched mode."""
-        return bool(self.guards) and not (
-            all(guard.holds() for guard in self.guards)
-            and all(module.training == mode for module, mode in self.external.modes)
-        )
+    def serve(
+        self,
+        shape: arguments.CallShape,
+        result: TreeSpec,
+        external: Mapping[str, Tensor],
+        host_functions: Mapping[str, HostFunction],
+    ) -> None:
+        """Take what may differ between the traces that share this entry."""
+        if external and external is not self.external:
+            self.bound_to = None
+        self.shape, self.result, self.external = shape, result, external
+        self.host_functions.update(host_functions)
 
     def with_external(self, snapshot: StateSnapshot) -> StateSnapshot:
-        return snapshot._replace(weights=snapshot.weights | self.external.weights)
+        return snapshot._replace(weights={**snapshot.weights, **self.external})
 
     def attach(self, state: LiveState, snapshot: StateSnapshot) -> Runner:
         """The runner, started if need be, and bound to the state of `snapshot`."""
@@ -106,7 +116,8 @@ class CompiledEntry:
             executable = dataclasses.replace(executable, inputs=(), written_inputs={})
         programs = self.profile.started(self.programs) if self.profile else self.programs
         calls = state.optimizer_calls(self.settings)
-        calls |= {k: functools.partial(_call_host, each) for k, each in self.host_functions.items()}
+        functions = self.host_functions
+        calls |= {step: functools.partial(_call_host, functions, step) for step in functions}
         return Runner(executable, programs, self.devices, calls, state.prepack_cache)
 
     @functools.cached_property
@@ -125,11 +136,13 @@ class CompiledEntry:
     def run(
         self, state: LiveState, snapshot: StateSnapshot, tensors: Sequence[Tensor]
     ) -> list[Tensor]:
-        self.python_guards.check()
-        runner = self.attach(state, snapshot)
+        runner = self.runner
+        if runner is None or self.bound_to is not snapshot or self.profile:
+            with failures.translating("starting the model"):
+                runner = self.attach(state, snapshot)
         if self.executable.written_inputs:
             arguments.refuse_shared_memory(
-                self.shape, tensors, list(self.executable.written_inputs)
+                self.shape, tensors[: len(self.shape.tensors)], list(self.executable.written_inputs)
             )
         runner.set_hyperparameters(state.hyperparameters)
         state.broadcast()
@@ -155,8 +168,11 @@ class CompiledEntry:
         return {result.slot: outputs.pop() for result in reversed(self._hidden)}
 
 
-def _call_host(host: HostFunction, tensors: Mapping[str, Tensor]) -> None:
+def _call_host(
+    functions: Mapping[str, HostFunction], step: str, tensors: Mapping[str, Tensor]
+) -> None:
     """Do a host step. The function gets copies, which it may keep or change."""
+    host = functions[step]
     with torch.no_grad():
         inputs = [tensors[slot].to("cpu", copy=True) for slot in host.step.inputs]
         try:

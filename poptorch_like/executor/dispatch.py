@@ -1,6 +1,7 @@
 """Takes each call of an executor to the executable for it, which it compiles if need be."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import threading
@@ -15,12 +16,13 @@ from poptorch_like.compiler.capture.python.pytree import TENSOR
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.executor import arguments, model
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.executor.compilation import compile_entry
+from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.fast_path import FastPath, fast_path
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.executor.traces import Request, Traces, write_to_arguments
 from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType, OutputMode
@@ -28,15 +30,12 @@ from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
-from poptorch_like.runtime import failures
 
-MAX_ENTRIES = 32
-"""The executables that one executor keeps. The least recently used one goes first."""
 _SHAPES_BEFORE_WARNING = 3
 
 
 class Dispatcher:
-    """The base of `PoplarExecutor`: it owns the compiled entries, and picks one for each call."""
+    """The base of `PoplarExecutor`: it takes each call from its arguments to its results."""
 
     def __init__(
         self,
@@ -66,8 +65,7 @@ class Dispatcher:
             link.refuse_second_scaler(options.Training.automatic_loss_scaling)
         self._state = LiveState(self._model, link)
         self._seed: int | None = None
-        self._entries: dict[tuple[CallShape, int, int], CompiledEntry] = {}
-        self._latest: CompiledEntry | None = None
+        self._traces = Traces(self._state, self._binder, options)
         self._fast_path: FastPath | None = None
         """For the latest executable."""
         self._shapes_seen: set[CallShape] = set()
@@ -81,19 +79,19 @@ class Dispatcher:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on a batch: for training, forward, backward and update."""
         with self._lock:
-            entry, outputs = self._latest, None
+            entry, outputs = self._traces.latest_entry, None
             if self._fast_path and not kwargs:
                 outputs = self._fast_path(args)
             if entry is None or outputs is None:
                 entry, outputs = self._run(args, kwargs)
+            result = entry.result
         for output in outputs:
             output.__dict__.update(_OUTPUT_ATTRIBUTES)
-        return outputs[0] if entry.result is TENSOR else entry.result.build(iter(outputs))
+        return outputs[0] if result is TENSOR else result.build(iter(outputs))
 
     def _run(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[CompiledEntry, list[Tensor]]:
-        before = self._latest
         shape, tensors = self._binder.bind(args, kwargs)
         snapshot = self._prepare()
         require(
@@ -102,26 +100,35 @@ class Dispatcher:
             "or compileAndExport(), or another connectionType.",
         )
         if not self._training and self._is_short_tail(shape):
-            return self._run_short_tail(shape, tensors, snapshot)
-        entry = self._entry(shape, snapshot, self._settings)
-        if entry.bound_to is not snapshot:
-            with failures.translating("starting the model"):
-                entry.attach(self._state, snapshot)
-        outputs = entry.run(self._state, snapshot, tensors)
-        if not (self._training or kwargs) and entry is before and len(args) == len(shape.names):
-            self._fast_path = fast_path(entry, self._state, snapshot, args)
-        return entry, outputs
+            traced, outputs = self._run_short_tail(shape, tensors, snapshot)
+        else:
+            before, request = self._latest, Request(shape, snapshot, self._settings)
+            found = self._traces.find(request)
+            changes = "" if found else self._changes(request)
+            traced, outputs = self._traces.run(request, found, tensors)
+            if not found:
+                self._note_shape(traced.entry, changes)
+            is_positional = not kwargs and len(args) == len(shape.names)
+            if found and traced.entry is before and is_positional and not self._training:
+                self._fast_path = fast_path(traced, self._state, snapshot, args)
+        if not traced.is_plain:
+            given = functools.partial(self._binder.by_name, args, kwargs)
+            outputs = write_to_arguments(traced, outputs, given)
+        return traced.entry, outputs
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for these full-size inputs, without running a step."""
         with self._lock:
-            shape, _ = self._binder.bind(args, kwargs)
-            snapshot = self._prepare()
-            if (shape, snapshot.layout, self._settings.micro_batches_per_call) in self._entries:
+            request = Request(self._binder.bind(args, kwargs)[0], self._prepare(), self._settings)
+            if self._traces.find(request):
                 logger.warning("Call to compile() ignored: the executable is already compiled.")
-            entry = self._entry(shape, snapshot, self._settings)
+            entry = self._entry(request)
             if self.options.connection_type == ConnectionType.Always:
-                entry.attach(self._state, snapshot)
+                entry.attach(self._state, request.snapshot)
+
+    @property
+    def _latest(self) -> CompiledEntry | None:
+        return self._traces.latest_entry
 
     def _prepare(self) -> StateSnapshot:
         self._fast_path = None
@@ -132,8 +139,6 @@ class Dispatcher:
             if options.exists("random_seed") and options.random_seed != self._seed:
                 self._seed = options.random_seed
                 self._set_random_state([options.random_seed, 0])
-            self._model.follow_handed_out_mode()
-            self._model.follow_frozen_submodules()
             self._state.forget()
             self._check_named_buffers(options)
             if self._training:
@@ -146,41 +151,28 @@ class Dispatcher:
         running_mean = link is not None and link.forces_running_mean()
         return self._user_options._resolved(self._training, running_mean)
 
-    def _entry(
-        self, shape: CallShape, snapshot: StateSnapshot, settings: Settings
-    ) -> CompiledEntry:
-        key = (shape, snapshot.layout, settings.micro_batches_per_call)
-        entry = self._entries.get(key)
-        if entry is None or entry.is_stale():
-            changes = self._changes(shape) if settings is self._settings else ""
-            if changes and self.options.strict:
-                raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
-            with failures.translating("compiling the model"):
-                entry = compile_entry(
-                    self._state, snapshot, self._binder, shape, settings, self.options
-                )
-            entry.follow(settings)
-            if settings is self._settings and shape not in self._shapes_seen:
-                self._note_shape(shape, changes)
-        if entry is not self._latest:
-            self._entries.pop(key, None)
-            self._entries[key] = entry
-            if len(self._entries) > MAX_ENTRIES:
-                del self._entries[next(iter(self._entries))]
-        if settings is self._settings:
-            self._latest = entry
+    def _entry(self, request: Request) -> CompiledEntry:
+        changes = self._changes(request)
+        entry = self._traces.compile(request).entry
+        self._note_shape(entry, changes)
         return entry
 
-    def _changes(self, shape: CallShape) -> str:
-        """How these arguments differ from those of the latest executable."""
-        found = arguments.differences(self._latest.shape, shape) if self._latest else ()
-        return "; ".join(itertools.islice(found, 3))
+    def _changes(self, request: Request) -> str:
+        """How arguments that are new differ from the latest ones. Strict mode refuses them."""
+        if self._latest is None or self._traces.has(request):
+            return ""
+        found = arguments.differences(self._latest.shape, request.shape)
+        changes = "; ".join(itertools.islice(found, 3))
+        if changes and self.options.strict:
+            raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
+        return changes
 
-    def _note_shape(self, shape: CallShape, changes: str) -> None:
-        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
+    def _note_shape(self, entry: CompiledEntry, changes: str) -> None:
+        seen = self._shapes_seen
+        if len(seen) == _SHAPES_BEFORE_WARNING or entry.shape in seen or entry.lifted:
             return
-        self._shapes_seen.add(shape)
-        if len(self._shapes_seen) == _SHAPES_BEFORE_WARNING:
+        seen.add(entry.shape)
+        if len(seen) == _SHAPES_BEFORE_WARNING:
             warn(
                 f"The model keeps recompiling because its arguments change: {changes}. Pad that "
                 "dimension to a few sizes, for example F.pad(x, (0, -x.shape[-1] % 64)) or a "
@@ -201,24 +193,27 @@ class Dispatcher:
 
     def _run_short_tail(
         self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
-    ) -> tuple[CompiledEntry, list[Tensor]]:
-        assert self._latest is not None
-        rows = self._latest.shape.tensors[0][1][0] // self._settings.micro_batches_per_call
+    ) -> tuple[TracedCall, list[Tensor]]:
+        latest = self._compiled()
+        rows = latest.shape.tensors[0][1][0] // self._settings.micro_batches_per_call
         single = dataclasses.replace(
             self._settings, device_iterations=1, replication_factor=1, anchors=()
         )
-        self._latest.anchored, results = {}, []
-        for micro_batch in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-            part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in micro_batch))
-            entry = self._entry(part, snapshot, single)
-            results.append(entry.run(self._state, snapshot, micro_batch))
+        latest.anchored, results = {}, []
+        try:
+            for micro_batch in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+                part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in micro_batch))
+                request = Request(part, snapshot, single)
+                traced, outputs = self._traces.run(request, self._traces.find(request), micro_batch)
+                results.append(outputs)
+        finally:
+            self._traces.latest_entry = latest
+        is_constant = [result.micro_batches == 1 for result in latest.executable.results]
         joined = (
-            parts[0] if result.micro_batches == 1 else torch.cat(torch.atleast_1d(parts))
-            for parts, result in zip(
-                zip(*results, strict=True), self._latest.executable.results, strict=True
-            )
+            parts[0] if any(is_constant[i : i + 1]) else torch.cat(torch.atleast_1d(parts))
+            for i, parts in enumerate(zip(*results, strict=True))
         )
-        return entry, list(joined)
+        return traced, list(joined)
 
     def _mark_model(self) -> None:
         if self._training:
@@ -255,10 +250,9 @@ class Dispatcher:
             )
         return self._latest
 
-    def _current(self) -> tuple[StateSnapshot, CompiledEntry]:
-        """The latest executable, compiled again if the model or the optimizer has changed."""
-        shape, snapshot = self._compiled().shape, self._prepare()
-        return snapshot, self._entry(shape, snapshot, self._settings)
+    def _current(self) -> Request:
+        """The latest call's request, for the model and the optimizer as they are now."""
+        return Request(self._compiled().shape, self._prepare(), self._settings)
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:
@@ -281,7 +275,7 @@ def _in_child() -> None:
             continue
         # Another thread was in a call, so its sessions are caught in the middle of a run.
         executor._lock, executor._fast_path = threading.RLock(), None
-        for entry in executor._entries.values():
+        for entry in executor._traces.entries:
             entry.runner = entry.bound_to = None
 
 

@@ -1,5 +1,6 @@
 """`trainingModel`, `inferenceModel`, and the `PoplarExecutor` that both return."""
 
+import abc
 import datetime
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from poptorch_like.executor import model
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.dispatch import Dispatcher
 from poptorch_like.executor.model import module_repr
+from poptorch_like.executor.traces import Request
 from poptorch_like.files import export, saving
 from poptorch_like.files.export import PathLike
 from poptorch_like.optim.several import Optimizers
@@ -30,7 +32,9 @@ _EVENTS = ("input", "input_complete", "output", "output_complete")
 class Inspection:
     """The methods of `PoplarExecutor` that report on its latest call: anchors and latencies."""
 
-    _latest: CompiledEntry | None
+    @property
+    @abc.abstractmethod
+    def _latest(self) -> CompiledEntry | None: ...
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` accepts for the latest executable."""
@@ -105,10 +109,21 @@ class PoplarExecutor(Dispatcher, Inspection):
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._model.public, name)
+        if name == "training":
+            self._fast_path = None
+            return self._model.modes()[self._model.root]
+        return getattr(self._model.root, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that the model has is set there."""
+        is_own = name[0] == "_" or name in vars(self) or hasattr(type(self), name)
+        if is_own or not hasattr(self._model.root, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._model.root, name, value)
 
     def __repr__(self) -> str:
-        return module_repr(self._model.public)
+        return module_repr(self._model.root)
 
     @property
     def model(self) -> nn.Module:
@@ -121,7 +136,6 @@ class PoplarExecutor(Dispatcher, Inspection):
         with self._lock:
             self._fast_path = None
             self._model.train(mode)
-            self._state.forget()
         return self
 
     def eval(self) -> Self:
@@ -139,7 +153,7 @@ class PoplarExecutor(Dispatcher, Inspection):
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load the model's weights. The next call uses them."""
         with self._lock:
-            return self._model.public.load_state_dict(state_dict, *args, **kwargs)
+            return self._model.root.load_state_dict(state_dict, *args, **kwargs)
 
     def copyWeightsToHost(self) -> None:
         """Fetch the weights from a GPU now. Otherwise each is fetched when it is read."""
@@ -157,7 +171,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         with self._lock:
             self._compiled()
             self._state.broadcast(always=True)
-            for entry in self._entries.values():
+            for entry in self._traces.entries:
                 if entry.runner:
                     entry.runner.upload()
 
@@ -189,7 +203,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         return self._latest is not None
 
     def isAttachedToDevice(self) -> bool:
-        return any(entry.runner for entry in self._entries.values())
+        return any(entry.runner for entry in self._traces.entries)
 
     def attachToDevice(self) -> None:
         """Start the sessions again after `detachFromDevice`. A call does so too."""
@@ -198,8 +212,8 @@ class PoplarExecutor(Dispatcher, Inspection):
             if self.isAttachedToDevice():
                 raise Error("Device is already attached.")
             require(not self._offline, "Cannot attach an offline device (ConnectionType.Never).")
-            snapshot, entry = self._current()
-            entry.attach(self._state, snapshot)
+            request = self._current()
+            self._entry(request).attach(self._state, request.snapshot)
 
     def detachFromDevice(self) -> None:
         """Free the sessions and their memory. Weights, moments and the random state stay."""
@@ -208,14 +222,14 @@ class PoplarExecutor(Dispatcher, Inspection):
             if not self.isAttachedToDevice():
                 raise Error("Device is not attached.")
             self._fast_path = None
-            for entry in self._entries.values():
+            for entry in self._traces.entries:
                 entry.detach()
 
     def destroy(self) -> None:
         """Drop the executables. The executor stays usable: its next call compiles again."""
         with self._lock:
-            self._entries.clear()
-            self._latest = self._options = self._fast_path = None
+            self._traces.clear()
+            self._options = self._fast_path = None
             self._shapes_seen = set()
             self._is_trainer = False
             model.unmark(self._model.root)
@@ -227,7 +241,8 @@ class PoplarExecutor(Dispatcher, Inspection):
     ) -> None:
         """`compile`, then `save`. It works on an offline target too."""
         with self._lock:
-            self._entry(self._binder.bind(args, kwargs)[0], self._prepare(), self._settings)
+            shape, _ = self._binder.bind(args, kwargs)
+            self._entry(Request(shape, self._prepare(), self._settings))
             self.save(filename, export_model)
 
     def save(
@@ -238,7 +253,8 @@ class PoplarExecutor(Dispatcher, Inspection):
         Without `export_model` nothing is pickled, and the file is for `loadExecutable`.
         """
         with self._lock:
-            snapshot, entry = self._current()
+            request = self._current()
+            snapshot, entry = request.snapshot, self._traces.self_contained(request)
             self._require_compiled_update("save the executable")
             options = self.options if export_model else None
             saving.save(
@@ -262,14 +278,14 @@ class PoplarExecutor(Dispatcher, Inspection):
         layout = -1 if snapshot.plan.own_step else snapshot.layout
         if self.options.connection_type == ConnectionType.Always:
             entry.attach(self._state, snapshot)
-        self._entries[entry.shape, layout, self._settings.micro_batches_per_call] = self._latest = (
-            entry
-        )
+        request = Request(entry.shape, snapshot._replace(layout=layout), self._settings)
+        self._traces.add_loaded(request, entry)
 
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""
         with self._lock:
-            snapshot, entry = self._current()
+            request = self._current()
+            snapshot, entry = request.snapshot, self._traces.self_contained(request)
             self._require_compiled_update("export the step")
             export.export_step(folder, self._state, snapshot, entry, self._settings)
 
@@ -297,7 +313,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         with self._lock:
             link = self._state.optimizer
             own_step = link.why_own_step() if link else None
-            return summarize(self._latest, self._settings, len(self._entries), own_step)
+            return summarize(self._latest, self._settings, len(self._traces.entries), own_step)
 
     def compilationTime(self) -> datetime.timedelta:
         """How long the latest executable took to compile."""

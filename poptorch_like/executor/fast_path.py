@@ -10,8 +10,9 @@ from time import perf_counter
 
 from torch import Tensor
 
-from poptorch_like._torch import dict_version, tensor_guard
-from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like._torch import tensor_guard
+from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.runtime.devices.transfer import contiguous_address
 
@@ -20,24 +21,23 @@ FastPath = Callable[[Sequence[Tensor]], list[Tensor] | None]
 
 
 def fast_path(
-    entry: CompiledEntry, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Tensor]
+    traced: TracedCall, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Tensor]
 ) -> FastPath | None:
-    """For calls like the one that `entry` has just run on `sample`, if that was a plain one.
+    """For calls like the one that `traced` has just served on `sample`, if that was a plain one.
 
     It must be dropped when the executor's mode or its latest executable changes.
     """
-    steps = entry.runner.fast_path_steps() if entry.runner and entry.is_plain else None
+    entry = traced.entry
+    is_plain = traced.is_plain and entry.is_plain
+    steps = entry.runner.fast_path_steps() if entry.runner and is_plain else None
     if steps is None or not all(map(contiguous_address, sample)):
         return None
     feeders, runs, failed, collectors = steps
     feeds = [*enumerate(feeders)]
     weights = tuple(snapshot.weights.values())
-    registries = state.model.registries()
-    if not all(type(registry) is dict for registry in registries):
-        return None
-    filled, empty = [x for x in registries if x], [x for x in registries if not x]
-    count, check_python, address_of = len(sample), entry.python_guards.check, Tensor.data_ptr
-    addresses, versions = [*map(address_of, weights)], [*map(dict_version, filled)]
+    guards_hold = Guards([*state.model.guards(), *traced.python.guards]).holds
+    count, address_of = len(sample), Tensor.data_ptr
+    addresses = [*map(address_of, weights)]
     are_alike = tensor_guard((*sample, *weights))
 
     def run(args: Sequence[Tensor]) -> list[Tensor] | None:
@@ -45,11 +45,9 @@ def fast_path(
             len(args) == count
             and are_alike(*args, *weights)
             and [*map(address_of, weights)] == addresses
-            and [*map(dict_version, filled)] == versions
-            and not any(empty)
+            and guards_hold()
         ):
             return None
-        check_python()
         start = perf_counter()
         for i, feed in feeds:
             feed(address_of(args[i]))

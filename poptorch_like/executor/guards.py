@@ -1,41 +1,28 @@
-"""Guards: cheap checks, made on every call, that what an executor relies on still holds.
-
-The checks are spelled with `map` and `chain`, which loop in C.
-"""
+"""The guards of the tensors that an executor's programs are bound to."""
 
 from collections.abc import Collection, Iterable
-from itertools import chain
-from operator import is_
 from typing import Any
 
 from torch import Tensor
 
 from poptorch_like._torch import tensor_guard
+from poptorch_like.compiler.capture.python.guards import ContentsGuard, Guard
+from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.runtime.state.lazy_sync import without_sync
 
 
-class ItemGuard:
-    """Holds while each dict or list has the very objects that it had at first."""
-
-    def __init__(self, containers: Iterable[Collection[Any]]) -> None:
-        views = [item.values() if isinstance(item, dict) else item for item in containers]
-        self._filled = [view for view in views if view]
-        self._empty = [view for view in views if not view]
-        self._items = [*chain.from_iterable(self._filled)]
-
-    def holds(self) -> bool:
-        items = [*chain(*self._filled)]
-        same = len(items) == len(self._items) and all(map(is_, items, self._items))
-        return same and not any(self._empty)
+def contents_guards(containers: Iterable[Collection[Any]]) -> list[Guard]:
+    return [ContentsGuard(container) for container in containers]
 
 
-class MemoryGuard:
+class MemoryGuard(Guard):
     """Holds while the tensors keep their memory, and the weights also their layout and flag.
 
     Assigning to `.data`, as `model.half()` does, moves a tensor without replacing it.
     """
 
     def __init__(self, weights: Iterable[Tensor], moments: Iterable[Tensor]) -> None:
+        super().__init__(Source("the memory of a weight", self))
         self._weights = tuple(weights)
         self._tensors = [*self._weights, *moments]
         with without_sync():

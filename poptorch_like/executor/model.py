@@ -1,4 +1,4 @@
-"""An executor's view of the user's model: its weights, and the modes that it was wrapped in.
+"""An executor's view of the user's model: its weights, and the modes that it runs in.
 
 Training also adds two methods to the model, as PopTorch does. The model's class is left as it is.
 """
@@ -11,12 +11,16 @@ from typing import Any
 
 from torch import Tensor, jit, nn, strided
 
-from poptorch_like._executors import trainers_of
+from poptorch_like._executors import LIVE, trainers_of
+from poptorch_like._torch import REGISTRIES, weight_registries
+from poptorch_like.compiler.capture.python.guards import Guard, Guards, NamespaceGuard
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
+from poptorch_like.compiler.capture.python.sources import MISSING, Source
+from poptorch_like.compiler.capture.tracer.recorder import TRACING
+from poptorch_like.executor.guards import contents_guards
 from poptorch_like.ops.poptorch.blocks import block_mark
 from poptorch_like.options.errors import Error
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
 _IDLE: dict[str, Callable[[], Any]] = {"copyWeightsToHostIfNeeded": bool, "destroy": NoneType}
 """What each added method does without an executor: return False, and return None."""
 
@@ -57,7 +61,7 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
 
 
 class _Function(nn.Module):
-    """Lets a plain callable be wrapped. A bound method keeps its module's mode at wrap time."""
+    """Lets a plain callable be wrapped. A bound method brings its module along."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -76,6 +80,13 @@ def _refuse_torchscript(root: nn.Module) -> None:
 
 
 class WrappedModel:
+    """The executor follows the mode of each module, with one exception.
+
+    PopTorch's users wrap a model twice, and switch it to the mode of the second wrapper. So a
+    trainer in training mode ignores `model.eval()`, and an inference executor in evaluation mode
+    ignores `model.train()`.
+    """
+
     def __init__(self, model: nn.Module | Callable[..., Any], training: bool) -> None:
         if not isinstance(model, nn.Module) and (training or not callable(model)):
             wrapper = "trainingModel needs" if training else "inferenceModel needs a callable or"
@@ -83,59 +94,103 @@ class WrappedModel:
         self.root = model if isinstance(model, nn.Module) else _Function(model)
         _refuse_torchscript(self.root)
         self._training = training
-        # Holds the root's plain attributes as they are now, and shares the rest.
-        self._snapshot = _shallow_copy(self.root)
-        self._modes = {module: module.training for module in self.root.modules()}
+        self._modes = self._flags()
         self._mode_handed_out: bool | None = None
-
-    @property
-    def public(self) -> nn.Module:
-        """What `executor.model` is: the user's object for training, else a shallow copy."""
-        return self.root if self._training else self._snapshot
+        self._copy: nn.Module | None = None
+        """For inference, a shallow copy of the root. Its mode is this executor's alone."""
+        self._copied: dict[str, Any] = {}
+        """The attributes that the copy was last given."""
+        self._renew()
 
     def hand_out(self) -> nn.Module:
-        """`public`. A change of its mode before the next call is meant for this executor."""
-        if self._mode_handed_out is None:
-            self._mode_handed_out = self.public.training
-        return self.public
+        """What `executor.model` is. A change of its mode is meant for this executor."""
+        if self._training:
+            if self._mode_handed_out is None:
+                self._mode_handed_out = self.root.training
+            return self.root
+        if self._copy is None:
+            self._copy, self._copied = _shallow_copy(self.root), dict(vars(self.root))
+        self._follow(is_explicit=False)
+        return self._copy
 
-    def follow_handed_out_mode(self) -> bool:
-        """Adopt the mode set by `executor.model.train()` or `.eval()`. True if there was one."""
+    def modes(self) -> dict[nn.Module, bool]:
+        """The mode of each module here. It is the same dict for as long as they stay the same."""
         before, self._mode_handed_out = self._mode_handed_out, None
-        if before is None or before == self.public.training:
-            return False
-        self._adopt_modes()
-        return True
+        is_explicit = before is not None and before != self.root.training
+        if is_explicit or not self._guards.holds():
+            self._follow(is_explicit)
+        return self._modes
 
     def train(self, mode: bool) -> None:
         """Set this executor's mode. An inference executor leaves the user's model alone."""
-        others = {module: module.training for module in self.root.modules()}
-        self.public.train(mode)
-        self._adopt_modes()
-        if not self._training:
-            for module, flag in others.items():
+        with TRACING:
+            self.modes()
+            flags = self._flags()
+            self.root.train(mode)
+            self._modes = self._flags()
+            for module, flag in () if self._training else flags.items():
                 module.training = flag
+            self._renew()
 
-    def follow_frozen_submodules(self) -> None:
-        """Submodules set to eval since wrapping, as for a frozen batch norm, compile that way."""
-        if self.root.training or not self._training:
-            for module in list(self.root.modules())[1:]:
-                self._modes[module] = self._modes.get(module, True) and module.training
+    def _follow(self, is_explicit: bool) -> None:
+        # While another thread traces this model, it has that executor's modes.
+        with TRACING:
+            before, is_explicit = self._modes, self._take_from_copy() or is_explicit
+            if is_explicit or not self._flag_guards.holds():
+                kept = set() if is_explicit else self._switched_for_others()
+                flags = self._flags().items()
+                modes = {m: before.get(m, flag) if m in kept else flag for m, flag in flags}
+                if list(modes.items()) != list(before.items()):
+                    self._modes = modes
+            self._renew()
 
-    def modes(self) -> dict[nn.Module, bool]:
-        """Each module's mode here. One added since wrapping comes with its own."""
-        self._modes = {m: self._modes.get(m, m.training) for m in self.root.modules()}
-        return self._modes
+    def _switched_for_others(self) -> set[nn.Module]:
+        """The modules of the models that have been switched, as a whole, to the other mode."""
+        own_mode = self._training
+        if self._modes[self.root] != own_mode:
+            return set()
+        # A plain function has no mode, but a method has that of its module.
+        own = self.root.owner if isinstance(self.root, _Function) else self.root
+        roots = [own] if own is not None and own.training != own_mode else []
+        for other in (executor._model for executor in LIVE if executor._training != own_mode):
+            if own_mode not in other._flags().values():
+                roots.append(other.root)
+        switched = {module for root in roots for module in root.modules()}
+        return {module for module in switched if module.training != own_mode}
 
-    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
-        """What the modules' attributes are during a trace."""
-        values = {module: {"training": mode} for module, mode in self.modes().items()}
-        present = vars(self.root)
-        plain = {
-            k: v for k, v in vars(self._snapshot).items() if k in present or not self._training
-        }
-        values[self.root] = plain | values[self.root]
-        return values
+    def _take_from_copy(self) -> bool:
+        """Give the model what was assigned to its copy. Returns whether a mode was among it."""
+        present = {} if self._copy is None else vars(self._copy)
+        edits = {k: v for k, v in present.items() if self._copied.get(k, MISSING) is not v}
+        vars(self.root).update(edits)
+        for key in self._copied.keys() - present.keys():
+            vars(self.root).pop(key, None)
+        return "training" in edits
+
+    def _renew(self) -> None:
+        self._flag_guards = Guards(self._mode_guards())
+        guards = list(self._flag_guards)
+        if self._copy is not None:
+            self._copied = vars(self.root) | {"training": self._modes[self.root]}
+            vars(self._copy).clear()
+            vars(self._copy).update(self._copied)
+            guards += contents_guards([vars(self._copy), vars(self.root)])
+        self._guards = Guards(guards)
+
+    def _flags(self) -> dict[nn.Module, bool]:
+        if isinstance(self.root, _Function) and self.root.owner is not None:
+            self.root.training = self.root.owner.training
+        return {module: module.training for module in self.root.modules()}
+
+    def _mode_guards(self) -> list[Guard]:
+        modules = list(self.root.modules())
+        flags = [NamespaceGuard(Source("", module), {"training"}) for module in modules]
+        return [*flags, *contents_guards(vars(module)["_modules"] for module in modules)]
+
+    def guards(self) -> list[Guard]:
+        """They hold while the model has the same modes, layers and weights."""
+        weights = (table for module in self._modes for table in weight_registries(module))
+        return [*self._guards, *contents_guards(weights)]
 
     def weights(self, others: Iterable[Tensor]) -> dict[str, Tensor]:
         """Parameters, buffers and `others`, each once. A tied weight has its first name."""
@@ -159,12 +214,7 @@ class WrappedModel:
         return dict(found.values())
 
     def registries(self) -> list[dict[Any, Any]]:
-        return [vars(module)[name] for module in self.root.modules() for name in _REGISTRIES]
-
-    def _adopt_modes(self) -> None:
-        self._modes = {module: module.training for module in self.root.modules()}
-        self._modes[self.root] = self.public.training
-        self._mode_handed_out = None
+        return [vars(module)[name] for module in self.root.modules() for name in REGISTRIES]
 
 
 class _Mark:

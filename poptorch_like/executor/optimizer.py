@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from poptorch_like import _torch, optim
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.lower.update import OptimizerPlan, refuse_two_scalers
-from poptorch_like.executor.guards import ItemGuard
+from poptorch_like.executor.guards import contents_guards
 from poptorch_like.executor.own_step import OwnStep, accumulation_hooks, why_not_compiled
 from poptorch_like.ops.optim import clipping, updates
 from poptorch_like.ops.optim.scaling import INITIAL_SCALE, initial_state
@@ -126,7 +127,7 @@ class LinkedOptimizer(UpdateExtras):
         self._unstarted = UnstartedState()
         self._notes = OptimizerNotes(relaxed)
         self._reading: tuple[list[Any], Mapping[str, float]] = ([], {})
-        self._guard: ItemGuard | None = None
+        self._guard: Guards | None = None
         """While it holds and the stamp is the same, the reading holds too."""
         self._stamp: object = None
         self.scaler: LossScaler | None = None
@@ -193,7 +194,7 @@ class LinkedOptimizer(UpdateExtras):
             # A learning rate that is a tensor, say, can change without being assigned.
             if all(_is_immutable(tuple(settings_of(holder).values())) for holder in holders):
                 parts = (part for group in groups for part in (group, group["params"]))
-                self._guard = ItemGuard([*holders[:2], groups, *parts])
+                self._guard = Guards(contents_guards([*holders[:2], groups, *parts]))
         return self._reading
 
     def _read_groups(self) -> tuple[list[Any], Mapping[str, float]]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
 from poptorch_like.compiler.lower.update import OptimizerPlan
-from poptorch_like.executor.guards import ItemGuard, MemoryGuard
+from poptorch_like.executor.guards import MemoryGuard, contents_guards
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.ops.ir import TensorType
@@ -45,7 +46,9 @@ class LiveState:
         self._layouts: dict[Hashable, int] = {}
         self._snapshot: StateSnapshot | None = None
         self._structure: list[Any] = []
-        self._items, self._memory = ItemGuard([]), MemoryGuard([], [])
+        self._modes: object = None
+        self._guards = Guards()
+        """While they hold, the programs are bound to the right tensors."""
 
     def forget(self) -> None:
         """Make the next `snapshot` look at everything again."""
@@ -54,17 +57,18 @@ class LiveState:
     def snapshot(self) -> StateSnapshot:
         """The same object as last time, for as long as every binding still holds."""
         structure, self.hyperparameters = self.optimizer.read() if self.optimizer else ([], {})
-        changed = self.model.follow_handed_out_mode() or structure != self._structure
-        if self._snapshot is None or changed or not (self._items.holds() and self._memory.holds()):
+        modes = self.model.modes()
+        changed = modes is not self._modes or structure != self._structure
+        if self._snapshot is None or changed or not self._guards.holds():
             self.forget()  # If this one fails, the old one must not serve the next call.
             # While another thread traces this model, its weights are fake tensors.
             with TRACING:
                 weights = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
                 plan = self.optimizer.plan(weights) if self.optimizer else OptimizerPlan()
                 types = tuple((k, TensorType.of(w), w.requires_grad) for k, w in weights.items())
-                key = (types, plan, *self.model.modes().items())
+                key = (types, plan, *modes.items())
                 layout = self._layouts.setdefault(key, len(self._layouts))
-                self._snapshot = StateSnapshot(weights, plan, layout)
+                self._snapshot, self._modes = StateSnapshot(weights, plan, layout), modes
                 self._renew_guards(self._snapshot)
         return self._snapshot
 
@@ -115,5 +119,5 @@ class LiveState:
             registries += [state, *state.values()]
             moments = [x for own in state.values() for x in own.values() if isinstance(x, Tensor)]
             self._structure = self.optimizer.read()[0]
-        self._items = ItemGuard(registries)
-        self._memory = MemoryGuard(snapshot.weights.values(), moments)
+        memory = MemoryGuard(snapshot.weights.values(), moments)
+        self._guards = Guards([*contents_guards(registries), memory])

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from poptorch_like._version import __version__
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture.python.parameters import ExternalWeights
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
 from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
@@ -50,7 +49,7 @@ def save(
 ) -> None:
     """The model and the optimizer are pickled if there are `pickled_options`."""
     path = _file_in(filename)
-    if entry.external.weights:
+    if entry.external:
         raise Error(
             f"Cannot write {path}: forward uses weights that are not part of the wrapped model.",
             fix="Make their modules attributes of the model, or use exportStep.",
@@ -80,7 +79,7 @@ def save(
         members[STATE_FILE] = export.as_safetensors(tensors)
         if pickled_options:
             optimizer = state.optimizer._given if state.optimizer else None
-            objects = pickling.Objects(state.model.public, optimizer, pickled_options)
+            objects = pickling.Objects(state.model.root, optimizer, pickled_options)
             members[_PICKLE] = pickling.dumps(objects, tensors)
         path.parent.mkdir(parents=True, exist_ok=True)
         with archive.replacing(path) as file:
@@ -188,6 +187,4 @@ class SavedFile:
             compiled = pipeline_for(devices, settings).compile_lowered(self.executable)
             validation.check_inputs(compiled.placed, self.inputs)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
-        return CompiledEntry(
-            shape, *compiled, result, devices, seconds, ExternalWeights({}, []), [], provenance
-        )
+        return CompiledEntry(shape, *compiled, result, devices, seconds, provenance)

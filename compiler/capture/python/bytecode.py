@@ -1,13 +1,39 @@
 """What a model's bytecode shows that running it once does not."""
 
 import dis
+import enum
 import functools
-from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 _BEFORE_JUMP = ("PRECALL", "CALL", "CALL_KW", "TO_BOOL", "EXTENDED_ARG")
 """What may lie between the read of a tensor, as by `item()`, and the branch on it."""
 _LEAVES = ("RETURN", "YIELD", "JUMP_BACKWARD")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_SIMPLE_LOADS = (*_CONSTANTS, "LOAD_FAST", "LOAD_DEREF")
+_NAME_TAKERS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
+_WHOLE_READERS = frozenset({"vars", "globals", "dir", "eval", "__dict__", "attrgetter"})
+
+
+class Use(enum.IntEnum):
+    """What code does with a name. Each use covers those before it."""
+
+    NONE = 0
+    ASSIGNED = 1
+    UPDATED = 2
+    """It counts the value up or appends to it, and so learns nothing from it."""
+    READ = 3
+
+
+class Names(NamedTuple):
+    attributes: dict[str, Use]
+    globals: dict[str, Use]
+    cells: dict[str, Use]
+    imports: set[str]
+    lines: dict[str, int]
+    """For each name, a line that writes it, or else the first that reads it."""
+    are_computed: bool
+    """Whether the code can also reach attributes that it does not spell, as `vars` does."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -15,24 +41,67 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    """`code`, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_nested(constant)
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    """The names that `code` itself mentions. A function inside it has its own."""
+    steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
+    names = Names({}, {}, {}, set(), {}, _computes_names(steps))
+    for i, step in enumerate(steps):
+        verb, _, scope = step.opname.partition("_")
+        if step.opname == "IMPORT_NAME":
+            names.imports.add(step.argval)
+        if scope.startswith(("ATTR", "METHOD", "SUPER_ATTR")) or step.opname == "IMPORT_FROM":
+            table = names.attributes
+        elif scope == "GLOBAL":
+            table = names.globals
+        elif scope.startswith(("DEREF", "CLOSURE", "FAST")) and step.argval in code.co_freevars:
+            table = names.cells
+        else:
+            continue
+        use = Use.ASSIGNED if verb in ("STORE", "DELETE") else _use_of_load(steps[i + 1 : i + 6])
+        table[step.argval] = max(use, table.get(step.argval, use))
+        if step.positions and step.positions.lineno:
+            note = names.lines.setdefault if use is Use.READ else names.lines.__setitem__
+            note(step.argval, step.positions.lineno)
+    if not _NAME_TAKERS.isdisjoint(code.co_names):
+        strings = (c for c in code.co_consts if isinstance(c, str) and c.isidentifier())
+        names.attributes.update(dict.fromkeys(strings, Use.READ))
+    return names
 
 
-def global_names(code: CodeType) -> set[str]:
-    return {step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"}
+def _use_of_load(following: list[dis.Instruction]) -> Use:
+    """Whether a loaded value is read, or only serves `x += 1`, `x.append` or `x[key].append`."""
+    if len(following) < 2:
+        return Use.READ
+    first, second = following[:2]
+    if type(first.argval) is int and first.opname in _CONSTANTS and second.argrepr == "+=":
+        return Use.UPDATED
+    is_item = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+    if is_item and first.opname.startswith(_SIMPLE_LOADS) and len(following) > 2:
+        first = following[2]
+    appends = first.opname in ("LOAD_METHOD", "LOAD_ATTR") and first.argval in ("append", "extend")
+    return Use.UPDATED if appends else Use.READ
 
 
-def carries_over(code: CodeType, attribute: str) -> bool:
-    """Whether `code` reads the attribute and then assigns it, so the next call depends on it."""
-    if attribute not in code.co_names:
-        return False
-    uses = [step.opname for step in _instructions(code) if step.argval == attribute]
-    return "STORE_ATTR" in uses and uses[0] != "STORE_ATTR"
+def _computes_names(steps: list[dis.Instruction]) -> bool:
+    for i, step in enumerate(steps):
+        if step.opname.startswith("LOAD") and step.opcode in dis.hasname:
+            if step.argval in _WHOLE_READERS:
+                return True
+            if step.argval in _NAME_TAKERS and not _has_plain_name(steps[i + 1 :]):
+                return True
+    return False
+
+
+def _has_plain_name(arguments: list[dis.Instruction]) -> bool:
+    """Whether the second argument of the call that these steps prepare is a literal or a local."""
+    depth, last = 0, None
+    for step in arguments:
+        depth += dis.stack_effect(step.opcode, step.arg, jump=False)
+        if depth <= 0 and step.opname != "PUSH_NULL":
+            break
+        last = step if depth == 2 else last
+    return last is not None and last.opname.startswith(_SIMPLE_LOADS)
 
 
 def answer_that_does_not_raise(frame: FrameType) -> bool | None:

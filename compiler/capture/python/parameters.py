@@ -7,7 +7,7 @@ import gc
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
@@ -15,25 +15,14 @@ from torch.autograd.graph import get_gradient_edge
 from poptorch_like import _torch
 from poptorch_like._torch import REGISTRIES, module_hooks
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture.python.state import PythonStateRestorer
+from poptorch_like.compiler.capture.python.trace import PythonTrace
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
 from poptorch_like.options.errors import Error
-from poptorch_like.options.log import warn
 
 _KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
-
-
-class ExternalWeights(NamedTuple):
-    """What forward reached that is not part of the wrapped model: in a closure or a list, say."""
-
-    weights: dict[str, Tensor]
-    modes: list[tuple[nn.Module, bool]]
-
-    def registries(self) -> list[dict[str, Any]]:
-        return [vars(module)[name] for module, _ in self.modes for name in REGISTRIES]
 
 
 class Weights:
@@ -45,13 +34,15 @@ class Weights:
         undo: ExitStack,
         root: nn.Module,
         known: Mapping[str, Tensor],
-        attributes: Mapping[nn.Module, Mapping[str, Any]],
+        modes: Mapping[nn.Module, bool],
+        python: PythonTrace,
     ) -> None:
         self.kinds: dict[str, TensorType] = {}
-        self.external = ExternalWeights({}, [])
+        self.external: dict[str, Tensor] = {}
+        """The weights that forward reached outside the model: in a closure or a list, say."""
         self._recorder, self.undo = recorder, undo
         self._thread = threading.get_ident()
-        self._python_state = undo.enter_context(PythonStateRestorer())
+        self._python = python
         self._real: dict[str, Tensor] = {}
         self._fakes: dict[str, Tensor] = {}
         self._first: dict[str, fx.Node] = {}
@@ -61,30 +52,30 @@ class Weights:
         self._modules: dict[int, nn.Module] = {}
         self._references: list[tuple[str, dict[str, Any], str, Tensor | None]] = []
         self._plain: set[int] = set()
-        self._constants: list[Tensor] = []
         self._owners: dict[int, nn.Module] | None = None
         for name, real in known.items():
             self._add(name, real)
         for path, module in root.named_modules():
-            self._swap_parameters(path, module, attributes.get(module, {}))
+            self._swap_parameters(path, module, {"training": modes[module]})
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
 
     def to_fake(self, tensor: Tensor) -> Tensor:
         """The traced tensor for `tensor`. A real one that is no weight is a constant."""
-        if isinstance(tensor, _torch.FakeTensor) or self._recorder.knows(tensor):
+        if isinstance(tensor, _torch.FakeTensor):
             return self._recorder.to_fake(tensor)
         if _torch.is_wrapper(tensor):
             return tensor
+        self._python.note_use(tensor)
+        if self._recorder.knows(tensor):
+            return self._recorder.to_fake(tensor)
         self._recorder.require_dense(tensor)
         with _torch.no_function_modes():
             if id(tensor) not in self._plain and (owner := self._owner_of(tensor)) is not None:
                 self._add_external_module(owner)
             elif isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
-                self._add_external(tensor)
+                self.add_external(tensor)
             elif (view := self._view_of_weight(tensor)) is not None:
                 return view
-            else:
-                self._constants.append(self._recorder.to_fake(tensor))
             return self._recorder.to_fake(tensor)
 
     def is_weight(self, fake: Tensor) -> bool:
@@ -114,11 +105,6 @@ class Weights:
 
     def changed(self) -> dict[str, fx.Node]:
         """The new value of each weight that forward wrote to or replaced."""
-        if any(map(self._recorder.memory.version, self._constants)):
-            warn(
-                "forward writes to a tensor that is neither a parameter nor a buffer, so each call "
-                "starts from its present value again. Keep it with register_buffer."
-            )
         latest = self._fakes | self._rebound_buffers()
         for name, fake in latest.items():
             if TensorType.of(fake) != self.kinds[name]:
@@ -157,27 +143,27 @@ class Weights:
         # A weight holds its accumulator only weakly, and the hook must not die with it.
         self.undo.callback(lambda _accumulator: handle.remove(), accumulator)
 
-    def _add_external(self, real: Tensor) -> None:
-        name = f"<reached>.{len(self.external.weights)}"
+    def add_external(self, real: Tensor) -> None:
+        """Make `real` a weight, although it is none of the model's."""
+        name = f"<reached>.{len(self.external)}"
         if nn.parameter.is_lazy(real):
             raise Error(
                 "forward uses a lazy module that has no shapes yet.",
                 self._recorder.origin().source,
                 "Call the model once eagerly before the wrapper's first call.",
             )
-        self.external.weights[name] = real
+        self.external[name] = real
         self._add(name, real)
 
     def _swap_parameters(self, path: str, module: nn.Module, attributes: Mapping[str, Any]) -> None:
         self._modules[id(module)] = module
         swap_attributes(module, attributes, self.undo)
-        self._python_state.remember(module)
         self._plain.update(map(id, vars(module).values()))
         for holder, key in weight_holders(module):
             weight = holder[key]
             if weight is not None:
                 if not (isinstance(weight, _torch.FakeTensor) or self._recorder.knows(weight)):
-                    self._add_external(weight)
+                    self.add_external(weight)
                 weight = holder[key] = self._recorder.to_fake(weight)
             if weight is None or id(weight) in self._names:
                 self._references.append((f"{path}.{key}" if path else key, holder, key, weight))
@@ -190,8 +176,8 @@ class Weights:
     def _add_external_module(self, root: nn.Module) -> None:
         for path, module in root.named_modules(prefix=type(root).__name__):
             if id(module) not in self._modules:
-                self.external.modes.append((module, module.training))
                 self._swap_parameters(path, module, {})
+        self._python.state.add(root, type(root).__name__)
 
     def _owner_of(self, real: Tensor) -> nn.Module | None:
         """A tensor does not know that it is a buffer, so this asks every module there is."""

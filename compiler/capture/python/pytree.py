@@ -154,6 +154,11 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
     return TreeSpec("object", kind, None, inside, Context(None))
 
 
+def is_opaque(value: Any) -> bool:
+    """Whether `flatten` takes `value` for a constant without looking into it."""
+    return isinstance(value, _OPAQUE)
+
+
 def _has_tensors(items: Iterable[Any], parents: tuple[int, ...]) -> bool:
     found: list[torch.Tensor] = []
     flatten(list(items), found, parents)

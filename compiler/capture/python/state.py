@@ -1,378 +1,468 @@
-"""The Python state that `forward` can read: finding it, guarding it and restoring it."""
+"""The one walk of the Python state that `forward` can reach. Guards and restoring both use it.
 
+It starts at the model and its arguments, and grows as code runs: it follows an attribute or a
+global as soon as a function that mentions the name is about to run. So each value is recorded
+before the trace can change it, and one that no running code mentions is left out.
+"""
+
+import array
 import collections
+import contextvars
 import functools
-import inspect
-import itertools
+import gc
+import logging
 import operator
 import os
-import pickle
 import random
-import site
+import sys
+import threading
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from poptorch_like import _torch
-from poptorch_like._torch import REGISTRIES, module_hooks
-from poptorch_like.compiler.capture.python import bytecode, pytree
-from poptorch_like.compiler.capture.tracer.recorder import TRACING, Recorder, tensors_in
-from poptorch_like.options.errors import Error
-from poptorch_like.options.log import OWN_FOLDERS, warn
+from poptorch_like.compiler.capture.python import bytecode, watch
+from poptorch_like.compiler.capture.python.bytecode import Use
+from poptorch_like.compiler.capture.python.sources import (
+    GENERATORS,
+    MISSING,
+    ArrayData,
+    Attribute,
+    Contents,
+    ContextValue,
+    GeneratorState,
+    Source,
+    Switch,
+    Variable,
+    has_same_items,
+    is_same,
+    is_tracers,
+    namespace_of,
+)
+from poptorch_like.ops.autocast.casting import ANNOTATION
+from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
+from poptorch_like.options.errors import SourceLine
 
-_ROUNDS = 6
-"""Enough to get from `forward` through a method and a property to a key of a config's dict."""
-MOST_ITEMS = 256
-"""A longer list or array is data, and is not looked into."""
-_INSTALLED = (*OWN_FOLDERS, *site.getsitepackages(), os.path.dirname(os.__file__), "<frozen")
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+MAX_OBJECTS = 100_000
+"""A model that reaches more Python objects than this is traced on every call."""
+CONTAINERS = (dict, list, set, collections.deque)
+_ATOMS = frozenset({types.NoneType, bool, int, float, complex, str, bytes, torch.dtype})
+_NOT_ENTERED = (logging.Logger, random.SystemRandom, type(os.environ), np.generic)
+_PATCHED_MODULES = (torch, nn, nn.functional)
+"""The modules of torch whose functions a model looks up, and a user may replace."""
+_CACHED_FUNCTION = type(functools.cache(id))
+_WRAPPED = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+}
+"""The parts of objects that only wrap others."""
+
+Path = tuple[Any, ...]
+"""The functions that lead from a call's arguments to an object inside them."""
 
 
-class GuardSource(NamedTuple):
-    """An attribute, a key, a global or a variable of a closure."""
+@dataclass
+class Record:
+    """A source, and what it held before the trace could change it."""
 
+    source: Source
+    before: Any
+    use: Use = Use.READ
+    path: Path | None = None
+    """Set if the source's owner is part of the arguments."""
+
+
+@dataclass
+class Namespace:
+    """The attributes of one object, or the globals of one module, before the trace."""
+
+    prefix: str
+    owner: Any
+    path: Path | None
+    uses: list[Mapping[str, Use]] = field(default_factory=list)
+    is_all_read: bool = False
+
+    def __post_init__(self) -> None:
+        self.table = namespace_of(self.owner)
+        self.before = dict(dict.items(self.table))
+        self.globals: dict[str, Use] = {}
+        """The names that code has used as its globals here."""
+        self.uses.append(self.globals)
+
+    def use_of(self, key: Any) -> Use:
+        return Use.READ if self.is_all_read else max(u.get(key, Use.NONE) for u in self.uses)
+
+    def record_of(self, key: Any) -> Record:
+        source = Variable(f"{self.prefix}{key}", self.owner, key)
+        return Record(source, self.before.get(key, MISSING), self.use_of(key), self.path)
+
+
+class _Found(NamedTuple):
+    """An object that waits to be entered, and the source through which it was found."""
+
+    value: Any
     name: str
-    read: Callable[[], Any]
-
-
-class Reads:
-    """It may find too much, where two things share a name, and misses names that are computed."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.sources: dict[tuple[int, str], GuardSource] = {}
-        self.modules: list[tuple[str, nn.Module]] = []
-        self.codes: set[types.CodeType] = set()
-        self._names = {"forward", "__call__"}
-        self._holders: list[tuple[str, dict[str, Any]]] = []
-        self._classes: set[type] = set()
-        self._seen: dict[int, Any] = {}
-        self._enter("", root)
-        for _ in range(_ROUNDS):
-            for kind in list(self._classes):
-                for name in self._names & vars(kind).keys():
-                    self._enter_method(kind, name)
-            for spelling, holder in list(self._holders):
-                for key in (self._names & dict.keys(holder)) - _BOOKKEEPING:
-                    get = functools.partial(dict.get, holder)
-                    self._add(spelling.replace("{}", key), holder, key, get)
-
-    def _add(self, name: str, holder: Any, key: str, get: Callable[[str], Any]) -> None:
-        if (id(holder), key) not in self.sources:
-            self.sources[id(holder), key] = GuardSource(name, functools.partial(get, key))
-            self._enter(name, get(key))
-
-    def _enter(self, name: str, value: Any) -> None:
-        kind = type(value)
-        if id(value) in self._seen or issubclass(kind, Tensor | type | types.ModuleType):
-            return
-        self._seen[id(value)] = value
-        if issubclass(kind, nn.Module):
-            self._enter_module(name, value)
-        elif kind is types.FunctionType:
-            if _is_users(value):
-                self._enter_function(value)
-        elif kind in (types.MethodType, functools.partial):
-            for part in ("__func__", "__self__", "func"):
-                self._enter(name, getattr(value, part, None))
-        elif issubclass(kind, dict):
-            self._holders.append((name + "['{}']", value))
-        elif kind in (list, tuple):
-            for i, item in enumerate(value if len(value) <= MOST_ITEMS else ()):
-                self._enter(f"{name}[{i}]", item)
-        elif kind.__dictoffset__:
-            self._holders.append((name + ".{}", vars(value)))
-            self._classes.update(base for base in kind.__mro__ if any(map(_is_users, _own(base))))
-
-    def _enter_module(self, path: str, module: nn.Module) -> None:
-        prefix = f"{path}." if path else ""
-        self.modules.append((prefix, module))
-        self._holders.append((prefix + "{}", vars(module)))
-        self._classes.update(set(type(module).__mro__) - {nn.Module, object})
-        for hooks in module_hooks(module):
-            for hook in hooks.values():
-                self._enter("hook", hook)
-        for name, child in module.named_children():
-            self._enter(prefix + name, child)
-
-    def _enter_method(self, kind: type, name: str) -> None:
-        member = vars(kind)[name]
-        if isinstance(member, int | float | str):
-            self._add(f"{kind.__name__}.{name}", kind, name, vars(kind).get)
-        elif isinstance(member, property | staticmethod | classmethod):
-            member = member.fget if isinstance(member, property) else member.__func__
-        if isinstance(member, types.FunctionType) and id(member) not in self._seen:
-            self._seen[id(member)] = member
-            self._enter_function(member)
-
-    def _enter_function(self, function: types.FunctionType) -> None:
-        function = inspect.unwrap(function)
-        if not isinstance(function, types.FunctionType):
-            return
-        codes = list(bytecode.with_nested(function.__code__))
-        self.codes.update(codes)
-        for code in codes:
-            self._names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-        # A library's own variables are its caches, and no setting of the user's.
-        if _is_users(function):
-            scope = function.__globals__
-            for name in set().union(*map(bytecode.global_names, codes)) & scope.keys():
-                self._add(name, scope, name, scope.get)
-            for name, cell in zip(codes[0].co_freevars, function.__closure__ or (), strict=True):
-                self._add(name, cell, name, functools.partial(_cell_content, cell))
-
-
-def _cell_content(cell: types.CellType, _name: str) -> Any:
-    return None if cell == types.CellType() else cell.cell_contents
-
-
-def _own(kind: type) -> Iterator[types.FunctionType]:
-    return (member for member in vars(kind).values() if isinstance(member, types.FunctionType))
-
-
-def _is_users(function: types.FunctionType) -> bool:
-    return not function.__code__.co_filename.startswith(_INSTALLED)
-
-
-_PLAIN = (bool, int, float, str, np.generic)
-_MOST_NAMES = 3
-_gradient_hooks = operator.attrgetter("_backward_hooks")
-
-
-class PythonGuards:
-    """What a trace relied on: the objects in `sources`, and the `contents` of those that change."""
-
-    def __init__(
-        self,
-        sources: Sequence[tuple[GuardSource, Any]] = (),
-        contents: Sequence[tuple[GuardSource, Any]] = (),
-    ) -> None:
-        self._expect(sources, contents)
-
-    def _expect(
-        self,
-        sources: Sequence[tuple[GuardSource, Any]],
-        contents: Sequence[tuple[GuardSource, Any]],
-    ) -> None:
-        self._sources, self._contents = sources, contents
-        # Laid out so that `check`, which runs on every call, loops in C.
-        self._readers, self._objects = [p.read for p, _ in sources], [x for _, x in sources]
-        self._describers, self._described = [p.read for p, _ in contents], [x for _, x in contents]
-
-    def check(self) -> None:
-        """Warn, once for each, of the values that have changed."""
-        if all(map(operator.is_, map(operator.call, self._readers), self._objects)) and (
-            not self._describers or [*map(operator.call, self._describers)] == self._described
-        ):
-            return
-        with TRACING:  # Another thread's trace may have swapped the parameters.
-            changed = {p.name for p, old in self._sources if not _is_same(p.read(), old)}
-            changed |= {p.name for p, old in self._contents if p.read() != old}
-            self._expect(
-                *(
-                    [(source, source.read()) for source, _ in each if source.name not in changed]
-                    for each in (self._sources, self._contents)
-                )
-            )
-        if changed:
-            warn(
-                f"The compiled model does not follow the change of {_some(changed)}: "
-                "Python runs only while a model is traced. Wrap the model again, or keep a value "
-                "that changes in a buffer and set it with fill_() or copy_()."
-            )
+    source: Source
+    use: Use = Use.READ
+    path: Path | None = None
 
 
 class PythonState:
-    """The Python state that `forward` can read, as a trace is about to find it."""
-
-    def __init__(
-        self,
-        root: nn.Module,
-        attributes: Mapping[nn.Module, Mapping[str, Any]],
-        trained: Iterable[Tensor],
-    ) -> None:
-        reads = Reads(root)
-        self._codes = reads.codes
-        self._modules = [(p, m, {**vars(m), **attributes.get(m, {})}) for p, m in reads.modules]
-        wrapped = {(id(vars(root)), key): value for key, value in attributes.get(root, {}).items()}
-        self._sources = [(p, wrapped.get(key, p.read())) for key, p in reads.sources.items()]
-        self._contents = [_content(value) for _, value in self._sources]
-        tables = [table for _, module in reads.modules for table in module_hooks(module)]
-        hooks = GuardSource("its hooks", _hook_reader(tables, list(trained)))
-        self._hooks = (hooks, hooks.read())
-
-    def guards_for(self, recorder: Recorder) -> PythonGuards:
-        """What the finished trace relied on. The model must still be as `forward` left it."""
-        if lost := list(self._lost_state(recorder)):
-            warn(
-                f"forward reads and then assigns the attribute {_some(lost)}, but Python runs only "
-                "while a model is traced, so each call starts from its present value again. Keep "
-                "it with register_buffer, or pass it in and return it."
-            )
-        sources = [
-            (source, value)
-            for (source, value), content in zip(self._sources, self._contents, strict=True)
-            # What `forward` changes itself is its scratch, and no setting.
-            if source.read() is value and _content(value) == content
-            if not isinstance(value, Tensor) or recorder.knows(value)
-        ]
-        contents = [
-            (GuardSource(source.name, functools.partial(_content, value)), content)
-            for source, value in sources
-            if not (isinstance(value, Tensor) and recorder.node(value).meta["varies"])
-            if (content := _content(value)) is not None
-        ]
-        (contents if isinstance(self._hooks[1], list) else sources).append(self._hooks)
-        return PythonGuards(sources, contents)
-
-    def _lost_state(self, recorder: Recorder) -> Iterator[str]:
-        """The attributes in which `forward` has left something for its next call."""
-        for prefix, module, before in self._modules:
-            for key, value in vars(module).items():
-                if _is_same(value, before.get(key)):
-                    continue
-                is_count = all(isinstance(x, int | float) for x in (value, before.get(key)))
-                varies = is_count or any(_varies(x, recorder) for x in tensors_in(value))
-                if varies and any(bytecode.carries_over(code, key) for code in self._codes):
-                    yield prefix + key
-
-
-def _some(names: Collection[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(sorted(names)[:_MOST_NAMES]) + rest
-
-
-def _varies(tensor: Tensor, recorder: Recorder) -> bool:
-    is_traced = isinstance(tensor, _torch.FakeTensor)
-    return is_traced and recorder.node(tensor).meta["varies"]
-
-
-def _is_same(new: Any, old: Any) -> bool:
-    if type(new) in (list, tuple) and type(old) is type(new):
-        return len(new) == len(old) and all(map(_is_same, new, old))
-    return new is old or (isinstance(new, _PLAIN) and isinstance(old, _PLAIN) and new == old)
-
-
-def _content(value: Any) -> Any:
-    """What shows a write in place to `value`, or None if nothing cheap does."""
-    if isinstance(value, Tensor):
-        with _torch.no_function_modes():
-            return None if value.is_inference() else value._version
-    if isinstance(value, np.ndarray) and value.size <= MOST_ITEMS:
-        return value.tobytes()
-    if type(value) is list and 0 < len(value) <= MOST_ITEMS:
-        return [item if isinstance(item, _PLAIN) else id(item) for item in value]
-    return None
-
-
-def _hook_reader(tables: list[dict[int, Any]], weights: list[Tensor]) -> Callable[[], object]:
-    if weights or any(tables):
-        return functools.partial(_hook_numbers, tables, weights)
-    return functools.partial(any, tables)  # The usual case in inference, and much quicker.
-
-
-def _hook_numbers(tables: list[dict[int, Any]], weights: list[Tensor]) -> list[int]:
-    with _torch.no_function_modes():
-        filled = filter(None, itertools.chain(tables, map(_gradient_hooks, weights)))
-        return [*itertools.chain.from_iterable(filled)]
-
-
-_DEPTH = 4
-"""Enough to get from a module through its hooks and their closures to a list in a dict."""
-_LONGEST_CONTAINER = 10_000
-"""A longer container is data, and is not searched for others."""
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_NOT_ENTERED = (Tensor, nn.Module, type, types.ModuleType, random.SystemRandom)
-_ATOMS = {type(None), bool, int, float, str}
-_EMPTY_CELL = types.CellType()
-
-
-class PythonStateRestorer:
-    """On exit, containers hold no traced tensors, and random generators have not moved."""
+    """What the walk has found. It is the `Listener` of a trace's `Watch`."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
-        self._containers: list[tuple[Any, Any]] = []
-        self._generators = [(source, _state(source)) for source in (random, np.random)]
+        self.namespaces: dict[int, Namespace] = {}
+        """By the id of their dict."""
+        self.records: dict[Hashable, Record] = {}
+        """The sources that are in no namespace, by their identity."""
+        self.registries: list[tuple[nn.Module, Record]] = []
+        """The dicts of parameters and buffers, in which a trace has fake tensors."""
+        self.tensors: dict[int, tuple[Tensor, list[Source]]] = {}
+        """By id, each real tensor that was found, and the sources that lead to it."""
+        self.cached_functions: list[Any] = []
+        self.incomparable: list[Source] = []
+        """What was read, but cannot be checked later: an iterator's position, say."""
+        self.attributes: dict[str, Use] = {ANNOTATION: Use.READ, "__class__": Use.READ}
+        self.names_outside_torch: set[str] = set()
+        self.generators = [
+            Record(source, source.read())
+            for source in (GeneratorState("random", random), GeneratorState("np.random", np.random))
+        ]
+        self._lines: dict[str, SourceLine] = {}
+        self._entered: dict[int, tuple[Any, Use]] = {}
+        self._queue: collections.deque[_Found] = collections.deque()
+        self._waiting: dict[Any, list[Namespace]] = collections.defaultdict(list)
+        """For each name that no code has read yet, the namespaces that have it."""
+        self._functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
+        """By the id of a code that has not run yet, the functions found with it."""
+        self._has_run: set[int] = set()
+        self._all_read: dict[int, Any] = {}
+        self._searched: set[tuple[int, int]] = set()
 
-    def remember(self, module: nn.Module) -> None:
-        """Note what the module's attributes, hooks and `forward` refer to."""
-        level = [item for name, item in vars(module).items() if name not in REGISTRIES]
-        level.append(type(module).forward)
-        for _ in range(_DEPTH):
-            level = [child for item in level for child in self._enter(item)]
+    # Where the walk starts
 
-    def _enter(self, item: Any) -> Iterable[Any]:
-        kind = type(item)
-        if kind in _ATOMS or id(item) in self._seen or issubclass(kind, _NOT_ENTERED):
-            return ()
-        self._seen[id(item)] = item
-        if issubclass(kind, _GENERATORS):
-            self._generators.append((item, _state(item)))
-            return ()
-        if issubclass(kind, dict | list | collections.deque):
-            content = dict(item) if isinstance(item, dict) else list(item)
-            self._containers.append((item, content))
-            return _items(content) if len(content) <= _LONGEST_CONTAINER else ()
-        return _referents(item)
+    def add(self, value: Any, name: str, path: Path | None = None) -> None:
+        self._queue.append(_Found(value, name, Source(name, value), Use.READ, path))
+        self._walk()
 
-    def __enter__(self) -> Self:
-        return self
+    def add_weight(self, weight: Tensor, name: str) -> None:
+        self._add_namespace(f"{name}.", weight, None)
+        for table in _torch.gradient_hooks(weight):
+            self.add(table, f"a hook on {name}")
 
-    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        drawn = [(source, state) for source, state in self._generators if _state(source) != state]
-        for source, state in drawn:
-            _rewind(source, state)
-        for container, content in self._containers:
-            if container and _gained_traced(container, content):
-                container.clear()
-                (container.update if isinstance(content, dict) else container.extend)(content)
-        if drawn and failure is None:
-            warn(
-                "forward draws from Python's or numpy's random generator. Python runs only while "
-                "the model is traced, so that random value is a constant in the compiled graph. "
-                "Draw with torch.rand, or pass the value in as a tensor."
-            )
+    def read_all(self, owner: Any) -> None:
+        """Take all the attributes of `owner` to be read."""
+        self._read_all(owner)
+        self._walk()
+
+    def on_code(self, frame: types.FrameType) -> None:
+        code, names = frame.f_code, bytecode.names_in(frame.f_code)
+        self._has_run.add(id(code))
+        # Python may have looked the function up itself, as it does for `__getitem__`.
+        for name, use in (*names.attributes.items(), (code.co_name, Use.READ)):
+            self._use_attribute(name, use)
+        for function in self._functions.pop(id(code), ()):
+            self._enter_running_function(function)
+        # The globals of Python and of the rest of torch are their caches, and no settings.
+        if watch.is_layer(code) or not watch.is_standard(code):
+            scope = self._namespace("", frame.f_globals, None)
+            for name, use in names.globals.items():
+                if use > scope.globals.get(name, Use.NONE):
+                    scope.globals[name] = use
+                    self._follow(scope, name)
+        if not watch.is_standard(code):
+            self.names_outside_torch.update(code.co_names)
+            for name, line in names.lines.items():
+                self._lines[name] = SourceLine(code.co_filename, line, code.co_qualname)
+            for name in names.imports & sys.modules.keys():
+                self.add(sys.modules[name], name)
+        self._walk()
+
+    def on_attribute(self, name: str) -> None:
+        self._use_attribute(name, Use.READ)
+        self._walk()
+
+    def on_computed_names(self, frame: types.FrameType) -> None:
+        code, names = frame.f_code, bytecode.names_in(frame.f_code)
+        at_hand: list[Any] = [*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)]
+        if "globals" in names.globals or "eval" in names.globals:
+            self._read_all(frame.f_globals)
+        for value in at_hand:
+            if type(value) in _ATOMS or (id(code), id(value)) in self._searched:
+                continue
+            if issubclass(type(value), Tensor | types.FunctionType) or _is_standard(value):
+                continue
+            self._searched.add((id(code), id(value)))
+            if issubclass(type(value), (*CONTAINERS, tuple)):
+                at_hand += dict.values(value) if issubclass(type(value), dict) else value
+            elif _has_namespace(value):
+                table = namespace_of(value)
+                self._read_all(value)
+                children = table.get("_modules", {})
+                is_indexed = hasattr(type(value), "__getitem__")
+                at_hand += (x for k, x in children.items() if is_indexed or k in names.attributes)
+                at_hand += map(table.get, names.attributes)
+        self._walk()
+
+    def on_environment(self, name: str) -> None:
+        reader = functools.partial(os.environ.get, name)
+        source = Switch(f"os.environ[{name!r}]", reader)
+        self.records.setdefault(source.name, Record(source, MISSING))
+
+    def on_entropy(self) -> None:
+        self.incomparable.append(Source("an unseeded random generator", self))
+
+    # What the trace has done
+
+    def changes(self) -> list[Record]:
+        """The records of the sources that no longer hold what they did."""
+        changed = [record for scope in self.namespaces.values() for record in _changes_in(scope)]
+        for record in (*self.records.values(), *self.generators):
+            same = has_same_items if isinstance(record.source, Contents) else is_same
+            if not (isinstance(record.source, Switch) or same(record.source.read(), record.before)):
+                changed.append(record)
+        for _, registry in self.registries:
+            name, table = registry.source.name, registry.source.owner
+            added = (key for key in table if key not in registry.before)
+            changed += (Record(Variable(name + key, table, key), MISSING) for key in added)
+        return changed
+
+    def line_of(self, source: Source) -> SourceLine | None:
+        """A line of the model that uses `source`."""
+        words = source.name.replace("[", ".").split(".")
+        return next((self._lines[word] for word in reversed(words) if word in self._lines), None)
+
+    def has_found(self, value: Any) -> bool:
+        return id(value) in self._entered
+
+    # The walk
+
+    def _walk(self) -> None:
+        while self._queue:
+            found = self._queue.popleft()
+            value = found.value
+            if issubclass(type(value), Tensor):
+                if not issubclass(type(value), _torch.FakeTensor):
+                    self.tensors.setdefault(id(value), (value, []))[1].append(found.source)
+            elif len(self._entered) >= MAX_OBJECTS:
+                self._queue.clear()
+                self.incomparable[:1] = [Source(f"one of over {MAX_OBJECTS} objects", self)]
+            elif found.use > self._entered.get(id(value), (None, Use.NONE))[1]:
+                self._entered[id(value)] = value, found.use
+                self._enter(found)
+
+    def _push(self, value: Any, name: str, source: Source, use: Use, path: Path | None) -> None:
+        if type(value) not in _ATOMS and value is not MISSING and use > Use.ASSIGNED:
+            self._queue.append(_Found(value, name, source, use, path))
+
+    def _enter(self, found: _Found) -> None:
+        value, name, cls = found.value, found.name, type(found.value)
+        if issubclass(cls, _NOT_ENTERED) or is_tracers(value):
+            return
+        if issubclass(cls, type):
+            self._enter_class(value)
+        elif issubclass(cls, types.ModuleType):
+            if any(value is each for each in _PATCHED_MODULES) or not _is_standard(value):
+                self._add_namespace(f"{name}.", vars(value), None)
+        elif cls is types.FunctionType:
+            self._enter_function(value)
+        elif parts := self._wrapped_by(value):
+            for part in parts:
+                self._push(part, name, found.source, Use.READ, None)
+        elif issubclass(cls, GENERATORS):
+            self._record(GeneratorState(name, value), Use.READ, found.path)
+        elif issubclass(cls, np.ndarray | bytearray | array.array):
+            self._record(ArrayData(name, value), Use.READ, found.path)
+        elif cls is contextvars.ContextVar:
+            self._record_value(ContextValue(name, value), Use.READ)
+        elif cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
+            self.incomparable.append(Source(name, value))
+        else:
+            if issubclass(cls, (*CONTAINERS, tuple, frozenset)):
+                self._enter_items(found)
+            self._enter_object(value, name, None if isinstance(value, nn.Module) else found.path)
+
+    def _wrapped_by(self, value: Any) -> list[Any]:
+        cls = type(value)
+        if cls is _CACHED_FUNCTION:
+            self.cached_functions.append(value)
+            return [value.__wrapped__, *cached_values(value)]
+        if cls is weakref.ReferenceType:
+            return [value()]
+        if cls is types.MappingProxyType:
+            return gc.get_referents(value)
+        return [getattr(value, part) for part in _WRAPPED.get(cls, ())]
+
+    def _enter_items(self, found: _Found) -> None:
+        items, source, path = found.value, found.source, found.path
+        if isinstance(items, CONTAINERS):
+            source = Contents(found.name, items)
+            items = self._record(source, found.use, path).before
+        # Only `x[key].append` hands its use on to an item. A list that only grows is not read.
+        if found.use is Use.UPDATED and isinstance(found.value, list | collections.deque):
+            return
+        for key, item in items.items() if isinstance(items, dict) else enumerate(items):
+            if type(item) not in _ATOMS:
+                step = path and (*path, operator.itemgetter(key))
+                label = repr(key) if type(key) in _ATOMS else "..."
+                self._push(item, f"{found.name}[{label}]", source, found.use, step)
+
+    def _enter_object(self, value: Any, name: str, path: Path | None) -> None:
+        cls, prefix = type(value), f"{name}." if name else ""
+        if issubclass(cls, nn.Module):
+            self._enter_module(value, prefix)
+        if _has_namespace(value) and cls is not collections.OrderedDict:
+            self._add_namespace(prefix, value, path)
+        if not _is_standard(cls) or issubclass(cls, nn.Module):
+            self._push(cls, cls.__name__, Source(cls.__name__, cls), Use.READ, None)
+        for base in cls.__mro__:
+            for key, member in vars(base).items() if "__slots__" in vars(base) else ():
+                if isinstance(member, types.MemberDescriptorType) and key != "__weakref__":
+                    self._record_value(Attribute(prefix + key, value, key), Use.READ, path)
+
+    def _enter_module(self, module: nn.Module, prefix: str) -> None:
+        self._record(Attribute(f"{prefix}__class__", module, "__class__"), Use.READ, None)
+        for table in _torch.weight_registries(module):
+            self._entered[id(table)] = table, Use.READ
+            self.registries.append((module, Record(Contents(prefix, table), dict(table.items()))))
+        children = vars(module).get("_modules", {})
+        self._entered[id(children)] = children, Use.READ
+        source = Contents(f"{prefix}_modules", children)
+        for key, child in self._record(source, Use.READ, None).before.items():
+            self._push(child, prefix + key, source, Use.READ, None)
+
+    def _enter_class(self, cls: type) -> None:
+        for base in cls.__mro__:
+            if issubclass(base, nn.Module) or not _is_standard(base):
+                # The name of a decorated `__call__` is in no code.
+                for key, member in list(vars(base).items()):
+                    if key.startswith("__") and isinstance(member, types.FunctionType):
+                        self._use_attribute(key, Use.READ)
+                self._add_namespace(f"{base.__name__}.", base, None)
+
+    def _enter_function(self, function: types.FunctionType) -> None:
+        code, name = function.__code__, function.__name__
+        if id(code) in self._has_run:
+            self._enter_running_function(function)
+        else:
+            self._functions[id(code)].append(function)
+        if wrapped := vars(function).get("__wrapped__"):
+            self._push(wrapped, name, Source(name, function), Use.READ, None)
+        if vars(function) and not (watch.is_standard(code) or watch.is_installed(code)):
+            self._add_namespace(f"{name}.", function, None)
+
+    def _enter_running_function(self, function: types.FunctionType) -> None:
+        code, uses = function.__code__, bytecode.names_in(function.__code__).cells
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__" and gc.get_referents(cell):
+                source = Attribute(name, cell, "cell_contents")
+                self._record_value(source, uses.get(name, Use.READ))
+        if not (watch.is_standard(code) or watch.is_installed(code)):
+            for key in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, key):
+                    source = Attribute(f"{function.__name__}.{key}", function, key)
+                    self._record_value(source, Use.READ)
+
+    def _record(self, source: Source, use: Use, path: Path | None) -> Record:
+        if source.identity not in self.records:
+            self.records[source.identity] = Record(source, source.read(), use, path)
+        record = self.records[source.identity]
+        record.use = max(record.use, use)
+        return record
+
+    def _record_value(self, source: Source, use: Use, path: Path | None = None) -> None:
+        self._follow_record(self._record(source, use, path))
+
+    def _follow_record(self, record: Record) -> None:
+        source, path = record.source, record.path
+        step = path and (*path, operator.attrgetter(source.key))
+        self._push(record.before, source.name, source, record.use, step)
+
+    # Namespaces
+
+    def _namespace(self, prefix: str, owner: Any, path: Path | None) -> Namespace:
+        key = id(namespace_of(owner))
+        if key not in self.namespaces:
+            self.namespaces[key] = Namespace(prefix, owner, path)
+        return self.namespaces[key]
+
+    def _add_namespace(self, prefix: str, owner: Any, path: Path | None) -> None:
+        """Enter an object whose attributes the code reads by name."""
+        scope = self._namespace(prefix, owner, path)
+        if any(uses is self.attributes for uses in scope.uses):
+            return
+        scope.uses.append(self.attributes)
+        scope.is_all_read |= path is not None or id(scope.table) in self._all_read
+        for key in scope.before:
+            if scope.is_all_read or key in self.attributes:
+                self._follow(scope, key)
+            if self.attributes.get(key) is not Use.READ:
+                self._waiting[key].append(scope)
+
+    def _use_attribute(self, name: str, use: Use) -> None:
+        if use > self.attributes.get(name, Use.NONE):
+            self.attributes[name] = use
+            for scope in self._waiting.get(name, ()):
+                self._follow(scope, name)
+
+    def _read_all(self, owner: Any) -> None:
+        table = namespace_of(owner)
+        self._all_read[id(table)] = owner
+        scope = self.namespaces.get(id(table))
+        if scope and not scope.is_all_read:
+            scope.is_all_read = True
+            for key in scope.before:
+                self._follow(scope, key)
+
+    def _follow(self, scope: Namespace, key: Any) -> None:
+        if type(scope.before.get(key)) not in _ATOMS and key not in _torch.BOOKKEEPING:
+            self._follow_record(scope.record_of(key))
 
 
-def _items(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
+def cached_values(function: Any) -> list[Any]:
+    """The results that a function under `functools.lru_cache` has kept, among a few others."""
+    parts = [x for x in gc.get_referents(function) if x is not vars(function)]
+    tables = [part for part in parts if type(part) is dict]
+    return [*(x for x in parts if type(x) is not dict), *(x for t in tables for x in t.values())]
 
 
-def _referents(item: Any) -> Iterable[Any]:
-    if type(item) is types.FunctionType:
-        cells = [cell for cell in item.__closure__ or () if cell != _EMPTY_CELL]
-        named = [item.__globals__.get(name) for name in item.__code__.co_names]
-        return [cell.cell_contents for cell in cells] + named
-    if type(item) is types.MethodType:
-        return item.__func__, item.__self__
-    if type(item) is functools.partial:
-        return item.func, *item.args, *item.keywords.values()
-    if issubclass(type(item), tuple):
-        return item[:_LONGEST_CONTAINER]
-    return [vars(item)] if type(item).__dictoffset__ else []
+def _changes_in(scope: Namespace) -> Iterable[Record]:
+    table, before = scope.table, scope.before
+    if len(table) == len(before) and all(map(operator.is_, table.values(), before.values())):
+        return
+    for key in [*before, *(key for key in list(table) if key not in before)]:
+        value = dict.get(table, key, MISSING)
+        # Another thread may have assigned what no code of the trace mentions.
+        is_ours = scope.use_of(key) or isinstance(scope.owner, nn.Module)
+        is_import = issubclass(type(value), types.ModuleType) and key not in before
+        is_internal = key in _torch.BOOKKEEPING or type(value) is CumulativeMomentum
+        if is_ours and not (is_import or is_internal or is_same(value, before.get(key, MISSING))):
+            yield scope.record_of(key)
 
 
-def _gained_traced(container: Any, content: Any) -> bool:
-    old, tensors = set(map(id, _items(content))), list[Tensor]()
-    try:
-        pytree.flatten([item for item in _items(container) if id(item) not in old], tensors)
-    except Error:  # It cannot be looked into, so it may hold some.
-        return True
-    return any(isinstance(tensor, _torch.FakeTensor) for tensor in tensors)
+def _has_namespace(value: Any) -> bool:
+    return bool(type(value).__dictoffset__) or issubclass(type(value), threading.local)
 
 
-def _state(source: Any) -> bytes:
-    if isinstance(source, np.random.Generator):
-        return pickle.dumps(source.bit_generator.state)
-    is_python = hasattr(source, "getstate")
-    return pickle.dumps(source.getstate() if is_python else source.get_state(legacy=False))
-
-
-def _rewind(source: Any, state: bytes) -> None:
-    if isinstance(source, np.random.Generator):
-        source.bit_generator.state = pickle.loads(state)
+def _is_standard(value: Any) -> bool:
+    """Whether `value` is a class or a module of Python's or of torch's."""
+    if issubclass(type(value), types.ModuleType):
+        name = vars(value).get("__name__")
     else:
-        (source.setstate if hasattr(source, "getstate") else source.set_state)(pickle.loads(state))
+        name = value.__module__ if issubclass(type(value), type) else None
+    package = str(name).partition(".")[0]
+    file = vars(sys.modules.get(package, sys)).get("__file__") or ""
+    is_python = package in sys.stdlib_module_names and (not file or watch.is_pythons(file))
+    return is_python or package in ("torch", "numpy")

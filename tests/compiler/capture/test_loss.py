@@ -228,13 +228,12 @@ def test_other_rebinding_is_refused_and_undone(body, text):
     assert_close(model.state_dict(), before)
 
 
-def test_a_plain_tensor_attribute_is_a_constant():
+def test_a_plain_tensor_attribute_keeps_what_forward_writes():
     model = Custom(lambda self, x: x + self.plain.add_(1))
     model.plain = torch.zeros(1)
     scorer = poptorch.inferenceModel(model)
-    with pytest.warns(UserWarning, match="register_buffer"):
-        assert scorer(torch.zeros(1)) == scorer(torch.zeros(1)) == 1
-    assert model.plain == 0
+    assert (scorer(torch.zeros(1)), scorer(torch.zeros(1))) == (1, 2)
+    assert model.plain == 2
 
 
 def test_hooks_and_a_custom_backward_are_compiled_in():

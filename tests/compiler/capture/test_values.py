@@ -1,6 +1,7 @@
 """Python that looks at tensors' values, or draws its own."""
 
 import collections
+import copy
 import math
 import random
 import types
@@ -220,15 +221,17 @@ def test_tensors_may_be_made_on_the_ipu():
     assert_close(poptorch.inferenceModel(model)(torch.zeros(2)), torch.tensor([3.0, 5.0]))
 
 
+GLOBAL = {random: random.random.__self__, np.random: np.random.mtrand._rand}
 OWN = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
 
 
 @pytest.mark.parametrize("source", [random, np.random, *OWN.values()], ids=["random", "np", *OWN])
-def test_a_python_draw_warns_and_is_taken_back(source):
+def test_a_python_draw_is_made_on_each_call_but_not_by_compile(source):
     runner = poptorch.inferenceModel(lambda x: x + source.random())
-    with pytest.warns(UserWarning, match="random value is frozen"):
-        result = runner(torch.zeros((), dtype=torch.float64))
-    assert result.item() == source.random()
+    twin, x = copy.deepcopy(GLOBAL.get(source, source)), torch.zeros((), dtype=torch.float64)
+    runner.compile(x)
+    assert [runner(x).item() for _ in range(3)] == [twin.random() for _ in range(3)]
+    assert source.random() == twin.random()
 
 
 def test_a_seed_in_forward_warns():

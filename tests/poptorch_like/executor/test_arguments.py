@@ -43,8 +43,7 @@ def test_a_tensor_default_is_an_input_and_other_values_are_constants(traces):
     assert_close(scorer(ONE, ONE), ONE)
     assert len(traces) == 1
     assert_close(scorer(ONE, gain=3), 3 * TWO)
-    with pytest.warns(UserWarning, match="keeps recompiling"):
-        assert_close(scorer(ONE, ONE, 4, shift=1), 5 * ONE)
+    assert_close(scorer(ONE, ONE, 4, shift=1), 5 * ONE)
 
 
 def test_variadic_arguments():

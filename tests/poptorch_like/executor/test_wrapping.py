@@ -93,13 +93,12 @@ def test_what_cannot_be_wrapped():
         poptorch.inferenceModel(linear(), options)
 
 
-def test_the_roots_plain_attributes_are_those_at_wrap_time():
+def test_the_roots_plain_attributes_are_followed():
     model = Custom(lambda self, x: x * self.gain)
     model.gain = 2
     scorer = poptorch.inferenceModel(model)
     model.gain = 3
-    with pytest.warns(UserWarning, match="does not follow the change of gain"):
-        assert scorer(torch.ones(1)) == 2
+    assert scorer(torch.ones(1)) == 3
     assert model.gain == 3
     assert scorer.model is not model
     assert scorer.model.fc is model.fc

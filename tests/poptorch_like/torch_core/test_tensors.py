@@ -112,8 +112,10 @@ def test_single_draws_come_from_pythons_generator():
     assert tc.rand_bool(0.5) is (twin.random() < 0.5)
     assert tc.uniform(3) == 3
     assert {tc.uniform_int(1, 3) for _ in range(60)} == {1, 2, 3}
-    with pytest.warns(UserWarning, match="random generator"):
-        poptorch.inferenceModel(lambda x: x * tc.uniform(0, 1))(torch.ones(1))
+    twin.setstate(random.getstate())
+    scorer = poptorch.inferenceModel(lambda x: x * tc.uniform(0, 1))
+    for _ in range(2):
+        assert scorer(torch.ones(1)).item() == pytest.approx(twin.random())
 
 
 def test_draws_of_tensors():

@@ -280,8 +280,8 @@ def test_a_buffer_cannot_be_resized():
     assert model.running_mean.shape == (4,)
 
 
-def test_a_write_to_a_plain_tensor_warns_and_leaves_it_alone():
+def test_a_write_to_a_plain_tensor_persists():
     count = torch.zeros(1)
-    with pytest.warns(UserWarning, match="register_buffer"):
-        assert poptorch.inferenceModel(lambda x: x + count.add_(1))(torch.ones(1)) == 2
-    assert count == 0
+    scorer = poptorch.inferenceModel(lambda x: x + count.add_(1))
+    assert [scorer(torch.ones(1)).item() for _ in range(3)] == [2, 3, 4]
+    assert count == 3

@@ -1,0 +1,162 @@
+"""Watches which Python code runs during a trace, through the interpreter's profiling hook."""
+
+import contextlib
+import functools
+import importlib._bootstrap
+import os
+import random
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import torch
+
+from poptorch_like.compiler.capture.python import bytecode
+from poptorch_like.options.log import OWN_FOLDERS
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_PACKAGES = (f"site-packages{os.sep}", f"dist-packages{os.sep}")
+_TRACER = ("compiler", "runtime", "executor", "_torch.py")
+_MACHINERY = (
+    *(folder + part for folder in OWN_FOLDERS for part in _TRACER),
+    *(folder for folder in OWN_FOLDERS if os.path.basename(folder[:-1]) in _TRACER),
+    *(_TORCH + part for part in ("_", "fx", "overrides.py", os.path.join("utils", "_"))),
+    *(_PYTHON[0] + part for part in ("logging", "warnings.py", "contextlib.py", "inspect.py")),
+)
+"""The files whose code runs in any trace, and reads nothing on the model's behalf."""
+_MODULE_FILE = torch.nn.Module.__init__.__code__.co_filename
+_IMPORT = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
+_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_SEED = random.Random.seed.__code__
+_NAME_TAKERS = frozenset(map(id, (getattr, hasattr, setattr, delattr)))
+
+
+class Listener(Protocol):
+    def on_code(self, frame: FrameType) -> None:
+        """The code of `frame` is about to run for the first time."""
+
+    def on_computed_names(self, frame: FrameType) -> None:
+        """`frame` may reach any attribute of the objects that it has at hand."""
+
+    def on_attribute(self, name: str) -> None:
+        """An attribute of this name may be about to be read or written."""
+
+    def on_environment(self, name: str) -> None:
+        """An environment variable is about to be read."""
+
+    def on_entropy(self) -> None:
+        """Random numbers are being taken from the operating system."""
+
+
+def is_standard(code: CodeType) -> bool:
+    """Whether `code` is Python's, torch's or this library's."""
+    return is_pythons(code.co_filename) or code.co_filename.startswith((_TORCH, *OWN_FOLDERS))
+
+
+def is_pythons(file: str) -> bool:
+    return file.startswith(_PYTHON) and not any(part in file for part in _PACKAGES)
+
+
+def is_installed(code: CodeType) -> bool:
+    return any(part in code.co_filename for part in _PACKAGES)
+
+
+def is_layer(code: CodeType) -> bool:
+    """Whether `code` is part of `torch.nn`."""
+    return code.co_filename.startswith(f"{_TORCH}nn{os.sep}")
+
+
+class Watch:
+    """Tells a listener what the code that runs on this thread may read."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._handlers: dict[int, Callable[[FrameType, str], None] | None] = {
+            id(_IMPORT): self._on_import,
+            id(_ENVIRONMENT): self._on_environment,
+            id(_SEED): self._on_seed,
+        }
+        """By the id of each code that has run, what to do at each of its events."""
+        self._codes: list[CodeType] = []  # Holds them, so that no id is used twice.
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        profiler = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):  # cProfile's object is no function.
+                profiler.enable()  # type: ignore[union-attr]
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        try:
+            handler = self._handlers[id(frame.f_code)]
+        except KeyError:
+            handler = self._on_new_code(frame)
+        if handler:
+            handler(frame, event)
+        if event == "c_call":
+            if id(function) in _NAME_TAKERS and not frame.f_code.co_filename.startswith(_MACHINERY):
+                for value in frame.f_locals.values():
+                    if type(value) is str:
+                        self._listener.on_attribute(value)
+            elif function is os.urandom:
+                self._listener.on_entropy()
+
+    def _on_new_code(self, frame: FrameType) -> Callable[[FrameType, str], None] | None:
+        code, handler = frame.f_code, None
+        self._codes.append(code)
+        if not code.co_filename.startswith(_MACHINERY):
+            self._listener.on_code(frame)
+            # `nn.Module` and this library look only for their own bookkeeping in that way.
+            is_trusted = code.co_filename.startswith((_MODULE_FILE, *OWN_FOLDERS))
+            if bytecode.names_in(code).are_computed and not is_trusted:
+                handler = self._on_computed_names
+        self._handlers[id(code)] = handler
+        return handler
+
+    def _on_computed_names(self, frame: FrameType, _event: str) -> None:
+        self._listener.on_computed_names(frame)
+
+    def _on_environment(self, frame: FrameType, event: str) -> None:
+        if event == "call" and isinstance(name := frame.f_locals["key"], str):
+            self._listener.on_environment(name)
+
+    def _on_seed(self, frame: FrameType, event: str) -> None:
+        if event == "call" and frame.f_locals["a"] is None:
+            self._listener.on_entropy()
+
+    def _on_import(self, importing: FrameType, event: str) -> None:
+        """A module is imported once, so what it does on the way is no part of `forward`."""
+
+        def wait(frame: FrameType, event: str, _function: Any) -> None:
+            if frame is importing and event == "return":
+                sys.setprofile(self._on_event)
+
+        if event == "call":
+            sys.setprofile(wait)
+
+
+def unwatched(function: Callable[P, R]) -> Callable[P, R]:
+    """Hide the calls that `function` makes from a `Watch`, which also spares their slowdown."""
+
+    @functools.wraps(function)
+    def hidden(*args: P.args, **kwargs: P.kwargs) -> R:
+        profiler = sys.getprofile()
+        if not isinstance(getattr(profiler, "__self__", None), Watch):
+            return function(*args, **kwargs)
+        sys.setprofile(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.setprofile(profiler)
+
+    return hidden

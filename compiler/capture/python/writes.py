@@ -1,0 +1,102 @@
+"""What `forward` does to Python's state, in a form that each call can do again without a trace."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.sources import Source
+from poptorch_like.compiler.capture.python.state import Path
+from poptorch_like.options.errors import SourceLine
+
+
+class Stored(NamedTuple):
+    """A value that `forward` has stored."""
+
+    spec: TreeSpec
+    tensors: Sequence[Tensor | int]
+    """Each is a real tensor, or the index of one that the programs compute."""
+
+    def build(self, computed: Sequence[Tensor]) -> Any:
+        return self.spec.build(computed[x] if isinstance(x, int) else x for x in self.tensors)
+
+
+@dataclasses.dataclass(frozen=True)
+class Write:
+    source: Source
+    path: Path | None
+    """Set if the source belongs to the arguments, which are other objects on each call."""
+    line: SourceLine | None
+
+    def apply(self, source: Source, computed: Sequence[Tensor], undo: ExitStack) -> None:
+        before = source.read()
+        undo.callback(source.write, before)
+        source.write(self.new_value(before, computed))
+
+    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Assign(Write):
+    value: Stored
+
+    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+        return self.value.build(computed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Increment(Write):
+    """Counts up an integer that nothing else reads."""
+
+    step: int
+
+    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+        return before + self.step
+
+
+@dataclasses.dataclass(frozen=True)
+class Append(Write):
+    """Extends a list that nothing else reads."""
+
+    items: Stored
+
+    def apply(self, source: Source, computed: Sequence[Tensor], undo: ExitStack) -> None:
+        for item in self.items.build(computed):
+            source.owner.append(item)
+            undo.callback(source.owner.pop)
+
+
+@dataclasses.dataclass(frozen=True)
+class Refill(Write):
+    """Gives a container new contents."""
+
+    items: Mapping[Any, Any]
+    """By key or index: a `Stored`, or the key or index that the item had before."""
+
+    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+        items = {
+            key: item.build(computed) if isinstance(item, Stored) else before[item]
+            for key, item in self.items.items()
+        }
+        return items if isinstance(before, dict) else list(items.values())
+
+
+def apply_to_state(writes: Sequence[Write], computed: Sequence[Tensor], undo: ExitStack) -> None:
+    for write in writes:
+        write.apply(write.source, computed, undo)
+
+
+def apply_to_arguments(
+    writes: Sequence[Write], computed: Sequence[Tensor], arguments: Mapping[str, Any]
+) -> None:
+    def follow(value: Any, step: Callable[[Any], Any]) -> Any:
+        return step(value)
+
+    owners = [functools.reduce(follow, write.path or (), arguments) for write in writes]
+    for write, owner in zip(writes, owners, strict=True):
+        write.apply(dataclasses.replace(write.source, owner=owner), computed, ExitStack())

@@ -1,0 +1,285 @@
+"""An executor's traces, and the compiled entries that they share.
+
+A call takes a trace whose guards hold, and is traced again if there is none. A new trace takes the
+entry of an earlier one with an equal graph. Where graphs differ only in numbers and constants,
+those become inputs of one entry that serves them all.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.capture.python import writes
+from poptorch_like.compiler.capture.python.sources import Source
+from poptorch_like.compiler.capture.python.trace import PythonCall, guards_without_trace
+from poptorch_like.compiler.pipeline import quick_collections
+from poptorch_like.executor import arguments
+from poptorch_like.executor.arguments import CallShape
+from poptorch_like.executor.compilation import Compilation, TracedCall
+from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.options import Options
+from poptorch_like.options.errors import Error, UnsupportedOpError
+from poptorch_like.options.log import warn
+from poptorch_like.options.settings import Settings
+from poptorch_like.runtime import failures
+from poptorch_like.runtime.devices import transfer
+
+MAX_ENTRIES = 32
+"""The entries, and the shapes of call, that one executor keeps. The least recently used go."""
+_TRACES_PER_SHAPE = 8
+_RETRACES_BEFORE_WARNING = 6
+
+
+class Request(NamedTuple):
+    """What a call asks for, apart from the values of its tensors and the Python state."""
+
+    shape: CallShape
+    snapshot: StateSnapshot
+    settings: Settings
+
+    @property
+    def key(self) -> tuple[CallShape, int, int]:
+        return self.shape, self.snapshot.layout, self.settings.micro_batches_per_call
+
+
+class _MicroBatch(NamedTuple):
+    traced: TracedCall
+    inputs: list[Tensor]
+    """The plain tensors that were its inputs when its turn came."""
+    stored: list[Tensor]
+    """The tensors that its writes have put into Python's state. They are filled after the run."""
+
+
+class Traces:
+    def __init__(self, state: LiveState, binder: arguments.Binder, options: Options) -> None:
+        self.entries: list[CompiledEntry] = []
+        """The most recently used is the last."""
+        self.latest_entry: CompiledEntry | None = None
+        self._state, self._binder, self._options = state, binder, options
+        self._traces: dict[Hashable, list[TracedCall]] = {}
+        self._changing: dict[Hashable, Source] = {}
+        """By their identity, the sources whose guards have failed."""
+        self._latest: TracedCall | None = None
+        self._retraces, self._has_warned = 0, False
+
+    def clear(self) -> None:
+        self.entries, self._traces, self._changing = [], {}, {}
+        self._latest = self.latest_entry = None
+
+    def has(self, request: Request) -> bool:
+        """Whether a call of this shape has been traced."""
+        return request.key in self._traces
+
+    def find(self, request: Request) -> TracedCall | None:
+        """A trace that is right for the call."""
+        for traced in self._traces.get(request.key, ()):
+            if traced.python.guards.holds():
+                self._retraces = 0
+                if traced is not self._latest or traced.entry is not self.latest_entry:
+                    self.add(request, traced)
+                return traced
+        return None
+
+    def add(self, request: Request, traced: TracedCall) -> None:
+        """Keep a trace that has its entry, and make it the latest."""
+        entry, key = traced.entry, request.key
+        others = [each for each in self._traces.pop(key, ()) if each is not traced]
+        self._traces[key] = [traced, *others[: _TRACES_PER_SHAPE - 1]]
+        if len(self._traces) > MAX_ENTRIES:
+            del self._traces[next(iter(self._traces))]
+        self.entries = [*(each for each in self.entries if each is not entry), entry]
+        if len(self.entries) > MAX_ENTRIES:
+            oldest = self.entries.pop(0)
+            for calls in self._traces.values():
+                calls[:] = (each for each in calls if each.entry is not oldest)
+        entry.serve(traced.shape, traced.result, traced.external, traced.host_functions)
+        self._latest, self.latest_entry = traced, entry
+
+    def add_loaded(self, request: Request, entry: CompiledEntry) -> None:
+        """Keep an entry from a file, for as long as the model's attributes stay as they are."""
+        python = PythonCall(guards_without_trace(self._state.model.root))
+        self.add(request, TracedCall(entry.shape, entry.result, python).take(entry))
+
+    def compile(self, request: Request) -> TracedCall:
+        """A trace that is right for the call, with its entry. The Python state stays as it is."""
+        if traced := self.find(request):
+            return traced
+        with self._compiling(request) as compilation:
+            traced = self._trace(request, compilation)
+            self._give_entry(request, compilation, [traced])
+        return traced
+
+    def self_contained(self, request: Request) -> CompiledEntry:
+        """An entry whose programs take the arguments and give the results, and nothing else."""
+        traced = self.compile(request)
+        if not (traced.python.inputs or traced.python.stored or traced.lifted):
+            return traced.entry
+        with self._compiling(request) as compilation:
+            return compilation.build(compilation.trace(does_writes=False))
+
+    def run(
+        self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]
+    ) -> tuple[TracedCall, list[Tensor]]:
+        """Run a call, given what `find` returned for it. Returns the trace that served it.
+
+        The outputs are the results, and then the tensors for `write_to_arguments`.
+        """
+        if traced and traced.is_plain:
+            return traced, traced.entry.run(self._state, request.snapshot, tensors)
+        with contextlib.ExitStack() as undo:
+            micro_batches = self._run_python(request, traced, undo)
+            traced = micro_batches[-1].traced
+            extra = _extra_inputs(micro_batches)
+            outputs = traced.entry.run(self._state, request.snapshot, [*tensors, *extra])
+            for i, rows in enumerate(outputs[len(outputs) - len(traced.python.stored) :]):
+                rows = rows.view(len(micro_batches), *traced.python.stored[i].shape)
+                for micro_batch, row in zip(micro_batches, rows, strict=True):
+                    micro_batch.stored[i].data = row if len(rows) == 1 else row.clone()
+            undo.pop_all()
+        return traced, outputs
+
+    def _run_python(
+        self, request: Request, traced: TracedCall | None, undo: contextlib.ExitStack
+    ) -> list[_MicroBatch]:
+        """Do to Python's state what `forward` does in each micro-batch, and get them an entry."""
+        micro_batches: list[_MicroBatch] = []
+        with contextlib.ExitStack() as stack:
+            compilation, unfilled = None, set[int]()
+            for _ in range(request.settings.micro_batches_per_call):
+                previous = micro_batches[-1].traced if micro_batches else None
+                if traced is None or (previous and not _serves_again(previous)):
+                    compilation = compilation or stack.enter_context(self._compiling(request))
+                    traced = self._trace(request, compilation, previous)
+                python = traced.python
+                if unfilled.intersection(map(id, (*python.inputs, *python.constants))):
+                    raise _refusal(request, micro_batches[0].traced, "reads what it has stored")
+                with torch.inference_mode(False):
+                    stored = [torch.empty(shape, dtype=dtype) for dtype, shape in python.stored]
+                micro_batches.append(_MicroBatch(traced, list(python.inputs), stored))
+                writes.apply_to_state(python.state_writes, stored, undo)
+                unfilled.update(map(id, stored))
+            if compilation:
+                distinct = {id(each.traced): each.traced for each in micro_batches}
+                self._give_entry(request, compilation, list(distinct.values()))
+        return micro_batches
+
+    @contextlib.contextmanager
+    def _compiling(self, request: Request) -> Iterator[Compilation]:
+        with failures.translating("compiling the model"), quick_collections():
+            compilation = Compilation(self._state, self._binder, self._options, *request)
+            with contextlib.nullcontext() if self.has(request) else compilation.progress_bar():
+                yield compilation
+
+    def _trace(
+        self, request: Request, compilation: Compilation, previous: TracedCall | None = None
+    ) -> TracedCall:
+        """`previous` is the trace of the micro-batch before, if this call has had one."""
+        earlier = previous or next(iter(self._traces.get(request.key, ())), None)
+        changes = earlier.python.guards.changes() if earlier else []
+        self._changing |= {source.identity: source for source in changes}
+        traced = compilation.trace(
+            self._changing.keys(),
+            asks_cache=earlier is None,
+            needs_graph=any(entry.key == request.key[1:] for entry in self.entries),
+        )
+        if previous is None:
+            self._note_retrace(changes, traced)
+        return traced
+
+    def _note_retrace(self, changes: Sequence[Source], traced: TracedCall) -> None:
+        causes = sorted({source.name for source in changes})
+        if not causes and self._latest and self._latest.shape.tensors == traced.shape.tensors:
+            causes = list(arguments.differences(self._latest.shape, traced.shape))
+        self._retraces = self._retraces + 1 if causes else 0
+        if self._retraces >= _RETRACES_BEFORE_WARNING and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "The model is traced again on every call, which is right but slow. What keeps "
+                f"changing: {'; '.join(causes[:3])}. Keep such a value in a buffer or pass it as "
+                "a tensor, and draw random numbers with torch."
+            )
+
+    def _give_entry(
+        self, request: Request, compilation: Compilation, calls: Sequence[TracedCall]
+    ) -> None:
+        """Find or compile the one entry that serves these traces, of which the last is new."""
+        last = calls[-1]
+        entry, lifted = self._entry_for(request, calls)
+        if entry is None:
+            try:
+                entry = compilation.build(last, lifted)
+            except UnsupportedOpError:
+                if not lifted or len(calls) > 1:
+                    raise
+                # An operator needs its constant, and lifting has changed the graph.
+                entry = compilation.build(compilation.trace(self._changing.keys()))
+        for traced in calls:
+            traced.take(entry)
+        self.add(request, last)
+
+    def _entry_for(
+        self, request: Request, calls: Sequence[TracedCall]
+    ) -> tuple[CompiledEntry | None, set[int]]:
+        """An entry that serves them all, or else the leaves that a new one should lift."""
+        outline, varying = calls[-1].outline, set[int]()
+        for traced in calls[:-1]:
+            other = traced.outline
+            if not (other and outline and other.structure == outline.structure):
+                raise _refusal(request, calls[0], "runs other operators in each micro-batch")
+            varying |= outline.differences(other)
+        if varying and request.settings.parallel.input_group_size > 1:
+            raise _refusal(request, calls[0], "uses other numbers in each micro-batch")
+        lifted = set(varying)
+        for entry in reversed(self.entries) if outline else ():
+            is_alike = outline and entry.outline and entry.outline.structure == outline.structure
+            if outline and entry.outline and is_alike and entry.key == request.key[1:]:
+                needed = varying | outline.differences(entry.outline)
+                if needed <= entry.lifted:
+                    return entry, set()
+                lifted |= needed | entry.lifted
+        return None, set() if request.settings.synthetic_data else lifted
+
+
+def write_to_arguments(
+    traced: TracedCall, outputs: list[Tensor], given: Callable[[], Mapping[str, Any]]
+) -> list[Tensor]:
+    """Do what `forward` does to the containers that it is given. Returns the results alone."""
+    count = len(outputs) - len(traced.python.stored)
+    if traced.python.argument_writes:
+        writes.apply_to_arguments(traced.python.argument_writes, outputs[count:], given())
+    return outputs[:count]
+
+
+def _serves_again(traced: TracedCall) -> bool:
+    """Whether the next micro-batch finds Python's state as this trace did, after its writes."""
+    return traced.python.is_idle or traced.python.guards.holds()
+
+
+def _extra_inputs(micro_batches: Sequence[_MicroBatch]) -> list[Tensor]:
+    """The inputs that follow the arguments, with a row for each micro-batch."""
+    rows = [(*each.inputs, *each.traced.lifted) for each in micro_batches]
+    if len(rows) == 1:
+        return list(rows[0])
+    executable = micro_batches[0].traced.entry.executable
+    slots = executable.inputs[len(executable.inputs) - len(rows[0]) :]
+    return [
+        transfer.joined(torch.stack(values[: executable.slots[slot].rows]))
+        for slot, values in zip(slots, zip(*rows, strict=True), strict=True)
+    ]
+
+
+def _refusal(request: Request, traced: TracedCall, problem: str) -> Error:
+    python, count = traced.python, request.settings.micro_batches_per_call
+    sources = [write.source for write in python.state_writes] + python.guards.changes()
+    read = {source.identity for source in python.guards.changes()}
+    source = next((each for each in sources if each.identity in read), sources[0])
+    return Error(
+        f"forward {problem}, through {source.name}, but a call runs its {count} micro-batches "
+        "without Python in between.",
+        python.line_of(source),
+        "Keep the state with register_buffer and draw with torch, or run one micro-batch per call.",
+    )
