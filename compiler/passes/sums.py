@@ -1,10 +1,11 @@
 """Replaces autograd's sums of gradients, taken term by term, with one operation where it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from poptorch_like.compiler.passes.manager import sole_users
 from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.registry import HALF_TYPES
 
 
 def join_sums(graph: Graph) -> Graph:
@@ -15,10 +16,9 @@ def join_sums(graph: Graph) -> Graph:
     sole = sole_users(graph)
     terms: dict[Value, list[Node]] = {}
     for node in graph.nodes:
-        parts = [
-            x.node for x in node.inputs if x.node and x in sole and x.shape == node.output.shape
-        ]
-        if node.op == "Add" and len(parts) == 2:
+        addends = _addends(node, sole)
+        parts = [x.node for x in addends if x.node and x in sole and x.shape == node.output.shape]
+        if len(parts) == 2:
             terms[node.output] = [t for part in parts for t in terms.pop(part.output, [part])]
     forms = {total: form for total, summed in terms.items() if (form := _form_for(summed, sole))}
     operands: dict[Node, list[Value]] = {}
@@ -29,6 +29,15 @@ def join_sums(graph: Graph) -> Graph:
         return form(g, terms[node.output], operands) if form else None
 
     return Builder().rebuild(graph, rewrite) if forms else graph
+
+
+def _addends(node: Node, sole: dict[Value, Node]) -> Sequence[Value]:
+    """The operands of an addition. One in half precision is a float32 Add between casts."""
+    if node.op == "Cast" and node.inputs[0] in sole and (add := node.inputs[0].made_by("Add")):
+        casts = (x.made_by("Cast") for x in add.inputs if x in sole)
+        sources = (cast.inputs[0] for cast in casts if cast)
+        return [x for x in sources if x.dtype == node.output.dtype and x.dtype in HALF_TYPES]
+    return node.inputs if node.op == "Add" else ()
 
 
 def _form_for(terms: list[Node], sole: dict[Value, Node]) -> Callable[..., Value | None] | None:

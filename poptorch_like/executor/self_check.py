@@ -22,6 +22,7 @@ from poptorch_like.compiler.formats import key
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 from poptorch_like.runtime.devices import custom_op, driver
+from poptorch_like.runtime.devices.cudnn import plans
 
 GENERATED = "generated"
 KINDS = (GENERATED, "convolution", "attention")
@@ -99,7 +100,8 @@ def check(ordinal: int, *, again: bool = False) -> dict[str, Outcome]:
 def _identity(ordinal: int) -> tuple[object, ...]:
     """All that an outcome depends on."""
     build = _DRIVER_BUILD.read_text() if os.access(_DRIVER_BUILD, os.R_OK) else ""
-    return driver.describe(ordinal), build, nvrtc.version(), key.versions(), key.source_digest()
+    libraries = nvrtc.version(), plans.version()
+    return driver.describe(ordinal), build, libraries, key.versions(), key.source_digest()
 
 
 def report(kind: str, outcome: Outcome) -> str:

@@ -38,7 +38,7 @@ class _Convolutions(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         images = self.embedding(tokens).unflatten(1, (8, 5)).movedim(-1, 1)
-        return self.second(self.first(images).tanh())
+        return self.second(self.first(images).tanh()).movedim(1, -1)
 
 
 class _Attention(nn.Module):

@@ -10,6 +10,7 @@ from poptorch_like.compiler.pipeline import Pipeline
 from poptorch_like.executor import self_check
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices import driver
+from poptorch_like.runtime.devices.cudnn import plans
 from poptorch_like.runtime.devices.device import Device, choose_devices
 
 
@@ -34,6 +35,7 @@ def _cuda_backend(devices: Sequence[Device]) -> CudaBackend:
         architecture=architecture,
         unlike_devices=tuple(i for i, gpu in gpus.items() if gpu.architecture != architecture),
         disabled=tuple(kind for kind in self_check.KINDS if kind not in trusted),
+        cudnn=plans.on(devices[0].ordinal),
     )
 
 

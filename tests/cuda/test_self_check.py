@@ -83,8 +83,7 @@ def has_kernels(scorer):
 
 def test_sound_kernels_pass(processes):
     outcomes = self_check.check(0)
-    assert outcomes["generated"].status is Status.PASSED, outcomes
-    assert not any(outcome.is_fault for outcome in outcomes.values()), outcomes
+    assert [outcome.status for outcome in outcomes.values()] == [Status.PASSED] * 3, outcomes
     assert processes == [list(KINDS)]
 
 

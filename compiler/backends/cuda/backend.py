@@ -1,28 +1,36 @@
 """An NVIDIA GPU as a target: the order of its passes."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
 from poptorch_like.compiler.backends.cuda import native, nvrtc, scatter, standard
+from poptorch_like.compiler.backends.cuda.cudnn.attention import (
+    call_attention,
+    expand_refused_attention,
+)
+from poptorch_like.compiler.backends.cuda.cudnn.calls import OfflinePlanner, Planner, Switches
+from poptorch_like.compiler.backends.cuda.cudnn.convolution import call_convolutions
+from poptorch_like.compiler.backends.cuda.cudnn.operands import prepare_attention
 from poptorch_like.compiler.backends.cuda.kernels import DeviceCode, launch_kernels
 from poptorch_like.compiler.backends.cuda.materialize import is_generated
 from poptorch_like.compiler.backends.cuda.reductions import tile_reductions
 from poptorch_like.compiler.backends.cuda.transposes import reorder_rows_last
 from poptorch_like.compiler.executable import Executable, Slot
 from poptorch_like.compiler.passes import in_place, layout, legalize, matmul, reductions, sums
+from poptorch_like.compiler.passes.convolution import convolutions_as_matmuls
 from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named, rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
-from poptorch_like.options.errors import Error
 
 
 @dataclass(frozen=True)
 class CudaBackend(Backend):
-    """Kernels are generated as CUDA C for all but matmuls, which ONNX Runtime hands to cuBLAS.
+    """Kernels are generated as CUDA C for all but the work of cuBLAS and cuDNN.
 
+    ONNX Runtime hands matmuls to cuBLAS, and our custom op convolutions and attention to cuDNN.
     Every program can be captured as a CUDA graph, since no node touches the host.
     """
 
@@ -32,8 +40,14 @@ class CudaBackend(Backend):
     """The devices that have another architecture, and so cannot run these kernels."""
     disabled: tuple[str, ...] = ()
     """The kinds of cuDNN kernel that must not be used: `convolution` or `attention`."""
+    cudnn: Planner = field(default_factory=OfflinePlanner)
 
     provider = legalize.CUDA
+
+    def whole_step_passes(self) -> Passes:
+        if not self._uses_cudnn("attention"):
+            return super().whole_step_passes()
+        return named(prepare_attention, partial(expand_refused_attention, planner=self.cudnn))
 
     def standard_passes(self) -> Passes:
         return {**standard.legalizing_passes(), **named(in_place.own_outputs)}
@@ -44,8 +58,15 @@ class CudaBackend(Backend):
 
     def kernel_passes(self) -> Passes:
         """The passes to the forms that kernels are generated from."""
+        calls = {"convolution": call_convolutions, "attention": call_attention}
         return named(
             sums.join_sums,
+            *(
+                partial(f, planner=self.cudnn)
+                for kind, f in calls.items()
+                if self._uses_cudnn(kind)
+            ),
+            convolutions_as_matmuls,
             matmul.transpose_matmuls,
             reductions.open_softmax,
             partial(legalize.expand_composites, keep=_has_kernel),
@@ -73,17 +94,7 @@ class CudaBackend(Backend):
             raise ToolchainError(
                 "NVRTC was not found.\nInstall a CUDA build of torch, or nvidia-cuda-nvrtc."
             )
-        try:
-            return self._with_kernels(executable.programs, manager)
-        except Error:
-            raise
-        except Exception as error:
-            if manager.verifies:
-                raise
-            problem = f"generating them failed: {error!r}\nPlease report this."
-            raise ToolchainError(problem) from error
-
-    def _with_kernels(self, programs: Mapping[str, Graph], manager: PassManager) -> Programs:
+        programs = executable.programs
         code = {name: DeviceCode() for name in programs}
         graphs = {}
         for name, graph in programs.items():
@@ -107,7 +118,11 @@ class CudaBackend(Backend):
     def toolchain_identity(self) -> Hashable:
         if self.fusion == "never":
             return None
-        return self.architecture, self.unlike_devices, self.disabled, nvrtc.version()
+        cudnn = self.disabled, self.cudnn.identity(), tuple(Switches.current())
+        return self.architecture, self.unlike_devices, nvrtc.version(), cudnn
+
+    def _uses_cudnn(self, kind: str) -> bool:
+        return self.fusion != "never" and kind not in self.disabled and Switches.current().enabled
 
 
 def _has_kernel(node: Node) -> bool:

@@ -40,6 +40,16 @@ def test_transpose_matmuls_computes_a_result_the_way_it_is_read():
     assert ops(applied(matmul.transpose_matmuls, graph)) == {"MatMul": 1}
 
 
+def test_join_sums_concatenates_padded_slices_in_half_precision():
+    def build(g, a, b):
+        first, second = g.pad(a, [(0, 3)]), g.pad(b, [(2, 0)])
+        return g.cast(g.cast(first, torch.float32) + g.cast(second, torch.float32), a.dtype)
+
+    assert ops(applied(sums.join_sums, graph_of(build, torch.float16, a=(2,), b=(3,)))) == {
+        "Concat": 1
+    }
+
+
 def test_join_sums_makes_one_matmul_of_thin_ones():
     def build(g, a, b, c):
         first, second, third = (g.matmul(matmul.swap_last(g, x), x) for x in (a, b, c))

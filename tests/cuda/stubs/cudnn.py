@@ -10,7 +10,7 @@ from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
 import torch
 from torch.nn import functional
 
-from poptorch_like.runtime.devices.cudnn import api
+from poptorch_like.runtime.devices.cudnn import api, plans
 from tests.cuda.stubs.build import export
 from tests.cuda.stubs.memory import tensor_at
 
@@ -72,9 +72,11 @@ class Cudnn:
         }
         callbacks["cudnnGetVersion"] = CFUNCTYPE(c_size_t)(lambda: self.version)
         # Under cuDNN's own soname ONNX Runtime would open it too.
-        self.library = api.declared(export("libcudnn-stub.so", callbacks))
+        library = api.declared(export("libcudnn-stub.so", callbacks))
+        api.library = lambda: library
 
     def reset(self):
+        plans.on.cache_clear()
         self.version, self.refuses = 92000, lambda operations: False
         self.engines_run = []
         """The numerical notes of the engine of each call that was queued."""

@@ -18,7 +18,7 @@ _RESULTS = {
     ATTENTION_GRAD: ("query_grad", "key_grad", "value_grad"),
 }
 _MOST_SCORES_BYTES = 256 << 20
-"""Up to this size the backward pass keeps the scores' gradient, and so needs no atomic additions."""
+"""Up to this size the backward pass stores the scores' gradient, and needs no atomic additions."""
 
 
 def expand_refused_attention(graph: Graph, planner: Planner) -> Graph:

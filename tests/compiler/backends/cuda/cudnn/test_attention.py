@@ -1,0 +1,155 @@
+"""Attention through cuDNN, against eager PyTorch."""
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import poptorch_like as poptorch
+from poptorch_like.compiler.backends.cuda.cudnn import attention
+from tests.compiler.backends.cuda.cudnn.cases import (
+    Case,
+    Cases,
+    assert_step_as_eager,
+    attend,
+    attentions,
+    call_counts,
+    library_calls,
+    trainer_for,
+)
+
+HEADS = [(2, 2, 8, 8)] * 3
+SEED = torch.tensor(0.5)
+
+
+def compiled_offline(cases, dtype=torch.bfloat16):
+    options = poptorch.Options().useOfflineIpuTarget().useDevices(["cuda"])
+    (trainer := trainer_for(Cases(cases, dtype), options)).compile(SEED)
+    return trainer
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_form_is_two_calls_that_follow_eager(gpu, dtype):
+    trainer = assert_step_as_eager(cases := attentions(), dtype)
+    assert call_counts(trainer) == {"Attention": len(cases), "AttentionGrad": len(cases)}
+
+
+def test_a_refused_backward_pass_takes_its_forward_pass_to_matmuls(stubs):
+    stubs.cudnn.refuses = lambda ops: any(op.kind == "OPERATION_RESHAPE" for op in ops)
+    cases = {name: attentions()[name] for name in ("repeated", "narrow heads")}
+    assert not library_calls(assert_step_as_eager(cases, torch.float16))
+
+
+def test_refused_strides_give_way_to_copies(stubs):
+    stubs.cudnn.refuses = lambda ops: any(
+        op.get("ADESC", {}).get("STRIDES", [0])[0] == 288 for op in ops
+    )
+    module = Case(nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu"), (6, 1, 16))
+    calls = library_calls(assert_step_as_eager({"module": module}, torch.float16))
+    assert len(calls) == 2
+
+
+def test_large_scores_are_added_atomically_unless_torch_forbids_it(gpu, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES_BYTES", 0)
+    trainer = assert_step_as_eager({"plain": Case(attend, *HEADS)}, torch.float16)
+    assert library_calls(trainer)[-1].attrs["atomics"]
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        trainer = compiled_offline({"plain": Case(attend, *HEADS)})
+    assert not library_calls(trainer)[-1].attrs["atomics"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_row_masked_with_the_lowest_number(gpu, dtype):
+    """In bfloat16 that number rounds the scores away, so the row attends to all keys equally."""
+    operands = [torch.randn(shape).to(dtype) for shape in HEADS]
+    mask = torch.zeros(8, 8, dtype=dtype)
+    mask[2], mask[3, 4:], mask[2, 0] = torch.finfo(dtype).min, torch.finfo(dtype).min, -torch.inf
+    scorer = poptorch.inferenceModel(lambda *operands: attend(*operands))
+    assert_close(scorer(*operands, mask), attend(*operands, mask), rtol=0.02, atol=0.02)
+    assert call_counts(scorer) == {"Attention": 1}
+
+
+def _checkpointed(*operands):
+    return checkpoint(lambda *x: attend(*x, dropout_p=0.25) * 1, *operands, use_reentrant=False)
+
+
+def _with_second_order(query, key, value):
+    y = attend(query, key, value, dropout_p=0.25)
+    return y + 0 * torch.autograd.grad(y.sum(), query, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_fused"),
+    [
+        (lambda *x: attend(*x, dropout_p=0.25), True),
+        (_checkpointed, True),
+        (_with_second_order, False),
+    ],
+    ids=["plain", "checkpoint", "second order"],
+)
+def test_both_passes_draw_one_mask_which_follows_the_seed_and_the_step(gpu, function, is_fused):
+    """With the identity as its value, attention returns its weights after dropout."""
+    model = Cases({"y": Case(function, *HEADS)}, torch.float16)
+    query, key, value = model.cases["y"].operands
+    with torch.no_grad():
+        value.copy_(torch.eye(8))
+    start = {name: x.clone() for name, x in model.state_dict().items()}
+    trainer = trainer_for(model, poptorch.Options().randomSeed(3))
+
+    def kept():
+        model.load_state_dict(start)
+        leaves = [x.detach().clone().requires_grad_() for x in (query, key, value)]
+        found = trainer(SEED)[0]["y"]
+        expected = (leaves[0] @ leaves[1].mT / 8**0.5).softmax(-1) * (found != 0) / 0.75 @ leaves[2]
+        expected.backward((SEED + torch.arange(found.numel())).sin().view(found.shape))
+        grads = [before - after for before, after in zip(leaves, (query, key, value), strict=True)]
+        assert_close([found, *grads], [expected, *(x.grad for x in leaves)], rtol=0, atol=0.01)
+        return found != 0
+
+    first, second = kept(), kept()
+    assert bool(library_calls(trainer)) == is_fused
+    assert 0.6 < first.float().mean() < 0.9 and not torch.equal(first, second)
+    trainer = trainer_for(model, poptorch.Options().randomSeed(3))
+    assert torch.equal(kept(), first)
+
+
+def test_packed_operands_and_their_gradients_are_not_copied(gpu):
+    layer = Case(nn.TransformerEncoderLayer(16, 2, 8, batch_first=True), (3, 6, 16))
+    forward, backward = library_calls(compiled_offline({"layer": layer}))
+    for call, suffix in ((forward, ""), (backward, ""), (backward, "_grad")):
+        views = [call.views[name + suffix] for name in ("query", "key", "value")]
+        assert [x[:2] for x in views] == [(views[0].buffer, offset) for offset in (0, 16, 32)]
+    assert forward.views["out"].strides == backward.views["grad"].strides == (16, 8, 48, 1)
+
+
+class _Language(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, embeddings, mask=None):
+        return self.model(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state
+
+
+def _transformer(kind, mask, **more):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4}
+    config = kind.config_class(vocab_size=8, num_hidden_layers=1, **sizes, **more)
+    model = kind(config).eval().requires_grad_(False)
+    return Case(_Language(model), (2, 6, 32), mask=mask)
+
+
+def test_the_masks_of_bert_and_llama(gpu):
+    mask = torch.tensor([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1]])
+    grouped = {"num_key_value_heads": 2, "initializer_range": 0.2}
+    cases = {
+        "bert": _transformer(hf.BertModel, None, initializer_range=0.2),
+        "padded bert": _transformer(hf.BertModel, mask, initializer_range=0.2),
+        "llama": _transformer(hf.LlamaModel, None, **grouped),
+        "padded llama": _transformer(hf.LlamaModel, mask, **grouped),
+    }
+    calls = library_calls(assert_step_as_eager(cases, torch.float16))
+    found = [(x.attrs["causal"], "bias" in x.views, x.views["key"].shape[1]) for x in calls]
+    expected = [(False, False, 4), (False, True, 4), (True, False, 2), (True, True, 2)]
+    assert sorted(found) == sorted(expected * 2)
