@@ -134,7 +134,7 @@ class Replayed(_CudaProgram):
                     engine = self._engine
                     capture.graph = driver.Graph(engine.ordinal, engine.stream_handle, queue_work)
                 self.note = Replayed.note
-            except RuntimeError as error:
+            except Exception as error:
                 self.note = f"not {Replayed.note}: capture failed with {error}"
 
 

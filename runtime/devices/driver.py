@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 _HANDLE = POINTER(c_void_p)
 _PARAMETERS: dict[str, list[Any]] = {
-    "cuInit": [c_uint],
     "cuDriverGetVersion": [POINTER(c_int)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetName": [c_char_p, c_int, c_int],
@@ -49,14 +48,20 @@ class Gpu(NamedTuple):
 @functools.cache
 def _library() -> ctypes.CDLL:
     library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    for name, parameters in _PARAMETERS.items():
-        getattr(library, name).argtypes = parameters
     library.cuInit(0)  # If it fails, so does the next call.
     return library
 
 
+@functools.cache
+def _function(name: str) -> Any:
+    """Each is looked up when it is needed, so that a driver that is too old can be described."""
+    function = getattr(_library(), name)
+    function.argtypes = _PARAMETERS[name]
+    return function
+
+
 def _call(name: str, *arguments: object) -> None:
-    if code := getattr(_library(), name)(*arguments):
+    if code := _function(name)(*arguments):
         text = c_char_p()
         _library().cuGetErrorString(code, byref(text))
         raise RuntimeError(f"CUDA error {code} in {name}: {(text.value or b'unknown').decode()}")
@@ -71,7 +76,7 @@ def _result(ctype: Any, name: str, *arguments: object) -> int:
 
 def _free_with(owner: object, name: str, handle: int) -> None:
     """A failure is ignored: it means that the context is gone, as in a forked process."""
-    weakref.finalize(owner, getattr(_library(), name), handle).atexit = False
+    weakref.finalize(owner, _function(name), handle).atexit = False
 
 
 def _device(ordinal: int) -> int:
@@ -154,7 +159,7 @@ class Graph:
             try:
                 queue_work()
             except BaseException:
-                _library().cuStreamEndCapture(stream, byref(graph))  # Its error would say less.
+                _function("cuStreamEndCapture")(stream, byref(graph))  # Its error would say less.
                 raise
             _call("cuStreamEndCapture", stream, byref(graph))
             self._handle = _result(c_void_p, "cuGraphInstantiateWithFlags", graph, 0)

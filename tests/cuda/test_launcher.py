@@ -131,3 +131,15 @@ def test_device_code_is_shared_and_unloaded_with_its_last_program(stubs):
     runs.clear()
     gc.collect()
     assert stubs.loaded_libraries == before
+
+
+def test_a_program_that_cannot_be_captured_keeps_running_without(stubs, calling):
+    def wait():
+        if stubs.driver.cudaDeviceSynchronize():
+            raise RuntimeError("cannot wait during a capture")
+
+    run = bound(program_of(AFFINE, calling(wait)), x=X, y=torch.zeros(100))
+    for _ in range(5):
+        run()
+    assert "cannot wait during a capture" in run.loaded.note
+    assert (stubs.captures, stubs.replays, stubs.generated_launches) == (3, 0, 5 + 3)

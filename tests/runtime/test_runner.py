@@ -1,11 +1,12 @@
 import copy
+from functools import partial
 
-import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.runtime.binding import Binder
 from tests.models import batch, normed
 from tests.oracle import Loss, eager_step, sgd
 
@@ -19,14 +20,14 @@ FAILURES = [
 @pytest.mark.parametrize("device_copies", "01")
 @pytest.mark.parametrize(("failure", "raised"), FAILURES, ids=["interrupt", "memory", "context"])
 def test_a_stopped_call_leaves_the_last_whole_update(monkeypatch, device_copies, failure, raised):
-    def run(session, *args):
-        runs.append(session)
+    def run_or_fail(run):
+        runs.append(run)
         if len(runs) == 5:  # After the dry run, the second iteration's update.
             raise failure
-        real(session, *args)
+        run()
 
-    runs, real = [], onnxruntime.InferenceSession.run_with_iobinding
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", run)
+    runs, bound = [], Binder.program
+    monkeypatch.setattr(Binder, "program", lambda *task: partial(run_or_fail, bound(*task)))
     monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", device_copies)
     model, (x, target) = normed(), batch(8)
     reference = copy.deepcopy(model)
