@@ -101,9 +101,9 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_TYPES else dtype
 
 
-def shows_zero_signs(origin: Origin) -> bool:
-    """Whether the model computes on with the value, as in `1 / x`. Gradients and updates are only
-    added to weights, so nothing is spent on telling -0.0 from 0.0 in them."""
+def is_in_forward(origin: Origin) -> bool:
+    """Whether the model computes on with the value, and so may magnify its least detail, as in
+    `1 / x` or `x - x.sum() / n`. Gradients and updates are only added to weights."""
     return origin.source is not None and not origin.backward
 
 

@@ -16,7 +16,7 @@ import torch
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, PREDICATES, REDUCTIONS, is_composite
-from poptorch_like.ops.registry import HALF_TYPES, shows_zero_signs
+from poptorch_like.ops.registry import HALF_TYPES, is_in_forward
 from poptorch_like.options.log import warn
 
 # What to compute in where a dtype has no kernel, best first.
@@ -130,7 +130,7 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provide
     if op in ("Max", "Min") and dtype == torch.int64:
         return _combined(op, *inputs)
     if op == "Where" and provider.loses_negative_zero and dtype.is_floating_point:
-        return _where_with_signs(g, *inputs) if shows_zero_signs(node.origin) else None
+        return _where_with_signs(g, *inputs) if is_in_forward(node.origin) else None
     if op not in REDUCTIONS:
         return None
     x, axes = inputs[0], node.attrs["axes"]

@@ -23,7 +23,7 @@ def _like(g: Lowering, value: Value, x: Value, shape: Sequence[int]) -> Value:
 def moments(g: Builder, x: Value, axes: list[int]) -> tuple[Value, Value]:
     """The mean and the variance. A norm divides the mean's error by as little as sqrt(eps)."""
     mean = exact_average(g, x, axes)
-    return mean, average(g, (x - mean) * (x - mean), axes)
+    return mean, exact_average(g, (x - mean) * (x - mean), axes)
 
 
 def _inverse_deviation(g: Lowering, variance: Value, eps: float) -> Value:

@@ -12,12 +12,12 @@ from poptorch_like.ops.registry import (
     aten,
     axes_of,
     compute_type,
+    is_in_forward,
     lowers,
-    shows_zero_signs,
 )
 
 Dims = int | list[int] | None
-_SHORT_MEAN = 64
+_SHORT_SUM = 64
 """A float32 sum of up to so many terms is about as exact as torch's, in whatever order."""
 
 
@@ -29,12 +29,20 @@ def accumulable(g: Lowering, x: Value) -> Value:
 
 def from_zero(g: Builder, total: Value) -> Value:
     """torch's sums start at 0.0, so none of them is -0.0."""
-    return total + 0 if shows_zero_signs(g.origin) else total
+    return total + 0 if is_in_forward(g.origin) else total
+
+
+def _would_drift(g: Lowering, x: Value) -> bool:
+    """Whether a running float32 total of `x` would be less exact than torch's pairwise sum."""
+    return g.out.dtype == torch.float32 and x.numel > _SHORT_SUM * math.prod(g.out.shape)
 
 
 def _along(op: str, g: Lowering, x: Value, dims: Dims, *_: Any) -> Value:
-    result = g.reduce(op, accumulable(g, x), axes_of(x, dims))
-    return from_zero(g, result) if op == "ReduceSum" else result
+    x, axes = accumulable(g, x), axes_of(x, dims)
+    if op != "ReduceSum":
+        return g.reduce(op, x, axes)
+    is_wide = _would_drift(g, x) and is_in_forward(g.origin)
+    return from_zero(g, g.sum(g.cast(x, torch.float64) if is_wide else x, axes))
 
 
 def _whole(op: str, g: Lowering, x: Value, *_: Any) -> Value:
@@ -66,8 +74,7 @@ def exact_average(g: Builder, x: Value, axes: list[int]) -> Value:
 @lowers(aten.mean.dim, aten.mean.default)
 def mean(g: Lowering, x: Value, dims: Dims | torch.dtype, *_: Any) -> Value:
     x, axes = accumulable(g, x), axes_of(x, None if isinstance(dims, torch.dtype) else dims)
-    is_long = x.numel > _SHORT_MEAN * math.prod(g.out.shape)
-    return (exact_average if is_long and g.out.dtype == torch.float32 else average)(g, x, axes)
+    return (exact_average if _would_drift(g, x) else average)(g, x, axes)
 
 
 @lowers(aten.var_mean.correction, aten.var.correction)

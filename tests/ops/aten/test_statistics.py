@@ -28,6 +28,8 @@ def statistics(x):
         "mean": x.mean(),
         "mean of rows": x.mean(-1),
         "mean of columns": x.flatten(0, -2).mean(0),
+        "sum of columns": x.flatten(0, -2).sum(0),
+        "nanmean": x.flatten(1).nanmean(1),
         "var": x.var((0, 2, 3)),
         "std": x.std(-1),
         "std of columns": torch.std_mean(x.flatten(0, -2), 0)[0],
@@ -51,13 +53,14 @@ def test_the_variance_of_a_constant_is_zero(dtype):
 @pytest.mark.parametrize("function", [norms, statistics])
 def test_errors_are_no_larger_than_eagers(function):
     compiled = poptorch.inferenceModel(function)
-    for offset in (0, 1, 1e4):
-        x = torch.randn(2, 4, 30, 77) + offset
+    noise = torch.randn(2, 4, 30, 77)
+    # Equal terms are the worst case for a running total, since each is rounded the same way.
+    for case, x in enumerate([noise, noise + 1, noise + 1e4, noise.sign() * 1.1 + 3]):
         ours, eager = compiled(x), function(x)
         for name, exact in function(x.double()).items():
             error, allowed = ((found[name] - exact).abs().max() for found in (ours, eager))
             # Eager's own error can be near zero by luck, so two roundings are allowed besides.
-            assert error <= 2 * allowed + 2.4e-7 * exact.abs().max(), (name, offset)
+            assert error <= 2 * allowed + 2.4e-7 * exact.abs().max(), (name, case)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
