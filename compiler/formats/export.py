@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -12,7 +13,7 @@ from poptorch_like.compiler.executable import Executable, Result, Role, SlotRef
 from poptorch_like.compiler.formats.stored_graph import require_standard, with_own_outputs
 from poptorch_like.compiler.passes.manager import PassManager
 from poptorch_like.compiler.records import FormatError
-from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.ir.onnx import to_onnx
 
@@ -22,23 +23,29 @@ _COMPARISONS = {"Equal": operator.eq, "Less": operator.lt}
 
 
 def export_step(
-    executable: Executable, iterations: int, backend: Backend
+    executable: Executable, iterations: int, backend: Backend, weights: Mapping[str, TensorType]
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
-    """The model and the manifest of the first of the `iterations` in a call."""
+    """The model and the manifest of the first of the `iterations` in a call.
+
+    All `weights` are inputs, read or not, so that a state file for the model lacks none.
+    """
     if executable.host_steps:
         raise FormatError("the model runs Python on the host, which ONNX cannot hold")
     step = _Step(executable, iterations)
     graph = _lowered(step.g.finish(step.outputs), backend)
     data = {name: graph.inputs.get(name, value) for name, value in step.data.items()}
-    model = to_onnx(with_own_outputs(Graph({**data, **graph.inputs}, graph.nodes, graph.outputs)))
+    unread = {name: step.g.input(name, *weight) for name, weight in weights.items()}
+    inputs = {**data, **unread, **graph.inputs}
+    model = to_onnx(with_own_outputs(Graph(inputs, graph.nodes, graph.outputs)))
     for node in model.graph.node:
         node.ClearField("doc_string")  # It holds a path of this machine.
-    state = (name for name in graph.inputs if name not in data)
+    state = (name for name in inputs if name not in data)
     manifest = {
         "format": FORMAT,
         "inputs": list(data),
         "outputs": [result.slot for result in executable.results],
         "state": {name: NEXT + name if NEXT + name in graph.outputs else None for name in state},
+        "weights": list(weights),
         "written_inputs": {executable.inputs[i]: s for i, s in executable.written_inputs.items()},
         "faults": [check.message for check in executable.checks],
     }

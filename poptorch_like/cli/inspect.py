@@ -29,7 +29,7 @@ def _lines(saved: SavedFile) -> Iterator[str]:
     kind = "training" if saved.training else "inference"
     yield f"{saved.path}: {kind} executable, format {FORMAT}"
     yield f"Versions: {', '.join(f'{name} {number}' for name, number in saved.versions.items())}"
-    yield f"Model: {'pickled; load() it only if you trust it' if saved.has_model else 'none'}"
+    yield f"Model: {'pickled' if saved.has_model else 'none'}"
     yield "Inputs:"
     yield from (f"  {name}: {each}" for name, each in saved.inputs.items())
     state = {name: slot.type for name, slot in executable.slots.items() if slot.role in _STATE}

@@ -2,6 +2,7 @@
 
 import abc
 import datetime
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
@@ -262,18 +263,30 @@ class PoplarExecutor(Dispatcher, Inspection):
             )
 
     def loadExecutable(self, filename: PathLike) -> None:
-        """Take the executable from a file, in place of compiling. The weights stay the model's."""
+        """Compile for the inputs of a saved executable, with its programs if they are this model's.
+
+        `forward` is traced to find that out. The weights stay the model's.
+        """
         saved = saving.SavedFile(filename)
         with self._lock:
             snapshot = self._prepare()
             self._require_compiled_update("load an executable")
             saved.require_compatible(self._state, snapshot, self._settings)
-            self._adopt(saved)
+            shape, _ = saved.signature(self._settings, self._offline)
+            load = functools.partial(saved.entry, self._settings, self._offline)
+            with saved.tracing():
+                entry, is_same = self._traces.compile_unless_saved(
+                    Request(shape, snapshot, self._settings), saved.trace, load
+                )
+            if not is_same:
+                entry.provenance = saved.explain_compiling()
+            if self.options.connection_type == ConnectionType.Always:
+                entry.attach(self._state, snapshot)
 
     def _adopt(self, saved: saving.SavedFile) -> None:
+        """Take the executable of the file that the model came from, without a trace."""
         snapshot = self._prepare()
         entry = saved.entry(self._settings, self._offline)
-        entry.follow(self._settings)
         # A file's update is compiled, so under an optimizer's own step the next call traces again.
         layout = -1 if snapshot.plan.own_step else snapshot.layout
         if self.options.connection_type == ConnectionType.Always:

@@ -104,6 +104,21 @@ class Traces:
         python = PythonCall(guards_without_trace(self._state.model.root))
         self.add(request, TracedCall(entry.shape, entry.result, python).take(entry))
 
+    def compile_unless_saved(
+        self, request: Request, digest: object, load: Callable[[], CompiledEntry]
+    ) -> tuple[CompiledEntry, bool]:
+        """Trace the call, and `load` its entry if the graph has this digest. Says if it has."""
+        with self._compiling(request) as compilation:
+            traced = compilation.trace(asks_cache=True)
+            is_same = traced.outline is not None and traced.outline.digest == digest
+            if is_same:
+                entry = load()
+                entry.key, entry.outline = request.key[1:], traced.outline
+                self.add(request, traced.take(entry))
+            else:
+                self._give_entry(request, compilation, [traced])
+        return traced.entry, is_same
+
     def compile(self, request: Request) -> TracedCall:
         """A trace that is right for the call, with its entry. The Python state stays as it is."""
         if traced := self.find(request):

@@ -4,11 +4,9 @@ import contextlib
 import json
 import os
 import re
-import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -20,14 +18,17 @@ from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import backend_for
+from poptorch_like.files import state_file
+from poptorch_like.files.state_file import STATE_FILE
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir.onnx import ELEMENT_TYPES
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import archive
 
 PathLike = str | os.PathLike[str]
-STATE_FILE = "state.safetensors"
+_MANIFEST = "manifest.json"
 _BETAS = ("beta1", "beta2")
 
 
@@ -48,28 +49,34 @@ def export_step(
     settings: Settings,
 ) -> None:
     folder, backend = Path(folder), backend_for(entry.devices)
+    snapshot = entry.with_external(snapshot)
+    weights = {names.weight(name): weight for name, weight in snapshot.weights.items()}
+    types = {k: TensorType.of(w) for k, w in weights.items() if w.dtype in ELEMENT_TYPES}
     with writing(folder), contextlib.ExitStack() as files:
-        model, manifest = export.export_step(entry.portable, settings.device_iterations, backend)
-        values = present_state(state, entry.with_external(snapshot), entry.portable)
+        model, manifest = export.export_step(
+            entry.portable, settings.device_iterations, backend, types
+        )
+        values = weights | present_state(state, snapshot, entry.portable)
         values[names.FAULT] = torch.zeros((), dtype=torch.int32)
+        listed = {name: values[name] for name in manifest["state"]}
         contents = {
-            "manifest.json": json.dumps(manifest, indent=1).encode() + b"\n",
+            _MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n",
             "step.onnx": model.SerializeToString(),
-            STATE_FILE: as_safetensors({name: values[name] for name in manifest["state"]}),
+            STATE_FILE: state_file.serialized(listed, with_checksum=True),
         }
         folder.mkdir(parents=True, exist_ok=True)
         # None of the older files goes until all three are written.
         for name, data in contents.items():
-            file = files.enter_context(archive.replacing(folder / name))
+            file = files.enter_context(archive.overwriting(folder / name))
             file.write(data)
             file.flush()
 
 
 def export_model(path: Path, executable: Executable, settings: Settings, backend: Backend) -> None:
     with writing(path):
-        model, _ = export.export_step(executable, settings.device_iterations, backend)
+        model, _ = export.export_step(executable, settings.device_iterations, backend, {})
         path.parent.mkdir(parents=True, exist_ok=True)
-        with archive.replacing(path) as file:
+        with archive.overwriting(path) as file:
             file.write(model.SerializeToString())
 
 
@@ -85,46 +92,56 @@ def present_state(
     return values | {k: torch.tensor(number, dtype=torch.float64) for k, number in used.items()}
 
 
-def as_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
-    """safetensors refuses tensors that share memory, so those are copied."""
-    own, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        address = tensor.untyped_storage().data_ptr()
-        own[name] = tensor.clone() if address in seen else tensor
-        seen.add(address)
-    return safetensors.torch.save(own)
-
-
 def import_state(
     path: PathLike, state: LiveState, snapshot: StateSnapshot, entry: CompiledEntry | None
 ) -> None:
     path = Path(path)
     path = path / STATE_FILE if path.is_dir() else path
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise FormatError("it is not a regular file")
-        # This maps the file, so another model's tensors are refused without being read.
-        values = safetensors.torch.load_file(path)
+        values = state_file.read(path)
     except Exception as error:  # safetensors raises several kinds on bad bytes.
         raise Error(f"Cannot read the state file {path}: {error}.") from error
     fault = values.pop(names.FAULT, None)
     if state.optimizer is None:
         values = {k: v for k, v in values.items() if not k.startswith(("optimizer/", "hyper/"))}
+    slots = entry.portable.slots if entry else {}
     try:
         if not values:
             raise FormatError("it holds no state")
-        assign(values, state, entry.with_external(snapshot) if entry else snapshot)
+        snapshot = entry.with_external(snapshot) if entry else snapshot
+        if entry:
+            needed = [name for name, slot in slots.items() if slot.role == Role.WEIGHT]
+        else:
+            needed = _weights_beside(path) or [names.weight(name) for name in snapshot.weights]
+        _require_weights(needed, values, is_compiled=entry is not None)
+        assign(values, state, snapshot)
     except FormatError as error:
         fix = "Pass a state file of this model and this kind of optimizer. Nothing was changed."
         raise Error(f"Cannot import {path}: {error}.", fix=fix) from error
-    slots = entry.portable.slots if entry else {}
-    if absent := [
-        k for k, s in slots.items() if s.role in (Role.WEIGHT, Role.MOMENT) and k not in values
-    ]:
+    if absent := [k for k, slot in slots.items() if slot.role == Role.MOMENT and k not in values]:
         warn(f"{path} lacks {len(absent)} tensors, such as {absent[0]}. They keep their values.")
     if fault is not None and fault.any():
         warn(f"The run behind {path} met bad data, and its state stands at the update before that.")
+
+
+def _weights_beside(path: Path) -> list[str]:
+    """The weights of the export in this file's folder, if it left out those that it never reads."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        manifest = json.loads(path.with_name(_MANIFEST).read_bytes())
+        if "weights" not in manifest:
+            return [name for name in manifest["state"] if name.startswith(names.weight(""))]
+    return []
+
+
+def _require_weights(
+    needed: Iterable[str], values: Mapping[str, Tensor], is_compiled: bool
+) -> None:
+    # A batch norm in eval mode does not read its count, so an export for inference may lack it.
+    absent = [k for k in needed if k not in values and not k.endswith("num_batches_tracked")]
+    if absent:
+        more = f" and {len(absent) - 1} other weights" if absent[1:] else ""
+        hint = "" if is_compiled else " (if the step never reads them, call compile() first)"
+        raise FormatError(f"it lacks {absent[0]:.200}{more}{hint}")
 
 
 def assign(values: Mapping[str, Tensor], state: LiveState, snapshot: StateSnapshot) -> None:

@@ -12,16 +12,19 @@ from poptorch_like.options.errors import Error
 
 
 def load(
-    filename: export.PathLike, edit_opts_fn: Callable[[Options], object] | None = None
+    filename: export.PathLike,
+    edit_opts_fn: Callable[[Options], object] | None = None,
+    *,
+    trusted: bool = False,
 ) -> PoplarExecutor:
     """The executor that `save` or `compileAndExport` wrote, compiled and with its state.
 
-    The model is unpickled, so load only files that you trust. `edit_opts_fn(options)` may change
-    run-time options, such as the devices.
+    `edit_opts_fn(options)` may change run-time options, such as the devices. Only modules,
+    optimizers, tensors and plain data are rebuilt, unless the file is `trusted` to run any code.
     """
     saved = SavedFile(filename)
     tensors = saved.state()
-    model, optimizer, options = saved.unpickle(tensors)
+    model, optimizer, options = saved.unpickle(tensors, trusted=trusted)
     if options.connection_type == ConnectionType.Never:
         options.connectionType(ConnectionType.Always)
     if edit_opts_fn is not None:

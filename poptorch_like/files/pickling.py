@@ -1,17 +1,17 @@
 """The one pickled part of a saved file: the model, the optimizer and the options."""
 
-import importlib
 import inspect
 import io
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from poptorch_like.executor.model import _Function
+from poptorch_like.files.unpickling import RestrictedUnpickler, require_own_methods
 from poptorch_like.optim.recipes import innermost
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error
@@ -59,12 +59,17 @@ def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
     return buffer.getvalue()
 
 
-def loads(data: bytes, tensors: Mapping[str, Tensor]) -> Objects:
-    content, options = _Unpickler(data, tensors).load(), Options()
+def loads(data: bytes, tensors: Mapping[str, Tensor], *, trusted: bool) -> Objects:
+    """A `trusted` pickle may run any code. Another raises `UntrustedError` if it tries to."""
+    unpickler = (_TrustingUnpickler if trusted else _CheckingUnpickler)(io.BytesIO(data))
+    unpickler.tensors = tensors
+    content, options = unpickler.load(), Options()
     _restore(options, content["options"])
     model, optimizer = content["model"], content["optimizer"]
-    for name, value in content.get("optimizer attributes", {}).items():
-        vars(innermost(optimizer))[name] = value
+    if attributes := content.get("optimizer attributes"):
+        if not trusted:
+            require_own_methods(innermost(optimizer), attributes)
+        vars(innermost(optimizer)).update(attributes)
     return Objects(model if isinstance(model, nn.Module) else _Function(model), optimizer, options)
 
 
@@ -83,19 +88,21 @@ def _restore(group: OptionGroup, saved: Mapping[str, Any]) -> None:
             _restore(inner, saved["groups"][name])
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _location(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(file, protocol=4)
-        self._names = {_place(tensor): name for name, tensor in tensors.items() if tensor.numel()}
+        self._names = {
+            _location(tensor): name for name, tensor in tensors.items() if tensor.numel()
+        }
 
     def persistent_id(self, value: Any) -> tuple[str, str] | None:
         # A parameter is pickled as usual, around its data, which is such a tensor.
         if type(value) is Tensor and not (value.requires_grad or vars(value) or value.is_sparse):
-            name = self._names.get(_place(value))
+            name = self._names.get(_location(value))
             return ("tensor", name) if name else None
         # Our classes go by their public names, which stay when their modules move.
         if isinstance(value, type) and value.__module__.startswith("poptorch_like."):
@@ -105,15 +112,20 @@ class _Pickler(pickle.Pickler):
         return None
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._tensors = tensors
+class _PersistentIds:
+    """Resolves what `_Pickler` wrote by name."""
+
+    tensors: Mapping[str, Tensor]
+    find_class: Callable[[str, str], Any]
 
     def persistent_load(self, key: Any) -> Any:
         space, name = key
-        return (
-            self._tensors[name]
-            if space == "tensor"
-            else getattr(importlib.import_module(space), name)
-        )
+        return self.tensors[name] if space == "tensor" else self.find_class(space, name)
+
+
+class _TrustingUnpickler(_PersistentIds, pickle.Unpickler):
+    pass
+
+
+class _CheckingUnpickler(_PersistentIds, RestrictedUnpickler):
+    pass

@@ -14,19 +14,24 @@ from torch import Tensor
 
 from poptorch_like._version import __version__
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
 from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
+from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
-from poptorch_like.files import compatibility, export, pickling
-from poptorch_like.files.export import STATE_FILE, PathLike
+from poptorch_like.files import compatibility, export, pickling, state_file
+from poptorch_like.files.export import PathLike
+from poptorch_like.files.state_file import STATE_FILE
+from poptorch_like.files.unpickling import UntrustedError
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error, SourceLine
+from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import archive
 
@@ -75,14 +80,15 @@ def save(
             },
             "result": write_spec(entry.result),
             "executable": executable,
+            "trace": entry.outline.digest if entry.outline else None,
         }
-        members[STATE_FILE] = export.as_safetensors(tensors)
+        members[STATE_FILE] = state_file.serialized(tensors)
         if pickled_options:
             optimizer = state.optimizer._given if state.optimizer else None
             objects = pickling.Objects(state.model.root, optimizer, pickled_options)
             members[_PICKLE] = pickling.dumps(objects, tensors)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with archive.replacing(path) as file:
+        with archive.overwriting(path) as file:
             archive.write(file, manifest, members)
 
 
@@ -116,6 +122,8 @@ class SavedFile:
             self.training = bool(self.manifest["compiled_for"]["options"]["training"])
             self.modes = schema.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
             self.clipping = self.manifest["compiled_for"]["optimizer"].get("clipping")
+            self.trace = self.manifest.get("trace")
+            """The digest of the traced graph that it was compiled from, if that is known."""
         self.has_model = _PICKLE in self._members
 
     @contextlib.contextmanager
@@ -132,6 +140,29 @@ class SavedFile:
         except Exception as error:
             raise InvalidFileError(f"Invalid file {self.path}: {error!r:.300}.") from error
 
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Inside, the model is traced on the file's inputs, which its `forward` may not take."""
+        try:
+            yield
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise Error(
+                f"The model fails on the inputs that {self.path} was compiled for: {error!r:.300}",
+                fix="Use the model that the file was saved with.",
+            ) from error
+
+    def explain_compiling(self) -> str:
+        """For the summary of a model whose trace is not known to be the file's."""
+        if self.trace is None:
+            return f"Loaded from {self.path}, and compiled again, since it records no trace"
+        warn(
+            f"{self.path} was saved from another forward, or with other versions of the libraries, "
+            "so this model was compiled in its place. Save it again to skip that."
+        )
+        return f"Compiled in place of {self.path}, whose trace differs"
+
     def state(self) -> dict[str, Tensor]:
         with self.reading():
             tensors = safetensors.torch.load(self._members[STATE_FILE])
@@ -139,15 +170,22 @@ class SavedFile:
         with torch.inference_mode(False):
             return {name: tensors.pop(name).clone() for name in list(tensors)}
 
-    def unpickle(self, tensors: Mapping[str, Tensor]) -> pickling.Objects:
-        """This runs whatever code the file names."""
+    def unpickle(self, tensors: Mapping[str, Tensor], *, trusted: bool) -> pickling.Objects:
+        """If the file is `trusted`, this runs whatever code it names."""
         if not self.has_model:
             raise InvalidFileError(
                 f"Invalid file {self.path}: it holds no model.",
                 fix="Wrap the model and call loadExecutable, or save with export_model=True.",
             )
         try:
-            return pickling.loads(self._members[_PICKLE], tensors)
+            return pickling.loads(self._members[_PICKLE], tensors, trusted=trusted)
+        except UntrustedError as error:
+            raise Error(
+                f"The model in {self.path} {error}, which is more than rebuilding modules, "
+                "optimizers, tensors and plain data.",
+                fix="If you trust the file to run any code, pass trusted=True. Otherwise build "
+                "the model yourself and use loadExecutable.",
+            ) from error
         except Exception as error:  # A pickle runs the code of the classes that it names.
             raise Error(
                 f"The model in {self.path} cannot be unpickled: {error!r:.300}",
@@ -173,9 +211,9 @@ class SavedFile:
                 fix="Use the model, mode, optimizer and options that it was saved with.",
             )
 
-    def entry(self, settings: Settings, offline: bool) -> CompiledEntry:
-        """The executable, placed and optimized for this machine."""
-        start, devices = time.perf_counter(), target_devices(settings, offline)
+    def signature(self, settings: Settings, offline: bool) -> tuple[CallShape, TreeSpec]:
+        """The arguments that the executable takes, and the structure of its result."""
+        devices = target_devices(settings, offline)
         with self.reading():
             arguments = self.manifest["arguments"]
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
@@ -184,7 +222,16 @@ class SavedFile:
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):
                 raise FormatError("its arguments or its result do not fit its programs")
+            validation.check_inputs(place(self.executable, settings, len(devices)), self.inputs)
+        return shape, result
+
+    def entry(self, settings: Settings, offline: bool) -> CompiledEntry:
+        """The executable, placed and optimized for this machine."""
+        start, devices = time.perf_counter(), target_devices(settings, offline)
+        shape, result = self.signature(settings, offline)
+        with self.reading():
             compiled = pipeline_for(devices, settings).compile_lowered(self.executable)
-            validation.check_inputs(compiled.placed, self.inputs)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
-        return CompiledEntry(shape, *compiled, result, devices, seconds, provenance)
+        entry = CompiledEntry(shape, *compiled, result, devices, seconds, provenance)
+        entry.follow(settings)
+        return entry

@@ -18,6 +18,7 @@ import poptorch_like as poptorch
 from poptorch_like.apex import amp
 from poptorch_like.apex.parallel import LARC
 from poptorch_like.cli import main
+from poptorch_like.compiler.pipeline import Pipeline
 from poptorch_like.files.saving import SavedFile
 from poptorch_like.runtime import archive
 from tests import models
@@ -232,6 +233,35 @@ def test_load_executable_uses_the_wrapped_models_weights(file):
     trainer.loadExecutable(file.parent)
     expected = model(*batch)
     assert_close(trainer(*batch), expected)
+
+
+def test_load_executable_lowers_nothing_for_the_same_forward(file, monkeypatch):
+    saved_linear(file, export_model=False)
+    monkeypatch.delattr(Pipeline, "compile")
+    model, batch = models.linear(), models.batch()
+    trainer, expected = poptorch.trainingModel(model), model(*batch)
+    trainer.loadExecutable(file)
+    assert_close(trainer(*batch), expected)
+
+
+@pytest.mark.parametrize("other", [nn.Tanh(), nn.LeakyReLU(0.5)], ids=["operator", "number"])
+def test_load_executable_follows_another_forward(file, other):
+    old, new = (nn.Sequential(nn.Linear(4, 4), last) for last in (nn.LeakyReLU(0.1), other))
+    x, scorer = torch.randn(8, 4), poptorch.inferenceModel(new)
+    poptorch.inferenceModel(old).compileAndExport(file, x, export_model=False)
+    with pytest.warns(UserWarning, match="another forward"):
+        scorer.loadExecutable(file)
+    assert_close(scorer(x), new(x))
+
+
+def test_load_executable_refuses_a_forward_that_fails_on_its_inputs(file):
+    poptorch.inferenceModel(lambda x: x + 1).compileAndExport(
+        file, torch.ones(3), export_model=False
+    )
+    scorer = poptorch.inferenceModel(lambda x: x.view(2, 2))
+    with pytest.raises(poptorch.Error, match="fails on the inputs"):
+        scorer.loadExecutable(file)
+    assert not scorer.isCompiled()
 
 
 def with_adam():
