@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from poptorch_like.compiler.backends.cuda import flat, native
+from poptorch_like.compiler.backends.cuda import flat, limits, native, scan, scatter, sort
+from poptorch_like.compiler.backends.cuda.ordered_scatter import order_scatters
 from poptorch_like.compiler.executable import Slot
 from poptorch_like.compiler.passes import constants, in_place, legalize, matmul, sums
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
@@ -23,7 +24,9 @@ def launch_saving_passes(slots: Mapping[str, Slot]) -> Passes:
         sums.join_sums,
         matmul.transpose_matmuls,
         native.fuse_layers,
+        scatter.overlap_and_add,
         legalize.expand_composites,
+        order_scatters,
         matmul.fold_transposes,
         partial(flat.flatten_update, slots=slots),
         flat.flatten_keys,
@@ -35,11 +38,16 @@ def legalizing_passes() -> Passes:
     """Afterwards every node has a CUDA kernel, and none needs a copy to or from the host."""
     return named(
         legalize.expand_composites,
+        sort.sort_by_network,
+        scan.shorten_scans,
         as_pass(_in_float64),
         as_pass(_worked_around),
         as_pass(integer_matmul),
         partial(legalize.legalize, provider=legalize.CUDA),
         as_pass(short_concat),
+        limits.merge_axes,
+        limits.cover_tails,
+        limits.refuse_beyond_limits,
         constants.fold_constants,
     )
 
@@ -80,7 +88,7 @@ def _worked_around(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         return _rough_atan(g, inputs[0])
     # The kernel has no integers, and reads its fill on the host.
     if node.op == "Pad" and (not is_float or inputs[1].number is None):
-        return _padded(g, inputs[0], inputs[1], node.attrs["pads"])
+        return limits.padded_by_concat(g, inputs[0], inputs[1], node.attrs["pads"])
     return None
 
 
@@ -101,15 +109,6 @@ def _rough_atan(g: Builder, x: Value) -> Value:
         sine, cosine = g.apply("Sin", angle), g.apply("Cos", angle)
         angle = angle + (x * cosine - sine) / (cosine + x * sine)
     return angle
-
-
-def _padded(g: Builder, x: Value, fill: Value, pads: tuple[tuple[int, int], ...]) -> Value:
-    for axis, sizes in enumerate(pads):
-        before, after = (
-            g.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), fill, x.dtype) for size in sizes
-        )
-        x = g.concat([before, x, after], axis)
-    return x
 
 
 def short_concat(g: Builder, node: Node, parts: list[Value]) -> Value | None:
