@@ -15,6 +15,8 @@ import poptorch_like as poptorch
 Step = Callable[[], Tensor]
 Batch = tuple[Tensor, ...]
 OURS, EAGER, COMPILE, EXPORT = "poptorch_like", "eager", "torch.compile", "torch.onnx.export"
+GRAPHED = "reduce-overhead"
+"""`torch.compile` in the mode that replays CUDA graphs. It runs on a GPU only."""
 
 
 def adam(model: nn.Module) -> torch.optim.Optimizer:
@@ -35,14 +37,22 @@ def _beside(x: Tensor) -> poptorch.Options:
 
 
 def _compiled(model: nn.Module) -> Callable[..., Tensor]:
-    # The workloads share a forward, whose earlier compilations would count towards a limit.
-    torch.compiler.reset()
     return torch.compile(model, dynamic=False)
+
+
+def _graphed(model: nn.Module) -> Callable[..., Tensor]:
+    compiled = torch.compile(model, dynamic=False, mode=GRAPHED)
+
+    def call(*batch: Tensor) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*batch)
+
+    return call
 
 
 def _train_ours(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Step:
     trainer = poptorch.trainingModel(model, _beside(batch[0]), optimizer)
-    return lambda: trainer(*batch)
+    return lambda: trainer(*batch).cpu()
 
 
 def _train_eager(
@@ -60,7 +70,8 @@ def _train_eager(
 
 def _infer_ours(net: nn.Module, x: Tensor) -> Step:
     scorer = poptorch.inferenceModel(net, _beside(x))
-    return lambda: scorer(x)
+    # On the CPU a call takes microseconds, and even a `cpu()` that does nothing would show.
+    return (lambda: scorer(x)) if x.is_cpu else (lambda: scorer(x).cpu())
 
 
 def _infer_eager(net: Callable[..., Tensor], x: Tensor) -> Step:
@@ -83,10 +94,12 @@ TRAINERS: dict[str, Callable[[nn.Module, torch.optim.Optimizer, Batch], Step]] =
     OURS: _train_ours,
     EAGER: _train_eager,
     COMPILE: lambda model, optimizer, batch: _train_eager(_compiled(model), optimizer, batch),
+    GRAPHED: lambda model, optimizer, batch: _train_eager(_graphed(model), optimizer, batch),
 }
 SCORERS: dict[str, Callable[[nn.Module, Tensor], Step]] = {
     OURS: _infer_ours,
     EAGER: _infer_eager,
     COMPILE: lambda net, x: _infer_eager(_compiled(net), x),
+    GRAPHED: lambda net, x: _infer_eager(_graphed(net), x),
     EXPORT: _infer_exported,
 }

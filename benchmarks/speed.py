@@ -8,12 +8,14 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks import limit
-from benchmarks.contestants import EAGER, OURS, SCORERS, TRAINERS, Step, adam
+from benchmarks.contestants import EAGER, GRAPHED, OURS, SCORERS, TRAINERS, Step, adam
 from benchmarks.section import Job, Result, Section
 from benchmarks.timing import race
 
 _CHECKED_STEPS = 2
 """Enough to see an update. After more, Adam has amplified the rounding of gradients near zero."""
+_FIRST_STEPS = 3
+"""A contestant compiles in its first step, and may record a CUDA graph in the next ones."""
 _TOLERANCES = {torch.float32: (1e-3, 1e-4), torch.bfloat16: (3e-2, 1e-1)}
 """Relative, and absolute for scores. bfloat16 has 8 bits, and contestants round at other places."""
 
@@ -45,11 +47,15 @@ def _inference(job: Job) -> Result:
 
 def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) -> Result:
     """A peer that cannot run the workload is reported, and the others go on."""
+    # The workloads share a forward, whose earlier compilations would count towards a limit.
+    torch.compiler.reset()
+    makers = {name: make for name, make in makers.items() if name != GRAPHED or job.device == "cuda"}
     steps, failures = {}, {}
     for name, make in makers.items():
         try:
             step = make()
-            step()
+            for _ in range(_FIRST_STEPS):
+                step()
             steps[name] = step
         except Exception as error:
             if name in (OURS, EAGER):

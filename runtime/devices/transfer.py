@@ -78,6 +78,11 @@ def returned(rows: Tensor, result: Result) -> Tensor:
     return joined(rows[: result.micro_batches])
 
 
+def _results_device(inputs: Sequence[Tensor]) -> torch.device | None:
+    """Results go to the device of the first input that is not on the host, if there is one."""
+    return next((tensor.device for tensor in inputs if not tensor.is_cpu), None)
+
+
 def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
@@ -129,8 +134,10 @@ class Transfer:
         self._queues = [engine for engine in engines if engine.is_queued]
         self.fault = memory[FAULT]
         """Has the call's fault numbers after `finish`."""
+        self._device: torch.device | None = None
 
     def feed(self, inputs: Sequence[Tensor]) -> None:
+        self._device = _results_device(inputs)
         for feed, given in zip(self.feeders, inputs, strict=True):
             feed(given)
         for make_room in self.room_makers:
@@ -167,7 +174,8 @@ class Transfer:
         """Return once the call's work is done."""
 
     def results(self) -> list[Tensor]:
-        return [*map(operator.call, self.collectors)]
+        results = [*map(operator.call, self.collectors)]
+        return [result.to(self._device) for result in results] if self._device else results
 
 
 class _Inbound:
@@ -205,8 +213,11 @@ class Staging(Transfer):
         self._sources = [functools.partial(returned, memory[x.slot], x) for x in executable.results]
         self._outbound = [engine.pinned(source()) for source in self._sources]
         self.fault = engine.pinned(memory[FAULT])
+        self._device = None
+        self._on_device: list[Tensor] = []
 
     def feed(self, inputs: Sequence[Tensor]) -> None:
+        self._device = _results_device(inputs)
         for inbound, batch in zip(self._inbound.values(), inputs, strict=True):
             inbound.offer(batch)
 
@@ -224,12 +235,17 @@ class Staging(Transfer):
         return steps
 
     def finish(self) -> None:
-        for pinned, source in zip(self._outbound, self._sources, strict=True):
-            pinned.copy_(source(), non_blocking=True)
+        if self._device:
+            # These copies precede the wait, so the caller may use them on any stream.
+            self._on_device = [source().to(self._device, copy=True) for source in self._sources]
+        else:
+            for pinned, source in zip(self._outbound, self._sources, strict=True):
+                pinned.copy_(source(), non_blocking=True)
         self.fault.copy_(self._device_fault, non_blocking=True)
         self._engine.wait()
         for inbound in self._inbound.values():
             inbound.waiting = None
 
     def results(self) -> list[Tensor]:
-        return [torch.clone(pinned) for pinned in self._outbound]
+        results, self._on_device = self._on_device, []
+        return results if self._device else [torch.clone(pinned) for pinned in self._outbound]
