@@ -1,13 +1,11 @@
 """An NVIDIA GPU as a target: the order of its passes."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
-
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
-from poptorch_like.compiler.backends.cuda import native, nvrtc, scatter, standard
+from poptorch_like.compiler.backends.cuda import native, nvrtc, scan, scatter, sort, standard
 from poptorch_like.compiler.backends.cuda.cudnn.attention import (
     call_attention,
     expand_refused_attention,
@@ -22,8 +20,8 @@ from poptorch_like.compiler.backends.cuda.transposes import reorder_rows_last
 from poptorch_like.compiler.executable import Executable, Slot
 from poptorch_like.compiler.passes import in_place, layout, legalize, matmul, reductions, sums
 from poptorch_like.compiler.passes.convolution import convolutions_as_matmuls
-from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named, rewritten
-from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named
+from poptorch_like.ops.ir import Graph, Node
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,9 @@ class CudaBackend(Backend):
         return named(prepare_attention, partial(expand_refused_attention, planner=self.cudnn))
 
     def standard_passes(self) -> Passes:
-        return {**standard.legalizing_passes(), **named(in_place.own_outputs)}
+        """An export is legal on the CPU too, which has no bfloat16 matmul, for example."""
+        for_cpu = {"legalize_for_cpu": partial(legalize.legalize, provider=legalize.CPU)}
+        return {**standard.legalizing_passes(), **for_cpu, **named(in_place.own_outputs)}
 
     def unfused_passes(self, slots: Mapping[str, Slot]) -> Passes:
         saving, legalizing = standard.launch_saving_passes(slots), standard.legalizing_passes()
@@ -74,13 +74,14 @@ class CudaBackend(Backend):
             reorder_rows_last,
             scatter.overlap_and_add,
             scatter.call_scatters,
+            sort.call_sorts,
+            scan.call_scans,
             as_pass(standard.integer_matmul),
             as_pass(standard.short_concat),
             matmul.fold_transposes,
             as_pass(native.batched_matmul),
             tile_reductions,
             partial(legalize.legalize, provider=self.provider, skip=is_generated),
-            keep_counts_on_host,
             partial(in_place.own_outputs, copy_state=True),
         )
 
@@ -127,14 +128,3 @@ class CudaBackend(Backend):
 
 def _has_kernel(node: Node) -> bool:
     return is_generated(node) or node.op in ("Fold", "IndexAdd")
-
-
-def keep_counts_on_host(graph: Graph) -> Graph:
-    """Afterwards the count of a TopK is a constant, since ONNX Runtime reads it on the host."""
-
-    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value]:
-        count = torch.tensor([node.output.shape[node.attrs["axis"]]], device="cpu")
-        (constant,) = g.emit("Constant", (), [TensorType.of(count)], value=count)
-        return g.copy(node, [inputs[0], constant])
-
-    return rewritten(graph, {"TopK"}, rewrite)  # type: ignore[arg-type]

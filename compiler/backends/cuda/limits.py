@@ -20,9 +20,7 @@ _COUNTS_AXES = {
 }
 _COUNTS_IN_64_BITS = {"Reshape", "Identity", "MatMul", "Gemm", "com.microsoft::FusedMatMul"}
 """These are views, plain copies and calls of cuBLAS."""
-_FIX = (
-    "Generated kernels have no such limit, and `python -m poptorch_like doctor` checks them."
-)
+_FIX = "Generated kernels have no such limit, and `python -m poptorch_like doctor` checks them."
 
 
 def merge_axes(graph: Graph) -> Graph:
@@ -112,8 +110,9 @@ def _in_covered_parts(g: Builder, node: Node, inputs: list[Value]) -> Value:
         operands = list(inputs)
         operands[operand] = g.slice(inputs[operand], source_axis, start, end - start)
         shape = (*out.shape[:axis], end - start, *out.shape[axis + 1 :])
-        half = g.op(node.op, operands, shape, out.dtype, **node.attrs)
-        halves.append(_in_covered_parts(g, half.node, operands))
+        half = g.op(node.op, operands, shape, out.dtype, **node.attrs).node
+        assert half is not None
+        halves.append(_in_covered_parts(g, half, operands))
     return g.concat(halves, axis)
 
 

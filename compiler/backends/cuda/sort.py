@@ -60,10 +60,8 @@ def _merge_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequen
         length, kept = inputs[0].shape[1], min(run, count)
         total = length // run * kept + min(length % run, kept)
         types = [TensorType(dtype, (rows, total)) for dtype in (keys.dtype, torch.int64)]
-        pointers = [
-            f"global<{value_type(x.dtype)}>(a.pointers[{i}])"
-            for i, x in enumerate([*inputs, *types])
-        ]
+        elements = [value_type(x.dtype) for x in (*map(TensorType.of, inputs), *types)]
+        pointers = [f"global<{element}>(a.pointers[{i}])" for i, element in enumerate(elements)]
         call = f"    {function}<{str(descending).lower()}>({', '.join(pointers)}, a.sizes);"
         sizes = (rows, length, total, kept, *sizes)
         name, source = kernel_source(_SORT, call, len(pointers), len(sizes))

@@ -57,7 +57,9 @@ def test_nine_axes_are_merged_into_eight_or_fewer(cuda_programs, function):
     outcome = compare(function, (x,), backward=True)
     assert outcome.status == Status.PASS, outcome.detail
     nodes = result_shapes(cuda_programs)
-    assert all(len(shape) <= 8 for op, shape in nodes if op not in ("Reshape", "Concat", "Identity"))
+    assert all(
+        len(shape) <= 8 for op, shape in nodes if op not in ("Reshape", "Concat", "Identity")
+    )
 
 
 def test_nine_axes_that_cannot_merge_are_refused():
@@ -79,7 +81,9 @@ def test_no_grid_is_sized_from_a_count_that_float32_rounds_down(cuda_programs, o
     x = torch.randint(100, (97, 257, 673), dtype=torch.uint8)
     assert x.numel() == ODD
     assert torch.equal(poptorch.inferenceModel(TAILS[op])(x), TAILS[op](x))
-    assert all(math.prod(shape) != ODD for each, shape in result_shapes(cuda_programs) if each == op)
+    assert all(
+        math.prod(shape) != ODD for each, shape in result_shapes(cuda_programs) if each == op
+    )
 
 
 def masked_outer_product(a, b):

@@ -42,14 +42,21 @@ def test_a_stable_sort_keeps_ties_in_order(shape):
     assert_exact(sorted_both_ways, with_ties(*shape))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str
+)
 def test_each_dtype_sorts_along_a_leading_axis(dtype):
     assert_exact(lambda x: sorted_both_ways(x, 0), with_ties(20, 3, 2, dtype=dtype))
 
 
 @pytest.mark.parametrize(
     ("length", "count", "dtype"),
-    [(1000, 5, torch.float64), (6200, 1, torch.int64), (10_300, 50, torch.float32), (10_300, 3000, torch.float32)],
+    [
+        (1000, 5, torch.float64),
+        (6200, 1, torch.int64),
+        (10_300, 50, torch.float32),
+        (10_300, 3000, torch.float32),
+    ],
     ids=str,
 )
 def test_the_top_entries_of_long_rows(length, count, dtype):
