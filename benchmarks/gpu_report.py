@@ -94,7 +94,11 @@ def _run_together(parts: Sequence[Part], seconds: float, scratch: Path) -> list[
         for part, process, log in zip(parts, processes, logs, strict=True):
             status = _status(process.poll())
             output = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0)
-            outcomes.append(Outcome(part.title, status, time.monotonic() - start, output.decode(errors="replace")))
+            outcomes.append(
+                Outcome(
+                    part.title, status, time.monotonic() - start, output.decode(errors="replace")
+                )
+            )
     return outcomes
 
 

@@ -49,7 +49,9 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
     """A peer that cannot run the workload is reported, and the others go on."""
     # The workloads share a forward, whose earlier compilations would count towards a limit.
     torch.compiler.reset()
-    makers = {name: make for name, make in makers.items() if name != GRAPHED or job.device == "cuda"}
+    makers = {
+        name: make for name, make in makers.items() if name != GRAPHED or job.device == "cuda"
+    }
     steps, failures = {}, {}
     for name, make in makers.items():
         try:

@@ -165,7 +165,7 @@ class CompiledEntry:
 
     def _take_hidden(self, outputs: list[Tensor]) -> dict[str, Tensor]:
         """Afterwards `outputs` has the model's alone."""
-        return {result.slot: outputs.pop() for result in reversed(self._hidden)}
+        return {result.slot: outputs.pop().cpu() for result in reversed(self._hidden)}
 
 
 def _call_host(
