@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _python_dispatch
+from torch.utils import _device, _python_dispatch, checkpoint
 from torch.utils.hooks import RemovableHandle
 
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
@@ -91,14 +92,91 @@ def lacks_shape_rule(error: RuntimeError) -> bool:
     return unknown or "no fake impl" in str(error)
 
 
-def is_guessing_causality() -> bool:
-    """Whether `nn.Transformer` asks if its mask is causal. That is a hint: no is always right."""
+def _is_inside(function: Callable[..., Any]) -> bool:
     frame: FrameType | None = sys._getframe()
-    while (
-        frame and frame.f_code is not torch.nn.modules.transformer._detect_is_causal_mask.__code__
-    ):
+    while frame and frame.f_code is not function.__code__:
         frame = frame.f_back
     return frame is not None
+
+
+def is_guessing_causality() -> bool:
+    """Whether `nn.Transformer` asks if its mask is causal. That is a hint: no is always right."""
+    return _is_inside(torch.nn.modules.transformer._detect_is_causal_mask)
+
+
+def needs_true_device() -> bool:
+    """Whether torch asks about a device to repack an RNN's weights or to verify a checkpoint."""
+    return _is_inside(torch.nn.RNNBase.flatten_parameters) or _is_inside(
+        checkpoint._default_meta_extractor
+    )
+
+
+@contextlib.contextmanager
+def fake_devices_seen_by_modes() -> Iterator[None]:
+    """A fake tensor answers `device` by itself. Inside, it asks a function mode first."""
+    own = vars(FakeTensor)["device"]
+
+    def device(fake: Tensor) -> Any:
+        if torch._C._is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(Tensor.device.__get__, (fake,), fake)
+        return own.fget(fake)
+
+    with mock.patch.object(FakeTensor, "device", own.getter(device)):
+        yield
+
+
+def default_device(function: Callable[..., Any]) -> torch.device | None:
+    """Where `torch.set_default_device` or `with torch.device(...)` puts the function's result."""
+    is_set = _device.CURRENT_DEVICE is not None
+    return _device.CURRENT_DEVICE if is_set and function in _device._device_constructors() else None
+
+
+@contextlib.contextmanager
+def cuda_autocast_allowed() -> Iterator[None]:
+    """`torch.autocast("cuda")` turns itself off on a machine without a GPU, but not inside."""
+    with (
+        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        mock.patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
+    ):
+        yield
+
+
+def no_cpu_autocast() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.AutocastCPU))
+
+
+def cuda_autocast_ops() -> list[Any]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    return [torch._library.utils.lookup_op(name) for name in names if name.startswith("aten::")]
+
+
+class AutocastKey:
+    """Autocast rules of our own. They take the IPU's dispatch key, which torch leaves unused."""
+
+    _KEY = torch.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+
+    def __init__(self, rules: Mapping[Any, Callable[..., Any]]) -> None:
+        """A rule gets its operator and then the arguments."""
+        name = self._KEY.name
+        self._libraries = every, aten = [
+            torch.library.Library(x, "IMPL", name) for x in ("_", "aten")
+        ]
+        every.fallback(torch.library.fallthrough_kernel)
+        for op, rule in rules.items():
+            aten.impl(op, functools.partial(self._apply, rule, op))
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, the rules apply to the tensors of any device."""
+        with (
+            torch._C._IncludeDispatchKeyGuard(self._KEY),
+            torch._C._SetExcludeDispatchKeyGuard(self._KEY, False),
+        ):
+            yield
+
+    def _apply(self, rule: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(self._KEY, True):
+            return rule(op, *args, **kwargs)
 
 
 def no_function_modes() -> Any:

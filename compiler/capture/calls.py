@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import poptorch_like.ops.overrides  # noqa: F401
 from poptorch_like import _torch
+from poptorch_like.compiler.capture.devices import Devices
 from poptorch_like.compiler.capture.indexing import DynamicSlices
 from poptorch_like.compiler.capture.loss import LossMark
 from poptorch_like.compiler.capture.python.parameters import Weights
@@ -32,9 +33,12 @@ from poptorch_like.options.settings import Settings
 class Calls(TorchFunctionMode):
     """Applies casts and overrides, and records loss marks. It is a trace's `TraceContext`."""
 
-    def __init__(self, recorder: Recorder, weights: Weights, settings: Settings) -> None:
+    def __init__(
+        self, recorder: Recorder, weights: Weights, devices: Devices, settings: Settings
+    ) -> None:
         super().__init__()
         self.recorder, self.weights, self.settings = recorder, weights, settings
+        self._devices = devices
         self.marks: list[LossMark] = []
         self.refusal: Exception | None = None
         """The first error that the model got because it is traced."""
@@ -76,12 +80,9 @@ class Calls(TorchFunctionMode):
             )
         # A real tensor must not reach autograd, which would write to its history or its `grad`.
         args, keywords = map_tensors(self.weights.to_fake, (args, kwargs or {}))
-        if "device" in keywords:
-            keywords["device"] = _host_for_ipu(keywords["device"])
-        if function is Tensor.to:
-            args = [_host_for_ipu(arg) for arg in args]
         override = self._slices.overrides.get(function) or OVERRIDES.get(function)
         run = functools.partial(override, function) if override else function
+        run = functools.partial(self._devices.call, function, run)
         before = self.refusal
         try:
             result = self._precision.call(self, function, run, args, keywords)
@@ -99,11 +100,6 @@ class Calls(TorchFunctionMode):
 def reads_memory(error: Exception) -> bool:
     """Whether torch has raised `error` because a fake tensor has no data."""
     return bool(re.search("its data is not allocated|Cannot access data pointer", str(error)))
-
-
-def _host_for_ipu(device: Any) -> Any:
-    is_ipu = isinstance(device, str | torch.device) and str(device).partition(":")[0] == "ipu"
-    return "cpu" if is_ipu else device
 
 
 class TracedScope(casting.Scope):

@@ -15,6 +15,7 @@ from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import activations, cond, fingerprint, overlap
 from poptorch_like.compiler.capture.calls import Calls, reads_memory
+from poptorch_like.compiler.capture.devices import Devices
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
 from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
@@ -47,6 +48,7 @@ class TraceRequest:
     """Whether each module is in training mode during the trace."""
     autocast: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)
     """The device types for which the caller has `torch.autocast` on, with its dtypes."""
+    targets_cuda: bool = False
     has_gradients: bool = True
     """They stay on for inference too, since a model may call `autograd.grad`."""
     changing: Collection[Hashable] = ()
@@ -102,7 +104,8 @@ class Trace:
         for tensor in request.written:
             self._weights.add_external(tensor)
         _refuse_shared_statistics(request.root, settings)
-        self._calls = Calls(recorder, self._weights, settings)
+        devices = Devices(request.weights.values(), request.targets_cuda, undo)
+        self._calls = Calls(recorder, self._weights, devices, settings)
         self._effects = Effects(recorder, self._weights)
         self.weight_types = self._weights.kinds
         self.external, self.host_functions = self._weights.external, self._effects.functions

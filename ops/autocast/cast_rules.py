@@ -159,7 +159,8 @@ def _dtype_for(
         follows_destination = (listed or name in _STRICT_WRITES) and args and args[0] is operands[0]
         return operands[0].dtype if follows_destination else None
     # The user's own `torch.autocast` reconciles the operands in its own way.
-    if listed or not (is_mixed and mixing) or region.as_eager or torch.is_autocast_enabled("cpu"):
+    is_autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+    if listed or not (is_mixed and mixing) or region.as_eager or is_autocast:
         return listed
     return mixing.dtype_for(name, operands)
 

@@ -73,6 +73,7 @@ class Compilation:
         self._start = time.perf_counter()
         self._options, self._snapshot, self._settings = options, snapshot, settings
         self._shape = shape
+        self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
         self._request = TraceRequest(
             state.model.root,
             functools.partial(binder.rebuild, shape),
@@ -81,8 +82,8 @@ class Compilation:
             snapshot.plan.trained,
             state.model.modes(),
             present_autocast(),
+            targets_cuda=self._devices[0].provider == "cuda",
         )
-        self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
         self._pipeline = pipeline_for(self._devices, settings)
         self._begin: Callable[[str], object] = str
         self._captured: Capture | None = None
