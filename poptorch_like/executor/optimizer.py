@@ -130,6 +130,8 @@ class LinkedOptimizer(UpdateExtras):
         self._guard: Guards | None = None
         """While it holds and the stamp is the same, the reading holds too."""
         self._stamp: object = None
+        self._compilable: object = None
+        """All that `why_own_step` depends on, as it was when that last found no reason."""
         self.scaler: LossScaler | None = None
         """The scaler in use, unless the scale is a hyperparameter."""
         self._automatic = LossScaler()
@@ -174,7 +176,7 @@ class LinkedOptimizer(UpdateExtras):
         return _has_half_accumulators(self.optimizer) and not is_combined
 
     def _outdate(self) -> None:
-        self._guard = None
+        self._guard = self._compilable = None
 
     def _masters(self) -> MasterWeights:
         mixed = mixed_step_of(self.optimizer)
@@ -201,7 +203,7 @@ class LinkedOptimizer(UpdateExtras):
         optimizer = self.optimizer
         scaler = own_scaler(optimizer)
         scale = 1.0 if scaler else float(vars(optimizer).get("loss_scaling", 1.0))
-        is_own = bool(self.why_own_step())
+        is_own = self._needs_own_step()
         # Only the steps of torch's own classes are sure to leave this attribute to us.
         is_torchs = getattr(plain_step(self._given), "__module__", "").startswith("torch.optim.")
         attributes = vars(optimizer) if is_torchs or not is_own else {}
@@ -232,7 +234,8 @@ class LinkedOptimizer(UpdateExtras):
         return structure, hyper
 
     def plan(self, weights: Mapping[str, Tensor]) -> OptimizerPlan:
-        self._weights, self._guard = weights, None
+        self._weights = weights
+        self._outdate()
         name_of, model_of = self._names(weights), self._masters().model_of
 
         def trained(group: Mapping[str, Any]) -> tuple[str, ...]:
@@ -264,6 +267,15 @@ class LinkedOptimizer(UpdateExtras):
         if reason := why_not_compiled(self._given):
             return reason
         return next((f"{name} has a post-accumulate-grad hook" for name in self._hooked()), None)
+
+    def _needs_own_step(self) -> bool:
+        """Under a scheduler every call asks this, so the usual answer is remembered."""
+        steps = vars(self._given).get("step"), vars(self.optimizer).get("step")
+        listed = [[*map(id, group["params"])] for group in self.optimizer.param_groups]
+        facts = (self._stamp, steps, listed)
+        if facts != self._compilable:
+            self._compilable = None if self.why_own_step() else facts
+        return self._compilable is None
 
     def _hooked(self) -> tuple[str, ...]:
         with without_sync():
