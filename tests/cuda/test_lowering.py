@@ -1,7 +1,6 @@
 """CUDA's standard ops: right on the CPU provider, and wholly on the GPU by the stubs."""
 
 import math
-import random
 from itertools import chain
 
 import pytest
@@ -16,9 +15,9 @@ from poptorch_like.ops.ir import Builder
 from poptorch_like.runtime.devices import cuda
 from tests.cuda import checks, registry
 from tests.oracle import Loss, assert_infers_as_eager, assert_trains_as_eager
-from tests.sweep import scope
 from tests.sweep.compare import Status, compare
-from tests.sweep.entries import ENTRIES, applies, run_entry
+from tests.sweep.entries import run_entry
+from tests.sweep.selection import seeded_part, slow_whole
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -63,23 +62,17 @@ def test_a_half_model_trains_as_it_does_lowered_for_the_cpu(request, name, dtype
     assert programs
 
 
-def seeded_part(dtype, count):
-    names = [name for name in ENTRIES if applies(name, dtype) and not scope.left_out(name)]
-    return [(name, dtype) for name in sorted(random.Random(f"cuda {dtype}").sample(names, count))]
-
-
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*seeded_part("float32", 40), *seeded_part("int64", 10), *seeded_part("bool", 10)],
+    [
+        *seeded_part("float32", 40, seed="cuda "),
+        *seeded_part("int64", 10, seed="cuda "),
+        *seeded_part("bool", 10, seed="cuda "),
+    ],
 )
 def test_an_entry_of_the_sweep_follows_eager(cuda_programs, name, dtype):
     outcome = run_entry(name, dtype, limit=2)
     assert outcome.status <= Status.PASS, outcome.detail
-
-
-def slow_whole(*dtypes):
-    cases = ((name, t) for name in ENTRIES for t in dtypes if applies(name, t))
-    return [pytest.param(*x, marks=pytest.mark.slow) for x in cases if not scope.left_out(x[0])]
 
 
 @pytest.mark.parametrize(("name", "dtype"), slow_whole("float32", "int64"))
@@ -90,7 +83,11 @@ def test_no_entry_of_the_sweep_is_wrong_or_leaves_the_gpu(cuda_programs, name, d
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*seeded_part("float16", 8), *seeded_part("bfloat16", 8), *slow_whole("float16", "bfloat16")],
+    [
+        *seeded_part("float16", 8, seed="cuda "),
+        *seeded_part("bfloat16", 8, seed="cuda "),
+        *slow_whole("float16", "bfloat16"),
+    ],
 )
 def test_an_entry_in_half_fares_as_it_does_lowered_for_the_cpu(request, name, dtype):
     """Eager's half kernels round at places of their own, so some entries miss on the CPU too."""

@@ -1,25 +1,12 @@
 """A seeded part of the sweep, and proof that the sweep can tell right from wrong."""
 
-import random
-
 import pytest
 import torch
 
 import poptorch_like as poptorch
-from tests.sweep import scope
 from tests.sweep.compare import Status, compare
-from tests.sweep.entries import DTYPES, ENTRIES, applies, run_entry
-
-GAPS = {
-    "hash_tensor": "ONNX cannot read the bits of a float",
-}
-
-
-def seeded_part(dtype, count):
-    names = [name for name in ENTRIES if applies(name, dtype) and not scope.left_out(name)]
-    for name in sorted(random.Random(dtype).sample(names, count)):
-        marks = [pytest.mark.xfail(reason=GAPS[name])] if name in GAPS else []
-        yield pytest.param(name, dtype, marks=marks)
+from tests.sweep.entries import DTYPES, run_entry
+from tests.sweep.selection import seeded_part
 
 
 @pytest.mark.parametrize(
