@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ROOT = Path(__file__).parent.parent
-_TESTS = (
-    "tests/cuda/test_resident_models.py",
-    "tests/compiler/backends/cuda/test_results.py",
-    "tests/compiler/backends/cuda/test_sort_and_scan.py",
-)
+_TESTS = {
+    "models": "tests/cuda/test_resident_models.py",
+    "operators": "tests/cuda/test_sweep.py::test_a_seeded_entry_follows_eager",
+    "generated kernels": "tests/compiler/backends/cuda/test_results.py",
+    "sorts and scans": "tests/compiler/backends/cuda/test_sort_and_scan.py",
+}
 _WORKLOADS = {
     "cuda": ("encoder", "mlp", "llama", "resnet18", "transformer-small", "transformer-large-bf16"),
     "cpu": ("mlp-tiny", "mlp", "cnn"),
@@ -62,7 +63,7 @@ def stages_for(device: str, scratch: Path) -> list[Stage]:
     # The tests compare with float32, which TF32 would miss. The benchmark turns it off by itself.
     exact = {"NVIDIA_TF32_OVERRIDE": "0"}
     pytest = ["-m", "pytest", "-v", "--tb=short", "-m", "", "-p", "no:cacheprovider"]
-    tests = [Part(f"Numbers: {Path(path).stem}", [*pytest, path], exact) for path in _TESTS]
+    tests = [Part(f"Numbers: {name}", [*pytest, path], exact) for name, path in _TESTS.items()]
     benchmark = ["-m", "benchmarks", "--device", device, "--sections", "training"]
     benchmark += ["--out", str(scratch), "--workloads"]
     timed = [Part(f"Speed: {name}", [*benchmark, name]) for name in _WORKLOADS[device]]

@@ -48,7 +48,7 @@ def test_no_part_starts_after_the_deadline(tmp_path):
 
 def test_the_numeric_suite_names_files_that_exist(tmp_path):
     _, tests, *_ = gpu_report.stages_for("cuda", tmp_path)
-    assert all(Path(part.arguments[-1]).is_file() for part in tests.parts)
+    assert all(Path(part.arguments[-1].partition("::")[0]).is_file() for part in tests.parts)
 
 
 @pytest.mark.slow
