@@ -21,6 +21,8 @@ _TESTS = {
     "models": "tests/cuda/test_resident_models.py",
     "operators": "tests/cuda/test_sweep.py::test_a_seeded_entry_follows_eager",
     "generated kernels": "tests/compiler/backends/cuda/test_results.py",
+    "convolutions": "tests/compiler/backends/cuda/cudnn/test_convolution.py",
+    "attention": "tests/compiler/backends/cuda/cudnn/test_attention.py",
     "sorts and scans": "tests/compiler/backends/cuda/test_sort_and_scan.py",
 }
 _WORKLOADS = {

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import onnx
@@ -44,20 +45,31 @@ def _whole_operands(node: onnx.NodeProto, sizes: Mapping[str, int]) -> int:
     return sum(reads) + written
 
 
+def _viewed_bytes(call: LibraryCall) -> int:
+    """The parts of its buffers that a library reads and writes, which leaves out its workspace."""
+    buffers = (*call.inputs, *call.outputs)
+    viewed: Counter[int] = Counter()
+    for view in call.views.values():
+        axes = zip(view.shape, view.strides, strict=True)
+        elements = math.prod(size for size, stride in axes if stride)
+        viewed[view.buffer] += elements * buffers[view.buffer].dtype.itemsize
+    return sum(min(size, buffers[i].nbytes) for i, size in viewed.items())
+
+
 def launches(program: OptimizedProgram) -> Iterator[Launch]:
     graph = onnx.shape_inference.infer_shapes(program.model).graph
     sizes = _sizes(graph)
     for node in graph.node:
         if node.op_type in _VIEWS:
             continue
-        whole, call = _whole_operands(node, sizes), None
-        if node.domain == LAUNCH_DOMAIN:
-            call = program.launches[onnx.helper.get_node_attr_value(node, "number")]
+        if node.domain != LAUNCH_DOMAIN:
+            yield Launch(node.op_type, _whole_operands(node, sizes), origin=node.name)
+            continue
+        call = program.launches[onnx.helper.get_node_attr_value(node, "number")]
         if isinstance(call, KernelLaunch):
-            yield Launch(call.kernel, call.bytes_moved or whole, call.blocks, node.name)
+            yield Launch(call.kernel, call.bytes_moved, call.blocks, node.name)
         else:
-            op = call.op if isinstance(call, LibraryCall) else node.op_type
-            yield Launch(op, whole, origin=node.name)
+            yield Launch(call.op, _viewed_bytes(call), origin=node.name)
 
 
 def main(name: str) -> None:
