@@ -73,13 +73,13 @@ class Devices:
         """The CPU in place of a GPU or an IPU. Any other argument is returned as it is."""
         if type(argument) not in (int, str, torch.device):
             return argument
-        with _torch.no_function_modes():
-            # A bare number names a GPU.
-            device = torch.device(f"cuda:{argument}" if type(argument) is int else argument)
-        if device.type == "cuda" and self._gpu is None:
-            self._gpu = torch.device(device.type, device.index or 0)
+        # A bare number names a GPU.
+        name = f"cuda:{argument}" if type(argument) is int else str(argument)
+        device_type, _, index = name.partition(":")
+        if device_type == "cuda" and self._gpu is None:
+            self._gpu = torch.device(f"cuda:{index or 0}")
             self._expect_cuda()
-        return _HOST if device.type in ("cuda", "ipu") else argument
+        return _HOST if device_type in ("cuda", "ipu") else argument
 
     def _expect_cuda(self) -> None:
         if self._expects_cuda:

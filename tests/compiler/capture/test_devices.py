@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
 from poptorch_like import _torch
+from poptorch_like.compiler.capture import model as capture
+from poptorch_like.compiler.capture.devices import Devices
 from tests.cuda.conftest import stubs
 from tests.oracle import sgd
 from tests.sweep.entries import ENTRIES
@@ -116,6 +119,45 @@ def test_the_cpus_autocast_still_acts_on_a_host_model_that_is_compiled_for_cuda(
 
     poptorch.inferenceModel(forward, offline()).compile(torch.ones(2, 2))
     assert seen == [torch.bfloat16]
+
+
+def test_weights_on_a_gpu_make_forward_see_it_and_escape_the_cpus_autocast(monkeypatch):
+    seen, weight = [], SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1))
+    monkeypatch.setattr(capture, "Devices", lambda _, *rest: Devices([weight], *rest))
+
+    def forward(x):
+        for device in ("cpu", x.device.type):
+            with torch.autocast(device):
+                seen.append((x @ x).dtype)
+        seen.append(x.device)
+        return x
+
+    poptorch.inferenceModel(forward).compile(torch.ones(2, 2))
+    assert seen == [torch.float32, torch.float16, weight.device]
+
+
+@pytest.mark.slow
+def test_a_hugging_face_llama_trains_under_cuda_autocast():
+    """Its rotary embedding turns autocast off for `x.device.type`."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 50}
+    llama = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes))
+    tokens, dtypes = torch.randint(50, (2, 8)), []
+
+    def forward(tokens):
+        tokens = tokens.cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            result = llama(tokens, labels=tokens, use_cache=False)
+        dtypes.append(result.logits.dtype)
+        return result.loss
+
+    expected, model = llama(tokens, labels=tokens).loss, nn.Sequential(llama)
+    model.forward = forward
+    trainer = poptorch.trainingModel(model)
+    assert_close(trainer(tokens), expected, rtol=1e-2, atol=0)
+    assert trainer(tokens) < expected
+    assert dtypes[0] == torch.bfloat16
 
 
 class Mixed(nn.Module):
