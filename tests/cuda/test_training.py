@@ -124,6 +124,24 @@ def test_three_steps_under_autocast_are_as_close_to_float32_as_eagers(gpu, name,
     assert 0 < error(ours[1]) < 2 * error(eagers[1])
 
 
+@pytest.mark.parametrize("placement", ["stages", "replicas"])
+def test_training_on_two_gpus_follows_eager(stubs, placement):
+    model, make_batch = MODELS["mlp"]()
+    options = poptorch.Options().useDevices(["cuda:0", "cuda:1"])
+    if placement == "stages":
+        poptorch.BeginBlock(model.net[2], ipu_id=1)
+        options.Training.gradientAccumulation(4)
+    else:
+        options.replicationFactor(2)
+    batches = [make_batch() for _ in range(3)]
+    _, expected = trained(model, batches, False)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    for batch in batches:
+        trainer(*batch)
+    assert_close(model.state_dict(), expected)
+    assert stubs.devices_used == 0b11
+
+
 def test_a_planted_missing_barrier_fails(stubs, monkeypatch):
     def without_barriers(kernels, architecture):
         assert any("__syncthreads();" in text for text in (nvrtc.PRELUDE, *kernels.values()))
@@ -142,7 +160,7 @@ def test_a_planted_missing_barrier_fails(stubs, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_digits_example_reaches_the_cpus_accuracy(gpu, monkeypatch, capsys):
+def test_the_digits_example_reaches_the_cpus_accuracy(stubs, monkeypatch, capsys):
     def run(device):
         monkeypatch.setenv("POPTORCH_DEVICES", device)
         torch.manual_seed(0)
@@ -150,6 +168,7 @@ def test_the_digits_example_reaches_the_cpus_accuracy(gpu, monkeypatch, capsys):
         output = capsys.readouterr().out
         return float(re.search(r"held-out digits: ([\d.]+)%", output)[1]), output
 
+    stubs.checks_accesses = False
     (accuracy, output), (on_the_cpu, _) = run("cuda"), run("cpu")
     print(f"{accuracy}% on CUDA, {on_the_cpu}% on the CPU")
     assert output.count("is replayed as a CUDA graph") == 2

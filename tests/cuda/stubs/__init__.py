@@ -70,6 +70,8 @@ class Stubs:
     refused_captures = _Variable()
     """How many of the next captures will fail."""
     driver_version = _Variable(13000)
+    checks_accesses = True
+    """Whether kernels are built to check bounds and alignment. A long run is quicker without."""
 
     def __init__(self, providers=("cuda",)):
         wanted, computed = build.wanted_symbols(providers), cublas.functions(self)
@@ -88,6 +90,7 @@ class Stubs:
     def reset(self):
         """Count from zero, with the default settings."""
         self.cudnn.reset()
+        self.checks_accesses = True
         for name, variable in vars(Stubs).items():
             if isinstance(variable, _Variable) and variable.initial is not None:
                 setattr(self, name, variable.initial)
@@ -122,7 +125,7 @@ class Stubs:
 
     def _build_kernels(self, source):
         try:
-            path = bytes(build.kernels(source.decode()))
+            path = bytes(build.kernels(source.decode(), self.checks_accesses))
         except BaseException as error:
             self.driver.stubs_fault(repr(error).replace("\\n", "\n").encode())
             return None

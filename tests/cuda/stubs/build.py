@@ -18,14 +18,8 @@ DRIVER = "libcuda.so.1"
 
 _HEADERS = "".join(path.read_text() for path in sorted(HERE.glob("*.h")))
 _KERNEL_FLAGS = (
-    *("-O0", "-include", "builtins.h", "-ffp-contract=off", "-fsanitize=alignment,kernel-address"),
-    *(
-        "-fno-exceptions",
-        "-fno-asynchronous-unwind-tables",
-        "-fno-gnu-unique",
-        "-nostdlib",
-        "-lgcc",
-    ),
+    *("-include", "builtins.h", "-ffp-contract=off", "-nostdlib", "-lgcc"),
+    *("-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-gnu-unique"),
 )
 _KERNEL = re.compile(
     r"__global__\s+(?:void\s+)?(?:__launch_bounds__\(([^,)]+)[^)]*\)\s*)?(?:void\s+)?(\w+)\s*\("
@@ -65,11 +59,12 @@ def _built(source, *flags):
     return path
 
 
-def kernels(source):
+def kernels(source, checks_accesses):
     """The path of a library with this CUDA source's kernels, as `kernels.cpp` runs them."""
     entries = (f"ENTRY({name}, {threads or 1024})" for threads, name in _KERNEL.findall(source))
     source = _DYNAMIC_SHARED.sub(r'extern \1 asm("dynamic_shared");', source)
-    return _built("\n".join([source, *entries]), *_KERNEL_FLAGS)
+    choice = ("-O0", "-fsanitize=alignment,kernel-address") if checks_accesses else ("-O1",)
+    return _built("\n".join([source, *entries]), *choice, *_KERNEL_FLAGS)
 
 
 def wanted_symbols(providers):
