@@ -18,7 +18,7 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m slow $(PYTEST_ARGS)
 
-# Without a GPU: the tests of models and operators, on graphs lowered for CUDA and with device copies.
+# Without a GPU: the tests of models and operators, with generated kernels on the CUDA stubs.
 test-mock: $(VENV)/.dev
 	$(BIN)/python -m pytest -p tests.cuda.everywhere --ignore tests/ops/poptorch/test_custom_op.py \
 		tests/architectures tests/ops tests/sweep $(PYTEST_ARGS)
