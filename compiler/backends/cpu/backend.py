@@ -13,7 +13,6 @@ from poptorch_like.compiler.backends.cpu.c.library import build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse
 from poptorch_like.compiler.backends.cpu.fusibility import fusible
 from poptorch_like.compiler.backends.cpu.plan import Kernel
-from poptorch_like.compiler.backends.cpu.stage_layout import CrossStageLayout
 from poptorch_like.compiler.executable import PREPACK, Executable, SlotKind
 from poptorch_like.compiler.passes import (
     attention,
@@ -24,6 +23,7 @@ from poptorch_like.compiler.passes import (
     reductions,
     sums,
 )
+from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, Node
 
@@ -47,10 +47,10 @@ class CpuBackend(Backend):
             in_place.own_outputs,
         )
 
-    def kernel_passes(self, target: panels.Target, stage_layout: CrossStageLayout) -> Passes:
+    def kernel_passes(self, target: panels.Target, transposes: Deferral) -> Passes:
         """The passes to the forms from which the best kernels come."""
         return named(
-            stage_layout.read_transposed,
+            transposes.do_deferred_ops,
             matmul.transposed_as_plain,
             attention.forget_scores,
             sums.join_sums,
@@ -59,7 +59,7 @@ class CpuBackend(Backend):
             convolutions.as_matmuls,
             partial(legalize.expand_composites, keep=fusible),
             layout.keep_layouts,
-            stage_layout.defer_transposes,
+            transposes.defer_last_ops,
             reductions.reshape_reductions,
             partial(panels.choose_matmuls, target=target),
             panels.fold_biases,
@@ -93,9 +93,9 @@ class CpuBackend(Backend):
         # Training prepacks no weights, not even frozen ones: it has no memory to spare.
         read_only = () if training else prepack.read_only_weights(executable)
         target = panels.Target(toolchain.find().lanes, read_only)
-        passes = self.kernel_passes(
-            target, CrossStageLayout(executable.slots_of(SlotKind.ACTIVATION))
-        )
+        # A stage hands a value to the next in the order that it already has in memory.
+        activations = executable.slots_of(SlotKind.ACTIVATION)
+        passes = self.kernel_passes(target, Deferral(activations, lambda n: n.op == "Transpose"))
         graphs = {k: manager.run(k, graph, passes) for k, graph in executable.programs.items()}
         graphs = prepack.split_off(graphs, read_only)
         for name, graph in graphs.items():

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
+
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
 from poptorch_like.compiler.backends.cuda import native, nvrtc, scan, scatter, sort, standard
 from poptorch_like.compiler.backends.cuda.cudnn.attention import (
@@ -17,11 +19,13 @@ from poptorch_like.compiler.backends.cuda.kernels import DeviceCode, launch_kern
 from poptorch_like.compiler.backends.cuda.materialize import is_generated
 from poptorch_like.compiler.backends.cuda.reductions import tile_reductions
 from poptorch_like.compiler.backends.cuda.transposes import reorder_rows_last
-from poptorch_like.compiler.executable import Executable, Slot
+from poptorch_like.compiler.executable import Executable, Slot, SlotKind
 from poptorch_like.compiler.passes import in_place, layout, legalize, matmul, reductions, sums
 from poptorch_like.compiler.passes.convolution import convolutions_as_matmuls
+from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named
 from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.registry import HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,12 @@ class CudaBackend(Backend):
         saving, legalizing = standard.launch_saving_passes(slots), standard.legalizing_passes()
         return {**saving, **legalizing, **named(standard.own_outputs)}
 
-    def kernel_passes(self) -> Passes:
+    def kernel_passes(self, casts: Deferral) -> Passes:
         """The passes to the forms that kernels are generated from."""
         calls = {"convolution": call_convolutions, "attention": call_attention}
         return named(
+            casts.do_deferred_ops,
+            casts.defer_last_ops,
             sums.join_sums,
             *(
                 partial(f, planner=self.cudnn)
@@ -95,11 +101,13 @@ class CudaBackend(Backend):
             raise ToolchainError(
                 "NVRTC was not found.\nInstall a CUDA build of torch, or nvidia-cuda-nvrtc."
             )
-        programs = executable.programs
+        # Under autocast, a gradient stays in half precision until the update reads it.
+        programs, casts = executable.programs, Deferral(_private_gradients(executable), _widens)
         code = {name: DeviceCode() for name in programs}
         graphs = {}
         for name, graph in programs.items():
-            passes = {**self.kernel_passes(), **named(partial(launch_kernels, code=code[name]))}
+            launching = named(partial(launch_kernels, code=code[name]))
+            passes = {**self.kernel_passes(casts), **launching}
             graphs[name] = manager.run(name, graph, passes)
         sources = {kernel: text for own in code.values() for kernel, text in own.sources.items()}
         if manager.dump:
@@ -124,6 +132,20 @@ class CudaBackend(Backend):
 
     def _uses_cudnn(self, kind: str) -> bool:
         return self.fusion != "never" and kind not in self.disabled and Switches.current().enabled
+
+
+def _private_gradients(executable: Executable) -> set[str]:
+    """The gradient slots that only programs use, and only under their own names."""
+    if executable.host_steps or executable.processes:
+        return set()
+    refs = (task.slot_refs.items() for task in executable.schedule)
+    renamed = {name for own in refs for port, ref in own for name in (port, ref.slot)}
+    return set(executable.slots_of(SlotKind.GRADIENT)) - renamed
+
+
+def _widens(node: Node) -> bool:
+    is_from_half = node.op == "Cast" and node.inputs[0].dtype in HALF_TYPES
+    return is_from_half and node.output.dtype == torch.float32
 
 
 def _has_kernel(node: Node) -> bool:

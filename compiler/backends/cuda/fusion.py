@@ -86,9 +86,8 @@ class Group:
 def fuse(graph: Graph, materialized: Container[Value]) -> list[Group]:
     """The groups in the order of their first nodes. One may wait for a later one."""
     nodes = (n for n in graph.nodes if n.op != "Constant" and n.output in materialized)
-    reduced = {
-        behind(n.inputs[0], "Reshape", "Cast") for n in graph.nodes if n.op == "ColumnReduce"
-    }
+    column_sums = (node for node in graph.nodes if node.op == "ColumnReduce")
+    reduced = {behind(node.inputs[0], "Reshape", "Cast") for node in column_sums}
     singles = {n.output: _single(n, materialized, n.output in reduced) for n in nodes}
     writers = {
         singles[graph.outputs[port]]: old for port, old in in_place.overwritten(graph).items()

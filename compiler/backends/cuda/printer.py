@@ -55,7 +55,7 @@ def print_nest(
     """The nest of these members. It writes to memory only the targets that are `stored`."""
     if not domain.columns:
         domain = domain._replace(columns=max(member.transposed_columns for member in members))
-    lanes, targets = _lanes_for(members, domain), {member.target for member in members}
+    lanes, targets = _lanes_for(members, domain, stored), {member.target for member in members}
     loops, body, results = _evaluated(members, domain, materialized, {lanes})
     if any(buffer in targets for buffer, _ in body.loads()):
         # The lanes split the loops so that one statement's position is not recognised in another.
@@ -67,10 +67,15 @@ def print_nest(
     return _Printer(Tiling.of(domain, lanes), loops, body.instructions, kept).section()
 
 
-def _lanes_for(members: Sequence[Member], domain: Domain) -> int:
-    """Enough for 16 bytes of the narrowest large buffer, and to hold a row if the registers do."""
-    buffers = [x for m in members for x in (m.target, *(load.buffer for load in m.loads))]
-    narrowest = min((x.dtype.itemsize for x in buffers if x.numel * 4 >= domain.size), default=4)
+def _lanes_for(members: Sequence[Member], domain: Domain, stored: Container[Value]) -> int:
+    """Enough for accesses of 16 bytes, and to hold a row if the registers allow it.
+
+    Narrow buffers set the number, unless they are a small share of the traffic.
+    """
+    buffers = {x for m in members for x in (m.target, *(load.buffer for load in m.loads))}
+    sizes = [x.dtype.itemsize for x in buffers if x in stored and x.numel * 4 >= domain.size]
+    shares = ((n, sum(size for size in sizes if size <= n) / sum(sizes)) for n in sizes)
+    narrowest = min((n for n, share in shares if share > 0.15), default=4)
     lanes = math.gcd(16 // max(narrowest, 2), domain.columns or domain.size)
     most = max(REGISTERS // registers_for_each_lane(members, domain), 1)
     while lanes > most:

@@ -42,7 +42,7 @@ def tile_reductions(graph: Graph) -> Graph:
         x, axes, reducer = inputs[0], node.attrs["axes"], _Reducer(g, node.op, row_shapes)
         if x.dtype.itemsize < 4:
             x = g.cast(x, torch.float32 if x.dtype.is_floating_point else torch.int32)
-        result = reducer.variance(x, axes) if _sums_deviations(node) else None
+        result = reducer.variance(x, axes) if _is_variance(node) else None
         result = reducer.reduce(x, axes) if result is None else result
         return g.cast(g.reshape(result, node.output.shape), node.output.dtype)
 
@@ -63,12 +63,20 @@ def behind(x: Value, *ops: str) -> Value:
     return x
 
 
-def _sums_deviations(node: Node) -> bool:
-    """Whether the node sums `(x - mean) * (x - mean)`, with a mean of `x` over the same axes."""
-    square = node.inputs[0].made_by("Mul") if node.op == "ReduceSum" else None
+def _deviations(summed: Value) -> Node | None:
+    """The `x - mean` whose squares these are, also if they are cast to float64 to be summed."""
+    if summed.dtype == torch.float64 and (cast := summed.made_by("Cast")):
+        summed = cast.inputs[0]
+    square = summed.made_by("Mul")
     if square is None or square.inputs[0] is not square.inputs[1]:
-        return False
-    if not (difference := square.inputs[0].made_by("Sub")):
+        return None
+    return square.inputs[0].made_by("Sub")
+
+
+def _is_variance(node: Node) -> bool:
+    """Whether the node sums `(x - mean) * (x - mean)`, with a mean of `x` over the same axes."""
+    difference = _deviations(node.inputs[0]) if node.op == "ReduceSum" else None
+    if difference is None:
         return False
     x, mean = difference.inputs
     total = behind(mean, "Reshape", "Cast", "Div").made_by("ReduceSum")
@@ -107,7 +115,7 @@ class _Reducer:
         The spans are combined as Chan, Golub and LeVeque do it, so nothing cancels.
         """
         g, shape = self._g, _merged(squares.shape, axes)
-        difference = squares.node.inputs[0].made_by("Sub") if squares.node else None
+        difference = _deviations(squares)
         if difference is None or len(shape) != 3 or shape[1] <= _SHORT_COLUMN:
             return None
         x, mean = difference.inputs

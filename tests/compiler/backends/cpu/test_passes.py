@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
 from poptorch_like.compiler.backends.cpu.backend import legalize_unfusible
 from poptorch_like.compiler.backends.cpu.fuse import fuse
-from poptorch_like.compiler.backends.cpu.stage_layout import CrossStageLayout
 from poptorch_like.compiler.executable import PREPACK
+from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir.verify import verify
 from tests.compiler.graphs import applied, evaluate, graph_of, ops, random_inputs
@@ -52,11 +52,11 @@ def test_legalize_unfusible_leaves_what_kernels_take():
 
 
 def test_a_stage_leaves_its_last_transpose_to_the_next():
-    stage_layout = CrossStageLayout({"handed"})
+    deferral = Deferral({"handed"}, lambda node: node.op == "Transpose")
     first = graph_of(lambda g, x: {"next/handed": swap_last(g, -x)}, x=(2, 3))
     second = graph_of(lambda g, handed: swap_last(g, handed) * 2, handed=(3, 2))
-    first = stage_layout.defer_transposes(stage_layout.read_transposed(first))
-    second = stage_layout.read_transposed(second)
+    first = deferral.defer_last_ops(deferral.do_deferred_ops(first))
+    second = deferral.do_deferred_ops(second)
     assert (ops(first), ops(second)) == ({"Neg": 1}, {"Mul": 1})
     inputs = random_inputs(first)
     handed = evaluate(first, inputs)["next/handed"]
