@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends import kernel_cache
+from poptorch_like.compiler.backends.base import ToolchainError
 from poptorch_like.compiler.codegen.expressions import INTEGERS
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text() + INTEGERS.read_text()
 # No contraction, so that a value that two kernels both compute comes out the same in each.
 _OPTIONS = ("--fmad=false", "--ptxas-options=-v", "-w")
+_INVALID_OPTION = 5
 _IN_WHEELS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib")
 
 
@@ -72,6 +74,11 @@ def compile_source(source: str, architecture: str) -> Compilation:
         array = (ctypes.c_char_p * len(options))(*options)
         failed = library.nvrtcCompileProgram(program, len(options), array)
         log = result("ProgramLog").decode(errors="replace").strip("\0\n")
+        if failed == _INVALID_OPTION:
+            raise ToolchainError(
+                f"NVRTC {version()} cannot compile for {architecture}.\n"
+                "Install a build of torch whose CUDA supports this GPU."
+            )
         if failed:
             raise NvrtcError(f"NVRTC {version()} failed for {architecture}: {log[:500]}")
         return Compilation(result("CUBIN"), result("PTX").decode().rstrip("\0"), log)

@@ -192,7 +192,8 @@ def test_the_executable_cache_keeps_launches_and_cubins(tmp_path):
 
 FAILURES = {
     "NVRTC was not found": (nvrtc, "version", lambda: None),
-    "NVRTC .* failed": (nvrtc, "PRELUDE", "not CUDA C"),
+    "cannot compile for sm_90": (nvrtc, "_OPTIONS", ("--from-a-later-release",)),
+    "NvrtcError": (nvrtc, "PRELUDE", "not CUDA C"),
     "ZeroDivisionError": (kernels, "fuse", lambda *_: 1 / 0),
 }
 
