@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +20,9 @@ from poptorch_like.compiler.capture.effects import Effects, HostFunction
 from poptorch_like.compiler.capture.fingerprint import Fingerprint
 from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.python import pytree
+from poptorch_like.compiler.capture.python.guard_maker import AUTOCAST_DEVICES
 from poptorch_like.compiler.capture.python.parameters import Weights
-from poptorch_like.compiler.capture.python.trace import AUTOCAST_DEVICES, PythonCall, PythonTrace
+from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, PythonTrace
 from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
@@ -51,8 +52,7 @@ class TraceRequest:
     targets_cuda: bool = False
     has_gradients: bool = True
     """They stay on for inference too, since a model may call `autograd.grad`."""
-    changing: Collection[Hashable] = ()
-    """The identities of the sources whose plain tensors are inputs, rather than constants."""
+    changing: Changing = dataclasses.field(default_factory=Changing)
     written: Sequence[Tensor] = ()
     """Plain tensors that forward writes to in place, and that are therefore traced as buffers."""
     does_writes: bool = True
@@ -152,10 +152,10 @@ class Trace:
         """If the trace has shown its request to be wrong, the one to trace in its place."""
         request, python = self._request, self._python
         if self._recorder.missing and len(self.inputs) > len(request.inputs):
-            return dataclasses.replace(request, changing=())
+            return dataclasses.replace(request, changing=Changing())
         if request.has_gradients and not caller_has_gradients and python.asks_for_grad_mode():
             return dataclasses.replace(request, has_gradients=False)
-        if written := python.written_tensors(self._weights.is_weight):
+        if written := python.tensors.written(self._weights.is_weight):
             return dataclasses.replace(request, written=[*request.written, *written])
         return None
 
@@ -185,6 +185,7 @@ class Trace:
             self._python.running(),
         ):
             returned = request.root(*bound.args, **bound.kwargs)
+        self._python.note_result(returned)
         results: list[Tensor] = []
         self.result = pytree.flatten(returned, results)
         """The containers around the tensors that forward returns."""
@@ -213,8 +214,10 @@ class Trace:
 
     @functools.cached_property
     def _stored(self) -> dict[str, fx.Node]:
-        does_writes = self._request.does_writes
-        return self._python.stored_outputs(self._weights.to_fake) if does_writes else {}
+        if not self._request.does_writes:
+            return {}
+        micro_batches = self._settings.micro_batches_per_call
+        return self._python.stored_outputs(self._weights.to_fake, micro_batches)
 
     @functools.cached_property
     def _writes(self) -> dict[str, fx.Node]:

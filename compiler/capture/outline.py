@@ -23,7 +23,8 @@ from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import aten, compute_type
 
 _ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
-_ON_FLOATS = {aten.pow, aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh, aten.masked_fill}
+_ON_FLOATS = {aten.pow, aten.lerp, aten.clamp, aten.clamp_min, aten.clamp_max, aten.hardtanh}
+_ON_FLOATS |= {aten.masked_fill, aten.fill, aten.full_like, aten.new_full}
 _COMPARISONS = {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 

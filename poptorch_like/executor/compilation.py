@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from poptorch_like.compiler.capture.model import Capture, TraceRequest, present_
 from poptorch_like.compiler.capture.outline import Outline, lift
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
-from poptorch_like.compiler.capture.python.trace import PythonCall
+from poptorch_like.compiler.capture.python.trace import Changing, NeedsValues, PythonCall
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.caching import CachedCompilation
 from poptorch_like.executor.compiled import CompiledEntry
@@ -95,7 +95,7 @@ class Compilation:
 
     def trace(
         self,
-        changing: Collection[Hashable] = (),
+        changing: Changing | None = None,
         *,
         asks_cache: bool = False,
         needs_graph: bool = True,
@@ -103,17 +103,20 @@ class Compilation:
     ) -> TracedCall:
         """Trace one micro-batch. Without `needs_graph`, a hit in the cache may end it early."""
         lazy_sync.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
-        changing = () if self._settings.synthetic_data else changing
+        if changing is None or self._settings.synthetic_data:
+            changing = Changing()
         request = dataclasses.replace(self._request, changing=changing, does_writes=does_writes)
         with hooks.around_trace():
             while True:
                 try:
                     outcome = self._trace(request, asks_cache, needs_graph)
+                except NeedsValues:
+                    continue
                 except Error:
-                    if not request.changing:
+                    if not request.changing.sources:
                         raise
                     # Python may need the value of a tensor that was made an input.
-                    outcome = dataclasses.replace(request, changing=())
+                    outcome = dataclasses.replace(request, changing=Changing())
                 if isinstance(outcome, TracedCall):
                     return outcome
                 request = outcome

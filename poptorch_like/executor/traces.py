@@ -14,7 +14,7 @@ from torch import Tensor
 
 from poptorch_like.compiler.capture.python import writes
 from poptorch_like.compiler.capture.python.sources import Source
-from poptorch_like.compiler.capture.python.trace import PythonCall, guards_without_trace
+from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, guards_without_trace
 from poptorch_like.compiler.pipeline import quick_collections
 from poptorch_like.executor import arguments
 from poptorch_like.executor.arguments import CallShape
@@ -61,13 +61,12 @@ class Traces:
         self.latest_entry: CompiledEntry | None = None
         self._state, self._binder, self._options = state, binder, options
         self._traces: dict[Hashable, list[TracedCall]] = {}
-        self._changing: dict[Hashable, Source] = {}
-        """By their identity, the sources whose guards have failed."""
+        self._changing = Changing()
         self._latest: TracedCall | None = None
         self._retraces, self._has_warned = 0, False
 
     def clear(self) -> None:
-        self.entries, self._traces, self._changing = [], {}, {}
+        self.entries, self._traces, self._changing = [], {}, Changing()
         self._latest = self.latest_entry = None
 
     def has(self, request: Request) -> bool:
@@ -195,9 +194,10 @@ class Traces:
         """`previous` is the trace of the micro-batch before, if this call has had one."""
         earlier = previous or next(iter(self._traces.get(request.key, ())), None)
         changes = earlier.python.guards.changes() if earlier else []
-        self._changing |= {source.identity: source for source in changes}
+        caches = earlier.python.caches if earlier else ()
+        self._changing.sources |= {x.identity: x for x in changes if x.identity not in caches}
         traced = compilation.trace(
-            self._changing.keys(),
+            self._changing,
             asks_cache=earlier is None,
             needs_graph=any(entry.key == request.key[1:] for entry in self.entries),
         )
@@ -231,7 +231,7 @@ class Traces:
                 if not lifted or len(calls) > 1:
                     raise
                 # An operator needs its constant, and lifting has changed the graph.
-                entry = compilation.build(compilation.trace(self._changing.keys()))
+                entry = compilation.build(compilation.trace(self._changing))
         for traced in calls:
             traced.take(entry)
         self.add(request, last)
@@ -295,6 +295,6 @@ def _refusal(request: Request, traced: TracedCall, problem: str) -> Error:
     return Error(
         f"forward {problem}, through {source.name}, but a call runs its {count} micro-batches "
         "without Python in between.",
-        python.line_of(source),
+        python.lines.get(source.name),
         "Keep the state with register_buffer and draw with torch, or run one micro-batch per call.",
     )

@@ -1,17 +1,22 @@
 """Sources: the spots in Python's state that a trace can read or write, behind one interface."""
 
 import collections
+import contextlib
 import contextvars
 import functools
 import gc
 import pickle
 import random
+import types
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+
+from poptorch_like.compiler.capture.python import pytree
+from poptorch_like.options.errors import Error
 
 MISSING: Any = object()
 """The value of an attribute or an item that does not exist."""
@@ -176,6 +181,35 @@ def has_same_items(new: Any, old: Any) -> bool:
     if isinstance(old, dict):
         return is_same((*new, *new.values()), (*old, *old.values()))
     return is_same(tuple(new), tuple(old))
+
+
+def items_of(contents: Any) -> dict[Any, Any]:
+    """A reading of `Contents`, by key or by index."""
+    return contents if isinstance(contents, dict) else dict(enumerate(contents))
+
+
+def tensors_under(value: Any) -> list[Tensor]:
+    """The tensors that `flatten` finds in `value`, as far as it gets."""
+    tensors: list[Tensor] = []
+    with contextlib.suppress(Error):
+        pytree.flatten(value, tensors)
+    return tensors
+
+
+def holds(value: Any, cls: type) -> bool:
+    """Whether an instance of `cls` is in `value`, its containers, objects or closures."""
+    seen, pending = set(), [value]
+    while pending:
+        item = pending.pop()
+        if issubclass(type(item), cls):
+            return True
+        if id(item) not in seen and not (isinstance(item, Tensor) or is_tracers(item)):
+            seen.add(id(item))
+            if isinstance(item, types.FunctionType):
+                pending += (*(item.__closure__ or ()), item.__defaults__)
+            elif not pytree.is_opaque(item):
+                pending += gc.get_referents(item)
+    return False
 
 
 def is_tracers(value: Any) -> bool:

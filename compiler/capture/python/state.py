@@ -83,6 +83,17 @@ class Record:
     path: Path | None = None
     """Set if the source's owner is part of the arguments."""
 
+    @property
+    def is_log(self) -> bool:
+        """Whether the source is a list that forward only appends to."""
+        is_list = isinstance(self.source.owner, list | collections.deque)
+        return is_list and self.use is Use.UPDATED and isinstance(self.source, Contents)
+
+    def has_only_grown(self) -> bool:
+        """Whether the source is a log that still has all that it had, and more."""
+        now, before = self.source.owner, self.before
+        return self.is_log and len(now) > len(before) and all(map(operator.is_, now, before))
+
 
 @dataclass
 class Namespace:
@@ -91,18 +102,20 @@ class Namespace:
     prefix: str
     owner: Any
     path: Path | None
-    uses: list[Mapping[str, Use]] = field(default_factory=list)
+    attributes: Mapping[str, Use] = field(default_factory=dict)
+    """How code uses each name as an attribute. It is empty unless the walk found the owner."""
+    globals: dict[str, Use] = field(default_factory=dict)
+    """How code whose globals these are uses each name."""
     is_all_read: bool = False
 
     def __post_init__(self) -> None:
         self.table = namespace_of(self.owner)
         self.before = dict(dict.items(self.table))
-        self.globals: dict[str, Use] = {}
-        """The names that code has used as its globals here."""
-        self.uses.append(self.globals)
 
     def use_of(self, key: Any) -> Use:
-        return Use.READ if self.is_all_read else max(u.get(key, Use.NONE) for u in self.uses)
+        if self.is_all_read:
+            return Use.READ
+        return max(self.attributes.get(key, Use.NONE), self.globals.get(key, Use.NONE))
 
     def record_of(self, key: Any) -> Record:
         source = Variable(f"{self.prefix}{key}", self.owner, key)
@@ -136,6 +149,8 @@ class PythonState:
         """What was read, but cannot be checked later: an iterator's position, say."""
         self.attributes: dict[str, Use] = {ANNOTATION: Use.READ, "__class__": Use.READ}
         self.names_outside_torch: set[str] = set()
+        self.asks_for_types = False
+        """Whether code outside torch may have called `type`."""
         self.generators = [
             Record(source, source.read())
             for source in (GeneratorState("random", random), GeneratorState("np.random", np.random))
@@ -147,6 +162,8 @@ class PythonState:
         """For each name that no code has read yet, the namespaces that have it."""
         self._functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
         """By the id of a code that has not run yet, the functions found with it."""
+        self._new_modules: dict[int, nn.Module] = {}
+        """Those that forward has made, which have no state before the trace."""
         self._has_run: set[int] = set()
         self._all_read: dict[int, Any] = {}
         self._searched: set[tuple[int, int]] = set()
@@ -184,6 +201,7 @@ class PythonState:
                     self._follow(scope, name)
         if not watch.is_standard(code):
             self.names_outside_torch.update(code.co_names)
+            self.asks_for_types |= "type" in names.globals
             for name, line in names.lines.items():
                 self._lines[name] = SourceLine(code.co_filename, line, code.co_qualname)
             for name in names.imports & sys.modules.keys():
@@ -221,6 +239,9 @@ class PythonState:
         source = Switch(f"os.environ[{name!r}]", reader)
         self.records.setdefault(source.name, Record(source, MISSING))
 
+    def on_new_module(self, module: nn.Module) -> None:
+        self._new_modules[id(module)] = module
+
     def on_entropy(self) -> None:
         self.incomparable.append(Source("an unseeded random generator", self))
 
@@ -239,6 +260,15 @@ class PythonState:
             changed += (Record(Variable(name + key, table, key), MISSING) for key in added)
         return changed
 
+    def records_of(self, identities: Iterable[Any]) -> Iterator[Record]:
+        """The records of those sources with these identities that the walk has come to."""
+        scopes = {id(scope.owner): scope for scope in self.namespaces.values()}
+        for owner, key in identities:
+            if (owner, key) in self.records:
+                yield self.records[owner, key]
+            elif owner in scopes:
+                yield scopes[owner].record_of(key)
+
     def line_of(self, source: Source) -> SourceLine | None:
         """A line of the model that uses `source`."""
         words = source.name.replace("[", ".").split(".")
@@ -256,6 +286,8 @@ class PythonState:
             if issubclass(type(value), Tensor):
                 if not issubclass(type(value), _torch.FakeTensor):
                     self.tensors.setdefault(id(value), (value, []))[1].append(found.source)
+            elif id(value) in self._new_modules:
+                continue
             elif len(self._entered) >= MAX_OBJECTS:
                 self._queue.clear()
                 self.incomparable[:1] = [Source(f"one of over {MAX_OBJECTS} objects", self)]
@@ -401,9 +433,9 @@ class PythonState:
     def _add_namespace(self, prefix: str, owner: Any, path: Path | None) -> None:
         """Enter an object whose attributes the code reads by name."""
         scope = self._namespace(prefix, owner, path)
-        if any(uses is self.attributes for uses in scope.uses):
+        if scope.attributes:
             return
-        scope.uses.append(self.attributes)
+        scope.attributes = self.attributes
         scope.is_all_read |= path is not None or id(scope.table) in self._all_read
         for key in scope.before:
             if scope.is_all_read or key in self.attributes:

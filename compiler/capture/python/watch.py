@@ -30,7 +30,7 @@ _MACHINERY = (
     *(_PYTHON[0] + part for part in ("logging", "warnings.py", "contextlib.py", "inspect.py")),
 )
 """The files whose code runs in any trace, and reads nothing on the model's behalf."""
-_MODULE_FILE = torch.nn.Module.__init__.__code__.co_filename
+_NEW_MODULE = torch.nn.Module.__init__.__code__
 _IMPORT = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEED = random.Random.seed.__code__
@@ -49,6 +49,9 @@ class Listener(Protocol):
 
     def on_environment(self, name: str) -> None:
         """An environment variable is about to be read."""
+
+    def on_new_module(self, module: torch.nn.Module) -> None:
+        """A module is being made."""
 
     def on_entropy(self) -> None:
         """Random numbers are being taken from the operating system."""
@@ -81,6 +84,7 @@ class Watch:
             id(_IMPORT): self._on_import,
             id(_ENVIRONMENT): self._on_environment,
             id(_SEED): self._on_seed,
+            id(_NEW_MODULE): self._on_new_module,
         }
         """By the id of each code that has run, what to do at each of its events."""
         self._codes: list[CodeType] = []  # Holds them, so that no id is used twice.
@@ -117,7 +121,7 @@ class Watch:
         if not code.co_filename.startswith(_MACHINERY):
             self._listener.on_code(frame)
             # `nn.Module` and this library look only for their own bookkeeping in that way.
-            is_trusted = code.co_filename.startswith((_MODULE_FILE, *OWN_FOLDERS))
+            is_trusted = code.co_filename.startswith((_NEW_MODULE.co_filename, *OWN_FOLDERS))
             if bytecode.names_in(code).are_computed and not is_trusted:
                 handler = self._on_computed_names
         self._handlers[id(code)] = handler
@@ -133,6 +137,10 @@ class Watch:
     def _on_seed(self, frame: FrameType, event: str) -> None:
         if event == "call" and frame.f_locals["a"] is None:
             self._listener.on_entropy()
+
+    def _on_new_module(self, frame: FrameType, event: str) -> None:
+        if event == "call":
+            self._listener.on_new_module(frame.f_locals["self"])
 
     def _on_import(self, importing: FrameType, event: str) -> None:
         """A module is imported once, so what it does on the way is no part of `forward`."""

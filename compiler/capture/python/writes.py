@@ -11,7 +11,6 @@ from torch import Tensor
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.state import Path
-from poptorch_like.options.errors import SourceLine
 
 
 class Stored(NamedTuple):
@@ -25,12 +24,21 @@ class Stored(NamedTuple):
         return self.spec.build(computed[x] if isinstance(x, int) else x for x in self.tensors)
 
 
+class Evaluated(NamedTuple):
+    """A number that `forward` has computed from symbols, and stored."""
+
+    evaluate: Callable[[], Any]
+    tensors: Sequence[Tensor | int] = ()
+
+    def build(self, computed: Sequence[Tensor]) -> Any:
+        return self.evaluate()
+
+
 @dataclasses.dataclass(frozen=True)
 class Write:
     source: Source
     path: Path | None
     """Set if the source belongs to the arguments, which are other objects on each call."""
-    line: SourceLine | None
 
     def apply(self, source: Source, computed: Sequence[Tensor], undo: ExitStack) -> None:
         before = source.read()
@@ -43,7 +51,7 @@ class Write:
 
 @dataclasses.dataclass(frozen=True)
 class Assign(Write):
-    value: Stored
+    value: Stored | Evaluated
 
     def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
         return self.value.build(computed)
@@ -63,7 +71,7 @@ class Increment(Write):
 class Append(Write):
     """Extends a list that nothing else reads."""
 
-    items: Stored
+    items: Stored | Evaluated
 
     def apply(self, source: Source, computed: Sequence[Tensor], undo: ExitStack) -> None:
         for item in self.items.build(computed):
@@ -76,11 +84,11 @@ class Refill(Write):
     """Gives a container new contents."""
 
     items: Mapping[Any, Any]
-    """By key or index: a `Stored`, or the key or index that the item had before."""
+    """By key or index: a new value, or the key or index that the item had before."""
 
     def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
         items = {
-            key: item.build(computed) if isinstance(item, Stored) else before[item]
+            key: item.build(computed) if isinstance(item, Stored | Evaluated) else before[item]
             for key, item in self.items.items()
         }
         return items if isinstance(before, dict) else list(items.values())

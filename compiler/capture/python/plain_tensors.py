@@ -1,0 +1,96 @@
+"""The plain tensors of a trace: those that `forward` finds, but for weights and arguments."""
+
+from collections.abc import Callable, Collection, Hashable
+
+import numpy as np
+from torch import Tensor, nn
+
+from poptorch_like import _torch
+from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.sources import ArrayData, tensors_under
+from poptorch_like.compiler.capture.python.state import PythonState
+from poptorch_like.compiler.capture.tracer.recorder import Recorder
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.options.errors import Error
+
+
+class PlainTensors:
+    """Each is a constant of the graph, or an input if its source is known to change."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        state: PythonState,
+        input_types: list[TensorType],
+        changing: Collection[Hashable],
+    ) -> None:
+        """`changing` has identities of sources. The type of each new input joins `input_types`."""
+        self._recorder, self._state = recorder, state
+        self._input_types, self._changing = input_types, changing
+        self.inputs: list[Tensor] = []
+        self._used: dict[int, Tensor] = {}
+
+    def note_use(self, real: Tensor) -> None:
+        """Called before any real tensor gets its fake one."""
+        self._used[id(real)] = real
+        if self._changing and not self._recorder.knows(real) and self._is_changing(real):
+            self.add_input(real)
+
+    def add_input(self, real: Tensor) -> int:
+        """Returns its index in `inputs`."""
+        self._recorder.require_dense(real)
+        slot = names.input_(len(self._input_types))
+        with _torch.real_tensors():
+            self._input_types.append(TensorType.of(real))
+            self._recorder.placeholder(slot, self._input_types[-1], real)
+        self.inputs.append(real)
+        return len(self.inputs) - 1
+
+    def index_of(self, real: Tensor) -> int | None:
+        """Where a tensor is in `inputs`, if it is an input."""
+        return next((i for i, tensor in enumerate(self.inputs) if tensor is real), None)
+
+    def is_used(self, real: Tensor) -> bool:
+        return id(real) in self._used or self._recorder.knows(real)
+
+    def real_by_fake(self, weights: Collection[Tensor]) -> dict[int, Tensor]:
+        """By the id of its fake tensor, each real one that stays the same from call to call."""
+        known = filter(self._recorder.knows, (*weights, *self._used.values()))
+        return {id(self._recorder.to_fake(x)): x for x in known if self.index_of(x) is None}
+
+    def constants(self, is_weight: Callable[[Tensor], bool]) -> list[Tensor]:
+        """Those that the walk has found, and that are constants of the graph."""
+        known = (real for real, _ in self._state.tensors.values() if self._recorder.knows(real))
+        fixed = (real for real in known if self.index_of(real) is None)
+        return [real for real in fixed if not is_weight(self._recorder.to_fake(real))]
+
+    def written(self, is_weight: Callable[[Tensor], bool]) -> list[Tensor]:
+        """Those that forward has written to in place, and that outlast the call."""
+        recorder, written = self._recorder, []
+        for real in filter(recorder.knows, list(self._used.values())):
+            fake = recorder.to_fake(real)
+            if is_weight(fake) or not recorder.memory.version(fake):
+                continue
+            if id(real) in self._state.tensors:
+                written.append(real)
+            else:
+                self._refuse_view_of_array(real)
+        return written
+
+    def _is_changing(self, real: Tensor) -> bool:
+        with _torch.no_function_modes():
+            if isinstance(real, nn.Parameter) or (real.requires_grad and real.is_leaf):
+                return False
+        records = self._state.records_of(self._changing)
+        return any(real is x for record in records for x in tensors_under(record.before))
+
+    def _refuse_view_of_array(self, written: Tensor) -> None:
+        for source in (record.source for record in self._state.records.values()):
+            if isinstance(source, ArrayData):
+                array = np.asarray(source.owner)
+                if 0 <= written.data_ptr() - array.ctypes.data < array.nbytes:
+                    raise Error(
+                        f"forward writes to the array {source.name} through a tensor.",
+                        self._state.line_of(source),
+                        "Keep the tensor itself, with register_buffer.",
+                    )
