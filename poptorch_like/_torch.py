@@ -187,6 +187,65 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors lie in this one's storage. A NumPy array holds one of its own."""
+    # The storage's Python object is counted too.
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _address(tensor: Tensor) -> int:
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address)
+"""Like `data_ptr`, but it does not count as a write."""
+is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A clone that shares the memory. Both are copy-on-write until they are next written."""
+    with real_tensors():
+        return torch._lazy_clone(tensor)
+
+
+def move_to_own_memory(storage: Any) -> object:
+    """Copy a storage's content to memory that torch allocates. Returns the old memory's owner."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return None
+    other = storage.clone()
+    storage._swap_data_ptr_(other)
+    return other
+
+
+def swap_implementations(a: Tensor, b: Tensor) -> None:
+    """Swap the C++ tensors of two Python objects, which keep their classes and attributes."""
+    torch._C._swap_tensor_impl(a, b)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def call_on_data_assignment(function: Callable[[Tensor], object]) -> object:
+    """From now on `x.data = y` first calls `function(y)`, if `y` has a `__torch_dispatch__`."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> Any:
+        function(source)
+        return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library  # The cache keeps it, and so the kernel, alive.
+
+
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+no_dispatch = torch._C._DisableTorchDispatch
+
+
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 

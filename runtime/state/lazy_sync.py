@@ -1,19 +1,24 @@
 """Host tensors whose newest content is on a device. The first read of one fetches it.
 
-While it is stale, a tensor's class is a subclass of its own, through which torch tells us of its
-use. Reading it gives its class back.
+While a tensor is stale, its class is a subclass of its own, through which torch tells us of its
+use. Reading it gives its class back. Some readers, such as `torch.tensor(x)`, go straight to C++,
+where only a tensor that was created as a subclass is reported. So the Python object also holds
+such a view of itself in the meantime.
 """
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-without_sync = torch._C.DisableTorchFunctionSubclass
-"""Inside, using a tensor fetches nothing. For our own reads of addresses and versions."""
+from poptorch_like import _torch
+from poptorch_like._writes import TrackedStorage
+
+without_sync = _torch.no_subclass_functions
+"""Inside, reading a tensor's address, layout or version fetches nothing."""
 
 _NEED_NO_VALUES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size),
@@ -24,7 +29,15 @@ _NEED_NO_VALUES = {
     ),
 }
 
-_fetches: dict[int, tuple[weakref.ref[Tensor], Callable[[], None]]] = {}
+
+class _Fetch(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    original: Tensor
+    """Holds the C++ tensor, with its gradient and its hooks, until `tensor` gets it back."""
+    download: Callable[[], None]
+
+
+_fetches: dict[int, _Fetch] = {}
 """By the tensor's id."""
 
 
@@ -35,14 +48,21 @@ class _Stale(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEED_NO_VALUES:
-            with without_sync():
-                return func(*args, **kwargs or {})
+        if func in _NEED_NO_VALUES and id(args[0]) in _fetches:
+            return func(_fetches[id(args[0])].original, *args[1:], **kwargs or {})
         # If none is found, it lies in a container that only torch looks into.
         if not fetch(pytree.tree_leaves((args, kwargs))) and not fetch_all():
             with without_sync():
                 return func(*args, **kwargs or {})
         return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The caller still uses the view, so the class is given back only by a later read.
+        for value in pytree.tree_leaves((args, kwargs)):
+            _download(value)
+        with without_sync(), _torch.no_dispatch():
+            return op(*args, **kwargs or {})
 
 
 class _StaleParameter(_Stale, nn.Parameter):
@@ -53,20 +73,27 @@ _STALE: dict[type, type] = {Tensor: _Stale, nn.Parameter: _StaleParameter}
 _PLAIN = {subclass: plain for plain, subclass in _STALE.items()}
 
 
-def mark_stale(tensor: Tensor, download: Callable[[], None], aliases: int) -> bool:
+def mark_stale(tensor: Tensor, alias: Tensor, download: Callable[[], None]) -> bool:
     """Put off `download` until `tensor` is read. False if a read of it might go unseen.
 
-    That is so if its memory has other users than itself and our `aliases`: a view, an earlier
-    `state_dict()`, or another process.
+    That is so if its memory has other users: a view, an earlier `state_dict()`, a NumPy array or
+    another process. `alias` is our own view of it. `download` may be called more than once.
     """
-    if type(tensor) not in _STALE or (tensor.is_cpu and tensor.is_shared()):
+    fetch([tensor])
+    plain, storage = type(tensor), TrackedStorage.of(alias)
+    if plain not in _STALE or not storage.has_one_user(alias):
         return False
-    # The storage's Python object is a user too.
-    if torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > aliases + 2:
-        return False
+    _torch.call_on_data_assignment(_download)
+    with torch.inference_mode(False), torch.enable_grad():
+        other = tensor.as_subclass(_STALE[plain])
+    storage.add_alias(other)
     key = id(tensor)
-    _fetches[key] = weakref.ref(tensor, lambda _: _fetches.pop(key, None)), download
-    tensor.__class__ = _STALE[type(tensor)]
+    entry = _Fetch(weakref.ref(tensor, lambda _: _fetches.pop(key, None)), other, download)
+    try:
+        _torch.swap_implementations(tensor, other)
+    except RuntimeError:  # Some C++ code holds a weak reference to the tensor.
+        return False
+    _fetches[key], tensor.__class__, other.__class__ = entry, _STALE[plain], plain
     return True
 
 
@@ -76,15 +103,19 @@ def fetch(tensors: Iterable[object]) -> bool:
         return False
     waiting = [tensor for tensor in tensors if isinstance(tensor, _Stale)]
     for tensor in waiting:
-        # Forgotten last, so that after an interrupt the next read tries again.
-        if entry := _fetches.get(id(tensor)):
-            # A read may come in the middle of anything, a trace included.
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                entry[1]()
+        _download(tensor)  # First, so that after an interrupt the next read tries again.
+        if entry := _fetches.pop(id(tensor), None):
+            _torch.swap_implementations(tensor, entry.original)
         tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
-        _fetches.pop(id(tensor), None)
     return bool(waiting)
 
 
 def fetch_all() -> bool:
-    return fetch([reference() for reference, _ in list(_fetches.values())])
+    return fetch([entry.tensor() for entry in list(_fetches.values())])
+
+
+def _download(value: object) -> None:
+    if entry := _fetches.get(id(value)):
+        # A read may come in the middle of anything, a trace included.
+        with _torch.no_function_modes(), _torch.no_dispatch():
+            entry.download()

@@ -1,104 +1,108 @@
 """Owns the device memory of weights and optimizer state, and keeps it in step with the host."""
 
-import ctypes
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from poptorch_like import _torch
+from poptorch_like._writes import TrackedStorage, WriteCounter, same_bytes
 from poptorch_like.options.errors import Error
 from poptorch_like.runtime.state import lazy_sync
-
-_COMPARED_BYTES = 1 << 14
 
 
 class DeviceBuffer:
     """A host tensor on a device: its own memory if programs can use that, or else a copy."""
 
-    def __init__(self, host: torch.Tensor, device: torch.device) -> None:
-        self.host = host.detach()
-        """Shares the memory and the version counter, and does not keep the user's object alive."""
+    def __init__(self, host: Tensor, device: torch.device) -> None:
+        self._host_writes = WriteCounter(host)
+        self.host = self._host_writes.tensor
+        self._host_writes.storage.leave_checkpoint_file(self.host)
         self._owner = weakref.ref(host)
         self._is_far = host.device != device or device_copies_forced()
         self.is_device_copy = self._is_far or not host.is_contiguous()
         self.tensor = self.host
         if self.is_device_copy:
             self.tensor = torch.empty(host.shape, dtype=host.dtype, device=device)
-        self._seen: object = None
-        """The host's version stamp when the two last agreed."""
-        is_small = host.is_cpu and host.is_contiguous() and 0 < host.nbytes <= _COMPARED_BYTES
-        self._is_compared = is_small and not isinstance(host, torch.nn.Parameter)
+        self._agreed: int | None = None
+        """The count of the host's writes when the two last agreed."""
         self._is_dirty = False
         """Whether the device copy has writes that the host will get when it is read."""
-        self.writes = 0
-        """Counts the writes to the device copy."""
+        self._copy_writes = 0
+
+    def write_count(self) -> int:
+        """A number that grows with each write to the memory that programs use."""
+        return self._copy_writes if self.is_device_copy else self._host_writes.count()
 
     def upload(self) -> None:
         if not self._is_dirty:
             lazy_sync.fetch([self._owner()])  # Another device may have newer values.
-            self.writes += 1
+            count = self._host_writes.count()
+            self._copy_writes += 1
             self.tensor.copy_(self.host)
-            self._seen = self._stamp()
+            self._agreed = count
 
     def upload_if_changed(self) -> None:
-        if self._is_dirty:
-            return
-        if self._seen != self._stamp() or self.host.is_inference():
+        if not self._is_dirty and self._agreed != self._host_writes.count():
             self.upload()
 
-    def _stamp(self) -> object:
-        """Batch norm does not count its writes to its statistics, so small buffers are compared."""
-        host = self.host
-        content = ctypes.string_at(host.data_ptr(), host.nbytes) if self._is_compared else None
-        return version_of(host), content
-
     def download(self) -> None:
-        self.host.copy_(self.tensor)
-        self._seen, self._is_dirty = self._stamp(), False
+        with torch.inference_mode(self.host.is_inference()):
+            self.host.copy_(self.tensor)
+        self._agreed, self._is_dirty = self._host_writes.count(), False
 
     def note_write(self) -> None:
         """A program wrote the device copy. The host gets that now, or else when it is read."""
-        self.writes += 1
+        self._copy_writes += 1
         if self._is_dirty:
             return
         owner = self._owner()
-        if owner is None or not self._is_far or owner.is_inference():
-            return self.download()
-        note_writes([self.host])
-        self._is_dirty = lazy_sync.mark_stale(owner, self.download, len(_device_buffers[owner]))
+        if owner is not None and self._is_far and not self.host.is_inference():
+            note_writes([self.host])
+            self._is_dirty = lazy_sync.mark_stale(owner, self.host, self._download_if_dirty)
         if not self._is_dirty:
+            self.download()
+
+    def _download_if_dirty(self) -> None:
+        if self._is_dirty:
             self.download()
 
 
 class Replica:
     """Another replica's copy of a buffer. It goes its own way until the host writes the buffer."""
 
-    def __init__(self, source: torch.Tensor) -> None:
+    def __init__(self, source: Tensor) -> None:
         self._source = source.detach()
         with torch.inference_mode(False):
             self.tensor = self._source.clone(memory_format=torch.contiguous_format)
-        self.note_run()
+            self._left_by_run = self._source.clone()
+        self._version = version_of(self._source)
 
-    def follows(self, source: torch.Tensor) -> bool:
+    def follows(self, source: Tensor) -> bool:
         return _same_memory(self._source, source)
 
     def refresh(self, *, always: bool) -> None:
-        if always or self._version != version_of(self._source):
+        # A `WriteCounter` may count a read, and that must not end this copy's own history.
+        is_written = self._version != version_of(self._source)
+        if always or is_written or not same_bytes(self._left_by_run, self._source):
             self.tensor.copy_(self._source)
 
     def note_run(self) -> None:
         """The writes to the buffer so far were a run's, which gave this copy its own."""
+        self._left_by_run.copy_(self._source)
         self._version = version_of(self._source)
 
 
-def _same_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _same_memory(a: Tensor, b: Tensor) -> bool:
     with lazy_sync.without_sync():
-        return a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
+        first, second = (
+            (_torch.storage_id(x), x.storage_offset(), x.dtype, x.shape, x.stride()) for x in (a, b)
+        )
+    return first == second
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -124,25 +128,18 @@ def device_buffer(host: torch.Tensor, device: torch.device) -> DeviceBuffer:
     return found
 
 
-def note_writes(tensors: Iterable[torch.Tensor]) -> None:
-    """Tell autograd of a program's writes, so that it refuses a graph saved before them."""
+def note_writes(tensors: Sequence[Tensor]) -> None:
+    """Report writes by address to the write counters, and to autograd for its saved tensors."""
     torch.autograd.graph.increment_version(tensors)
-
-
-def _note_fused_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """torch's fused optimizers, unlike its others, do not count their writes."""
-    groups = (group for group in optimizer.param_groups if group.get("fused"))
-    note_writes([x for group in groups for x in group["params"] if x in _device_buffers])
-
-
-register_optimizer_step_post_hook(_note_fused_step)
+    for tensor in tensors:
+        TrackedStorage.of(tensor).writes += 1
 
 
 def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:
     """Programs write each slot on its own, so two that overlap would lose each other's updates."""
     with lazy_sync.without_sync():
         spans = sorted(
-            (x.data_ptr(), x.nbytes if x.is_contiguous() else 1, name)
+            (_torch.address(x), x.nbytes if x.is_contiguous() else 1, name)
             for name, x in written.items()
             if x.numel()
         )
@@ -164,7 +161,9 @@ class BoundState:
             name: device_buffer(hosts[name], home) for name, home in homes.items()
         }
         self.tensors = {
-            name: self.device_buffers[name].tensor if name in homes else host.detach()
+            name: self.device_buffers[name].tensor
+            if name in homes
+            else TrackedStorage.of(host).alias(host)
             for name, host in hosts.items()
         }
         """What the programs read and write."""
@@ -174,6 +173,7 @@ class BoundState:
         self._uncopied = [hosts[name] for name in hosts.keys() - self._copies.keys()]
         self._written_copies: list[DeviceBuffer] = []
         self._written_hosts: list[Tensor] = []
+        self._written_storages: list[TrackedStorage] = []
 
     @property
     def needs_no_care(self) -> bool:
@@ -187,6 +187,7 @@ class BoundState:
         copied = [name for name in written if name in self._copies]
         self._written_copies = [self._copies[name] for name in copied]
         self._written_hosts = [self.tensors[name] for name in written.keys() - copied]
+        self._written_storages = [*map(TrackedStorage.of, self._written_hosts)]
         return [written[name] for name in copied]
 
     def upload(self) -> None:
@@ -200,6 +201,9 @@ class BoundState:
 
     def after_call(self) -> None:
         if self._written_hosts:
-            note_writes(self._written_hosts)
+            # This is `note_writes`, without its look-ups.
+            torch.autograd.graph.increment_version(self._written_hosts)
+            for storage in self._written_storages:
+                storage.writes += 1
         for item in self._written_copies:
             item.note_write()

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import safetensors.torch
@@ -21,7 +22,7 @@ class Run:
     """A trainer and its eager twin, and a count of the copies between host and device."""
 
     def __init__(self, monkeypatch):
-        self.copies = []
+        self.copies, self._uploaded = [], weakref.WeakSet()
         for name in ("download", "upload"):
             monkeypatch.setattr(
                 store.DeviceBuffer, name, self._counted(getattr(store.DeviceBuffer, name))
@@ -34,8 +35,16 @@ class Run:
         self.trainer = poptorch.trainingModel(self.model, optimizer=self.optimizer)
 
     def _counted(self, method):
-        copies = self.copies
-        return lambda device_buffer: (copies.append(method.__name__), method(device_buffer))[1]
+        copies, uploaded = self.copies, self._uploaded
+
+        def counted(device_buffer):
+            if method.__name__ == "upload":
+                uploaded.add(device_buffer)
+            if device_buffer in uploaded:  # An earlier test's executor may be collected now.
+                copies.append(method.__name__)
+            method(device_buffer)
+
+        return counted
 
     def step(self, rows=6):
         data = batch(rows)
@@ -72,7 +81,18 @@ def saved(value):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+def assigned(weight):
+    other = nn.Parameter(torch.zeros(1))
+    other.data = weight
+    return other
+
+
 READS = {
+    "torch.tensor": lambda model, optimizer, weight: torch.tensor(weight),
+    "as_tensor": lambda model, optimizer, weight: torch.as_tensor(weight, dtype=torch.float64),
+    "new_tensor": lambda model, optimizer, weight: torch.ones(1).new_tensor(weight),
+    "torch.Tensor": lambda model, optimizer, weight: torch.Tensor(weight),
+    "assigned as data": lambda model, optimizer, weight: assigned(weight),
     "old reference": lambda model, optimizer, weight: weight + 0,
     "in a list": lambda model, optimizer, weight: torch.cat([weight, weight]),
     "by keyword": lambda model, optimizer, weight: torch.add(torch.ones(1), other=weight),
@@ -93,15 +113,54 @@ READS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", READS)
 def test_every_read_sees_the_trained_values(run, name):
     ours = READS[name](run.model, run.optimizer, run.weight)
     assert_close(ours, READS[name](run.twin, run.twin_optimizer, run.twin_weight))
 
 
-@pytest.mark.xfail(reason="torch's constructors do not tell a tensor's class that they read it")
-def test_a_constructor_sees_the_trained_values(run):
-    assert_close(torch.as_tensor(run.weight, dtype=torch.float64), run.twin_weight.double())
+def test_a_constructor_passes_its_gradient_to_the_weight(run):
+    torch.as_tensor(run.weight, dtype=torch.float64).sum().backward()
+    assert run.weight.is_leaf
+    assert_close(run.weight.grad, torch.ones(5, 4))
+
+
+def test_a_tensor_that_took_the_weight_as_its_data_follows_training(run):
+    other = assigned(run.weight)
+    for _ in range(2):
+        run.step()
+        assert_close(other, run.twin_weight)
+
+
+def test_an_array_that_a_weight_was_made_from_follows_training(run):
+    array = run.weight.detach().numpy().copy()
+    run.weight.data = torch.from_numpy(array)
+    run.step()
+    assert_close(torch.tensor(array), run.twin_weight)
+
+
+@pytest.mark.parametrize("mapped", ["safetensors", "torch.save"])
+def test_weights_in_a_mapped_checkpoint_stay_on_the_device_too(run, mapped, tmp_path):
+    state = copy.deepcopy(run.model.state_dict())
+    if mapped == "safetensors":
+        safetensors.torch.save_file(state, tmp_path / "file")
+        run.weight.data = safetensors.torch.load_file(tmp_path / "file")["net.0.weight"]
+    else:
+        torch.save(state, tmp_path / "file")
+        run.weight.data = torch.load(tmp_path / "file", mmap=True)["net.0.weight"]
+    for _ in range(3):
+        run.copies.clear()
+        run.step()
+    assert run.copies == []
+    assert_close(run.weight, run.twin_weight)
+
+
+@pytest.mark.parametrize("view", [lambda w: w.data, lambda w: w.detach().numpy()])
+def test_a_write_that_no_version_counts_reaches_the_next_step(run, view):
+    for value in (0.5, -0.5):
+        view(run.weight)[1, 2] = view(run.twin_weight)[1, 2] = value
+        run.step()
 
 
 def test_memory_that_other_processes_can_read_is_never_stale(run):

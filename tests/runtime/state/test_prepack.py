@@ -1,11 +1,15 @@
 """Inference packs weights once and repeats calls by a fast path, yet follows every change."""
 
+import os
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.runtime.state.prepack import PrepackCache
 from tests.oracle import Loss
 
 
@@ -36,6 +40,9 @@ CHANGES = {
     "through data": lambda net: net[0].weight.data.mul_(2),
     "through numpy": lambda net: net[0].weight.detach().numpy().fill(0.01),
     "one element of a small weight": lambda net: net[2].weight.data[1, 1].add_(1),
+    "one element through data": lambda net: net[0].weight.data[7, 3].add_(9),
+    "one row through numpy": lambda net: net[0].weight.detach().numpy()[3].fill(1),
+    "through the storage": lambda net: net[0].weight.untyped_storage().fill_(0),
     "new data": lambda net: setattr(net[0].weight, "data", torch.randn(170, 100)),
     "other strides": lambda net: setattr(
         net[0].weight, "data", net[0].weight.data.view(100, 170).t()
@@ -57,18 +64,60 @@ def test_the_next_call_sees_a_change(change, device_copies, monkeypatch):
     scorer = _warm(net, x)
     assert "prepacked weights" in scorer.summary()
     CHANGES[change](net)
-    if device_copies == "1" and ("through" in change or "small" in change):
-        scorer.copyWeightsToDevice()  # As on a GPU: torch does not count these writes.
     for _ in range(3):
         assert_close(scorer(x), net(x))
 
 
-def test_a_hidden_write_of_one_element_needs_the_explicit_copy():
+def _made_from_an_array(weight):
+    array = weight.detach().numpy().copy()
+    weight.data = torch.from_numpy(array)
+    return array
+
+
+ALIASES = {
+    "data": lambda weight: weight.data,
+    "numpy": lambda weight: weight.detach().numpy(),
+    "dlpack": lambda weight: np.from_dlpack(weight.detach()),
+    "from_numpy": _made_from_an_array,
+}
+
+
+@pytest.mark.parametrize("device_copies", "01")
+@pytest.mark.parametrize("alias", ALIASES)
+def test_each_write_through_a_kept_alias_is_seen(alias, device_copies, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", device_copies)
     net, x = _net(), torch.randn(16, 100)
+    earlier = ALIASES[alias](net[0].weight)
     scorer = _warm(net, x)
-    net[0].weight.data[7, 3] = 9
-    scorer.copyWeightsToDevice()
+    later = ALIASES[alias](net[2].weight)
+    for row, view in enumerate([earlier, later] * 2):
+        view[row, 3] = 1
+        for _ in range(2):
+            assert_close(scorer(x), net(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_write_by_another_process_is_seen():
+    net, x = _net().share_memory(), torch.randn(16, 100)
+    scorer, row = _warm(net, x), net[0].weight.detach().numpy()[5]
+    if not (child := os.fork()):
+        row[:] = row[::-1].copy()  # No sum of the elements shows this.
+        os._exit(0)
+    os.waitpid(child, 0)
     assert_close(scorer(x), net(x))
+
+
+@pytest.mark.parametrize("device_copies", "01")
+def test_weights_that_are_only_read_are_neither_packed_again_nor_compared(
+    device_copies, monkeypatch
+):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", device_copies)
+    net, x = _net(), torch.randn(16, 100)
+    scorer, kept = _warm(net, x), net.state_dict()
+    monkeypatch.setattr(PrepackCache, "note", None)
+    monkeypatch.setattr("poptorch_like._writes.same_bytes", None)
+    for _ in range(2):
+        assert_close(scorer(x), torch.func.functional_call(_net(), kept, x))
 
 
 @torch.inference_mode()

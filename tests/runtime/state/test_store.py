@@ -42,7 +42,7 @@ def test_the_store_keeps_nothing_alive():
 
 def test_a_device_copy_follows_statistics_that_an_eager_call_moved(monkeypatch):
     monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
-    norm, x = torch.nn.BatchNorm1d(3), torch.randn(4, 3)
+    norm, x = torch.nn.BatchNorm1d(8192), torch.randn(4, 8192)
     scorer = poptorch.inferenceModel(norm.eval())
     scorer(x)
     norm.train()(x * 5)

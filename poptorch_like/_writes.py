@@ -1,0 +1,149 @@
+"""The one test for whether a host tensor has been written.
+
+A tensor's version misses writes through `.data` or NumPy, and those of batch norm and of fused
+optimizers. So the storage is marked as copy-on-write, with nothing to share it: torch clears that
+mark, without copying, whenever anything asks for a writable pointer. If such a pointer may exist
+already, as in a NumPy array or another process, the whole tensor is compared with a copy instead.
+
+`Tensor.data_ptr` asks for a writable pointer, so code that runs on each call uses
+`_torch.address` on weights.
+"""
+
+import ctypes
+import threading
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from poptorch_like import _torch
+from poptorch_like._torch import is_copy_on_write
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+_marking = threading.Lock()
+_storages: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+class TrackedStorage:
+    """What all the counters of one storage share."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+        """Counts the lost marks. Add one for a write by address, such as a program's."""
+        self._users: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._is_marked = False
+        self._foreign_address: int | None = None
+        self._left_memory: object = None
+        """Memory that the storage has moved out of, which a running program may still read."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TrackedStorage":
+        with _torch.no_function_modes():
+            storage: TrackedStorage = _storages.setdefault(tensor.untyped_storage(), cls())
+        return storage
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """A detached view of the user's `tensor`, from which no writable pointer will be kept."""
+        with torch.inference_mode(False):
+            alias = tensor.detach()
+        with _torch.no_function_modes():
+            users = [tensor, _torch.base_of(tensor)]
+        self._users.update({id(user): user for user in users})
+        self.add_alias(alias)
+        return alias
+
+    def add_alias(self, alias: Tensor) -> None:
+        self._aliases[id(alias)] = alias
+
+    def has_one_user(self, alias: Tensor) -> bool:
+        """Whether only one of the user's tensors, and no view, array or process, can read it."""
+        return self._other_users(alias, [*self._aliases.values()]) == 1 and self.mark(alias)
+
+    def mark(self, alias: Tensor) -> bool:
+        """Set the mark if it is missing. False if a write might leave it in place."""
+        with _marking:
+            if not (self._is_marked and is_copy_on_write(alias)):
+                self.writes += self._is_marked
+                self._is_marked = self._set_mark(alias)
+            return self._is_marked
+
+    def leave_checkpoint_file(self, alias: Tensor) -> None:
+        """Move a weight that lies in a mapped checkpoint to torch's memory, which can be marked."""
+        storage = alias.untyped_storage()
+        if storage.resizable() or self.mark(alias) or self._foreign_address is None:
+            return
+        if _is_in_checkpoint(self._foreign_address):
+            self._left_memory = _torch.move_to_own_memory(storage)
+
+    def _set_mark(self, alias: Tensor) -> bool:
+        address = _torch.storage_address(alias)
+        known = [*self._users.values(), *self._aliases.values()]
+        if address == self._foreign_address or self._other_users(alias, known):
+            return False
+        try:
+            clone = _torch.lazy_clone(alias)
+        except RuntimeError:  # The memory is not torch's own: it is NumPy's or a file's, or shared.
+            self._foreign_address = address
+            return False
+        if _torch.storage_address(alias) != address:  # Another thread wrote while the clone lived.
+            self._left_memory = clone
+        return True
+
+    def _other_users(self, alias: Tensor, known: list[Tensor]) -> int:
+        with _torch.no_function_modes():
+            storage = _torch.storage_id(alias)
+            own = {id(x) for x in known if _torch.storage_id(x) == storage}
+            return _torch.storage_users(alias) - len(own)
+
+
+class WriteCounter:
+    """Counts the writes to the memory that a tensor has now, whichever way they are made."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.storage = TrackedStorage.of(tensor)
+        self.tensor = self.storage.alias(tensor)
+        """Shares the memory and the version, and does not keep the user's object alive."""
+        self._count = 0
+        self._writes: int | None = None
+        self._copy: Tensor | None = None
+
+    def count(self) -> int:
+        """A number that has grown if there was a write. It may also grow after `numpy()`, say."""
+        storage, tensor = self.storage, self.tensor
+        if self._writes == storage.writes and self._copy is None and is_copy_on_write(tensor):
+            return self._count
+        is_marked, writes = storage.mark(tensor), storage.writes
+        if self._writes != writes or self._copy is None or not same_bytes(self._copy, tensor):
+            self._count += 1
+            self._copy = None if is_marked else tensor.clone()
+        elif is_marked:
+            self._copy = None
+        self._writes = writes
+        return self._count
+
+
+def same_bytes(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one dtype and shape are equal bit for bit, so that NaN equals NaN."""
+    if a.is_cpu and b.is_cpu and a.is_contiguous() and b.is_contiguous():
+        return not _memcmp(_torch.address(a), _torch.address(b), a.nbytes)
+    bits = getattr(torch, f"int{8 * a.itemsize}")
+    return torch.equal(a.view(bits), b.view(bits))
+
+
+def _is_in_checkpoint(address: int) -> bool:
+    """Whether this lies in a private mapping of a file of safetensors or of `torch.save`."""
+    try:
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            span, access, *_, path = line.split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end and access.endswith("p") and path.startswith("/"):
+                with open(path, "rb") as file:
+                    head = file.read(9)
+                return head.startswith(b"PK") or head.endswith(b"{")
+    except OSError:
+        pass
+    return False
