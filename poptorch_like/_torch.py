@@ -225,7 +225,7 @@ def move_to_own_memory(storage: Any) -> object:
 
 def swap_implementations(a: Tensor, b: Tensor) -> None:
     """Swap the C++ tensors of two Python objects, which keep their classes and attributes."""
-    torch._C._swap_tensor_impl(a, b)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(a, b)
 
 
 @functools.cache
@@ -242,6 +242,34 @@ def call_on_data_assignment(function: Callable[[Tensor], object]) -> object:
     return library  # The cache keeps it, and so the kernel, alive.
 
 
+def version_of(tensor: Tensor) -> int:
+    """torch's own count of the writes to a tensor, which misses those through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_own_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_torch_function(cls: type[Tensor]) -> bool:
+    return cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """A tensor's attributes, without those that every fake tensor has."""
+    is_fake = isinstance(tensor, FakeTensor)
+    common = vars(fake_like(tensor.fake_mode, torch.bool, ())) if is_fake else {}  # type: ignore[attr-defined]
+    return {name: value for name, value in vars(tensor).items() if name not in common}
+
+
+def is_transparent(cls: type[Tensor]) -> bool:
+    """Whether a subclass only waits for its values, as a stale tensor or a collective's does."""
+    return cls.__module__.startswith(("poptorch_like.", "torch.distributed._functional_"))
+
+
+alias = torch.ops.aten.alias.default
+make_subclass = Tensor._make_subclass
+subclass_functions_enabled = torch._C._is_torch_function_enabled
 no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 no_dispatch = torch._C._DisableTorchDispatch
 

@@ -10,6 +10,8 @@ already, as in a NumPy array or another process, the whole tensor is compared wi
 """
 
 import ctypes
+import os
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -21,10 +23,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from poptorch_like import _torch
 from poptorch_like._torch import is_copy_on_write
 
-_memcmp = ctypes.CDLL(None).memcmp
+_COMPARED_BYTES = 1 << 16
+"""A buffer of up to this size is compared, not marked. Such buffers are the ones that users resize,
+and torch 2.13 cannot write to a storage that has grown while it was marked."""
+_memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-_marking = threading.Lock()
+_marking = threading.RLock()
 _storages: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_marking.acquire, after_in_parent=_marking.release, after_in_child=_marking.release
+    )
 
 
 class TrackedStorage:
@@ -59,9 +69,9 @@ class TrackedStorage:
     def add_alias(self, alias: Tensor) -> None:
         self._aliases[id(alias)] = alias
 
-    def has_one_user(self, alias: Tensor) -> bool:
-        """Whether only one of the user's tensors, and no view, array or process, can read it."""
-        return self._other_users(alias, [*self._aliases.values()]) == 1 and self.mark(alias)
+    def user_count(self, tensor: Tensor) -> int:
+        """How many tensors, views and arrays lie in this storage, apart from our own aliases."""
+        return self._other_users(tensor, [*self._aliases.values()])
 
     def mark(self, alias: Tensor) -> bool:
         """Set the mark if it is missing. False if a write might leave it in place."""
@@ -108,6 +118,8 @@ class WriteCounter:
         self.tensor = self.storage.alias(tensor)
         """Shares the memory and the version, and does not keep the user's object alive."""
         self._count = 0
+        is_small = self.tensor.is_cpu and self.tensor.nbytes <= _COMPARED_BYTES
+        self._may_mark = isinstance(tensor, torch.nn.Parameter) or not is_small
         self._writes: int | None = None
         self._copy: Tensor | None = None
 
@@ -116,7 +128,7 @@ class WriteCounter:
         storage, tensor = self.storage, self.tensor
         if self._writes == storage.writes and self._copy is None and is_copy_on_write(tensor):
             return self._count
-        is_marked, writes = storage.mark(tensor), storage.writes
+        is_marked, writes = self._may_mark and storage.mark(tensor), storage.writes
         if self._writes != writes or self._copy is None or not same_bytes(self._copy, tensor):
             self._count += 1
             self._copy = None if is_marked else tensor.clone()
@@ -124,6 +136,12 @@ class WriteCounter:
             self._copy = None
         self._writes = writes
         return self._count
+
+    def __del__(self) -> None:
+        """Leave no mark behind."""
+        if not sys.is_finalizing() and "tensor" in vars(self) and is_copy_on_write(self.tensor):
+            with _torch.no_function_modes():
+                self.tensor.data_ptr()
 
 
 def same_bytes(a: Tensor, b: Tensor) -> bool:

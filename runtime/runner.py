@@ -23,6 +23,7 @@ from poptorch_like.compiler.executable import (
     OptimizedProgram,
     Role,
     Slot,
+    SlotKind,
     SlotRef,
     Task,
     TaskKind,
@@ -156,7 +157,12 @@ class Runner:
             else binder.program(task)
             for task in tasks
         ]
-        self._stale_hosts[:] = state.expect_writes(binder.written)
+        # Only forward writes to a weight without a gradient, and its trace knows what overlaps.
+        trained = {slot.weight for slot in slots.values() if slot.kind is SlotKind.GRADIENT}
+        untrained = {
+            k for k, x in slots.items() if x.role is Role.WEIGHT and x.weight not in trained
+        }
+        self._stale_hosts[:] = state.expect_writes(binder.written, untrained)
         # A dry run's fault flag would not reach the copies on other devices.
         if self._dry_runs != [] and not binder.uses_mirrors:
             bound = zip(tasks, runs, strict=True)

@@ -19,6 +19,7 @@ from poptorch_like.compiler.capture.devices import Devices
 from poptorch_like.compiler.capture.indexing import DynamicSlices
 from poptorch_like.compiler.capture.loss import LossMark
 from poptorch_like.compiler.capture.python.parameters import Weights
+from poptorch_like.compiler.capture.tracer import subclasses
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.ops.autocast import cast_rules, casting
 from poptorch_like.ops.autocast.cast_rules import Region
@@ -78,6 +79,8 @@ class Calls(TorchFunctionMode):
                 self.source(),
                 "Use poptorch.cond, poptorch.for_loop or scaled_dot_product_attention instead.",
             )
+        if subclasses.comes_first(types):
+            return NotImplemented  # The calls that the subclass makes come back here.
         # A real tensor must not reach autograd, which would write to its history or its `grad`.
         args, keywords = map_tensors(self.weights.to_fake, (args, kwargs or {}))
         override = self._slices.overrides.get(function) or OVERRIDES.get(function)

@@ -6,6 +6,8 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,6 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture import activations, cond, fingerprint, overlap
+from poptorch_like.compiler.capture.argument_gradients import (
+    ArgumentGradients,
+    RunningCall,
+    Sources,
+)
 from poptorch_like.compiler.capture.calls import Calls, reads_memory
 from poptorch_like.compiler.capture.devices import Devices
 from poptorch_like.compiler.capture.effects import Effects, HostFunction
@@ -23,6 +30,8 @@ from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.python.guard_maker import AUTOCAST_DEVICES
 from poptorch_like.compiler.capture.python.parameters import Weights
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, PythonTrace
+from poptorch_like.compiler.capture.tracer import subclasses
+from poptorch_like.compiler.capture.tracer.aliasing import Alias
 from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
@@ -47,6 +56,13 @@ class TraceRequest:
     trained: Sequence[str]
     modes: Mapping[nn.Module, bool]
     """Whether each module is in training mode during the trace."""
+    strides: Sequence[Sequence[int] | None] = ()
+    """Of each of the `inputs`, if they are special."""
+    aliases: Sequence[Alias] = ()
+    """The weights and the inputs that share memory."""
+    sources: Sources = ()
+    """The trained weights that inputs were computed from."""
+    running_call: RunningCall = dataclasses.field(default_factory=RunningCall)
     autocast: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)
     """The device types for which the caller has `torch.autocast` on, with its dtypes."""
     targets_cuda: bool = False
@@ -97,9 +113,13 @@ class Trace:
         self._recorder = recorder = Recorder(self._origins)
         recorder.keeps_tensors = bool(settings.anchors)
         self._python = python = PythonTrace(recorder, self.inputs, request.changing)
-        inputs = [recorder.placeholder(names.input_(i), t) for i, t in enumerate(request.inputs)]
+        recorder.aliases = {alias.slot: alias for alias in request.aliases}
+        inputs = [
+            recorder.placeholder(names.input_(i), tensor_type, strides=strides)
+            for i, (tensor_type, strides) in enumerate(zip_longest(request.inputs, request.strides))
+        ]
         self._weights = Weights(
-            recorder, undo, request.root, request.weights, request.modes, python
+            recorder, undo, request.root, request.weights, request.modes, python, request.trained
         )
         for tensor in request.written:
             self._weights.add_external(tensor)
@@ -164,6 +184,11 @@ class Trace:
         """Whether forward has changed Python's state, so that another trace may follow soon."""
         return self._python.has_changes
 
+    @property
+    def rebound(self) -> list[tuple[dict[str, Any], str]]:
+        """The dict and the key of each buffer that forward assigns."""
+        return self._weights.rebound
+
     def python_call(self) -> PythonCall:
         """The guards and the writes. They can be made only after `tracing` has been left."""
         return self._python.finish(self._weights.is_weight)
@@ -177,6 +202,7 @@ class Trace:
             # Nothing is fed, so other inputs are zero, which is a valid index.
             inputs = [torch.randn_like(x) if x.is_floating_point() else x for x in inputs]
         request = self._request
+        self._argument_gradients = ArgumentGradients(request.sources, inputs, request.running_call)
         bound = request.arguments(inputs)
         self._python.start(request.root, request.weights, request.trained, bound.arguments)
         with (
@@ -187,7 +213,7 @@ class Trace:
             returned = request.root(*bound.args, **bound.kwargs)
         self._python.note_result(returned)
         results: list[Tensor] = []
-        self.result = pytree.flatten(returned, results)
+        self.result = pytree.flatten(returned, results, pytree.result_traits)
         """The containers around the tensors that forward returns."""
         results = [self._weights.to_fake(tensor) for tensor in results]
         overlap.note_misplaced(recorder, placeholders, results)
@@ -208,6 +234,18 @@ class Trace:
             trained = self._request.trained
             with self._python.running():
                 self._outputs |= _gradients(self._recorder, loss, trained, self._weights)
+            with _torch.no_function_modes():
+                self._add_argument_gradients()
+
+    def _add_argument_gradients(self) -> None:
+        found = self._argument_gradients.of_weights(
+            self._effects, self.weight_types, self._settings
+        )
+        for name, grad in found.items():
+            own = self._weights.gradient(name)
+            total = grad if own is None else own + grad
+            self._outputs[names.gradient(name)] = self._recorder.node(total)
+            self._outputs.pop(names.uses(name), None)
 
     def _all_outputs(self) -> dict[str, fx.Node]:
         return self._outputs | self._stored | self._writes | self._effects.outputs()
@@ -270,6 +308,7 @@ def _modes(calls: Calls) -> Iterator[None]:
         sdpa_kernel(SDPBackend.MATH),
         _without_fast_path(),
         _torch.unchecked_distributions(),
+        subclasses.conversions(),
         context.entered(calls),
         calls.recorder.fakes,
         calls.recorder,

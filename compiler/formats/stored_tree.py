@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
-from poptorch_like.compiler.capture.python.pytree import Context, TreeSpec, flatten
+from poptorch_like.compiler.capture.python.pytree import Context, Traits, TreeSpec, flatten
 from poptorch_like.compiler.formats import schema
 from poptorch_like.compiler.records import FormatError
 
 
 def write_spec(spec: TreeSpec) -> Any:
     if spec.form == "tensor":
-        return {"form": "tensor"}
+        record = {"form": "tensor"} | ({"strides": list(spec.keys)} if spec.keys else {})
+        if spec.kind is not torch.Tensor:
+            record |= {"type": _name(spec.kind), "items": [*map(write_spec, spec.children)]}
+        return record
     if spec.form == "constant":
         assert spec.context is not None
         if isinstance(spec.keys, tuple) and spec.keys and isinstance(spec.keys[0], TreeSpec):
@@ -47,7 +50,7 @@ def _write_constant(value: Any) -> Any:
 
 
 def read_spec(record: Any) -> TreeSpec:
-    return flatten(_value(record), [])
+    return flatten(_value(record), [], lambda tensor: vars(tensor).get("traits"))
 
 
 def _value(record: Any) -> Any:
@@ -55,7 +58,7 @@ def _value(record: Any) -> Any:
         return record
     form = record["form"]
     if form == "tensor":
-        return torch.empty(0)
+        return _tensor(record)
     if form == "dtype":
         return schema.decode(torch.dtype, record["name"])
     if form == "device":
@@ -75,6 +78,18 @@ def _value(record: Any) -> Any:
         TreeSpec("constant", object, context=Context(_value(item))) for item in record["items"]
     ]
     return TreeSpec(form, cls, keys, tuple(items), context).build(iter(()))
+
+
+def _tensor(record: Any) -> torch.Tensor:
+    """An empty tensor that carries the traits of the stored one."""
+    tensor, strides = torch.empty(0), schema.decode(tuple[int, ...], record.get("strides", []))
+    cls = _find(record["type"]) if "type" in record else None
+    if cls and (not issubclass(cls, torch.Tensor) or hasattr(cls, "__del__")):
+        raise FormatError(f"{record['type']} is no tensor that a file can hold")
+    if cls or strides:
+        attributes = dict(*map(_value, record.get("items", ())))
+        vars(tensor)["traits"] = Traits(cls, strides or None, attributes)
+    return tensor
 
 
 def _name(cls: type) -> str:

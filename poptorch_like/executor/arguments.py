@@ -1,14 +1,18 @@
 """Binds a call's arguments to `forward`, splits them into micro-batches, and explains changes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from poptorch_like._torch import FakeTensor
-from poptorch_like.compiler.capture.python.pytree import TENSOR, TreeSpec, flatten
+from poptorch_like._torch import FakeTensor, storage_address
+from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.argument_gradients import Sources
+from poptorch_like.compiler.capture.python.pytree import TreeSpec, argument_traits, flatten
+from poptorch_like.compiler.capture.tracer.aliasing import Alias, find_aliases, overlap
+from poptorch_like.compiler.executable import Executable
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.poptorch.arguments import misuse
 from poptorch_like.options.errors import Error
@@ -23,6 +27,13 @@ class CallShape(NamedTuple):
     names: tuple[str, ...]
     specs: tuple[TreeSpec, ...]
     tensors: tuple[tuple[torch.dtype, torch.Size], ...]
+    aliases: tuple[Alias, ...] = ()
+    """If the call writes to memory that an argument shares: all the aliases, weights included."""
+    sources: Sources = ()
+    """The trained weights that its tensors were computed from."""
+
+    def strides(self) -> list[tuple[int, ...] | None]:
+        return [each.keys for spec in self.specs for each in spec.tensor_specs()]
 
     def paths(self) -> list[str]:
         named = zip(self.names, self.specs, strict=True)
@@ -54,7 +65,7 @@ class Binder:
             names = tuple(name for name in self._signature.parameters if name in given)
             args = [given[name] for name in names]
         tensors: list[Tensor] = []
-        specs = tuple([flatten(value, tensors) for value in args])
+        specs = tuple([flatten(value, tensors, argument_traits) for value in args])
         for tensor in tensors:
             _require_data(tensor)
         return CallShape(names, specs, tuple([(t.dtype, t.shape) for t in tensors])), tensors
@@ -145,10 +156,12 @@ def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
 def refuse_shared_memory(
     shape: CallShape, tensors: Sequence[Tensor], written: Sequence[int]
 ) -> None:
-    """Compiled inputs are separate, so a write to one could not show in another."""
+    """Compiled inputs are separate, so a write to one shows in another only if they are aliases."""
+    group_of = {alias.slot: alias.group for alias in shape.aliases}
+    groups = [group_of.get(names.input_(i), -1 - i) for i in range(len(tensors))]
     for i in written:
         for j, other in enumerate(tensors):
-            if i != j and _overlap(tensors[i], other):
+            if groups[i] != groups[j] and overlap(tensors[i], other):
                 paths = shape.paths()
                 raise Error(
                     f"The model writes to {paths[i]}, which shares memory with {paths[j]}.",
@@ -156,22 +169,33 @@ def refuse_shared_memory(
                 )
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    def end(t: Tensor) -> int:
-        span = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + (span + 1) * t.element_size()
+def shares_memory(tensors: Sequence[Tensor], storages: Set[int]) -> bool:
+    """Whether two of these lie in one storage, or one in any of `storages`, given by address."""
+    addresses = {*map(storage_address, tensors)}
+    return len(addresses) < len(tensors) or not addresses.isdisjoint(storages)
 
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+def written_aliases(
+    tensors: Sequence[Tensor], weights: Mapping[str, Tensor], executable: Executable
+) -> tuple[Alias, ...]:
+    """The aliases among arguments and weights, if forward writes to memory of an argument's."""
+    inputs = {names.input_(i): tensor for i, tensor in enumerate(tensors)}
+    written = {names.input_(i) for i in executable.written_inputs}
+    written |= {names.weight(name) for name in weights if names.working(name) in executable.slots}
+    if not written:
+        return ()
+    found = find_aliases(inputs | {names.weight(name): weight for name, weight in weights.items()})
+    groups = {alias.group for alias in found if alias.slot in inputs}
+    return found if any(x.group in groups and x.slot in written for x in found) else ()
 
 
 def differences(old: CallShape, new: CallShape) -> Iterator[str]:
-    """How a call differs from one that was compiled."""
+    """How a call differs from one that was compiled, in what strict mode holds it to."""
     if old.names != new.names:
         yield from _key_differences("the call", old.names, new.names)
-    elif old.specs != new.specs:
-        for name, before, after in zip(old.names, old.specs, new.specs, strict=True):
-            yield from _tree_differences(name, before, after)
-    else:
+    elif found := structure_differences(old, new):
+        yield from found
+    elif len(old.tensors) == len(new.tensors):
         for path, was, now in zip(old.paths(), old.tensors, new.tensors, strict=True):
             if was[0] != now[0]:
                 yield f"Data type mismatch for {path}: expected {was[0]} but got {now[0]}"
@@ -182,6 +206,12 @@ def differences(old: CallShape, new: CallShape) -> Iterator[str]:
                 yield f"Shape mismatch for {path}: expected {was[1]} but got {now[1]}{where}"
 
 
+def structure_differences(old: CallShape, new: CallShape) -> list[str]:
+    """How the containers and the constants of two calls with the same parameters differ."""
+    specs = zip(old.names, old.specs, new.specs, strict=True)
+    return [line for each in specs for line in _tree_differences(*each)]
+
+
 def _key_differences(path: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[str]:
     if missing := [key for key in old if key not in new]:
         yield f"Missing arguments in {path}: {missing}"
@@ -190,7 +220,7 @@ def _key_differences(path: str, old: Sequence[Any], new: Sequence[Any]) -> Itera
 
 
 def _tree_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
-    if old == new or old is new is TENSOR:
+    if old == new or old.form == new.form == "tensor":
         return
     if (old.form, old.kind) != (new.form, new.kind):
         yield f"Type mismatch for {path}: expected {old.kind} but got {new.kind}"

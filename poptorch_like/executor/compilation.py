@@ -24,6 +24,7 @@ from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.caching import CachedCompilation
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.guards import MemoryGuard
+from poptorch_like.executor.rebound import Buffer
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
 from poptorch_like.files import export
@@ -44,6 +45,8 @@ class TracedCall:
     external: Mapping[str, Tensor] = field(default_factory=dict)
     host_functions: Mapping[str, HostFunction] = field(default_factory=dict)
     outline: Outline | None = None
+    rebound: Sequence[Buffer] = ()
+    """The buffers that forward assigns."""
     entry: CompiledEntry = field(init=False)
     lifted: Sequence[Tensor] = field(init=False)
     """Its values for the numbers and constants that are inputs of the entry."""
@@ -54,7 +57,7 @@ class TracedCall:
         python, self.entry = self.python, entry
         self.lifted = self.outline.inputs(entry.lifted) if self.outline and entry.lifted else ()
         has_extras = self.lifted or python.inputs or python.stored or python.argument_writes
-        self.is_plain = python.is_idle and not has_extras
+        self.is_plain = python.is_idle and not (has_extras or self.rebound or self.shape.sources)
         return self
 
 
@@ -81,6 +84,10 @@ class Compilation:
             snapshot.weights,
             snapshot.plan.trained,
             state.model.modes(),
+            shape.strides(),
+            shape.aliases or snapshot.aliases,
+            shape.sources,
+            state.running_call,
             present_autocast(),
             targets_cuda=self._devices[0].provider == "cuda",
         )
@@ -137,7 +144,13 @@ class Compilation:
             python.guards = Guards([*python.guards, MemoryGuard(trace.external.values(), [])])
         outline = Outline(self._captured) if self._captured else None
         return TracedCall(
-            self._shape, trace.result, python, trace.external, trace.host_functions, outline
+            self._shape,
+            trace.result,
+            python,
+            trace.external,
+            trace.host_functions,
+            outline,
+            trace.rebound,
         )
 
     def build(self, traced: TracedCall, lifted: Collection[int] = ()) -> CompiledEntry:
@@ -157,7 +170,7 @@ class Compilation:
         )
         entry.key = self._snapshot.layout, settings.micro_batches_per_call
         entry.outline, entry.lifted = traced.outline, frozenset(lifted)
-        entry.external = traced.external
+        entry.external, entry.rebound = traced.external, traced.rebound
         entry.follow(settings)
         return entry
 

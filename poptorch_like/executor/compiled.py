@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from poptorch_like._torch import FakeTensor
+from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.outline import Outline
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, PrintFormat, Result
 from poptorch_like.executor import arguments
+from poptorch_like.executor.rebound import Buffer
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.poptorch.arguments import listed
@@ -57,6 +59,8 @@ class CompiledEntry:
     external: Mapping[str, Tensor] = field(default_factory=dict)
     """The weights that forward reaches outside the model."""
     host_functions: dict[str, HostFunction] = field(default_factory=dict)
+    rebound: Sequence[Buffer] = ()
+    """The buffers that forward assigns."""
     profile: Profile | None = None
     settings: Settings = field(default_factory=lambda: Settings(training=False))
     is_fed: bool = True
@@ -145,7 +149,7 @@ class CompiledEntry:
                 self.shape, tensors[: len(self.shape.tensors)], list(self.executable.written_inputs)
             )
         runner.set_hyperparameters(state.hyperparameters)
-        state.broadcast()
+        state.before_run(draws=names.RANDOM in self.executable.slots)
         self.anchored, start = {}, time.perf_counter()
         try:
             outputs = runner.run(tensors if self.is_fed else ())

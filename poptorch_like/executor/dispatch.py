@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like import _executors
+from poptorch_like.compiler.capture import argument_gradients
 from poptorch_like.compiler.capture.python.pytree import TENSOR
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.executor import arguments, model
@@ -32,6 +34,7 @@ from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 
 _SHAPES_BEFORE_WARNING = 3
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Dispatcher:
@@ -100,9 +103,9 @@ class Dispatcher:
             "or compileAndExport(), or another connectionType.",
         )
         if not self._training and self._is_short_tail(shape):
-            traced, outputs = self._run_short_tail(shape, tensors, snapshot)
+            traced, outputs = self._run_short_tail(shape, tensors)
         else:
-            before, request = self._latest, Request(shape, snapshot, self._settings)
+            before, request = self._latest, self._request(shape, tensors, snapshot)
             found = self._traces.find(request)
             changes = "" if found else self._changes(request)
             traced, outputs = self._traces.run(request, found, tensors)
@@ -119,7 +122,7 @@ class Dispatcher:
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for these full-size inputs, without running a step."""
         with self._lock:
-            request = Request(self._binder.bind(args, kwargs)[0], self._prepare(), self._settings)
+            request = self._request(*self._binder.bind(args, kwargs), self._prepare())
             if self._traces.find(request):
                 logger.warning("Call to compile() ignored: the executable is already compiled.")
             entry = self._entry(request)
@@ -138,7 +141,8 @@ class Dispatcher:
             self._offline = options.connection_type == ConnectionType.Never
             if options.exists("random_seed") and options.random_seed != self._seed:
                 self._seed = options.random_seed
-                self._set_random_state([options.random_seed, 0])
+                self._state.random.follows_torch = False
+                self._state.random.restore([options.random_seed, 0])
             self._state.forget()
             self._check_named_buffers(options)
             if self._training:
@@ -150,6 +154,25 @@ class Dispatcher:
         link = self._state.optimizer
         running_mean = link is not None and link.forces_running_mean()
         return self._user_options._resolved(self._training, running_mean)
+
+    def _request(
+        self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
+    ) -> Request:
+        """The request for a call, with what its tensors have to do with the weights."""
+        settings, weights = self._settings, snapshot.weights
+        if self._training and any(map(_requires_grad, tensors)):
+            trained = {name: weights[name] for name in snapshot.plan.trained}
+            shape = shape._replace(sources=argument_gradients.find_sources(tensors, trained))
+        request = Request(shape, snapshot, settings)
+        if settings.micro_batches_per_call == 1 and arguments.shares_memory(
+            tensors, snapshot.storages
+        ):
+            # Shared memory matters only if it is written, which the trace without it shows.
+            found = self._traces.find(request)
+            executable = (found.entry if found else self._entry(request)).executable
+            if aliases := arguments.written_aliases(tensors, weights, executable):
+                return request._replace(shape=shape._replace(aliases=aliases))
+        return request
 
     def _entry(self, request: Request) -> CompiledEntry:
         changes = self._changes(request)
@@ -171,6 +194,8 @@ class Dispatcher:
         seen = self._shapes_seen
         if len(seen) == _SHAPES_BEFORE_WARNING or entry.shape in seen or entry.lifted:
             return
+        if seen and not changes:  # Strides and the like take few values, and padding is no cure.
+            return
         seen.add(entry.shape)
         if len(seen) == _SHAPES_BEFORE_WARNING:
             warn(
@@ -185,14 +210,16 @@ class Dispatcher:
         if latest is None or arguments.divides(shape, settings.micro_batches_per_call):
             return False
         regrouped = settings.output_mode != OutputMode.All or settings.parallel.input_group_size > 1
-        if regrouped or shape.specs != latest.shape.specs:
+        if regrouped or shape.names != latest.shape.names:
+            return False
+        if arguments.structure_differences(latest.shape, shape):
             return False
         pairs = zip(shape.tensors, latest.shape.tensors, strict=True)
         rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
         return len(rows) == 1 and all(() < new < old for new, old in rows)
 
     def _run_short_tail(
-        self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
+        self, shape: CallShape, tensors: Sequence[Tensor]
     ) -> tuple[TracedCall, list[Tensor]]:
         latest = self._compiled()
         rows = latest.shape.tensors[0][1][0] // self._settings.micro_batches_per_call
@@ -203,7 +230,7 @@ class Dispatcher:
         try:
             for micro_batch in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
                 part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in micro_batch))
-                request = Request(part, snapshot, single)
+                request = Request(part, self._state.snapshot(), single)
                 traced, outputs = self._traces.run(request, self._traces.find(request), micro_batch)
                 results.append(outputs)
         finally:
@@ -237,10 +264,6 @@ class Dispatcher:
             known = dict(self._model.root.named_buffers(remove_duplicate=False))
             if unknown := [name for name in options.updatable_named_buffers if name not in known]:
                 raise Error(f"updatableNamedBuffers names {unknown}; the model has {list(known)}.")
-
-    def _set_random_state(self, state: Sequence[int]) -> None:
-        with self._lock:
-            self._state.random.copy_(torch.tensor([(n + 2**63) % 2**64 - 2**63 for n in state]))
 
     def _compiled(self) -> CompiledEntry:
         if self._latest is None:

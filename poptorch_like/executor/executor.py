@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
 
+from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.executor import model
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.dispatch import Dispatcher
@@ -168,7 +169,7 @@ class PoplarExecutor(Dispatcher, Inspection):
             return lazy_sync.fetch(itertools.chain(root.parameters(), root.buffers()))
 
     def copyWeightsToDevice(self) -> None:
-        """Upload the host's weights. Only writes through `.data` need this."""
+        """Upload the host's weights now. A call would do so for those that were written."""
         with self._lock:
             self._compiled()
             self._state.broadcast(always=True)
@@ -189,14 +190,16 @@ class PoplarExecutor(Dispatcher, Inspection):
     def rng_state(self) -> list[int]:
         """The seed and the number of steps that have drawn. Restoring it replays the draws."""
         self._compiled()
-        return list(self._state.random.tolist())
+        with self._lock:
+            return self._state.random.state()
 
     @rng_state.setter
     def rng_state(self, state: Sequence[int]) -> None:
         self._compiled()
         if len(state) != 2 or not all(isinstance(number, int) for number in state):
             raise Error(f"rng_state needs the two ints that reading it gave, got {state!r}.")
-        self._set_random_state(state)
+        with self._lock:
+            self._state.random.restore(state)
 
     # Life cycle
 
@@ -287,6 +290,8 @@ class PoplarExecutor(Dispatcher, Inspection):
         """Take the executable of the file that the model came from, without a trace."""
         snapshot = self._prepare()
         entry = saved.entry(self._settings, self._offline)
+        holders = named_weight_holders(self._model.root)
+        entry.rebound = [(holder, key) for name, holder, key in holders if name in saved.rebound]
         # A file's update is compiled, so under an optimizer's own step the next call traces again.
         layout = -1 if snapshot.plan.own_step else snapshot.layout
         if self.options.connection_type == ConnectionType.Always:

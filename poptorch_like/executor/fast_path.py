@@ -10,7 +10,7 @@ from time import perf_counter
 
 from torch import Tensor
 
-from poptorch_like._torch import tensor_guard
+from poptorch_like._torch import address, tensor_guard
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.state import LiveState, StateSnapshot
@@ -36,7 +36,7 @@ def fast_path(
     feeds = [*enumerate(feeders)]
     weights = tuple(snapshot.weights.values())
     guards_hold = Guards([*state.model.guards(), *traced.python.guards]).holds
-    count, address_of = len(sample), Tensor.data_ptr
+    count, address_of = len(sample), address
     addresses = [*map(address_of, weights)]
     are_alike = tensor_guard((*sample, *weights))
 

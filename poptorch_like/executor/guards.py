@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from poptorch_like._torch import tensor_guard
+from poptorch_like._torch import address, tensor_guard
 from poptorch_like.compiler.capture.python.guards import ContentsGuard, Guard
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.runtime.state.lazy_sync import without_sync
@@ -28,13 +28,13 @@ class MemoryGuard(Guard):
         with without_sync():
             # Kept, so that new memory cannot come to lie at an old address.
             self._memory = [tensor.untyped_storage() for tensor in self._tensors]
-            self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+            self._addresses = [*map(address, self._tensors)]
             self._layouts = self._current_layouts()
             self._are_alike = tensor_guard(self._weights)
 
     def holds(self) -> bool:
         with without_sync():
-            if [*map(Tensor.data_ptr, self._tensors)] != self._addresses:
+            if [*map(address, self._tensors)] != self._addresses:
                 return False
             if not self._are_alike(*self._weights):
                 if self._current_layouts() != self._layouts:

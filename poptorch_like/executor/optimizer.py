@@ -310,7 +310,13 @@ class LinkedOptimizer(UpdateExtras):
         state: dict[Any, Any] = self.optimizer.state
         return {STATE_KEY: state.get(STATE_KEY, {})} if self._own_step else state
 
+    def before_run(self) -> None:
+        if mixed := mixed_step_of(self.optimizer):
+            mixed.masters.follow_model()
+
     def note_run(self) -> None:
+        if mixed := mixed_step_of(self.optimizer):
+            mixed.masters.note_step()
         self._unstarted.publish(self.optimizer)
         if self.scaler:
             self.scaler.warn_if_low()

@@ -1,21 +1,25 @@
 """The tensors that an executor's programs are bound to, kept in step with the user's objects."""
 
-import hashlib
 from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.argument_gradients import RunningCall
 from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.compiler.capture.tracer.aliasing import Alias, find_aliases, special_strides
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
+from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
 from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.executor.guards import MemoryGuard, contents_guards
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
+from poptorch_like.executor.rebound import ReboundBuffers
+from poptorch_like.executor.rng import RandomStream
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.binding import HostCall
@@ -30,6 +34,17 @@ class StateSnapshot(NamedTuple):
     plan: OptimizerPlan
     layout: int
     """Equal for two snapshots if the same executable serves both."""
+    aliases: tuple[Alias, ...]
+    """The weights that share memory."""
+    storages: frozenset[int]
+    """The addresses of the weights' storages."""
+
+
+def _traits(weight: Tensor) -> tuple[Hashable, ...]:
+    """What a trace sees of a weight."""
+    subclass = subclass_of(weight)
+    with _torch.real_tensors():
+        return TensorType.of(weight), weight.requires_grad, special_strides(weight), subclass
 
 
 class LiveState:
@@ -37,10 +52,9 @@ class LiveState:
         self.model, self.optimizer = model, optimizer
         self.hyperparameters: Mapping[str, float] = {}
         """The hyperparameter slots, as of the last `snapshot`."""
-        # Reading torch's generator, unlike drawing from it, leaves the user's run as it is.
-        digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes()).digest()
-        with torch.inference_mode(False):
-            self.random = torch.tensor([int.from_bytes(digest[:7]), 0])
+        self.random = RandomStream()
+        self.running_call = RunningCall()
+        self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
         self.prepack_cache = PrepackCache()
         self._layouts: dict[Hashable, int] = {}
@@ -65,17 +79,20 @@ class LiveState:
             with TRACING:
                 weights = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
                 plan = self.optimizer.plan(weights) if self.optimizer else OptimizerPlan()
-                types = tuple((k, TensorType.of(w), w.requires_grad) for k, w in weights.items())
-                key = (types, plan, *modes.items())
+                types = tuple((name, *_traits(weight)) for name, weight in weights.items())
+                aliases = find_aliases({names.weight(k): weight for k, weight in weights.items()})
+                key = (types, aliases, plan, *modes.items())
                 layout = self._layouts.setdefault(key, len(self._layouts))
-                self._snapshot, self._modes = StateSnapshot(weights, plan, layout), modes
+                storages = frozenset(map(_torch.storage_address, weights.values()))
+                self._snapshot = StateSnapshot(weights, plan, layout, aliases, storages)
+                self._modes = modes
                 self._renew_guards(self._snapshot)
         return self._snapshot
 
     def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
         """The host tensor for each of the executable's state slots."""
         found = {names.weight(name): weight for name, weight in snapshot.weights.items()}
-        found[names.RANDOM] = self.random
+        found[names.RANDOM] = self.random.tensor
         if self.optimizer:
             found |= self.optimizer.moments(snapshot.plan, snapshot.weights, executable.slots)
             with TRACING:
@@ -92,6 +109,14 @@ class LiveState:
         """Give each replica the buffers that the host has written since the last run."""
         for replica in self._replicas.values():
             replica.refresh(always=always)
+
+    def before_run(self, *, draws: bool) -> None:
+        """Follow what the user has done since the last run. `draws` if this one is random."""
+        if draws:
+            self.random.before_call()
+        if self.optimizer:
+            self.optimizer.before_run()
+        self.broadcast()
 
     def note_run(self) -> None:
         for replica in self._replicas.values():
@@ -111,6 +136,11 @@ class LiveState:
             self.broadcast()
 
         return {GRADIENT_HOOKS: partial(link.run_hooks, settings), OPTIMIZER_STEP: step}
+
+    def _move_replicas(self, buffer: Tensor, clone: Tensor) -> None:
+        for replica in self._replicas.values():
+            if replica.follows(buffer):
+                replica.move_to(clone)
 
     def _renew_guards(self, snapshot: StateSnapshot) -> None:
         registries, moments = self.model.registries(), []

@@ -101,7 +101,8 @@ class Traces:
     def add_loaded(self, request: Request, entry: CompiledEntry) -> None:
         """Keep an entry from a file, for as long as the model's attributes stay as they are."""
         python = PythonCall(guards_without_trace(self._state.model.root))
-        self.add(request, TracedCall(entry.shape, entry.result, python).take(entry))
+        traced = TracedCall(entry.shape, entry.result, python, rebound=entry.rebound)
+        self.add(request, traced.take(entry))
 
     def compile_unless_saved(
         self, request: Request, digest: object, load: Callable[[], CompiledEntry]
@@ -113,6 +114,7 @@ class Traces:
             if is_same:
                 entry = load()
                 entry.key, entry.outline = request.key[1:], traced.outline
+                entry.rebound = traced.rebound
                 self.add(request, traced.take(entry))
             else:
                 self._give_entry(request, compilation, [traced])
@@ -144,17 +146,35 @@ class Traces:
         """
         if traced and traced.is_plain:
             return traced, traced.entry.run(self._state, request.snapshot, tensors)
+        is_traced = traced is None
         with contextlib.ExitStack() as undo:
             micro_batches = self._run_python(request, traced, undo)
             traced = micro_batches[-1].traced
+            rebound = self._state.rebound
+            if traced.rebound and rebound.unshare(traced.rebound, self._bindings(request)):
+                undo.close()
+                request = request._replace(snapshot=self._state.snapshot())
+                return self.run(request, self.find(request), tensors)
             extra = _extra_inputs(micro_batches)
-            outputs = traced.entry.run(self._state, request.snapshot, [*tensors, *extra])
+            call = self._state.running_call
+            call.arguments, call.weights = tensors, request.snapshot.weights
+            try:
+                outputs = traced.entry.run(self._state, request.snapshot, [*tensors, *extra])
+            finally:
+                call.arguments, call.weights = (), {}
             for i, rows in enumerate(outputs[len(outputs) - len(traced.python.stored) :]):
                 rows = rows.view(len(micro_batches), *traced.python.stored[i].shape)
                 for micro_batch, row in zip(micro_batches, rows, strict=True):
                     micro_batch.stored[i].data = row if len(rows) == 1 else row.clone()
             undo.pop_all()
+        if traced.rebound:
+            # What a trace leaves to the garbage collector would hide a reference of the user's.
+            rebound.note_call(traced.rebound, None if is_traced else self._bindings(request))
         return traced, outputs
+
+    def _bindings(self, request: Request) -> Hashable:
+        """Changes whenever the entries' references to the weights may have."""
+        return id(request.snapshot), *(id(entry.bound_to) for entry in self.entries)
 
     def _run_python(
         self, request: Request, traced: TracedCall | None, undo: contextlib.ExitStack

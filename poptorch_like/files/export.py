@@ -57,6 +57,8 @@ def export_step(
             entry.portable, settings.device_iterations, backend, types
         )
         values = weights | present_state(state, snapshot, entry.portable)
+        if names.RANDOM in values:
+            values[names.RANDOM] = torch.tensor(state.random.state())
         values[names.FAULT] = torch.zeros((), dtype=torch.int32)
         listed = {name: values[name] for name in manifest["state"]}
         contents = {
@@ -155,7 +157,9 @@ def assign(values: Mapping[str, Tensor], state: LiveState, snapshot: StateSnapsh
     _require_compatible(values, targets)
     with torch.inference_mode():
         for name, value in values.items():
-            if name not in state.hyperparameters:
+            if name == names.RANDOM:
+                state.random.restore(value.tolist())
+            elif name not in state.hyperparameters:
                 targets[name].copy_(value)
             elif value.item() != state.hyperparameters[name]:
                 _set_hyperparameter(state, name, value.item())

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from poptorch_like._version import __version__
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
@@ -62,7 +63,7 @@ def save(
     tensors = {names.weight(name): weight for name, weight in snapshot.weights.items()}
     tensors |= export.present_state(state, snapshot, entry.portable)
     tensors.pop(names.RANDOM, None)
-    tensors |= {names.RANDOM: state.random} if with_random else {}
+    tensors |= {names.RANDOM: torch.tensor(state.random.state())} if with_random else {}
     with export.writing(path):
         if entry.portable.host_steps:
             raise FormatError("the model runs Python on the host, which a file cannot hold")
@@ -81,6 +82,11 @@ def save(
             "result": write_spec(entry.result),
             "executable": executable,
             "trace": entry.outline.digest if entry.outline else None,
+            "rebound": [
+                name
+                for name, holder, key in named_weight_holders(state.model.root)
+                if any(holder is own and key == own_key for own, own_key in entry.rebound)
+            ],
         }
         members[STATE_FILE] = state_file.serialized(tensors)
         if pickled_options:
@@ -122,6 +128,8 @@ class SavedFile:
             self.training = bool(self.manifest["compiled_for"]["options"]["training"])
             self.modes = schema.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
             self.clipping = self.manifest["compiled_for"]["optimizer"].get("clipping")
+            self.rebound = schema.decode(list[str], self.manifest.get("rebound", []))
+            """The names of the buffers that forward assigns."""
             self.trace = self.manifest.get("trace")
             """The digest of the traced graph that it was compiled from, if that is known."""
         self.has_model = _PICKLE in self._members

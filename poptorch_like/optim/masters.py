@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from poptorch_like import _torch
+from poptorch_like._writes import WriteCounter
 from poptorch_like.ops.registry import HALF_TYPES, compute_type
 
 _live: "weakref.WeakSet[MasterWeights]" = weakref.WeakSet()
@@ -27,15 +29,36 @@ def unrounded(weight: Tensor, master: Tensor | None = None) -> Tensor:
     return wide.where(wide.to(value.dtype) == value, value.float())
 
 
+class _Stamp(NamedTuple):
+    """Changes whenever a tensor is written, and at times when it is only read."""
+
+    version: int
+    counter: WriteCounter
+    writes: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, earlier: "_Stamp | None") -> "_Stamp":
+        with _torch.no_function_modes():
+            version, address = _torch.version_of(tensor), _torch.address(tensor)
+        has_moved = earlier is None or _torch.address(earlier.counter.tensor) != address
+        counter = earlier.counter if earlier and not has_moved else WriteCounter(tensor)
+        return cls(version, counter, counter.count())
+
+
 class MasterWeights:
     """The masters of some half parameters. Several optimizers may share them."""
 
     def __init__(self) -> None:
         self.master_of: dict[Tensor, Tensor] = {}
         self.model_of: dict[Tensor, Tensor] = {}
+        self._stamps: dict[int, _Stamp] = {}
+        """By id, of each weight and master when the two last agreed."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"master_of": self.master_of, "model_of": self.model_of}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _stamps={})
         _live.add(self)
 
     def take_over(
@@ -54,6 +77,7 @@ class MasterWeights:
                     start = (originals or {}).get(weight, weight).detach()
                     master = nn.Parameter(start.to(torch.float32, copy=True))
                     self.master_of[weight], self.model_of[master] = master, weight
+                    self._note_agreement(weight, master)
                 group["params"][i] = self.master_of[weight]
                 if weight in optimizer.state:
                     state = optimizer.state.pop(weight).items()
@@ -70,6 +94,30 @@ class MasterWeights:
         for weight, master in self.pairs(optimizer):
             if weight is not master:
                 weight.copy_(master)
+                self._note_agreement(weight, master)
+
+    def follow_model(self) -> None:
+        """Before a step: give the masters what has been written to the model's parameters."""
+        for weight, master in self.master_of.items():
+            before = self._stamps.get(id(weight))
+            now = _Stamp.of(weight, before)
+            if now == before:
+                continue
+            # If only the master's version has moved, the weight was read and the master written.
+            own = self._stamps.get(id(master))
+            if before and own and now[:2] == before[:2] and _Stamp.of(master, own)[:2] != own[:2]:
+                continue
+            master.detach().copy_(unrounded(weight, master))
+            self._note_agreement(weight, master)
+
+    def note_step(self) -> None:
+        """A compiled step has written each master and its weight together."""
+        for weight, master in self.master_of.items():
+            self._note_agreement(weight, master)
+
+    def _note_agreement(self, weight: Tensor, master: Tensor) -> None:
+        for tensor in (weight, master):
+            self._stamps[id(tensor)] = _Stamp.of(tensor, self._stamps.get(id(tensor)))
 
 
 def unscaled(grad: Tensor, scale: float) -> Tensor:

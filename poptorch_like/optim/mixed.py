@@ -113,6 +113,7 @@ class MixedStep:
             result = self._plain["step"](lambda: until_clean(closure, self._discard, self.scalers))
         elif not skips:
             with casting_disabled():
+                self.masters.follow_model()
                 result = self._plain["step"]()
                 self.masters.copy_to_model(self.optimizer)
         for weight, master in self.pairs():

@@ -57,7 +57,9 @@ class _Stale(Tensor):
         return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         # The caller still uses the view, so the class is given back only by a later read.
         for value in pytree.tree_leaves((args, kwargs)):
             _download(value)
@@ -81,11 +83,11 @@ def mark_stale(tensor: Tensor, alias: Tensor, download: Callable[[], None]) -> b
     """
     fetch([tensor])
     plain, storage = type(tensor), TrackedStorage.of(alias)
-    if plain not in _STALE or not storage.has_one_user(alias):
+    if plain not in _STALE or storage.user_count(alias) > 1 or not storage.mark(alias):
         return False
     _torch.call_on_data_assignment(_download)
     with torch.inference_mode(False), torch.enable_grad():
-        other = tensor.as_subclass(_STALE[plain])
+        other: Tensor = tensor.as_subclass(_STALE[plain])
     storage.add_alias(other)
     key = id(tensor)
     entry = _Fetch(weakref.ref(tensor, lambda _: _fetches.pop(key, None)), other, download)

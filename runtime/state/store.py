@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from poptorch_like import _torch
+from poptorch_like._torch import version_of
 from poptorch_like._writes import TrackedStorage, WriteCounter, same_bytes
 from poptorch_like.options.errors import Error
 from poptorch_like.runtime.state import lazy_sync
@@ -85,6 +86,12 @@ class Replica:
     def follows(self, source: Tensor) -> bool:
         return _same_memory(self._source, source)
 
+    def move_to(self, source: Tensor) -> None:
+        """Follow a clone that has taken the buffer's place."""
+        self.refresh(always=False)
+        self._source = source.detach()
+        self.note_run()
+
     def refresh(self, *, always: bool) -> None:
         # A `WriteCounter` may count a read, and that must not end this copy's own history.
         is_written = self._version != version_of(self._source)
@@ -103,11 +110,6 @@ def _same_memory(a: Tensor, b: Tensor) -> bool:
             (_torch.storage_id(x), x.storage_offset(), x.dtype, x.shape, x.stride()) for x in (a, b)
         )
     return first == second
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Counts the writes to a tensor, except those through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def device_copies_forced() -> bool:
@@ -135,8 +137,11 @@ def note_writes(tensors: Sequence[Tensor]) -> None:
         TrackedStorage.of(tensor).writes += 1
 
 
-def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:
-    """Programs write each slot on its own, so two that overlap would lose each other's updates."""
+def refuse_shared_memory(written: Mapping[str, Tensor], traced_together: Set[str]) -> None:
+    """Programs write each slot on its own, so two that overlap would lose each other's updates.
+
+    Those that are `traced_together` get equal values where they overlap.
+    """
     with lazy_sync.without_sync():
         spans = sorted(
             (_torch.address(x), x.nbytes if x.is_contiguous() else 1, name)
@@ -144,7 +149,7 @@ def refuse_shared_memory(written: Mapping[str, Tensor]) -> None:
             if x.numel()
         )
     for (start, size, first), (later, _, second) in itertools.pairwise(spans):
-        if later < start + size:
+        if later < start + size and not {first, second} <= traced_together:
             raise Error(
                 f"{first} and {second} are different tensors that share memory, and both change.",
                 fix="Tie them by assigning the parameter (b.weight = a.weight), or clone one.",
@@ -180,10 +185,10 @@ class BoundState:
         """Whether the programs only read the host's own memory."""
         return not (self._copies or self._written_hosts)
 
-    def expect_writes(self, slots: Set[str]) -> list[Tensor]:
+    def expect_writes(self, slots: Set[str], traced_together: Set[str]) -> list[Tensor]:
         """Record the slots that a call writes. Return the host tensors that it makes stale."""
         written = {name: host for name, host in self._hosts.items() if name in slots}
-        refuse_shared_memory(written)
+        refuse_shared_memory(written, traced_together)
         copied = [name for name in written if name in self._copies]
         self._written_copies = [self._copies[name] for name in copied]
         self._written_hosts = [self.tensors[name] for name in written.keys() - copied]

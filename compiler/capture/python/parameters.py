@@ -5,7 +5,7 @@ The model itself is traced, not a copy, because its hooks and closures refer to 
 
 import gc
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +16,7 @@ from poptorch_like import _torch
 from poptorch_like._torch import REGISTRIES, module_hooks
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.trace import PythonTrace
+from poptorch_like.compiler.capture.tracer.aliasing import byte_range, overlap
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
 from poptorch_like.ops.ir import TensorType
@@ -36,6 +37,7 @@ class Weights:
         known: Mapping[str, Tensor],
         modes: Mapping[nn.Module, bool],
         python: PythonTrace,
+        trained: Collection[str],
     ) -> None:
         self.kinds: dict[str, TensorType] = {}
         self.external: dict[str, Tensor] = {}
@@ -53,8 +55,9 @@ class Weights:
         self._references: list[tuple[str, dict[str, Any], str, Tensor | None]] = []
         self._plain: set[int] = set()
         self._owners: dict[int, nn.Module] | None = None
-        for name, real in known.items():
-            self._add(name, real)
+        self.rebound: list[tuple[dict[str, Any], str]] = []
+        """After `changed`: the dict and the key of each buffer that forward has assigned."""
+        self._add_known(known, trained)
         for path, module in root.named_modules():
             self._swap_parameters(path, module, {"training": modes[module]})
         undo.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
@@ -105,12 +108,41 @@ class Weights:
 
     def changed(self) -> dict[str, fx.Node]:
         """The new value of each weight that forward wrote to or replaced."""
-        latest = self._fakes | self._rebound_buffers()
+        rebound = self._rebound_buffers()
+        latest = self._fakes | rebound
         for name, fake in latest.items():
             if TensorType.of(fake) != self.kinds[name]:
                 raise Error(f"{name} changes its shape or dtype in forward.", fix=_KEEP_TYPE)
         nodes = {name: self._recorder.node(fake) for name, fake in latest.items()}
-        return {name: node for name, node in nodes.items() if node is not self._first[name]}
+        changed = {name: node for name, node in nodes.items() if node is not self._first[name]}
+        self._refuse_untraced_overlap(changed.keys() - rebound.keys())
+        return changed
+
+    def _add_known(self, known: Mapping[str, Tensor], trained: Collection[str]) -> None:
+        """An update changes only trained weights, so what overlaps one is read from its memory."""
+        aliases, trained = self._recorder.aliases, set(trained)
+        group_of = {k: aliases[names.weight(k)].group for k in known if names.weight(k) in aliases}
+        for name in sorted(known, key=lambda name: name in group_of and name in trained):
+            self._add(name, known[name])
+        updated = {group for name, group in group_of.items() if name in trained}
+        for name, group in group_of.items():
+            if group in updated and name not in trained:
+                self._recorder.memory.forget(self._fakes[name])
+                self._first[name] = self._recorder.node(self._fakes[name])
+
+    def _refuse_untraced_overlap(self, written: Collection[str]) -> None:
+        """Weights of two dtypes, or outside the model, do not share their fake memory."""
+        with _torch.no_function_modes():
+            for name in written:
+                real, memory = self._real[name], _torch.storage_id(self._fakes[name])
+                for other in self._by_storage[_torch.storage_id(real)]:
+                    is_apart = _torch.storage_id(self._fakes[other]) != memory
+                    is_used = other in written or self._first[other].users
+                    if is_apart and is_used and overlap(real, self._real[other]):
+                        raise Error(
+                            f"forward writes to {name}, which shares memory with {other}.",
+                            fix="Take the view inside forward, or clone one of them.",
+                        )
 
     def _add(self, name: str, real: Tensor) -> None:
         self._recorder.require_dense(real)
@@ -194,19 +226,20 @@ class Weights:
     def _view_of_weight(self, real: Tensor) -> Tensor | None:
         """A view that was taken before the trace follows its weight, as it does in eager."""
         shape, strides, offset = Layout.of(real)
-        span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        addresses = byte_range(real)
         for name in self._by_storage.get(_torch.storage_id(real), []) if real.numel() else []:
             weight = self._real[name]
-            start = offset - int(weight.storage_offset())
-            fits = weight.dtype == real.dtype and 0 <= start <= start + span < weight.numel()
-            if fits and weight.is_contiguous():
+            whole = byte_range(weight)
+            fits = whole.start <= addresses.start and addresses.stop <= whole.stop
+            if fits and weight.dtype == real.dtype and len(whole) == weight.nbytes:
                 base = self._fakes[name]
+                start = offset - int(weight.storage_offset()) + int(base.storage_offset())
                 base = base if real.requires_grad else base.detach()
                 return base.as_strided(shape, strides, start)
         return None
 
     def _rebound_buffers(self) -> dict[str, Tensor]:
-        rebound = {}
+        rebound, self.rebound = {}, []
         for name, holder, key, old in self._references:
             new = holder.get(key)
             if new is old:
@@ -217,6 +250,7 @@ class Weights:
             if old is None or kind == "Parameter" or TensorType.of(new) != TensorType.of(old):
                 raise Error(f"{kind} {name} is reassigned in forward.", fix=_KEEP_TYPE)
             rebound[self._names[id(old)]] = self.to_fake(new)
+            self.rebound.append((holder, key))
         return rebound
 
 

@@ -5,12 +5,16 @@ import collections
 import copy
 import enum
 import types
-from collections.abc import ItemsView, Iterable, Iterator, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from poptorch_like import _torch
+from poptorch_like._torch import FakeTensor
+from poptorch_like.compiler.capture.tracer.aliasing import special_strides
+from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
 from poptorch_like.options.errors import Error
 
 _MAX_DEPTH = 50
@@ -67,14 +71,16 @@ class TreeSpec(NamedTuple):
     """tensor, constant, sequence, mapping, object or custom."""
     kind: type
     keys: Any = None
-    """What tells children, or constants, apart."""
+    """What tells children, or constants, apart. For a tensor, its strides if they are special."""
     children: tuple["TreeSpec", ...] = ()
     context: Context | None = None
+    order: tuple[Any, ...] = ()
+    """A mapping's keys in its own order, where that is part of the structure."""
 
     def build(self, tensors: Iterator[torch.Tensor]) -> Any:
         """The value with this structure and the next of `tensors`."""
         if self.form == "tensor":
-            return next(tensors)
+            return self._restored(next(tensors), tensors)
         items = [child.build(tensors) for child in self.children]
         if self.form == "sequence":
             return self.kind._make(items) if hasattr(self.kind, "_make") else self.kind(items)
@@ -99,6 +105,26 @@ class TreeSpec(NamedTuple):
                 object.__setattr__(made, name, value)
         return made
 
+    def _restored(self, tensor: torch.Tensor, rest: Iterator[torch.Tensor]) -> torch.Tensor:
+        """`tensor`, with its axes in this spec's order of memory, and its class and attributes."""
+        if self.keys and not isinstance(tensor, FakeTensor):
+            axes = sorted(range(tensor.dim()), key=lambda axis: -self.keys[axis])
+            plain = tensor
+            tensor = torch.empty_permuted(plain.shape, axes, dtype=plain.dtype, device=plain.device)
+            tensor.copy_(plain).__dict__.update(vars(plain))
+        if self.kind is not torch.Tensor:
+            tensor = tensor.as_subclass(self.kind)
+            for attributes in self.children:
+                tensor.__dict__.update(attributes.build(rest))
+        return tensor
+
+    def tensor_specs(self) -> Iterator["TreeSpec"]:
+        """The spec of each tensor, in the order of `flatten`."""
+        if self.form == "tensor":
+            yield self
+        for child in self.children:
+            yield from child.tensor_specs()
+
     def paths(self, prefix: str = "") -> Iterator[str]:
         """Where each tensor is, as Python would spell it."""
         if self.form == "tensor":
@@ -111,11 +137,58 @@ class TreeSpec(NamedTuple):
 TENSOR = TreeSpec("tensor", torch.Tensor)
 
 
-def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] = ()) -> TreeSpec:
-    """Append the tensors in `value` to `tensors`, and return its structure."""
+class Traits(NamedTuple):
+    """What Python can see of a tensor beside its dtype, its shape and its values."""
+
+    subclass: type | None
+    strides: tuple[int, ...] | None
+    attributes: dict[str, Any]
+
+
+def argument_traits(tensor: torch.Tensor) -> Traits | None:
+    """None for a plain, contiguous tensor."""
+    if type(tensor) is torch.Tensor:
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        strides = special_strides(tensor) if is_dense else None
+        return Traits(None, strides, {}) if strides else None
+    with _torch.real_tensors():
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        return _traits(tensor, special_strides(tensor) if is_dense else None)
+
+
+def result_traits(fake: torch.Tensor) -> Traits | None:
+    """A result is a new tensor, so it has the strides that a clone would have."""
+    with _torch.no_function_modes():
+        dtype, shape, strides = fake.dtype, fake.shape, fake.stride()
+    with _torch.real_tensors():
+        like = torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+        return _traits(fake, None if like.is_contiguous() else like.stride())
+
+
+def _traits(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> Traits | None:
+    if subclass := subclass_of(tensor):
+        return Traits(subclass, strides, _torch.own_attributes(tensor))
+    return Traits(None, strides, {}) if strides else None
+
+
+def flatten(
+    value: Any,
+    tensors: list[torch.Tensor],
+    traits_of: Callable[[torch.Tensor], Traits | None] | None = None,
+    _parents: tuple[int, ...] = (),
+) -> TreeSpec:
+    """Append the tensors in `value` to `tensors`, and return its structure.
+
+    With `traits_of`, the structure includes what that says of each tensor, and each dict's order.
+    """
     if isinstance(value, torch.Tensor):
         tensors.append(value)
-        return TENSOR
+        traits = traits_of(value) if traits_of and id(value) not in _parents else None
+        if traits is None:
+            return TENSOR
+        subclass, strides, own = traits
+        parts = (flatten(own, tensors, traits_of, (*_parents, id(value))),) if own else ()
+        return TreeSpec("tensor", subclass or torch.Tensor, strides, parts)
     kind = type(value)
     if value is None or kind in (bool, int, str, float):
         return TreeSpec("constant", kind, repr(value), (), Context(value))
@@ -126,7 +199,7 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
     parents = (*_parents, id(value))
 
     def children(items: Any) -> tuple[TreeSpec, ...]:
-        return tuple([flatten(item, tensors, parents) for item in items])
+        return tuple([flatten(item, tensors, traits_of, parents) for item in items])
 
     if _parsers and (parser := next((_parsers[k] for k in kind.__mro__ if k in _parsers), None)):
         parts = list(parser.yieldTensors(value))
@@ -145,7 +218,8 @@ def flatten(value: Any, tensors: list[torch.Tensor], _parents: tuple[int, ...] =
         keys = tuple(sorted(value, key=repr))
         items = [value[key] for key in keys] + ([attributes] if attributes else [])
         context = Context((tuple(value), getattr(value, "default_factory", None)))
-        return TreeSpec("mapping", kind, keys, children(items), context)
+        order = tuple(value) if traits_of else ()
+        return TreeSpec("mapping", kind, keys, children(items), context, order)
     if not attributes:
         return _constant(value)
     count, inside = len(tensors), children([attributes])
@@ -161,7 +235,7 @@ def is_opaque(value: Any) -> bool:
 
 def _has_tensors(items: Iterable[Any], parents: tuple[int, ...]) -> bool:
     found: list[torch.Tensor] = []
-    flatten(list(items), found, parents)
+    flatten(list(items), found, None, parents)
     return bool(found)
 
 

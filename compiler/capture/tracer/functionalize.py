@@ -4,10 +4,12 @@ A write makes a new version of its storage. A view from before the write is read
 version, by its strides.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from poptorch_like import _torch
@@ -44,6 +46,12 @@ class _Storage:
     layout: Layout
     size: int
     version: int = 0
+    given: list[Layout] = field(default_factory=list)
+    """If it holds inputs, where they lie. The rest of the real storage is not known."""
+
+
+def _fills(storage: _Storage, layout: Layout) -> bool:
+    return math.prod(layout.shape) == storage.size and not layout.may_overlap()
 
 
 class Memory:
@@ -69,6 +77,35 @@ class Memory:
             size = memory.nbytes() // tensor.element_size()
             self._storages[key] = _Storage(node, Layout.of(tensor), size)
         self._nodes[id(tensor)] = (tensor, node, self._storages[key].version)
+
+    def track_input(self, tensor: Tensor, node: fx.Node) -> None:
+        """The placeholder `node` is the value of `tensor`, whose storage may hold others too.
+
+        Where they overlap, a read of the storage gives the value of the last one.
+        """
+        self.track(tensor, node)
+        storage, layout = self._storage(tensor), Layout.of(tensor)
+        if storage.given:
+            self._store(storage, node, layout)
+        storage.given.append(layout)
+
+    def require_given(self, view: Tensor) -> None:
+        """Refuse a view of the gaps between the elements of an input."""
+        storage = self._storage(view)
+        if not storage.given or any(_fills(storage, layout) for layout in storage.given):
+            return
+        layout = Layout.of(view)
+        with _torch.real_tensors():
+            is_given = torch.zeros(storage.size, dtype=torch.bool, device="cpu")
+            for each in storage.given:
+                is_given.as_strided(*each).fill_(True)
+            is_inside = bool(is_given.as_strided(*layout).all())
+        if not is_inside:
+            raise Error(
+                "as_strided reads memory that lies between the elements of an argument or weight.",
+                self._source(),
+                "Pass the whole tensor that it is a view of.",
+            )
 
     def forget(self, tensor: Tensor) -> None:
         """After `t_`, `resize_`, `set_` and their like, the tensor is read by its new strides."""
@@ -120,13 +157,16 @@ class Memory:
                 self._source(),
                 "clone() the view first, or write to the tensor that it was taken from.",
             )
-        if tensor.numel() == storage.size:
-            storage.node, storage.layout = value, layout
-        else:
-            self._set_flat(storage, self._flat(storage), value, layout)
+        self._store(storage, value, layout)
         storage.version += 1
         self.writes += 1
         self._nodes[id(tensor)] = (tensor, value, storage.version)
+
+    def _store(self, storage: _Storage, value: fx.Node, layout: Layout) -> None:
+        if _fills(storage, layout):
+            storage.node, storage.layout = value, layout
+        else:
+            self._set_flat(storage, self._flat(storage), value, layout)
 
     def _flat(self, storage: _Storage) -> fx.Node:
         """The storage's elements in the order of memory."""
@@ -136,6 +176,14 @@ class Memory:
         return storage.node
 
     def _set_flat(self, storage: _Storage, base: fx.Node, part: fx.Node, layout: Layout) -> None:
+        if repeated := [i for i, x in enumerate(layout.strides) if not x and layout.shape[i] > 1]:
+            # An input made by `expand` is stored once.
+            shape = tuple(1 if i in repeated else size for i, size in enumerate(layout.shape))
+            for axis in repeated:
+                dtype, sizes = part.meta["type"]
+                sliced = TensorType(dtype, (*sizes[:axis], 1, *sizes[axis + 1 :]))
+                part = self._add(aten.slice.Tensor, [part, axis, 0, 1, 1], sliced)
+            layout = layout._replace(shape=shape)
         scatter, tensor_type = aten.as_strided_scatter.default, base.meta["type"]
         storage.node = (
             base if 0 in layout.shape else self._add(scatter, [base, part, *layout], tensor_type)

@@ -18,6 +18,7 @@ from poptorch_like import _torch
 from poptorch_like.compiler.capture import value_checks
 from poptorch_like.compiler.capture.python.watch import unwatched
 from poptorch_like.compiler.capture.tracer import schemas
+from poptorch_like.compiler.capture.tracer.aliasing import Alias, special_strides
 from poptorch_like.compiler.capture.tracer.functionalize import Memory
 from poptorch_like.compiler.capture.tracer.graph import (
     add_call,
@@ -30,6 +31,7 @@ from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.rejections import check_write, checked_arguments
 from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
 from poptorch_like.compiler.capture.tracer.shapes import Shapes
+from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
@@ -79,6 +81,10 @@ class Recorder(_torch.DispatchMode):
         self.tensors: list[Tensor] = []
         """All that were traced, if `keeps_tensors` is set."""
         self.keeps_tensors = False
+        self.aliases: Mapping[str, Alias] = {}
+        """By slot, the inputs that share memory with others."""
+        self._shared: dict[int, Tensor] = {}
+        """The whole memory of each group of `aliases`."""
         self._values: dict[fx.Node, Any] = {}
         # Each entry holds its real tensor, so that no id is used twice.
         self._fakes_by_id: dict[int, tuple[Tensor, Tensor]] = {}
@@ -87,16 +93,38 @@ class Recorder(_torch.DispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def placeholder(self, name: str, tensor_type: TensorType, real: Tensor | None = None) -> Tensor:
-        """A graph input. If the model reaches `real` by some other way, it gets this too."""
-        fake = _torch.fake_like(self.fakes, *tensor_type)
+    def placeholder(
+        self,
+        name: str,
+        tensor_type: TensorType,
+        real: Tensor | None = None,
+        strides: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A graph input, like `real` if that is given. Wherever the model uses that, it gets this.
+
+        Its node has the elements in their usual order, whatever the strides are.
+        """
+        if real is not None:
+            with _torch.real_tensors():
+                strides = special_strides(real)
+        fake = _torch.fake_like(self.fakes, *tensor_type, strides)
+        if alias := self.aliases.get(name):
+            if alias.group not in self._shared:
+                whole = _torch.fake_like(self.fakes, tensor_type.dtype, (alias.size,))
+                self._shared[alias.group] = whole
+            with _torch.no_function_modes():
+                whole, strides = self._shared[alias.group], fake.stride()
+            fake = _torch.fake_view(whole, *tensor_type, strides, alias.offset)
         node = self.graph.create_node("placeholder", "", name=name)
         node.target = node.name  # A slot's name is no identifier, and the graph has made one.
         node.meta.update(slot=name, type=tensor_type, varies=True)
         with _torch.no_function_modes():
-            self._track(fake, node)
+            self._require_supported(fake, node)
+            self.memory.track_input(fake, node)
+        if self.keeps_tensors:
+            self.tensors.append(fake)
         if real is not None:
-            self._fakes_by_id[id(real)] = (real, fake)
+            self._fakes_by_id[id(real)] = (real, imitate(fake, subclass_of(real)))
         return fake
 
     def to_fake(self, tensor: Tensor) -> Tensor:
@@ -113,12 +141,15 @@ class Recorder(_torch.DispatchMode):
             self.require_dense(tensor)
             with _torch.real_tensors():
                 value = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            fake = _torch.fake_like(self.fakes, value.dtype, value.shape)
+                strides = special_strides(torch.empty_like(tensor, device="meta"))
+            fake = _torch.fake_like(self.fakes, value.dtype, value.shape, strides)
             node = self.graph.create_node("get_attr", "constant")
             node.target = node.name
             node.meta.update(type=TensorType.of(value), varies=False, value=value)
             with _torch.no_function_modes():
                 self._track(fake, node)
+            if cls := subclass_of(tensor):
+                vars(imitate(fake, cls)).update(vars(tensor) | vars(fake))
             self._fakes_by_id[id(tensor)] = (tensor, fake)
         return self._fakes_by_id[id(tensor)][1]
 
@@ -206,6 +237,7 @@ class Recorder(_torch.DispatchMode):
                 raise
             return self._skip(op, named, "torch has no rule for its shapes (register_fake)")
         if op is aten.as_strided.default:
+            self.memory.require_given(result)
             inputs = self.memory.as_strided_inputs(result)
         else:
             inputs = self._inputs(schemas.by_name(op, *schemas.as_call(op, named)))
@@ -284,6 +316,12 @@ class Recorder(_torch.DispatchMode):
         return returned
 
     def _track(self, tensor: Tensor, node: fx.Node) -> None:
+        self._require_supported(tensor, node)
+        self.memory.track(tensor, node)
+        if self.keeps_tensors:
+            self.tensors.append(tensor)
+
+    def _require_supported(self, tensor: Tensor, node: fx.Node) -> None:
         if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_quantized:
             self._note_missing(
                 node.meta.get("slot", node.target),
@@ -295,9 +333,6 @@ class Recorder(_torch.DispatchMode):
                 node.meta.get("slot", node.target), "floats of eight bits are left out"
             )
             raise self.refusal()
-        self.memory.track(tensor, node)
-        if self.keeps_tensors:
-            self.tensors.append(tensor)
 
     def _add_several(
         self, op: Any, inputs: Sequence[Any], results: Sequence[Any]

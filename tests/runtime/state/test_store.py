@@ -4,6 +4,7 @@ import torch
 
 import poptorch_like as poptorch
 from poptorch_like.runtime.state import store
+from tests.twins import Holder
 
 CPU = torch.device("cpu")
 
@@ -30,6 +31,21 @@ def test_a_device_copy_is_uploaded_only_after_a_write_of_the_hosts():
     host.add_(1)
     device_buffer.upload_if_changed()
     assert (device_buffer.tensor == 3).all()
+
+
+def test_a_buffer_can_be_resized_and_written_between_calls(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
+    model = Holder(lambda m: m.table.sum(), table=torch.ones(2))
+    scorer = poptorch.inferenceModel(model)
+    assert scorer() == 2
+    model.table.resize_(5).fill_(3)
+    assert scorer() == 15
+
+
+def test_a_weight_keeps_no_mark_after_its_buffer_is_gone():
+    host = torch.ones(1 << 15)
+    store.device_buffer(host, CPU).write_count()
+    assert host.resize_(1 << 16).fill_(2).sum() == 1 << 17
 
 
 def test_the_store_keeps_nothing_alive():

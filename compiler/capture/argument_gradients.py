@@ -1,0 +1,105 @@
+"""Trains the weights that an argument was computed from, as in `trainer(model.codes[rows])`.
+
+That computation ran eagerly before the call. So the traced backward pass stops at the argument,
+and a host step has torch's autograd carry its gradient on to the weights.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like import _torch
+from poptorch_like.compiler.capture.effects import Effects
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.options.errors import Error
+from poptorch_like.options.settings import Settings
+
+Sources = tuple[tuple[int, tuple[str, ...]], ...]
+"""For each tensor among the arguments that trained weights lead to: its index, and their names."""
+
+
+@dataclass
+class RunningCall:
+    """The real tensors of the call that an executor is running."""
+
+    arguments: Sequence[Tensor] = ()
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+def find_sources(tensors: Sequence[Tensor], trained: Mapping[str, Tensor]) -> Sources:
+    name_of = {id(weight): name for name, weight in trained.items()}
+    found = (
+        (i, tuple(sorted({name_of[id(x)] for x in _leaves(tensor) if id(x) in name_of})))
+        for i, tensor in enumerate(tensors)
+        if tensor.requires_grad
+    )
+    return tuple((i, sources) for i, sources in found if sources)
+
+
+def _leaves(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    pending: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+class _Receive(torch.autograd.Function):
+    """Makes a tensor require a gradient, and hands that over. Unlike a leaf, it may be written."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, _leaf: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.receive = receive
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, None, None]:
+        ctx.receive(grads[0])
+        return None, None, None
+
+
+class ArgumentGradients:
+    """The gradients of one trace's arguments."""
+
+    def __init__(self, sources: Sources, inputs: Sequence[Tensor], call: RunningCall) -> None:
+        self._sources, self._call = dict(sources), call
+        self._gradients: dict[int, Tensor] = {}
+        with _torch.no_function_modes():
+            for i in self._sources:
+                leaf = torch.zeros((), requires_grad=True)
+                _Receive.apply(inputs[i], leaf, lambda x, i=i: self._gradients.update({i: x}))
+
+    def of_weights(
+        self, effects: Effects, weight_types: Mapping[str, TensorType], settings: Settings
+    ) -> dict[str, Tensor]:
+        """After the backward pass: by name, the gradient that a weight gets through arguments."""
+        indices, call = sorted(self._gradients), self._call
+        reached = sorted({name for i in indices for name in self._sources[i]})
+        if not reached:
+            return {}
+        if settings.micro_batches_per_call > 1:
+            raise Error(
+                f"An argument is computed from the trained parameter {reached[0]}, but the call "
+                f"is split into {settings.micro_batches_per_call} micro-batches.",
+                fix="Use the parameter inside forward and pass indices, or detach() the argument.",
+            )
+
+        def backward(*grads: Tensor) -> list[Tensor]:
+            outputs = [call.arguments[i] for i in indices]
+            inputs = [call.weights[name] for name in reached]
+            grads = tuple(grad.to(x.device) for grad, x in zip(grads, outputs, strict=True))
+            found = torch.autograd.grad(outputs, inputs, grads, materialize_grads=True)
+            return [grad.to_dense() for grad in found]
+
+        given = [self._gradients[i] for i in indices]
+        types = [weight_types[name] for name in reached]
+        results = effects.call("The backward pass of an argument", backward, given, types)
+        return dict(zip(reached, results, strict=True))

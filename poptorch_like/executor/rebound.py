@@ -1,0 +1,62 @@
+"""Keeps `self.buffer = value` in `forward` from changing the tensor that the buffer was before.
+
+Programs write the new value over the old one. That is right only if nothing else refers to the old
+tensor, so where something may, the buffer is first replaced with a clone.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch_like._writes import TrackedStorage
+
+Buffer = tuple[dict[str, Any], str]
+"""The dict that holds a buffer, and its key there."""
+
+
+class ReboundBuffers:
+    """Tells by reference counts whether the user has taken hold of a buffer since the last call."""
+
+    def __init__(self, on_replace: Callable[[Tensor, Tensor], None]) -> None:
+        self._on_replace = on_replace
+        self._own: dict[int, tuple[weakref.ref[Tensor], Hashable]] = {}
+        """By id, each clone and its references after the latest call."""
+        self._are_new = False
+
+    def unshare(self, buffers: Sequence[Buffer], bindings: Hashable) -> bool:
+        """Replace those that something else may refer to. True if there were any.
+
+        `bindings` must change whenever the executor's own references to its weights may have.
+        """
+        if self._are_new:
+            self._are_new = False
+            return False
+        shared = [buffer for buffer in buffers if not self._is_own(buffer, bindings)]
+        for holder, key in shared:
+            old = holder[key]
+            with torch.inference_mode(False):
+                holder[key] = old.detach().clone()
+            holder[key].__dict__.update(vars(old))
+            self._on_replace(old, holder[key])
+        self._are_new = bool(shared)
+        return self._are_new
+
+    def note_call(self, buffers: Sequence[Buffer], bindings: Hashable) -> None:
+        self._own = {
+            id(holder[key]): (weakref.ref(holder[key]), (_references((holder, key)), bindings))
+            for holder, key in buffers
+        }
+
+    def _is_own(self, buffer: Buffer, bindings: Hashable) -> bool:
+        holder, key = buffer
+        clone, seen = self._own.get(id(holder[key]), (None, None))
+        return bool(clone and clone() is holder[key]) and seen == (_references(buffer), bindings)
+
+
+def _references(buffer: Buffer) -> tuple[int, int]:
+    holder, key = buffer
+    return sys.getrefcount(holder[key]), TrackedStorage.of(holder[key]).user_count(holder[key])
