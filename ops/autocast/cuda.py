@@ -4,6 +4,7 @@ torch's own kernels for it skip every tensor that is not on a GPU. These follow 
 operators, and also sit in the dispatcher, where they see the calls that composite operators make.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,9 @@ _RECURRENT = {
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 }
 """These are unrolled before they reach the dispatcher, so they are cast as functions."""
+
+acting_dtype = contextvars.ContextVar[torch.dtype | None]("acting_dtype", default=None)
+"""Set during a call that this autocast acts on, for an override that bypasses a listed operator."""
 
 
 def _cast_to(dtype: torch.dtype, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -81,5 +85,9 @@ def call(
     """`run`, which computes `function`, as CUDA's autocast would."""
     if function in _RECURRENT:
         return _in_half(run, *args, **kwargs)
-    with _key().active():
-        return run(*args, **kwargs)
+    token = acting_dtype.set(torch.get_autocast_dtype("cuda"))
+    try:
+        with _key().active():
+            return run(*args, **kwargs)
+    finally:
+        acting_dtype.reset(token)

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from poptorch_like import _torch
 from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
+from poptorch_like.ops.autocast import cuda
 from poptorch_like.ops.autocast.cast_rules import cast_all
 from poptorch_like.ops.registry import HALF_TYPES, overrides
 
@@ -48,8 +49,9 @@ def _differentiable_gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, ...
 
 @overrides(functional.scaled_dot_product_attention)
 def attention(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if torch.is_autocast_enabled("cpu"):
-        args, kwargs = cast_all((args, kwargs), torch.get_autocast_dtype("cpu"))
+    on_the_cpu = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    if dtype := cuda.acting_dtype.get() or on_the_cpu:
+        args, kwargs = cast_all((args, kwargs), dtype)
     fused = _fused(*args, **kwargs)
     return function(*args, **kwargs) if fused is None else fused
 

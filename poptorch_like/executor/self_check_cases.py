@@ -16,6 +16,7 @@ from poptorch_like.executor.self_check import GENERATED, VARIABLE, Outcome, Stat
 from poptorch_like.options import Options
 from poptorch_like.options.errors import RecoverableError
 from poptorch_like.runtime.devices import cuda, driver
+from poptorch_like.runtime.devices.cudnn import plans
 
 _STEPS = 3
 """The first is captured, and the others are replays."""
@@ -42,18 +43,21 @@ class _Convolutions(nn.Module):
 
 
 class _Attention(nn.Module):
-    """It attends twice: causally with grouped heads, and with a padding mask."""
+    """It attends causally with grouped heads, with a padding mask, and with dropout."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_CLASSES, 6 * 32)
+        self.embedding, self.gain = nn.Embedding(_CLASSES, 6 * 32), nn.Parameter(torch.ones(32))
 
     def forward(self, tokens: Tensor) -> Tensor:
         q, k, v = self.embedding(tokens).unflatten(-1, (6, 32)).transpose(1, 2).chunk(3, 1)
-        attend, lengths = functional.scaled_dot_product_attention, _TOKENS - torch.arange(_BATCH)
-        mask = torch.arange(_TOKENS) < lengths.view(-1, 1, 1, 1)
+        attend, starts = functional.scaled_dot_product_attention, torch.arange(_BATCH) * 20
+        mask = torch.arange(_TOKENS) >= starts.view(-1, 1, 1, 1)  # The last is all padding.
         causal = attend(q, k[:, :1], v[:, :1], is_causal=True, enable_gqa=True)
-        return causal + attend(q, k, v, mask)
+        dropped = attend(q.detach(), k.detach(), v.detach() * self.gain, dropout_p=0.5)
+        # This is zero, and so is its gradient if both passes drop the same weights.
+        residue = dropped - dropped.detach() * self.gain / self.gain.detach()
+        return (causal + attend(q, k, v, mask)) * self.gain + residue
 
 
 _NETWORKS: dict[str, Callable[[], nn.Module]] = {
@@ -86,6 +90,8 @@ def _loss(scores: Tensor, targets: Tensor) -> Tensor:
 
 def compare(kind: str, ordinal: int) -> Outcome:
     """Train with this kind of kernel on the GPU, and in eager float32 on the CPU."""
+    if kind != GENERATED and (problem := plans.problem()):
+        return Outcome(Status.FAILED, problem)
     os.environ[VARIABLE] = f"{GENERATED},{kind}"
     has_bfloat16 = int(driver.describe(ordinal).architecture.removeprefix("sm_")) >= 80
     dtypes = [dtype for dtype in _TOLERANCES if has_bfloat16 or dtype is not torch.bfloat16]
@@ -104,7 +110,7 @@ def compare(kind: str, ordinal: int) -> Outcome:
     if KernelLaunch not in used:
         return Outcome(Status.FAILED, " ".join(str(each.message) for each in warned))
     if kind != GENERATED and LibraryCall not in used:
-        return Outcome(Status.UNSUPPORTED, "cuDNN has none for this GPU")
+        return Outcome(Status.UNSUPPORTED, f"cuDNN {plans.version()} has none for this GPU")
     for _ in range(_STEPS):
         trainer(tokens, targets)
         theirs.zero_grad()

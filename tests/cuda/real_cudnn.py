@@ -9,7 +9,9 @@ import ctypes
 import importlib.util
 import json
 import pickle
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from poptorch_like.runtime.devices.cudnn import api
@@ -34,6 +36,24 @@ ATTRIBUTES = {
     "ENGINEHEUR_DEVICEPROP": (204, "BACKEND_DESCRIPTOR"),
     "EXECUTION_PLAN_DEVICEPROP": (407, "BACKEND_DESCRIPTOR"),
 }
+_SUCCEED = "KernelSetAttribute KernelGetAttribute KernelGetFunction LibraryUnload"
+_FIND_NO_DEVICE = """
+    Init DeviceGet DeviceGetCount CtxGetCurrent CtxGetLimit CtxPopCurrent CtxPushCurrent
+    StreamGetCtx LibraryLoadFromFile LinkCreate LinkAddData LinkComplete LinkDestroy LaunchKernel
+    LaunchKernelEx LaunchCooperativeKernel OccupancyMaxPotentialClusterSize
+"""
+_DRIVER = """
+static int handle;
+int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cuLibraryLoadData(void **library) { *library = &handle; return 0; }
+int cuLibraryGetKernel(void **kernel) { *kernel = &handle; return 0; }
+int cuGetErrorName(int error, const char **text) { *text = "no device"; return 0; }
+int cuGetErrorString(int error, const char **text) { *text = "no device"; return 0; }
+""" + "".join(
+    f"int cu{name}(void) {{ return {status}; }}\n"
+    for names, status in ((_SUCCEED, 0), (_FIND_NO_DEVICE, 100))
+    for name in names.split()
+)
 
 
 def wheel_file(pattern):
@@ -51,6 +71,7 @@ class Described(Cudnn):
         api.DESCRIPTORS |= DESCRIPTORS
         api.TYPES |= TYPES
         api.ATTRIBUTES |= ATTRIBUTES
+        self._name = f"sm_{device['deviceVer'] // 10}"
         text = list(json.dumps(device).encode() + b"\0")
         self._device = api.Descriptor("DEVICEPROP", JSON_REPRESENTATION=text)
 
@@ -58,11 +79,19 @@ class Described(Cudnn):
         device = {} if kind == "OPERATIONGRAPH" else {"DEVICEPROP": self._device}
         return api.Descriptor(kind, **device, **attributes)
 
+    def _architecture(self):
+        return self._name
+
     def _current(self):
         return contextlib.nullcontext()
 
 
 def load():
+    """Load what cuDNN opens by name, and a driver that takes the code that cuDNN compiles."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ("-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", f"{folder}/driver.so")
+        subprocess.run(["cc", *flags, "-x", "c", "-"], input=_DRIVER, text=True, check=True)
+        ctypes.CDLL(f"{folder}/driver.so", ctypes.RTLD_GLOBAL)
     for name in ("libnvrtc-builtins.so.*", "libnvrtc.so.*", "libcublasLt.so.*"):
         ctypes.CDLL(wheel_file(f"cu13/lib/{name}"), ctypes.RTLD_GLOBAL)
 

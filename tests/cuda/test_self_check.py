@@ -21,6 +21,7 @@ from poptorch_like.executor import self_check, self_check_cases
 from poptorch_like.executor.self_check import KINDS, Outcome, Status
 from poptorch_like.runtime.devices import cuda, driver
 from tests.cuda import machine
+from tests.cuda.stubs import cudnn
 
 X = torch.arange(8.0)
 PASSED = Outcome(Status.PASSED, "as planted")
@@ -95,6 +96,22 @@ def test_a_kernel_without_its_barriers_fails(processes, monkeypatch):
     monkeypatch.setattr(nvrtc, "build", build)
     (outcome,) = self_check.check(0).values()
     assert outcome.status is Status.FAILED and "relative errors" in outcome.detail
+
+
+def test_attention_whose_passes_draw_different_masks_fails(monkeypatch):
+    def draw(shape, seed):
+        return torch.rand(shape)
+
+    monkeypatch.setenv(self_check.VARIABLE, "")
+    monkeypatch.setattr(cudnn, "draw", draw)
+    outcome = self_check_cases.compare("attention", 0)
+    assert outcome.status is Status.FAILED and "relative errors" in outcome.detail
+
+
+def test_an_old_cudnn_is_named(stubs):
+    stubs.cudnn.version = 91002
+    status, detail = self_check_cases.compare("convolution", 0)
+    assert status is Status.FAILED and "cuDNN 9.10.2 is too old; run `pip install" in detail
 
 
 def test_it_runs_once_for_each_driver(processes, stubs, monkeypatch):

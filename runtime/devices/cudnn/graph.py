@@ -91,11 +91,13 @@ class OperationGraph:
     def pointwise(
         self, mode: str, *operands: Tensor | float, out: Tensor | None = None, **settings: Any
     ) -> Tensor:
-        """The other operands broadcast to the first."""
+        """The other operands broadcast to the first. `settings` go to the pointwise descriptor."""
         tensors = [x if isinstance(x, Tensor) else self.scalar(x) for x in operands]
         out = out or self.virtual(tensors[0].shape)
-        precision = "DATA_BOOLEAN" if out.dtype == torch.bool else "DATA_FLOAT"
-        how = Descriptor("POINTWISE", MODE=f"POINTWISE_{mode}", MATH_PREC=precision, **settings)
+        settings.setdefault(
+            "MATH_PREC", "DATA_BOOLEAN" if out.dtype == torch.bool else "DATA_FLOAT"
+        )
+        how = Descriptor("POINTWISE", MODE=f"POINTWISE_{mode}", **settings)
         ports = dict(zip(("XDESC", "BDESC", "TDESC"), tensors, strict=False))
         self.add("POINTWISE", PW_DESCRIPTOR=how, YDESC=out, **ports)
         return out
@@ -107,11 +109,17 @@ class OperationGraph:
         self.add("REDUCTION", DESC=how, XDESC=x, YDESC=out)
         return out
 
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-        """If `b` has fewer heads than `a`, each serves a run of those of `a`."""
+    def matmul(
+        self, a: Tensor, b: Tensor, out: Tensor | None = None, **lengths: Tensor | None
+    ) -> Tensor:
+        """If `b` has fewer heads than `a`, each serves a run of those of `a`.
+
+        `lengths` may give each sequence's own `M`, `N` or `K`: its rows, columns or terms.
+        """
         out = out or self.virtual((*a.shape[:-1], b.shape[-1]))
         how = Descriptor("MATMUL", COMP_TYPE="DATA_FLOAT")
-        self.add("MATMUL", DESC=how, ADESC=a, BDESC=b, CDESC=out)
+        given = {f"GEMM_{size}_OVERRIDE_DESC": x for size, x in lengths.items() if x is not None}
+        self.add("MATMUL", DESC=how, ADESC=a, BDESC=b, CDESC=out, **given)
         return out
 
     def transpose(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

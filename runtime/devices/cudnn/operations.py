@@ -37,18 +37,20 @@ def _convolution(kind: str) -> Callable[[OperationGraph, Attributes], None]:
 
 
 def _attention(g: OperationGraph, attrs: Attributes) -> None:
-    query = g.argument("query")
-    scores = _scores(g, attrs, query, g.argument("key", transposed=True))
+    query, dropout = g.argument("query"), attrs["dropout"]
+    products = g.matmul(query, g.argument("key", transposed=True))
+    scores = _biased(g, g.pointwise("MUL", products, attrs["scale"]))
     scores = _causal(g, scores) if attrs["causal"] else scores
     largest = g.reduce("MAX", scores)
     powers = g.pointwise("EXP", g.pointwise("SUB", scores, largest))
     total = g.reduce("ADD", powers)
-    statistics = g.argument("logsumexp") if "logsumexp" in g.call.views else None
-    g.pointwise("ADD", largest, g.pointwise("LOG", total), out=statistics)
+    g.pointwise("ADD", largest, g.pointwise("LOG", total), out=g.argument("logsumexp"))
     rounded = g.virtual(scores.shape, query.dtype)
-    if attrs["dropout"]:
-        kept = g.pointwise("MUL", g.pointwise("DIV", powers, total), _mask(g, attrs, scores.shape))
-        g.pointwise("MUL", kept, 1 / (1 - attrs["dropout"]), out=rounded)
+    if dropout:
+        kept = g.pointwise(
+            "MUL", g.pointwise("DIV", powers, total), _mask(g, dropout, scores.shape)
+        )
+        g.pointwise("MUL", kept, 1 / (1 - dropout), out=rounded)
     else:
         g.pointwise("DIV", powers, total, out=rounded)
     g.matmul(rounded, g.argument("value"), g.argument("out"))
@@ -57,63 +59,73 @@ def _attention(g: OperationGraph, attrs: Attributes) -> None:
 def _attention_gradient(g: OperationGraph, attrs: Attributes) -> None:
     query, grad, dropout = g.argument("query"), g.argument("grad"), attrs["dropout"]
     key, value = (g.argument(name, transposed=True) for name in ("key", "value"))
-    rows = query.shape[:-1]
-    mask = _mask(g, attrs, (*rows, key.shape[-1])) if dropout else None
+    queries, keys = (g.argument(x) if x in g.call.views else None for x in ("queries", "keys"))
+    mask = _mask(g, dropout, (*query.shape[:-1], key.shape[-1])) if dropout else None
     rescale = g.scalar(1 / (1 - dropout)) if dropout else None
     scale = g.scalar(attrs["scale"])
 
     def times(x: Tensor, factor: Tensor | None) -> Tensor:
         return x if factor is None else g.pointwise("MUL", x, factor)
 
+    def sum_over_queries(left: Tensor, right: Tensor, out: Tensor) -> None:
+        """If heads share a key or a value, its gradient is also summed over them."""
+        left = g.transpose(left, out.dtype)
+        if left.shape[1] == out.shape[1]:
+            g.matmul(left, right, out, M=keys, K=queries)
+        else:
+            each = g.virtual((*left.shape[:-1], out.shape[-1]), out.dtype)
+            g.reduce("ADD", g.matmul(left, right, each, M=keys, K=queries), out)
+
     # The sum that the softmax's gradient subtracts from each row.
     dots = g.reduce("ADD", g.pointwise("MUL", grad, g.argument("out")))
     dots = g.pointwise("MUL", dots, 1 - dropout, out=g.scratch(dots.shape))
 
-    shifted = g.pointwise("SUB", _scores(g, attrs, query, key, scale), g.argument("logsumexp"))
+    scores = _biased(g, times(g.matmul(query, key, M=queries, N=keys), scale))
+    scores = _within(g, scores, queries, keys) if queries and keys else scores
+    shifted = g.pointwise("SUB", scores, g.argument("logsumexp"))
     weights = g.pointwise("EXP", _causal(g, shifted) if attrs["causal"] else shifted)
-    _over_heads(g, times(times(weights, mask), rescale), grad, g.argument("value_grad"))
+    sum_over_queries(times(times(weights, mask), rescale), grad, g.argument("value_grad"))
 
-    of_weights = g.pointwise("SUB", times(g.matmul(grad, value), mask), dots)
+    of_weights = g.pointwise("SUB", times(g.matmul(grad, value, M=queries, N=keys), mask), dots)
     of_scores = times(times(times(of_weights, weights), rescale), scale)
-    _over_heads(g, of_scores, query, g.argument("key_grad"))
+    sum_over_queries(of_scores, query, g.argument("key_grad"))
 
+    # Without a float32 total to add to, cuDNN keeps the scores' gradient in its workspace.
+    total = g.scratch(query.shape) if attrs["atomics"] else g.argument("query_grad")
+    g.matmul(of_scores, g.transpose(key), total, M=queries, K=keys)
     if attrs["atomics"]:
-        total = g.matmul(of_scores, g.transpose(key), g.scratch(query.shape))
         g.pointwise("IDENTITY", total, out=g.argument("query_grad"))
-    else:
-        # Without a float32 total to add to, cuDNN keeps the scores' gradient in its workspace.
-        g.matmul(of_scores, g.transpose(key), g.argument("query_grad"))
 
 
-def _scores(
-    g: OperationGraph, attrs: Attributes, query: Tensor, key: Tensor, scale: Tensor | None = None
-) -> Tensor:
-    scores = g.pointwise("MUL", g.matmul(query, key), scale or attrs["scale"])
+def _biased(g: OperationGraph, scores: Tensor) -> Tensor:
     return g.pointwise("ADD", scores, g.argument("bias")) if "bias" in g.call.views else scores
 
 
 def _causal(g: OperationGraph, scores: Tensor) -> Tensor:
-    rows, columns = (
-        g.pointwise("GEN_INDEX", scores, out=g.virtual(scores.shape, torch.int32), AXIS=axis)
-        for axis in (2, 3)
-    )
-    visible = g.pointwise("CMP_GE", rows, columns, out=g.virtual(scores.shape, torch.bool))
+    visible = _test(g, "CMP_GE", *_indices(g, scores))
     return g.pointwise("BINARY_SELECT", scores, -math.inf, visible)
 
 
-def _mask(g: OperationGraph, attrs: Attributes, shape: tuple[int, ...]) -> Tensor:
+def _within(g: OperationGraph, scores: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """cuDNN's padding mask, which hides the rows and the columns beyond these lengths."""
+    rows, columns = _indices(g, scores, MATH_PREC="DATA_INT32")
+    inside = _test(g, "CMP_LT", rows, queries), _test(g, "CMP_LT", columns, keys)
+    return g.pointwise("BINARY_SELECT", scores, -math.inf, _test(g, "LOGICAL_AND", *inside))
+
+
+def _indices(g: OperationGraph, scores: Tensor, **settings: Any) -> list[Tensor]:
+    """The row and the column of each score."""
+    results = {axis: g.virtual(scores.shape, torch.int32) for axis in (2, 3)}
+    return [g.pointwise("GEN_INDEX", scores, out=x, AXIS=i, **settings) for i, x in results.items()]
+
+
+def _test(g: OperationGraph, mode: str, *operands: Tensor) -> Tensor:
+    return g.pointwise(mode, *operands, out=g.virtual(operands[0].shape, torch.bool))
+
+
+def _mask(g: OperationGraph, dropout: float, shape: tuple[int, ...]) -> Tensor:
     """Dropout's ones and zeros. Both passes draw the same ones from the same seed and offset."""
-    return g.bernoulli(shape, 1 - attrs["dropout"], g.argument("seed"), g.argument("offset"))
-
-
-def _over_heads(g: OperationGraph, left: Tensor, right: Tensor, out: Tensor) -> None:
-    """`out` is the transpose of `left` times `right`, summed over the heads of each group."""
-    left = g.transpose(left, out.dtype)
-    if left.shape[1] == out.shape[1]:
-        g.matmul(left, right, out)
-    else:
-        each = g.matmul(left, right, g.virtual((*left.shape[:-1], out.shape[-1]), out.dtype))
-        g.reduce("ADD", each, out)
+    return g.bernoulli(shape, 1 - dropout, g.argument("seed"), g.argument("offset"))
 
 
 OPERATIONS: dict[str, Callable[[OperationGraph, Attributes], None]] = {

@@ -17,7 +17,7 @@ from poptorch_like.runtime.devices.cudnn.graph import OperationGraph
 from poptorch_like.runtime.devices.cudnn.operations import OPERATIONS
 
 _OLDEST = 91501
-"""Before this version, attention's gradient is wrong unless the keys fill whole tiles."""
+"""Earlier versions have known faults in attention and in convolutions over three axes."""
 _MOST_ENGINES, _MOST_NOTES = 64, 32
 _SMALL_WORKSPACE = 256 << 20
 
@@ -35,6 +35,14 @@ def version() -> str | None:
     except CudnnError:
         return None
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def problem() -> str | None:
+    """Why cuDNN cannot be used and how to fix that, or None if it can."""
+    if version() and api.library().cudnnGetVersion() >= _OLDEST:
+        return None
+    found = f"cuDNN {version()} is too old" if version() else "cuDNN 9 was not found"
+    return f"{found}; run `pip install --upgrade nvidia-cudnn-cu13`"
 
 
 class Cudnn:
@@ -108,15 +116,15 @@ class Cudnn:
     def _engines(self, call: LibraryCall) -> Iterator[tuple[OperationGraph, Descriptor]]:
         """The configurations of the engines that are exact enough, as the heuristics rank them."""
         try:
-            if api.library().cudnnGetVersion() < _OLDEST:
-                raise CudnnError(f"version {version()} is too old")
+            if reason := problem():
+                raise CudnnError(reason)
             graph = OperationGraph(call)
             OPERATIONS[call.op](graph, call.attrs)
             operations = self._finalized("OPERATIONGRAPH", OPS=graph.operations)
         except CudnnError as error:
             logger.info("cuDNN refuses %s: %s", call.op, error)
             return
-        barred = {api.ENUMS[f"NUMERICAL_NOTE_{note}"] for note in _barred_notes(call)}
+        barred = _barred_notes(call, self._architecture())
         for mode in ["B"] * bool(call.attrs.get("benchmark")) + ["A", "FALLBACK"]:
             try:
                 heuristic = self._finalized(
@@ -124,7 +132,7 @@ class Cudnn:
                 )
                 for config in heuristic.descriptors("RESULTS", "ENGINECFG", _MOST_ENGINES):
                     (engine,) = config.descriptors("ENGINE", "ENGINE", 1)
-                    if barred.isdisjoint(engine.numbers("NUMERICAL_NOTE", _MOST_NOTES)):
+                    if not any(_has_note(engine, note) for note in barred):
                         yield graph, config
             except CudnnError as error:
                 logger.info("cuDNN's heuristic %s has no engine for %s: %s", mode, call.op, error)
@@ -133,6 +141,9 @@ class Cudnn:
         """A descriptor for this GPU. A heuristic learns of it from its operation graph."""
         device = {} if kind == "ENGINEHEUR" else {"HANDLE": self._handle}
         return Descriptor(kind, **device, **attributes)
+
+    def _architecture(self) -> str:
+        return driver.describe(self._ordinal).architecture
 
     def _current(self) -> AbstractContextManager[None]:
         return driver.in_context(self._ordinal)
@@ -153,10 +164,21 @@ def _modest_workspace(call: LibraryCall) -> int:
     return _SMALL_WORKSPACE + 2 * sum(x.nbytes for x in (*call.inputs, *call.outputs[:-1]))
 
 
-def _barred_notes(call: LibraryCall) -> list[str]:
-    notes = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
-    notes += [] if call.attrs.get("atomics") else ["NONDETERMINISTIC"]
-    return notes + ([] if call.attrs.get("tensor_cores", True) else ["TENSOR_CORE"])
+def _barred_notes(call: LibraryCall, architecture: str) -> list[str]:
+    is_barred = {
+        "NUMERICAL_NOTE_DOWN_CONVERT_INPUTS": True,
+        "NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION": True,
+        "NUMERICAL_NOTE_NONDETERMINISTIC": not call.attrs.get("atomics"),
+        "NUMERICAL_NOTE_TENSOR_CORE": not call.attrs.get("tensor_cores", True),
+        # There cuBLAS before 13.6.1 has kernels that access memory out of bounds.
+        "BEHAVIOR_NOTE_CUBLASLT_DEPENDENCY": architecture == "sm_120",
+    }
+    return [note for note in is_barred if is_barred[note]]
+
+
+def _has_note(engine: Descriptor, note: str) -> bool:
+    attribute = note.partition("_NOTE_")[0] + "_NOTE"
+    return api.ENUMS[note] in engine.numbers(attribute, _MOST_NOTES)
 
 
 def _key(call: LibraryCall) -> Hashable:

@@ -31,6 +31,7 @@ _DTYPES = {
 }
 _POINTWISE = {
     **{"ADD": torch.add, "SUB": torch.sub, "MUL": torch.mul, "DIV": torch.div, "CMP_GE": torch.ge},
+    **{"CMP_LT": torch.lt, "LOGICAL_AND": torch.logical_and},
     **{"EXP": torch.exp, "LOG": torch.log, "IDENTITY": torch.clone},
     "BINARY_SELECT": lambda x, b, t: x.where(t.bool(), b),
 }
@@ -134,7 +135,11 @@ class Cudnn:
             engines = [["TENSOR_CORE"]]
         numbers = [[api.ENUMS[f"NUMERICAL_NOTE_{note}"] for note in notes] for notes in engines]
         return [
-            {"ENGINE": [{"NUMERICAL_NOTE": each}], "notes": set(notes), "operations": operations}
+            {
+                "ENGINE": [{"NUMERICAL_NOTE": each, "BEHAVIOR_NOTE": []}],
+                "notes": set(notes),
+                "operations": operations,
+            }
             for notes, each in zip(engines, numbers, strict=True)
         ]
 
@@ -146,8 +151,8 @@ class Cudnn:
         elif "CONV_DESC" in descriptor and not _has_matching_shapes(descriptor):
             return _BAD_PARAM
         elif descriptor.kind == "OPERATION_MATMUL":
-            in_memory = [x for x in _tensors(descriptor) if not x.get("IS_VIRTUAL")]
-            if not all(map(_suits_tensor_cores, in_memory)):
+            matrices = (descriptor[port] for port in ("ADESC", "BDESC", "CDESC"))
+            if not all(x.get("IS_VIRTUAL") or _suits_tensor_cores(x) for x in matrices):
                 return _NOT_SUPPORTED
         return 0
 
@@ -213,11 +218,14 @@ def _run(operations, memory, workspace):
                 values[out["UNIQUE_ID"]].copy_(result)
 
 
+def draw(shape, seed):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
+
+
 def _computed(operation, operands, shape):
     if operation.kind == "OPERATION_RNG":
         seed = hash((operands["SEED"].item(), operands["OFFSET_DESC"].item()))
-        drawn = torch.rand(shape, generator=torch.Generator().manual_seed(seed))
-        return drawn < operation["DESC"]["BERNOULLI_DIST_PROBABILITY"]
+        return draw(shape, seed) < operation["DESC"]["BERNOULLI_DIST_PROBABILITY"]
     operands = {name: x.float() for name, x in operands.items()}
     x = operands.get("XDESC")
     match operation.kind.removeprefix("OPERATION_"):
@@ -232,6 +240,10 @@ def _computed(operation, operands, shape):
             return reduce(x.reshape(*shape[:2], -1, *shape[2:], x.shape[3] // shape[3]), (2, 5))
         case "MATMUL":
             a, b = operands["ADESC"], operands["BDESC"]
+            for size, full in zip("MKN", (*a.shape[2:], b.shape[3]), strict=True):
+                assert (
+                    operands.get(f"GEMM_{size}_OVERRIDE_DESC", torch.tensor(full)) == full
+                ).all()
             return a @ b.repeat_interleave(a.shape[1] // b.shape[1], 1)
         case "RESHAPE":
             source, strides = operation["XDESC"]["STRIDES"], operation["YDESC"]["STRIDES"]

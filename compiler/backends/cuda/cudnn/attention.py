@@ -17,6 +17,9 @@ _RESULTS = {
     ATTENTION: ("out", "logsumexp"),
     ATTENTION_GRAD: ("query_grad", "key_grad", "value_grad"),
 }
+_TILE = 128
+_MOST_BLOCKS = 65535
+"""Along the axes of a grid that stand for the batch and the heads."""
 _MOST_SCORES_BYTES = 256 << 20
 """Up to this size the backward pass stores the scores' gradient, and needs no atomic additions."""
 
@@ -25,10 +28,9 @@ def expand_refused_attention(graph: Graph, planner: Planner) -> Graph:
     """Afterwards attention that cuDNN does not support is in matmuls and a softmax."""
 
     def is_supported(node: Node) -> bool:
-        each, g = Attention.of(node), Builder()
-        # NVIDIA's own front end keeps these from cuDNN.
-        if each.query.shape[2] == each.key.shape[2] == 1:
+        if _has_known_faults(node):
             return False
+        g = Builder()
         inputs = [g.input(str(i), x.dtype, x.shape) for i, x in enumerate(node.inputs)]
         calls = _calls(g, node, inputs, _contiguous(node), in_place=False)
         return any(planner.supports(call.record) for call in calls)
@@ -63,6 +65,14 @@ def call_attention(graph: Graph, planner: Planner) -> Graph:
     return Builder().rebuild(graph, rewrite)
 
 
+def _has_known_faults(node: Node) -> bool:
+    """cuDNN may offer a plan for these sizes, but torch or NVIDIA's own front end refuse them."""
+    each = Attention.of(node)
+    batch, heads, queries, _ = each.query.shape
+    is_one_query = queries == 1 and (each.dropout > 0 or node.op == ATTENTION_GRAD)
+    return is_one_query or each.key.shape[2] == 1 or max(batch, heads) > _MOST_BLOCKS
+
+
 def _calls(
     g: Builder, node: Node, inputs: list[Value], targets: list[InMemory], *, in_place: bool
 ) -> Iterator[Call]:
@@ -73,7 +83,7 @@ def _calls(
     if node.op == ATTENTION_GRAD:
         grad, out, logsumexp = Gradient.of(inputs)
         strided |= {"grad": grad, "out": out}
-        reads["logsumexp"] = InMemory.whole(logsumexp)
+        reads |= {"logsumexp": InMemory.whole(logsumexp), **_lengths(g, each)}
     reads |= {name: source_of(x) if in_place else InMemory.whole(x) for name, x in strided.items()}
     if each.dropout:
         reads |= _philox_state(g, each.rng_key)
@@ -91,6 +101,19 @@ def _atomics_choices(each: Attention) -> list[bool]:
         return [False]
     scores_bytes = math.prod(each.query.shape[:3]) * each.key.shape[2] * each.query.dtype.itemsize
     return [False, True] if scores_bytes <= _MOST_SCORES_BYTES else [True]
+
+
+def _lengths(g: Builder, each: Attention) -> dict[str, InMemory]:
+    """The lengths of the sequences, for a padding mask, unless they fill whole tiles.
+
+    Without it the backward pass scores the rest of a tile as zero. Where the real scores are all
+    below -88, the exponential of the difference overflows, and the gradients become NaN.
+    """
+    lengths = {"queries": each.query.shape[2], "keys": each.key.shape[2]}
+    if not any(length % _TILE for length in lengths.values()):
+        return {}
+    shape = (each.query.shape[0], 1, 1, 1)
+    return {name: InMemory.whole(g.full(shape, n, torch.int32)) for name, n in lengths.items()}
 
 
 def _philox_state(g: Builder, rng_key: tuple[Value, Value]) -> dict[str, InMemory]:

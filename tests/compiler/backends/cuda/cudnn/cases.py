@@ -128,6 +128,6 @@ def attentions():
             lambda *x: _repeated(*x[:3], earlier & x[3]), query, grouped, grouped, mask=padding
         ),
         "bias": Case(attend, query, key, key, mask=bias),
-        "narrow heads": Case(attend, (1, 1, 1, 5), (1, 1, 6, 5), (1, 1, 6, 3)),
+        "narrow heads": Case(attend, (1, 1, 2, 5), (1, 1, 6, 5), (1, 1, 6, 3)),
         "module": Case(_SelfAttention(16, 2, batch_first=True), (3, 6, 16), mask=~visible),
     }

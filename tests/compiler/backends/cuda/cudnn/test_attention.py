@@ -44,11 +44,36 @@ def test_a_refused_backward_pass_takes_its_forward_pass_to_matmuls(stubs):
 
 def test_refused_strides_give_way_to_copies(stubs):
     stubs.cudnn.refuses = lambda ops: any(
-        op.get("ADESC", {}).get("STRIDES", [0])[0] == 288 for op in ops
+        48 in op.get("ADESC", {}).get("STRIDES", []) for op in ops
     )
-    module = Case(nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu"), (6, 1, 16))
-    calls = library_calls(assert_step_as_eager({"module": module}, torch.float16))
-    assert len(calls) == 2
+    calls = library_calls(assert_step_as_eager({"packed": attentions()["packed"]}, torch.float16))
+    assert [call.views["query"].strides for call in calls] == [(80, 40, 8, 1)] * 2
+
+
+def test_stages_and_the_cache(gpu, tmp_path):
+    """The passes of one attention then lie in different programs, which come from a file."""
+
+    def cases():
+        layers = [nn.TransformerEncoderLayer(16, 2, 8, 0.0, "gelu") for _ in range(2)]
+        staged = (poptorch.BeginBlock(layer, ipu_id=i) for i, layer in enumerate(layers))
+        return {"stages": Case(nn.Sequential(*staged), (6, 2, 16))}
+
+    for outcome in ("miss", "hit"):
+        options = poptorch.Options().enableExecutableCaching(str(tmp_path))
+        options.setExecutionStrategy(poptorch.ShardedExecution())
+        trainer = assert_step_as_eager(cases(), torch.float16, options)
+        assert f"Cache: {outcome}" in trainer.summary()
+        assert call_counts(trainer) == {"Attention": 2, "AttentionGrad": 2}
+
+
+def test_cuda_s_autocast_makes_attention_half_precision(gpu):
+    def function(x):
+        with torch.autocast("cuda", torch.float16):
+            return attend(x, x, x)
+
+    scorer, x = poptorch.inferenceModel(function), torch.randn(HEADS[0])
+    assert_close(scorer(x), attend(x, x, x).half(), rtol=0, atol=4e-3)
+    assert call_counts(scorer) == {"Attention": 1}
 
 
 def test_large_scores_are_added_atomically_unless_torch_forbids_it(gpu, monkeypatch):
