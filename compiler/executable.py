@@ -3,11 +3,12 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from poptorch_like.compiler.names import FAULT, POSITION
 from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.size import Variables
 from poptorch_like.ops.registry import Check
 
 __all__ = [
@@ -196,6 +197,8 @@ class Executable:
     anchors: Mapping[str, Anchored] = field(default_factory=dict)
     """By short name."""
     prints: Sequence[Print] = ()
+    variables: Variables | None = None
+    """Those of its symbolic sizes, if it has any."""
 
     def slots_of(self, kind: SlotKind) -> set[str]:
         return {name for name, slot in self.slots.items() if slot.kind is kind}
@@ -268,6 +271,8 @@ class OptimizedProgram:
     """Whether its threads stay awake for a moment after a run, since no other session follows."""
     float32_ops: frozenset[str] = frozenset()
     """The ops that have float32 results. TF32 concerns these alone."""
+    size_inputs: Mapping[str, Any] = field(default_factory=dict)
+    """Further inputs of int64, and the symbolic size or the tuple of them that each must hold."""
     runs_seldom: bool = False
     """Whether it runs only when weights change, so that its session should keep no memory."""
     is_fallback: bool = False

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -51,6 +51,7 @@ class Options(DebuggingOptions, ParallelOptions):
             connection_type=ConnectionType.Always,
             broadcast_buffers=True,
             strict=False,
+            varying_dimensions={},
             relax_optimizer_checks=False,
             auto_round_num_ipus=False,
             available_memory_proportion={},
@@ -167,6 +168,20 @@ class Options(DebuggingOptions, ParallelOptions):
         checked("updatableNamedBuffers", buffers, list, tuple)
         names = [checked("updatableNamedBuffers", name, str) for name in buffers]
         return self._store(updatable_named_buffers=names)
+
+    def varyingDimensions(self, **arguments: int | Sequence[int] | Mapping[int, str]) -> Self:
+        """Say which dimensions of which arguments vary, which saves the first static compilation.
+
+        `varyingDimensions(x=1, mask={0: "batch", 1: "length"})`: dimensions that have the same
+        name, or have none and are equal in the first call, are taken to stay equal.
+        """
+        found = {}
+        for name, given in arguments.items():
+            dims = checked("varyingDimensions", given, int, list, tuple, dict)
+            dims = [dims] if isinstance(dims, int) else dims
+            labels = dims if isinstance(dims, dict) else dict.fromkeys(dims)
+            found[name] = {checked("varyingDimensions", dim, int): labels[dim] for dim in labels}
+        return self._store(varying_dimensions=found)
 
     def strictMode(self, strict: bool = True) -> Self:
         """Raise where PopTorch would: changed arguments are an error, not a recompile."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _device, _python_dispatch, checkpoint
+from torch.utils import _python_dispatch, checkpoint
 from torch.utils.hooks import RemovableHandle
 
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
@@ -55,13 +55,51 @@ if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "
     torch.library.impl("aten::_standard_gamma", "Meta", lambda x, *_, **__: torch.empty_like(x))
 
 
-def fake_mode() -> fake_tensor.FakeTensorMode:
+def fake_mode(shape_env: Any = None) -> fake_tensor.FakeTensorMode:
     """The mode in which tensors have shapes, strides and dtypes, but no data."""
     # The fallback would run an op without a shape rule on zeros, and trust the shapes it saw.
-    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False, shape_env=shape_env)
     # Else dlpack, `apply_` and their like would get a null pointer, and crash the process.
     mode._allow_unsafe_data_ptr_access = False
     return mode
+
+
+def symbolic_ints(
+    hints: Sequence[int], on_replacement: Callable[[Any, Any], None]
+) -> tuple[Any, list[Any]]:
+    """A `ShapeEnv` and a `SymInt` of it for each hint.
+
+    `on_replacement(symbol, expression)` is called when torch finds that the two must be equal.
+    """
+    # These load sympy, which takes a second that models of fixed shapes need not spend.
+    from torch._guards import Source
+    from torch.fx.experimental import symbolic_shapes
+
+    class Unnamed(Source):
+        @property
+        def _name_template(self) -> str:
+            return f"size{id(self)}"
+
+    env = symbolic_shapes.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    symbols = [env.create_symbol(n, Unnamed(), symbolic_shapes.DimDynamic.DYNAMIC) for n in hints]
+
+    def replace(symbol: Any, value: Any, _reason: str) -> None:
+        if symbol != value:
+            on_replacement(symbol, value)
+
+    vars(env)["_set_replacement"] = replace
+    return env, [env.create_symintnode(x, hint=n) for x, n in zip(symbols, hints, strict=True)]
+
+
+def python_dispatcher() -> Any:
+    """A context in which the kernels that torch has in Python take the place of those in C++."""
+    return torch._C._EnablePythonDispatcher()
+
+
+def shape_guards(env: Any) -> Iterator[Any]:
+    """Each condition on its symbols that a `ShapeEnv` has assumed, as a sympy expression."""
+    yield from (guard.expr for guard in env.guards)
+    yield from (check.expr for checks in env.deferred_runtime_asserts.values() for check in checks)
 
 
 def fake_like(mode: Any, dtype: torch.dtype, shape: Any, strides: Any = None) -> torch.Tensor:
@@ -127,8 +165,9 @@ def fake_devices_seen_by_modes() -> Iterator[None]:
 
 def default_device(function: Callable[..., Any]) -> torch.device | None:
     """Where `torch.set_default_device` or `with torch.device(...)` puts the function's result."""
-    is_set = _device.CURRENT_DEVICE is not None
-    return _device.CURRENT_DEVICE if is_set and function in _device._device_constructors() else None
+    module = sys.modules.get("torch.utils._device")  # torch loads it when a default is first set.
+    device = module.CURRENT_DEVICE if module else None
+    return device if module and device and function in module._device_constructors() else None
 
 
 @contextlib.contextmanager

@@ -49,15 +49,11 @@ class Binder:
         self._tensor_at = tensor_at
         self._forced = store.device_copies_forced()
         self._runs: dict[tuple[Any, ...], tuple[Run, list[_Port]]] = {}
-        self._mirrors: dict[tuple[SlotRef, int], Tensor] = {}
+        self.mirrors: dict[tuple[SlotRef, int], Tensor] = {}
         """Copies, on other devices, of the slots that tasks use from there."""
         self._fresh: dict[SlotRef, set[int]] = defaultdict(set)
         """The devices whose mirror is up to date at this point of a call."""
         self.written: set[str] = set()
-
-    @property
-    def uses_mirrors(self) -> bool:
-        return bool(self._mirrors)
 
     def host_step(self, task: Task, call: HostCall) -> Run:
         step = self._host_steps[task.program]
@@ -85,7 +81,7 @@ class Binder:
         run, ports = self._runs[key]
         fetches, returns = [], []
         for port in ports:
-            mirror = self._mirrors.get((port.slot_ref, task.device)) if self._mirrors else None
+            mirror = self.mirrors.get((port.slot_ref, task.device)) if self.mirrors else None
             if port.is_output:
                 self._note_write(port.slot_ref)
             if mirror is not None:
@@ -107,7 +103,7 @@ class Binder:
             for port in ports
             if port.slot_ref.slot == slot
         ]
-        if len(users) != 1 or self._mirrors or self._host_steps or self._slots[slot].device:
+        if len(users) != 1 or self.mirrors or self._host_steps or self._slots[slot].device:
             return None
         (program, device, *_), run, port = users[0]
         return self._sessions[program, device].redirect(run, port.name, port.is_output)
@@ -149,11 +145,11 @@ class Binder:
         return tensor.device == device.memory and tensor.is_contiguous() and not self._forced
 
     def _mirror(self, slot_ref: SlotRef, device: int) -> Tensor:
-        if (slot_ref, device) not in self._mirrors:
-            self._mirrors[slot_ref, device] = _empty_like(
+        if (slot_ref, device) not in self.mirrors:
+            self.mirrors[slot_ref, device] = _empty_like(
                 self._tensor_at(slot_ref), self._devices[device]
             )
-        return self._mirrors[slot_ref, device]
+        return self.mirrors[slot_ref, device]
 
 
 def _empty_like(tensor: Tensor, device: Device) -> Tensor:

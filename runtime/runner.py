@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import re
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from poptorch_like.compiler.executable import (
     Task,
     TaskKind,
 )
+from poptorch_like.ops.ir.size import hint
 from poptorch_like.options.errors import Error, IndexOutOfRangeError
 from poptorch_like.runtime import failures
 from poptorch_like.runtime.binding import Binder, HostCall, Sessions
@@ -37,6 +39,7 @@ from poptorch_like.runtime.devices.device import Device
 from poptorch_like.runtime.devices.engine import Loaded, Move, Run, all_working, unwrapped
 from poptorch_like.runtime.devices.transfer import Staging
 from poptorch_like.runtime.interrupts import DeferredInterrupt
+from poptorch_like.runtime.resizing import Resizer
 from poptorch_like.runtime.state import lazy_sync
 from poptorch_like.runtime.state.prepack import PrepackCache, Prepacker
 from poptorch_like.runtime.state.store import BoundState
@@ -67,8 +70,12 @@ class Runner:
         devices: Sequence[Device],
         host_calls: Mapping[str, HostCall],
         prepack_cache: PrepackCache,
+        gradients: MutableMapping[Hashable, Tensor] | None = None,
     ) -> None:
-        """`host_calls` has a callable for each host step other than the all-reduce."""
+        """`host_calls` has a callable for each host step other than the all-reduce.
+
+        Runners that never run at the same time may share their gradient buffers in `gradients`.
+        """
         packed_types = programs[PREPACK].outputs if PREPACK in programs else {}
         prepacked = {name: Slot(Role.PREPACKED, each) for name, each in packed_types.items()}
         executable = dataclasses.replace(executable, slots={**executable.slots, **prepacked})
@@ -97,9 +104,7 @@ class Runner:
         """Of the latest call, if it had several stages or devices."""
         with torch.inference_mode(False):
             self._memory = {
-                name: torch.zeros(
-                    (slot.rows, *slot.type.shape), dtype=slot.type.dtype, device=self._home(name)
-                )
+                name: self._allocated(name, {} if gradients is None else gradients)
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
             }
@@ -107,6 +112,13 @@ class Runner:
             self._transfer = transfer_type(executable, self._memory, engines)
         self._memory |= {name: prepack_cache.memory(name, slot) for name, slot in prepacked.items()}
         self._prepack_cache = prepack_cache
+        self._resizer: Resizer | None = None
+        self._symbols: Sequence[int] = ()
+        """The values for which the memory is sized."""
+        self._binder: Binder | None = None
+        if variables := executable.variables:
+            self._resizer = Resizer(executable, programs, self._sessions, self._memory)
+            self.resize(variables.symbol_hints)
         self._prepacker: Prepacker | None = None
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._hyperparameters: Mapping[str, float] = {}
@@ -127,11 +139,10 @@ class Runner:
         tensors, memory = state.tensors, self._memory
 
         def tensor_at(slot_ref: SlotRef) -> Tensor:
-            return (
-                tensors[slot_ref.slot]
-                if slot_ref.slot in tensors
-                else memory[slot_ref.slot][slot_ref.row]
-            )
+            if slot_ref.slot in tensors:
+                return tensors[slot_ref.slot]
+            row = self._resizer.row(slot_ref) if self._resizer else None
+            return memory[slot_ref.slot][slot_ref.row] if row is None else row
 
         def new_binder() -> Binder:
             return Binder(executable, self._programs, self._sessions, self._devices, tensor_at)
@@ -164,15 +175,30 @@ class Runner:
         }
         self._stale_hosts[:] = state.expect_writes(binder.written, untrained)
         # A dry run's fault flag would not reach the copies on other devices.
-        if self._dry_runs != [] and not binder.uses_mirrors:
+        if self._dry_runs != [] and not binder.mirrors:
             bound = zip(tasks, runs, strict=True)
             self._dry_runs = update_runs(bound)
         self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
-        if self._is_plain:
-            # An input may lie in the memory of a weight, so it is lent only if none is written.
-            self._transfer.spare_copies(binder.redirect, lends_inputs=state.needs_no_care)
+        self._binder = binder
+        self._spare_copies()
         self._unjoined = [hosts[name] for name in sorted(hosts)] if self._peers else []
         self.upload()
+
+    def resize(self, symbols: Sequence[int]) -> None:
+        """Make ready for calls in which the executable's symbols have these values."""
+        if self._resizer and symbols != self._symbols:
+            self._symbols = ()  # In case of an interrupt.
+            with failures.translating("making room for the batch"), torch.inference_mode(False):
+                self._resizer.resize(symbols, self._binder.mirrors if self._binder else {})
+                self._transfer = transfer.Transfer(self._executable, self._memory, ())
+            self._spare_copies()
+            self._symbols = symbols
+
+    def _spare_copies(self) -> None:
+        if self._is_plain and self._binder:
+            # An input may lie in the memory of a weight, so it is lent only if none is written.
+            lends_inputs = self._state.needs_no_care
+            self._transfer.spare_copies(self._binder.redirect, lends_inputs=lends_inputs)
 
     def upload(self) -> None:
         """Copy the host's state to the device, whether or not it is known to have changed."""
@@ -276,9 +302,22 @@ class Runner:
         self._memory[FAULT].zero_()
         check = self._executable.checks[number - 1]
         error_type = IndexOutOfRangeError if check.is_index else Error
+        message, variables = check.message, self._executable.variables
+        if variables:
+            values = variables.values(self._symbols)
+            message = re.sub(r"\bs(\d+)\b", lambda name: str(values[int(name[1])]), message)
         return error_type(
-            check.message, check.source, f"{check.fix} The model stands at its last whole update."
+            message, check.source, f"{check.fix} The model stands at its last whole update."
         )
+
+    def _allocated(self, name: str, gradients: MutableMapping[Hashable, Tensor]) -> Tensor:
+        slot, home = self._executable.slots[name], self._home(name)
+        shape, key = (slot.rows, *map(hint, slot.type.shape)), (name, slot, home)
+        if (found := gradients.get(key)) is None:
+            found = torch.zeros(shape, dtype=slot.type.dtype, device=home)
+            if slot.kind is SlotKind.GRADIENT:
+                gradients[key] = found
+        return found
 
     def _home(self, slot: str) -> torch.device:
         device = self._executable.slots[slot].device

@@ -16,7 +16,8 @@ from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.legalize import Provider
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, TensorType, Value
-from poptorch_like.ops.ir.onnx import to_onnx
+from poptorch_like.ops.ir.onnx import Writer
+from poptorch_like.ops.ir.size import hint
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 
@@ -50,6 +51,9 @@ class Backend(abc.ABC):
     def whole_step_passes(self) -> Passes:
         """The passes before partitioning, when forward and backward still share one program."""
         return named(expand_attention)
+
+    has_symbolic_sizes: ClassVar[bool] = False
+    """Whether its programs can take sizes at run time."""
 
     @abc.abstractmethod
     def standard_passes(self) -> Passes:
@@ -108,8 +112,10 @@ def serialized(name: str, graph: Graph, manager: PassManager, **fields: Any) -> 
     if manager.dump:
         manager.dump.final(name, graph)
     ops = {node: node.op.rpartition("::")[2] for node in graph.nodes if node.op != "Constant"}
+    writer = Writer(graph, name)
     return OptimizedProgram(
-        model=to_onnx(graph, name).SerializeToString(),
+        model=writer.model.SerializeToString(),
+        size_inputs=writer.size_inputs,
         inputs={port: TensorType.of(value) for port, value in graph.inputs.items()},
         outputs={port: TensorType.of(value) for port, value in graph.outputs.items()},
         op_counts=dict(Counter(ops.values()).most_common()),
@@ -128,8 +134,8 @@ def _peak_bytes(graph: Graph) -> int:
         if node.op != "Reshape":
             needed = {*map(memory_of, node.inputs), *node.outputs} - live - ports
             live |= needed
-            held += sum(value.nbytes for value in needed)
+            held += sum(hint(value.nbytes) for value in needed)
             peak = max(peak, held)
-            held -= sum(value.nbytes for value in node.outputs if value in live)
+            held -= sum(hint(value.nbytes) for value in node.outputs if value in live)
             live.difference_update(node.outputs)
     return peak

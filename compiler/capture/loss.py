@@ -1,5 +1,6 @@
 """Chooses the objective: the one loss that a training step differentiates."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
 from poptorch_like.ops import context
+from poptorch_like.ops.ir import Shape
+from poptorch_like.ops.ir.symints import shape_to_torch
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.log import warn
@@ -38,8 +41,13 @@ class LossMark(NamedTuple):
         return cls(recorder.node(tensor), edge, recorder.origin().source, explicit)
 
     @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self.node.meta["type"].shape)
+    def shape(self) -> Shape:
+        shape: Shape = self.node.meta["type"].shape
+        return shape
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 def find_loss(
@@ -131,14 +139,14 @@ class _Choice:
             return True
         # A batch of one score has one element too, but has not met the labels.
         inputs = _placeholders(value)
-        return value.shape.numel() == 1 and not any(inputs < _placeholders(m) for m in self._marks)
+        return value.numel == 1 and not any(inputs < _placeholders(m) for m in self._marks)
 
     def _is_summary(self, value: LossMark) -> bool:
         """Whether `value` is a mere function of another returned loss, as its perplexity is."""
         if _edge(value) in self._marked:
             return False
         for loss in self._returned:
-            if loss.shape.numel() == value.shape.numel() and _is_function_of(value, loss):
+            if loss.numel == value.numel and _is_function_of(value, loss):
                 # A returned score is no loss: the value that compares it to its label is.
                 is_torch_loss = not self._marked.isdisjoint(_edges_behind([loss]))
                 if is_torch_loss or _placeholders(value) <= _placeholders(loss):
@@ -159,9 +167,9 @@ class _Choice:
 
     def _is_unreduced(self, value: LossMark, rivals: Sequence[LossMark]) -> bool:
         """Whether `value` has several elements, and a scalar rival comes from its torch loss."""
-        scalars = [rival for rival in rivals if rival.shape.numel() == 1]
+        scalars = [rival for rival in rivals if rival.numel == 1]
         shared = self._marked & _edges_behind([value]) & _edges_behind(scalars)
-        return value.shape.numel() != 1 and bool(shared)
+        return value.numel != 1 and bool(shared)
 
 
 def _returned(recorder: Recorder, tensor: Tensor) -> LossMark:
@@ -241,4 +249,4 @@ def _without_copies(node: fx.Node, until: fx.Node) -> fx.Node:
 
 def seed_for(loss: LossMark) -> Tensor:
     """The gradient that the backward pass starts with: that of the loss's sum."""
-    return torch.ones(loss.shape, dtype=loss.node.meta["type"].dtype)
+    return torch.ones(shape_to_torch(loss.shape), dtype=loss.node.meta["type"].dtype)

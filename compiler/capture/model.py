@@ -37,7 +37,8 @@ from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
 from poptorch_like.compiler.executable import Print
 from poptorch_like.ops import context
-from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir import TensorType, symints
+from poptorch_like.ops.ir.size import SizeNeeded, Variables
 from poptorch_like.options.errors import Error, MissingOp
 from poptorch_like.options.settings import Settings
 
@@ -73,6 +74,8 @@ class TraceRequest:
     """Plain tensors that forward writes to in place, and that are therefore traced as buffers."""
     does_writes: bool = True
     """Whether the programs compute the tensors that forward stores in Python's state."""
+    variables: Variables | None = None
+    """The symbols in the shapes of `inputs`, if there are any."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +95,15 @@ class Capture:
     activations: Sequence[str]
     prints: Sequence[Print]
     host_functions: Mapping[str, HostFunction]
+    variables: Variables | None
 
 
 @contextlib.contextmanager
 def tracing(request: TraceRequest, settings: Settings) -> Iterator["Trace"]:
     """Run forward once without data. On leaving, the model and the globals are as they were."""
     with clean_slate(), contextlib.ExitStack() as undo:
+        if request.variables:
+            undo.enter_context(symints.passing_for_ints())
         yield Trace(request, settings, undo)
 
 
@@ -110,7 +116,7 @@ class Trace:
         self._request, self._settings, self.inputs = request, settings, list(request.inputs)
         paths = {id(module): path for path, module in request.root.named_modules()}
         self._origins = Origins(paths, settings)
-        self._recorder = recorder = Recorder(self._origins)
+        self._recorder = recorder = Recorder(self._origins, request.variables)
         recorder.keeps_tensors = bool(settings.anchors)
         self._python = python = PythonTrace(recorder, self.inputs, request.changing)
         recorder.aliases = {alias.slot: alias for alias in request.aliases}
@@ -166,6 +172,7 @@ class Trace:
             self._activations,
             self._effects.prints,
             self.host_functions,
+            self._request.variables,
         )
 
     def revised_request(self, caller_has_gradients: bool) -> TraceRequest | None:
@@ -213,7 +220,8 @@ class Trace:
             returned = request.root(*bound.args, **bound.kwargs)
         self._python.note_result(returned)
         results: list[Tensor] = []
-        self.result = pytree.flatten(returned, results, pytree.result_traits)
+        result = pytree.flatten(returned, results, pytree.result_traits)
+        self.result = result.map_integers(symints.from_torch)
         """The containers around the tensors that forward returns."""
         results = [self._weights.to_fake(tensor) for tensor in results]
         overlap.note_misplaced(recorder, placeholders, results)
@@ -275,6 +283,9 @@ class Trace:
                 # The model has caught it, and gone on in a way that eager would not.
                 if self._calls.refusal:
                     raise self._calls.refusal
+        except SizeNeeded as needed:
+            needed.source = needed.source or self._origins.line_of(needed)
+            raise
         except Exception as error:
             # The shapes that a missing op left behind were a guess, and may be the cause.
             if self._recorder.missing:

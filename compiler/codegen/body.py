@@ -18,7 +18,7 @@ from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS
 
-INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range"}
+INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range", "Size"}
 """Ops whose result at any one position is an expression of their operands at one position."""
 
 
@@ -43,7 +43,7 @@ class Body:
 
     def at(self, value: Value, index: Index) -> int:
         """`value` at `index`: loaded if it is materialized, else computed here."""
-        key = (value, index if value.numel > 1 else ZERO)
+        key = (value, index if value.numel != 1 else ZERO)
         if key not in self._known:
             if value.number is not None:
                 found = self.add(Instruction("Number", value.dtype, (), {"number": value.number}))
@@ -66,6 +66,10 @@ class Body:
             result = self._padded(node, index)
         elif node.op == "Concat":
             result = self._concatenated(node, index)
+        elif node.op == "Size":
+            result = self.add(
+                Instruction("Number", value.dtype, (), {"number": node.attrs["size"]})
+            )
         elif node.op == "Range":
             result = self.add(Instruction("Position", value.dtype, position=index))
         else:
@@ -75,7 +79,7 @@ class Body:
         return result
 
     def remember(self, value: Value, index: Index, instruction: int) -> None:
-        self._known[value, index if value.numel > 1 else ZERO] = instruction
+        self._known[value, index if value.numel != 1 else ZERO] = instruction
 
     def loads(self) -> list[tuple[Value, Index]]:
         pairs = ((instruction.buffer, instruction.position) for instruction in self.instructions)

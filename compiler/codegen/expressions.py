@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.registry import HALF_TYPES
 
 INTEGERS = Path(__file__).with_name("integers.h")
@@ -59,6 +60,8 @@ class Dialect(NamedTuple):
     """The ops for which the back end has a float function of its own, such as `fast_exp`."""
 
     def literal(self, number: bool | int | float, dtype: torch.dtype) -> str:
+        if varies(number):
+            return str(number)
         if not dtype.is_floating_point:
             return f"({value_type(dtype)}){int(number) % 2**64}ull"
         if math.isfinite(number):

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from poptorch_like.ops.ir import Node, Shape, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import VIEWS
+from poptorch_like.ops.ir.size import always, by_magnitude, divides, is_zero
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Index(NamedTuple):
             offset += index.offset * factor
             for atom, step in index.terms:
                 terms[atom] = terms.get(atom, 0) + step * factor
-        return cls(offset, frozenset(term for term in terms.items() if term[1]))
+        return cls(offset, frozenset(term for term in terms.items() if not is_zero(term[1])))
 
     @classmethod
     def of(cls, atom: Atom) -> Index:
@@ -82,17 +83,19 @@ class Index(NamedTuple):
 
     def split(self, size: int) -> tuple[Index, Index]:
         """The quotient and the remainder by `size`."""
-        whole = frozenset((atom, step // size) for atom, step in self.terms if step % size == 0)
-        rest = Index(self.offset, frozenset(term for term in self.terms if term[1] % size))
+        whole = frozenset((atom, step // size) for atom, step in self.terms if divides(size, step))
+        rest = Index(
+            self.offset, frozenset(term for term in self.terms if not divides(size, term[1]))
+        )
         low, high = rest.bounds()
         carry = low // size
-        if high // size == carry:
+        if always(high + 1, (carry + 1) * size):
             return Index(carry, whole), Index(self.offset - carry * size, rest.terms)
         for atom, step in rest.terms:
-            inner = size // abs(step)
-            fits = size % step == 0 and inner < atom.size and atom.size % inner == 0
-            if isinstance(atom, Loop) and fits:
-                raise Split(atom.stride * inner)
+            if isinstance(atom, Loop) and divides(step, size):
+                inner = size // abs(step)
+                if inner != atom.size and divides(inner, atom.size):
+                    raise Split(atom.stride * inner)
         rest = Index(self.offset - carry * size, rest.terms)
         quotient = Digit(rest, size, high // size - carry + 1)
         return Index(carry, whole | {(quotient, 1)}), Index.of(Digit(rest, 1, size))
@@ -104,7 +107,7 @@ class Index(NamedTuple):
         for loop in loops:
             step = steps.pop(loop, 0)
             low, high = Index(self.offset, frozenset(steps.items())).bounds()
-            if step * loop.size != total or low < 0 or high >= step:
+            if step * loop.size != total or not (always(0, low) and always(high + 1, step)):
                 break
             parts, total = parts * loop.size, step
         return parts
@@ -115,7 +118,7 @@ ZERO = Index(0, frozenset())
 
 def loops_of(splits: Iterable[int]) -> list[Loop]:
     """The loops between these strides, outermost first. They include 1 and the nest's size."""
-    pairs = itertools.pairwise(sorted(splits, reverse=True))
+    pairs = itertools.pairwise(sorted(splits, key=by_magnitude, reverse=True))
     return [Loop(inner, outer // inner) for outer, inner in pairs]
 
 
@@ -137,7 +140,7 @@ def with_splits(
 
 def nested(splits: Iterable[int]) -> bool:
     """Whether one nest can have all these splits."""
-    return all(outer % inner == 0 for inner, outer in itertools.pairwise(sorted(splits)))
+    return all(itertools.starmap(divides, itertools.pairwise(sorted(splits, key=by_magnitude))))
 
 
 class View(NamedTuple):
@@ -152,7 +155,7 @@ class View(NamedTuple):
         for size, stride in zip(shape, strides, strict=True):
             if dims and dims[-1][1] == size * stride:
                 dims[-1] = (dims[-1][0] * size, stride)
-            elif size > 1:
+            elif size != 1:
                 dims.append((size, stride))
         return cls(tuple(dims), offset)
 

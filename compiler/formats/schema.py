@@ -137,7 +137,11 @@ STORED_KEYS: dict[type, dict[str, str]] = {
 }
 """For each field or enum member, its key in a file. Users' files hold the strings: change none."""
 # fmt: on
-DERIVED: dict[type, set[str]] = {Slot: {"kind", "weight"}, Task: {"kind"}}
+DERIVED: dict[type, set[str]] = {
+    Slot: {"kind", "weight"},
+    Task: {"kind"},
+    Executable: {"variables"},
+}
 """The fields that a file does not hold. They are found again from names when it is read."""
 
 

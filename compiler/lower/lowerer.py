@@ -14,6 +14,8 @@ from poptorch_like.compiler.capture.tracer.graph import call_of, outputs_of
 from poptorch_like.compiler.capture.tracer.recorder import map_tensors, trace_function
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType, Value
+from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded, Variables
+from poptorch_like.ops.ir.symints import to_torch
 from poptorch_like.ops.poptorch.blocks import KEEP
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
@@ -24,8 +26,8 @@ Inputs = Callable[[str, TensorType], Value]
 class Lowerer:
     """Lowers traces into one builder. It goes on past what it cannot do, to report all of it."""
 
-    def __init__(self) -> None:
-        self.g = Lowering()
+    def __init__(self, variables: Variables | None = None) -> None:
+        self.g, self._variables = Lowering(), variables
         self._missing: dict[str, MissingOp] = {}
         self._traces: dict[Hashable, fx.GraphModule] = {}
         self._open: list[tuple[Any, Hashable]] = []
@@ -49,7 +51,7 @@ class Lowerer:
         input_types = {name: TensorType.of(value) for name, value in inputs.items()}
         key = (key, *input_types.items())
         if key not in self._traces:
-            self._traces[key] = trace_function(function, input_types)
+            self._traces[key] = trace_function(function, input_types, self._variables)
         return self._traces[key]
 
     def _inline(
@@ -96,6 +98,9 @@ class Lowerer:
                 if op in RULES
                 else self._decompose(op, args, origin, rng_stream)
             )
+        except SizeNeeded as needed:
+            needed.source = origin.source
+            raise
         except Unsupported as refusal:
             # The user knows the outermost operator, not those that it decomposes to.
             outer: Any = self._open[0][0] if self._open else op
@@ -133,6 +138,7 @@ class Lowerer:
 
         def run(tensors: dict[str, torch.Tensor]) -> Any:
             filled = map_tensors(lambda at: tensors[str(at.index)], template, _Argument)
+            filled = map_tensors(to_torch, filled, (Size, Formula))
             positional, keywords = schemas.as_call(op, schemas.by_name(op, filled, {}))
             result = decomposition(*positional, **schemas.without_defaults(op, keywords))
             if result is NotImplemented:

@@ -97,6 +97,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         tensor_names=anchors.names,
         anchors=anchored,
         prints=captured.prints,
+        variables=captured.variables,
     )
 
 
@@ -128,7 +129,7 @@ def _own_steps(
 def _micro_batch_program(
     captured: Capture, written: list[str], plan: OptimizerPlan, settings: Settings, anchors: Anchors
 ) -> tuple[Graph, list[Check]]:
-    lowerer = Lowerer()
+    lowerer = Lowerer(captured.variables)
     g = lowerer.g
     position = g.input(names.POSITION, torch.int64)
     working = {names.weight(name): names.working(name) for name in written}

@@ -7,6 +7,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import POINTWISE
+from poptorch_like.ops.ir.size import hint
 
 _CHEAP = POINTWISE | {"Reshape", "Transpose"}
 _LONG = 4
@@ -70,7 +71,7 @@ def forget_scores(graph: Graph) -> Graph:
     for node in (node for node in graph.nodes if not node.origin.backward):
         if node.op == "Softmax" and (chain := _scores_behind(node.inputs[0])):
             head_size, keys = chain[0].inputs[1].shape[-2:]
-            if keys >= _LONG * head_size:
+            if hint(keys) >= _LONG * hint(head_size):
                 starts.add(chain[0])
                 recomputed.update([*chain, node])
             else:

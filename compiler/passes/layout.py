@@ -11,6 +11,7 @@ from typing import Any
 from poptorch_like.compiler.passes.manager import sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, TensorType, Value
 from poptorch_like.ops.ir.graph import broadcast, contiguous_strides, inverse
+from poptorch_like.ops.ir.size import by_magnitude, divides
 
 
 def transposed_order(x: Value) -> Shape | None:
@@ -19,7 +20,7 @@ def transposed_order(x: Value) -> Shape | None:
     if node is None:
         return None
     perm: Shape = node.attrs["perm"]
-    real = [axis for axis, size in zip(perm, x.shape, strict=True) if size > 1]
+    real = [axis for axis, size in zip(perm, x.shape, strict=True) if size != 1]
     return perm if real[-1] != max(real) else None
 
 
@@ -42,7 +43,7 @@ def keep_layouts(graph: Graph) -> Graph:
             return None
         perm = node.attrs["perm"]
         # A Concat on the outermost axis cannot be split among tasks.
-        if math.prod(source.shape[:axis]) > 1 or perm[-1] != source.rank - 1:
+        if math.prod(source.shape[:axis]) != 1 or perm[-1] != source.rank - 1:
             return None
         shape = (*source.shape[:axis], -1, *source.shape[axis + 1 :])
         parts = [g.transpose(g.reshape(part, shape), perm) for part in operands[concat]]
@@ -112,21 +113,23 @@ class _LayoutBuilder(Builder):
         strides = _view_strides(dims, plain.shape)
         if strides is None:
             return plain
-        order = sorted(range(plain.rank), key=lambda axis: -strides[axis])
+        order = sorted(
+            range(plain.rank), key=lambda axis: by_magnitude(strides[axis]), reverse=True
+        )
         inner = super().reshape(memory, [plain.shape[axis] for axis in order])
         return self.transpose(inner, inverse(order))
 
 
 def _view_strides(dims: list[tuple[int, int]], shape: Shape) -> list[int] | None:
     """The strides of `shape` over memory of these (size, stride) pairs, if it needs no copy."""
-    dims = [dim for dim in dims if dim[0] > 1]
+    dims = [dim for dim in dims if dim[0] != 1]
     strides, left, step = [], 1, dims[-1][1]
     for size in reversed(shape):
-        if left == 1 and size > 1:
+        if left == 1 and size != 1:
             left, step = dims.pop()
-        while left % size and dims and dims[-1][1] == left * step:
+        while not divides(size, left) and dims and dims[-1][1] == left * step:
             left *= dims.pop()[0]
-        if left % size:
+        if not divides(size, left):
             return None
         strides.append(step)
         left, step = left // size, step * size

@@ -16,6 +16,7 @@ import torch
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, PREDICATES, REDUCTIONS, is_composite
+from poptorch_like.ops.ir.size import may_exceed, varies
 from poptorch_like.ops.registry import HALF_TYPES, is_in_forward
 from poptorch_like.options.log import warn
 
@@ -142,7 +143,11 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provide
     elif op in ("ReduceMax", "ReduceMin"):
         # The kernels drop a NaN unless it comes first.
         return g.where(g.any(g.apply("IsNaN", x), axes), math.nan, g.reduce(op, x, axes))
-    elif op == "ReduceSum" and provider.sums_drift and x.numel > _LONGEST_SUM * node.output.numel:
+    elif (
+        op == "ReduceSum"
+        and provider.sums_drift
+        and may_exceed(math.prod(x.shape[axis] for axis in axes), _LONGEST_SUM)
+    ):
         wide = g.cast(x, torch.promote_types(dtype, torch.float32))
         return g.cast(functools.reduce(_sum_in_blocks, reversed(axes), wide), dtype)
     return None
@@ -188,8 +193,10 @@ def _integer_sum(g: Builder, x: Value, axes: Sequence[int]) -> Value:
 def _sum_in_blocks(x: Value, axis: int) -> Value:
     """The kernel keeps one running total, which drifts by 0.2% over two million terms."""
     g, size = x.g, x.shape[axis]
-    if size <= _LONGEST_SUM:
+    if not may_exceed(size, _LONGEST_SUM):
         return g.sum(x, [axis])
+    if varies(size):
+        return g.cast(g.sum(g.cast(x, torch.float64), [axis]), x.dtype)
     blocks, rest = divmod(size, _BLOCK)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     whole = g.reshape(g.slice(x, axis, 0, size - rest), (*before, blocks, _BLOCK, *after))

@@ -1,6 +1,6 @@
 """Rewrites matmuls and convolutions into the forms that ONNX Runtime's kernels run fastest."""
 
-import torch
+import math
 
 from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
@@ -34,7 +34,7 @@ def _matrix(g: Builder, x: Value) -> tuple[Value, int]:
         shape, perm = node.inputs[0].shape, node.attrs["perm"]
         moved = [axis for axis in perm if shape[axis] != 1]
         split = moved.index(min(moved))
-        first = torch.Size(shape[axis] for axis in moved[:split]).numel()
+        first = math.prod(shape[axis] for axis in moved[:split])
         if moved[split:] + moved[:split] == sorted(moved) and first == rows:
             return g.reshape(node.inputs[0], (columns, rows)), 1
     return g.reshape(x, (rows, columns)), 0
@@ -73,7 +73,7 @@ def transpose_matmuls(graph: Graph) -> Graph:
         while (
             user and user.op in ("Reshape", "Mul") and user.output.shape[-2:] == result.shape[-2:]
         ):
-            if any(x.numel > 1 for x in user.inputs[1:]):
+            if any(x.numel != 1 for x in user.inputs[1:]):
                 break
             user = sole.get(user.output)
         return user is not None and _swaps_last(user)

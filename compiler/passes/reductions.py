@@ -9,6 +9,7 @@ import torch
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.size import always, divides, hint, may_exceed
 from poptorch_like.ops.registry import compute_type
 
 _UNROLLED = 9
@@ -41,27 +42,29 @@ def _reshaped(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     if node.output.dtype.itemsize < 4:
         return None
     x, axes = inputs[0], node.attrs["axes"]
-    if x.numel <= _UNROLLED * node.output.numel:
+    if always(math.prod(x.shape[axis] for axis in axes), _UNROLLED):
         return unrolled(g, node.op, x, axes)
     leading = len(list(itertools.takewhile(lambda size: size == 1, node.output.shape)))
     rows, rest = math.prod(x.shape[:leading]), x.shape[leading:]
-    parts = even_parts(x.shape[:leading], min(max(_PARTS, x.numel // _PART_SIZE), rows // 8))
-    if x.numel < _LARGE or parts == 1:
+    parts = even_parts(
+        x.shape[:leading], min(max(_PARTS, x.numel_hint // _PART_SIZE), hint(rows) // 8)
+    )
+    if x.numel_hint < _LARGE or parts == 1:
         return _without_drift(g, node.op, x, axes)
     inner = (1, *(axis - leading + 2 for axis in axes if axis >= leading))
     partial = _without_drift(g, node.op, g.reshape(x, (parts, rows // parts, *rest)), inner)
-    combine = unrolled if parts <= _UNROLLED else _without_drift
+    combine = unrolled if always(parts, _UNROLLED) else _without_drift
     return g.reshape(combine(g, node.op, partial, (0,)), node.output.shape)
 
 
 def _without_drift(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
     """A long float32 sum runs in double. Along rows it is spread over a vector's lanes."""
     terms = math.prod(x.shape[axis] for axis in axes)
-    is_along_rows = x.rank - 1 in axes and x.shape[-1] >= 8
+    is_along_rows = x.rank - 1 in axes and hint(x.shape[-1]) >= 8
     if (
         op == "ReduceSum"
         and x.dtype == torch.float32
-        and terms > _LONGEST * (1 + 7 * is_along_rows)
+        and may_exceed(terms, _LONGEST * (1 + 7 * is_along_rows))
     ):
         return g.cast(g.sum(g.cast(x, torch.float64), axes), x.dtype)
     return g.reduce(op, x, axes)
@@ -79,7 +82,8 @@ def even_parts(sizes: tuple[int, ...], most: int) -> int:
     """The most parts, up to `most`, whose borders respect those of the axes."""
     parts = 1
     for size in sizes:
-        if parts * size > most:
-            return parts * max((n for n in range(1, most // parts + 1) if size % n == 0), default=1)
+        if hint(parts * size) > most:
+            fitting = (n for n in range(1, most // hint(parts) + 1) if divides(n, size))
+            return parts * max(fitting, default=1)
         parts *= size
     return parts

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from poptorch_like.compiler.passes.manager import sole_users
 from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.size import always, hint
 from poptorch_like.ops.registry import HALF_TYPES
 
 
@@ -50,7 +51,7 @@ def _is_thin_matmul(term: Node, sole: dict[Value, Node]) -> bool:
     if term.op == "Transpose" and term.inputs[0] in sole and term.inputs[0].node:
         term = term.inputs[0].node
     is_matrix = term.op == "MatMul" and term.output.rank == 2
-    return is_matrix and term.inputs[0].shape[1] < min(term.output.shape)
+    return is_matrix and hint(term.inputs[0].shape[1]) < min(map(hint, term.output.shape))
 
 
 def _one_matmul(g: Builder, terms: list[Node], operands: dict[Node, list[Value]]) -> Value:
@@ -76,9 +77,9 @@ def _concatenated(g: Builder, terms: list[Node], operands: dict[Node, list[Value
     if len(axes) != 1:
         return None
     axis, parts, end = axes.pop(), [], 0
-    for term in sorted(terms, key=lambda term: term.attrs["pads"][axis]):
+    for term in sorted(terms, key=lambda term: hint(term.attrs["pads"][axis][0])):
         start, part = term.attrs["pads"][axis][0], operands[term][0]
-        if start < end:
+        if not always(end, start):
             return None
         gap = [start - end if i == axis else size for i, size in enumerate(part.shape)]
         parts += [g.full(gap, 0, part.dtype), part]

@@ -46,7 +46,7 @@ def arange(g: Lowering, *_: Any) -> Value:
 
 @lowers(aten.arange.start, aten.arange.start_step)
 def arange_from(g: Lowering, start: float, _end: float, step: Any, *_: Any) -> Value:
-    step = step if isinstance(step, int | float) else 1
+    step = step if isinstance(step, Operand) else 1
     exact = torch.float64 if g.out.dtype.is_floating_point else torch.int64
     return g.iota(g.out.shape[0], exact) * step + start
 

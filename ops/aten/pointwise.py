@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.ir.symints import to_torch
 from poptorch_like.ops.registry import F, Lowering, aten, compute_type, lowers
 
 
@@ -36,7 +37,7 @@ def pointwise(*ops: Any, unrounded: Container[int] = ()) -> Callable[[F], F]:
 def common_type(a: Operand, b: Operand) -> torch.dtype:
     """torch's promotion of two operands, in which 0-d tensors and numbers count for less."""
     a_like, b_like = (
-        torch.empty((0,) * min(x.rank, 1), dtype=x.dtype) if isinstance(x, Value) else x
+        torch.empty((0,) * min(x.rank, 1), dtype=x.dtype) if isinstance(x, Value) else to_torch(x)
         for x in (a, b)
     )
     return torch.result_type(a_like, b_like)

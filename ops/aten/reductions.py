@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir import Builder, Value
+from poptorch_like.ops.ir.size import may_exceed
 from poptorch_like.ops.registry import (
     Lowering,
     aten,
@@ -34,7 +35,8 @@ def from_zero(g: Builder, total: Value) -> Value:
 
 def _would_drift(g: Lowering, x: Value) -> bool:
     """Whether a running float32 total of `x` would be less exact than torch's pairwise sum."""
-    return g.out.dtype == torch.float32 and x.numel > _SHORT_SUM * math.prod(g.out.shape)
+    terms = x.numel // (math.prod(g.out.shape) or 1)
+    return g.out.dtype == torch.float32 and may_exceed(terms, _SHORT_SUM)
 
 
 def _along(op: str, g: Lowering, x: Value, dims: Dims, *_: Any) -> Value:

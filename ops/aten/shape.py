@@ -44,15 +44,19 @@ def flip(g: Lowering, x: Value, dims: list[int]) -> Value:
     return g.flip(x, axes_of(x, dims) if dims else [])
 
 
+def _first(start: int | None, size: int) -> int:
+    """Where an index points, or a slice begins that is not empty."""
+    return 0 if start is None else max(start + size, 0) if start < 0 else start
+
+
 @lowers(aten.slice.Tensor, aten.slice_copy.Tensor)
 def slice_(g: Lowering, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
-    kept = range(x.shape[dim])[start:end:step]
-    return g.slice(x, dim % x.rank, kept.start, len(kept), step)
+    return g.slice(x, dim % x.rank, _first(start, x.shape[dim]), g.out.shape[dim], step)
 
 
 @lowers(aten.select.int, aten.select_copy.int)
 def select(g: Lowering, x: Value, dim: int, index: int) -> Value:
-    return g.slice(x, dim % x.rank, index % x.shape[dim], 1)
+    return g.slice(x, dim % x.rank, _first(index, x.shape[dim]), 1)
 
 
 def _split(g: Lowering, x: Value, dim: int, sizes: list[int]) -> list[Value]:
@@ -108,25 +112,29 @@ def _above_diagonal(g: Lowering, x: Value) -> Value:
     return g.iota(x.shape[-1], torch.int32) - g.iota(x.shape[-2], torch.int32, trailing=1)
 
 
+def _within_int32(diagonal: int) -> int:
+    return max(-(2**31), min(diagonal, 2**31 - 1))
+
+
 @lowers(aten.tril.default)
 def tril(g: Lowering, x: Value, diagonal: int) -> Value:
-    return g.where(_above_diagonal(g, x) <= max(-x.numel, min(diagonal, x.numel)), x, 0)
+    return g.where(_above_diagonal(g, x) <= _within_int32(diagonal), x, 0)
 
 
 @lowers(aten.triu.default)
 def triu(g: Lowering, x: Value, diagonal: int) -> Value:
-    return g.where(_above_diagonal(g, x) >= max(-x.numel, min(diagonal, x.numel)), x, 0)
+    return g.where(_above_diagonal(g, x) >= _within_int32(diagonal), x, 0)
 
 
-def _spread(g: Lowering, x: Value, axis: int, positions: range, size: int) -> Value:
-    """Zeros that are `size` long on `axis`, with `x` at `positions`."""
+def _spread(g: Lowering, x: Value, axis: int, start: int, step: int, size: int) -> Value:
+    """Zeros that are `size` long on `axis`, with `x` at each `step`-th position from `start`."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     rest = [(0, 0)] * len(after)
-    if positions.step > 1:
-        gaps = [(0, 0)] * (axis + 1) + [(0, positions.step - 1)] + rest
+    if step > 1:
+        gaps = [(0, 0)] * (axis + 1) + [(0, step - 1)] + rest
         spaced = g.pad(g.unsqueeze(x, axis + 1), gaps)
-        x = g.reshape(spaced, (*before, len(positions) * positions.step, *after))
-    ends = (positions.start, size - positions.start - x.shape[axis])
+        x = g.reshape(spaced, (*before, x.shape[axis] * step, *after))
+    ends = (start, size - start - x.shape[axis])
     return g.pad(x, [(0, 0)] * axis + [ends] + rest)
 
 
@@ -134,13 +142,13 @@ def _spread(g: Lowering, x: Value, axis: int, positions: range, size: int) -> Va
 def slice_backward(
     g: Lowering, grad: Value, sizes: list[int], dim: int, start: int, end: int, step: int
 ) -> Value:
-    return _spread(g, grad, dim % grad.rank, range(sizes[dim])[start:end:step], sizes[dim])
+    return _spread(g, grad, dim % grad.rank, _first(start, sizes[dim]), step, sizes[dim])
 
 
 @lowers(aten.select_backward.default)
 def select_backward(g: Lowering, grad: Value, sizes: list[int], dim: int, index: int) -> Value:
-    axis, index = dim % len(sizes), index % sizes[dim]
-    return _spread(g, g.unsqueeze(grad, axis), axis, range(index, index + 1), sizes[dim])
+    axis, index = dim % len(sizes), _first(index, sizes[dim])
+    return _spread(g, g.unsqueeze(grad, axis), axis, index, 1, sizes[dim])
 
 
 @lowers(aten.slice_scatter.default)
@@ -148,19 +156,19 @@ def slice_scatter(
     g: Lowering, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Value:
     axis, size = dim % x.rank, x.shape[dim]
-    positions, source = range(size)[start:end:step], g.cast(source, x.dtype)
-    if not positions:
+    start, source = _first(start, size), g.cast(source, x.dtype)
+    if not source.numel:
         return x
     if step == 1:
-        after = g.slice(x, axis, positions.stop, size - positions.stop)
-        return g.concat([g.slice(x, axis, 0, positions.start), source, after], axis)
-    written = _spread(g, g.full(source.shape, True, torch.bool), axis, positions, size)
-    return g.where(written, _spread(g, source, axis, positions, size), x)
+        after = g.slice(x, axis, start + source.shape[axis], size - start - source.shape[axis])
+        return g.concat([g.slice(x, axis, 0, start), source, after], axis)
+    written = _spread(g, g.full(source.shape, True, torch.bool), axis, start, step, size)
+    return g.where(written, _spread(g, source, axis, start, step, size), x)
 
 
 @lowers(aten.select_scatter.default)
 def select_scatter(g: Lowering, x: Value, source: Value, dim: int, index: int) -> Value:
-    index %= x.shape[dim]
+    index = _first(index, x.shape[dim])
     return slice_scatter(g, x, g.unsqueeze(source, dim % x.rank), dim, index, index + 1, 1)
 
 

@@ -18,8 +18,9 @@ from poptorch_like.ops.ir.graph import (
     inverse,
 )
 from poptorch_like.ops.ir.opset import POINTWISE, PREDICATES, REDUCTIONS
+from poptorch_like.ops.ir.size import Formula, Size, always, by_magnitude, is_zero, larger, smaller
 
-Operand = Value | bool | int | float
+Operand = Value | bool | int | float | Size | Formula
 Rewrite = Callable[[Any, Node, list[Value]], Value | Sequence[Value] | None]
 
 # Casts from the key to these lose nothing, so a later cast may start from the original.
@@ -146,7 +147,12 @@ class Builder:
             return self.full(tensor.shape, tensor.item(), tensor.dtype)
         return self.emit("Constant", (), [TensorType.of(tensor)], value=tensor)[0]
 
-    def scalar(self, number: bool | int | float, dtype: torch.dtype) -> Value:
+    def scalar(self, number: bool | int | float | Size | Formula, dtype: torch.dtype) -> Value:
+        if isinstance(number, Size):
+            return self.cast(self.op("Size", (), (), torch.int64, size=number), dtype)
+        if isinstance(number, Formula):
+            operands = (self.scalar(x, torch.float64) for x in number.operands)
+            return self.cast(self.apply(number.op, *operands), dtype)
         number = _convert(number, dtype)
         # The spelling tells -0.0 from 0.0, and lets NaN equal itself.
         key = ("Constant", dtype, repr(number))
@@ -284,7 +290,7 @@ class Builder:
         if (node := x.made_by("Concat")) and node.attrs["axis"] == axis and step == 1:
             begin = 0
             for part in node.inputs:
-                if begin <= start and start + count <= begin + part.shape[axis]:
+                if always(begin, start) and always(start + count, begin + part.shape[axis]):
                     return self.slice(part, axis, start - begin, count)
                 begin += part.shape[axis]
         return self.op("Slice", [x], shape, axis=axis, start=start, count=count, step=step)
@@ -323,12 +329,12 @@ class Builder:
         """Add `(before, after)` entries to each axis. Negative amounts crop."""
         shape = [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]
         for axis, (before, after) in enumerate(pads):
-            kept = x.shape[axis] + min(before, 0) + min(after, 0)
-            x = self.slice(x, axis, max(-before, 0), max(kept, 0))
+            kept = x.shape[axis] + smaller(before, 0) + smaller(after, 0)
+            x = self.slice(x, axis, larger(-before, 0), larger(kept, 0))
         if x.numel == 0:
             return self.full(shape, fill, x.dtype)
-        pads = tuple((max(before, 0), max(after, 0)) for before, after in pads)
-        if not any(map(any, pads)):
+        pads = tuple((larger(before, 0), larger(after, 0)) for before, after in pads)
+        if all(is_zero(amount) for pair in pads for amount in pair):
             return x
         return self.op("Pad", [x, self.cast(fill, x.dtype)], shape, pads=pads)
 
@@ -386,7 +392,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 def _dense_order(shape: Sequence[int], strides: Sequence[int], total: int) -> list[int] | None:
     """The axes from slowest to fastest, if the view covers `total` elements once each."""
-    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    order = sorted(range(len(shape)), key=lambda axis: by_magnitude(strides[axis]), reverse=True)
     dense = contiguous_strides([shape[axis] for axis in order])
     fits = all(shape[a] == 1 or strides[a] == s for a, s in zip(order, dense, strict=True))
     return order if fits and math.prod(shape) == total else None

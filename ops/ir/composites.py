@@ -11,6 +11,7 @@ import torch
 from poptorch_like.ops.ir.builder import Builder
 from poptorch_like.ops.ir.graph import Node, Shape, Value
 from poptorch_like.ops.ir.opset import OPS, Body
+from poptorch_like.ops.ir.size import always, divides
 from poptorch_like.ops.ir.windows import Windows, channels_first, channels_last
 
 
@@ -35,11 +36,11 @@ def _middle(
     lead = trail = 1
     if dims and dims[0][0] * dims[0][1] == total:
         last = offset + sum((size - 1) * stride for size, stride in dims[1:])
-        if last < dims[0][1]:
+        if always(last + 1, dims[0][1]):
             lead = dims.pop(0)[0]
     if dims and dims[-1][1] == 1:
         starts = [total // lead, offset, *(stride for _, stride in dims[:-1])]
-        if all(start % dims[-1][0] == 0 for start in starts):
+        if all(divides(dims[-1][0], start) for start in starts):
             trail = dims.pop()[0]
     index = g.scalar(offset // trail, torch.int64)
     for axis, (size, stride) in enumerate(dims):

@@ -13,12 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from poptorch_like.ops.ir.size import hint, value_of, varies
+from poptorch_like.ops.ir.symints import shape_from_torch
 from poptorch_like.options.errors import SourceLine
 
 if TYPE_CHECKING:
     from poptorch_like.ops.ir.builder import Builder, Operand
 
 Shape = tuple[int, ...]
+"""A dimension that varies has a `Size` in place of its int."""
 
 NEXT = "next/"
 """An output named `next/x` is the new content of `x`, and may share the memory of input `x`."""
@@ -30,7 +33,13 @@ class TensorType(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor | Value) -> TensorType:
-        return cls(tensor.dtype, tuple(tensor.shape))
+        if isinstance(tensor, Value):
+            return cls(tensor.dtype, tensor.shape)
+        return cls(tensor.dtype, shape_from_torch(tensor.shape))
+
+    def at(self, values: Sequence[int]) -> TensorType:
+        """The type in a call whose variables have these values."""
+        return TensorType(self.dtype, tuple([value_of(size, values) for size in self.shape]))
 
     @property
     def nbytes(self) -> int:
@@ -92,6 +101,11 @@ class Value:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def numel_hint(self) -> int:
+        """Its elements in the call that is being compiled, for heuristics."""
+        return hint(self.numel)
 
     def made_by(self, op: str) -> Node | None:
         """The producer, if it is an `op`."""
@@ -185,6 +199,11 @@ class Node:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def varies(self) -> bool:
+        """Whether its shape or an attribute is symbolic, so that its operands do not decide it."""
+        return varies((*(value.shape for value in self.outputs), *self.attrs.values()))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Writes a graph as an ONNX model of opset 21."""
 
+from typing import Any
+
 import onnx
 import torch
 from onnx import TensorProto, helper
 
 from poptorch_like.ops.ir import Graph, Node, Value
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.size import varies
 
 OPSET = 21
 ELEMENT_TYPES = {
@@ -60,6 +63,8 @@ class Writer:
         self._proto.name = name
         self.names = {value: f"v{i}" for i, value in enumerate(graph.values())}
         self._literals: dict[object, str] = {}
+        self.size_inputs: dict[str, Any] = {}
+        """The int64 inputs that hold symbolic sizes: one, or a tuple of them."""
         self.domains = {"": OPSET}
         for ports, listed in (
             (graph.inputs, self._proto.input),
@@ -74,7 +79,8 @@ class Writer:
 
     def info(self, value: Value) -> onnx.ValueInfoProto:
         element_type = ELEMENT_TYPES[value.dtype]
-        return helper.make_tensor_value_info(self.names[value], element_type, value.shape)
+        dims = [str(size) if varies(size) else size for size in value.shape]
+        return helper.make_tensor_value_info(self.names[value], element_type, dims)
 
     def add(self, node: Node) -> None:
         if node.op == "Constant":
@@ -102,8 +108,22 @@ class Writer:
     def _literal(self, numbers: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> str:
         if (numbers, dtype) not in self._literals:
             name = self._literals[numbers, dtype] = f"c{len(self._literals)}"
-            self._initialize(name, torch.tensor(numbers, dtype=dtype))
+            if varies(numbers):
+                self._size_input(name, numbers, dtype)
+            else:
+                self._initialize(name, torch.tensor(numbers, dtype=dtype))
         return self._literals[numbers, dtype]
+
+    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> None:
+        port, shape = f"sizes/{len(self.size_inputs)}", [len(sizes)] if type(sizes) is tuple else []
+        self.size_inputs[port] = sizes
+        self._proto.input.append(helper.make_tensor_value_info(port, TensorProto.INT64, shape))
+        if dtype == torch.int64:
+            self._literals[sizes, dtype] = port
+        else:
+            self._proto.node.append(
+                helper.make_node("Cast", [port], [name], to=ELEMENT_TYPES[dtype])
+            )
 
     def write(self, node: Node) -> None:
         domain, _, op = node.op.rpartition("::")
@@ -123,6 +143,10 @@ class Writer:
             inputs.insert(1, self._literal(before + after))
         elif node.op == "Range":
             inputs = [self._literal(number, out.dtype) for number in (0, out.numel, 1)]
+        elif node.op == "Size":
+            op, inputs = "Identity", [self._literal(attrs.pop("size"))]
+        elif "sizes" in attrs:  # A generated kernel reads them from its last input.
+            inputs.append(self._literal(attrs.pop("sizes")))
         elif node.op == "Cast":
             attrs["to"] = ELEMENT_TYPES[attrs["to"]]
         elif node.op == "Identity":

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from poptorch_like.ops.ir.graph import Node, Shape, Value, broadcast
+from poptorch_like.ops.ir.size import hint
 
 ShapeRule = Callable[[Node], Shape | None]
 """The shape of a node's first result, or None if its operands and attributes allow none."""
@@ -94,14 +95,16 @@ def _with_size(shape: Shape, axis: int, size: int) -> Shape:
 def _sliced(node: Node) -> Shape | None:
     axis, start, count, step = (node.attrs[key] for key in ("axis", "start", "count", "step"))
     shape = node.inputs[0].shape
-    is_inside = all(0 <= end < shape[axis] for end in (start, start + (count - 1) * step))
+    is_inside = all(
+        0 <= hint(end) < hint(shape[axis]) for end in (start, start + (count - 1) * step)
+    )
     return _with_size(shape, axis, count) if is_inside or not count else None
 
 
 def _stays_inside(node: Node, view: Shape, size: int) -> bool:
-    spans = [(n - 1) * stride for n, stride in zip(view, node.attrs["strides"], strict=True)]
-    ends = (node.attrs["offset"] + sum(end(span, 0) for span in spans) for end in (min, max))
-    return not math.prod(view) or all(0 <= end < size for end in ends)
+    spans = [hint((n - 1) * stride) for n, stride in zip(view, node.attrs["strides"], strict=True)]
+    ends = (hint(node.attrs["offset"]) + sum(end(span, 0) for span in spans) for end in (min, max))
+    return not math.prod(view) or all(0 <= end < hint(size) for end in ends)
 
 
 def _strided(node: Node) -> Shape | None:
@@ -143,7 +146,11 @@ def _multiplied(node: Node) -> Shape | None:
 def _multiplied_by_panels(node: Node) -> Shape | None:
     left, (*_, panels, depth, width) = (x.shape for x in node.inputs[:2])
     columns = node.output.shape[-1]
-    return (*left[:-1], columns) if depth == left[-1] and columns <= panels * width else None
+    return (
+        (*left[:-1], columns)
+        if depth == left[-1] and hint(columns) <= hint(panels * width)
+        else None
+    )
 
 
 def _attended(node: Node) -> Shape:
@@ -160,6 +167,7 @@ _SCORES = ("scale", "dropout", "causal")
 
 OPS: dict[str, Op] = {
     "Constant": Op(OpClass.SOURCE, _stated),
+    "Size": Op(OpClass.SOURCE, lambda _: (), ("size",)),
     "Range": Op(OpClass.SOURCE, _stated),
     **_each("Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf", OpClass.PREDICATE),
     **_each("Add Sub Mul Div Mod Pow Max Min Neg Abs Sign Floor Ceil Round", OpClass.POINTWISE),

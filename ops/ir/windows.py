@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from poptorch_like.ops.ir.builder import Builder, Operand
 from poptorch_like.ops.ir.graph import Shape, Value, contiguous_strides
+from poptorch_like.ops.ir.size import always, larger, varies
 
 
 def channels_last(g: Builder, x: Value) -> Value:
@@ -42,7 +43,11 @@ class Windows:
         pads = []
         for i, size in enumerate(self.sizes):
             last = (self.counts[i] - 1) * self.strides[i] + (self.kernel[i] - 1) * self.dilations[i]
-            pads.append((self.padding[i], max(last + 1 - size - self.padding[i], 0)))
+            missing = last + 1 - size - self.padding[i]
+            # If that depends on a size that varies, a few entries too many do no harm.
+            is_enough = varies(missing) and always(missing, self.padding[i])
+            after = self.padding[i] if is_enough else missing
+            pads.append((self.padding[i], larger(after, 0)))
         return [(0, 0), *pads, (0, 0)]
 
     def _view_strides(self, padded: Sequence[int]) -> Shape:

@@ -129,10 +129,16 @@ def divides(shape: CallShape, micro_batches: int) -> bool:
     return micro_batches == 1 or all(size and size[0] % micro_batches == 0 for size in sizes)
 
 
+def micro_batch_count(settings: Settings) -> int:
+    """Into how many parts the first dimension of each argument is split."""
+    groups = len(set(settings.parallel.input_groups(settings.replication_factor)))
+    return settings.micro_batches_per_call // settings.replication_factor * groups
+
+
 def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
     """The types of one micro-batch's tensors."""
-    groups = len(set(settings.parallel.input_groups(settings.replication_factor)))
-    count = settings.micro_batches_per_call // settings.replication_factor * groups
+    count = micro_batch_count(settings)
+    groups = count * settings.replication_factor // settings.micro_batches_per_call
     tensor_types = []
     replicas = "replicationFactor" if groups == settings.replication_factor else "input groups"
     for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):

@@ -20,14 +20,19 @@ from poptorch_like.compiler.capture.outline import Outline, lift
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.capture.python.trace import Changing, NeedsValues, PythonCall
+from poptorch_like.compiler.pipeline import Compiled
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.caching import CachedCompilation
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.guards import MemoryGuard
 from poptorch_like.executor.rebound import Buffer
+from poptorch_like.executor.sizes import Numbers, Pattern, with_numbers
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
 from poptorch_like.files import export
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir.size import value_of, varies
+from poptorch_like.ops.ir.symints import TorchSymbols, shape_to_torch
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
@@ -47,6 +52,8 @@ class TracedCall:
     outline: Outline | None = None
     rebound: Sequence[Buffer] = ()
     """The buffers that forward assigns."""
+    pattern: Pattern | None = None
+    """Set if it was traced with symbolic sizes. It then serves all the calls that fit those."""
     entry: CompiledEntry = field(init=False)
     lifted: Sequence[Tensor] = field(init=False)
     """Its values for the numbers and constants that are inputs of the entry."""
@@ -58,7 +65,32 @@ class TracedCall:
         self.lifted = self.outline.inputs(entry.lifted) if self.outline and entry.lifted else ()
         has_extras = self.lifted or python.inputs or python.stored or python.argument_writes
         self.is_plain = python.is_idle and not (has_extras or self.rebound or self.shape.sources)
+        if self.pattern:
+            self._match = self.pattern.matcher()
+            varying = []
+            self.result.map_integers(lambda size: varying.append(varies(size)))
+            self._returns_sizes = any(varying)
         return self
+
+    def symbols_for(self, numbers: Numbers) -> tuple[int, ...] | None:
+        """The values of the symbols in a call with these numbers, if this trace can serve it."""
+        symbols = self._match(numbers)
+        return symbols if symbols and self.entry.admits(*symbols) else None
+
+    def serve(self, shape: arguments.CallShape, symbols: tuple[int, ...]) -> None:
+        """Make the entry ready for a call of this shape."""
+        result = self.result
+        if self.pattern and self._returns_sizes:
+            values = self.pattern.variables.values(symbols)
+            result = result.map_integers(lambda size: value_of(size, values))
+        self.entry.serve(shape, symbols, result, self.external, self.host_functions)
+
+    def stored_types(self) -> Sequence[TensorType]:
+        """Of the tensors that `forward` stores, in the call that the entry is ready for."""
+        if not (self.pattern and self.python.stored):
+            return self.python.stored
+        values = self.pattern.variables.values(self.entry.symbols)
+        return [each.at(values) for each in self.python.stored]
 
 
 class Compilation:
@@ -72,23 +104,30 @@ class Compilation:
         shape: arguments.CallShape,
         snapshot: StateSnapshot,
         settings: Settings,
+        pattern: Pattern | None = None,
     ) -> None:
         self._start = time.perf_counter()
         self._options, self._snapshot, self._settings = options, snapshot, settings
-        self._shape = shape
+        self._shape, self._pattern = shape, pattern
+        sized = passed = shape
+        if pattern:
+            self._symbols = TorchSymbols(pattern.variables)
+            sized = with_numbers(shape, pattern.numbers)
+            passed = with_numbers(shape, shape_to_torch(pattern.numbers))
         self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
         self._request = TraceRequest(
             state.model.root,
-            functools.partial(binder.rebuild, shape),
-            arguments.micro_batch(shape, settings),
+            functools.partial(binder.rebuild, passed),
+            arguments.micro_batch(sized, settings),
             snapshot.weights,
             snapshot.plan.trained,
             state.model.modes(),
-            shape.strides(),
+            passed.strides(),
             shape.aliases or snapshot.aliases,
             shape.sources,
             state.running_call,
             present_autocast(),
+            variables=pattern.variables if pattern else None,
             targets_cuda=self._devices[0].provider == "cuda",
         )
         self._pipeline = pipeline_for(self._devices, settings)
@@ -134,7 +173,7 @@ class Compilation:
         has_gradients = self._settings.training or torch.is_grad_enabled()
         self._cache = CachedCompilation(self._pipeline, self._snapshot.plan)
         with tracing(request, self._settings) as trace:
-            is_found = asks_cache and self._cache.find(trace)
+            is_found = asks_cache and not self._pattern and self._cache.find(trace)
             is_enough = is_found and not (needs_graph or trace.changes_python)
             self._captured = None if is_enough else trace.finish()
             if revised := trace.revised_request(has_gradients):
@@ -143,6 +182,7 @@ class Compilation:
         if trace.external:
             python.guards = Guards([*python.guards, MemoryGuard(trace.external.values(), [])])
         outline = Outline(self._captured) if self._captured else None
+        self._take_guards()
         return TracedCall(
             self._shape,
             trace.result,
@@ -151,18 +191,25 @@ class Compilation:
             trace.host_functions,
             outline,
             trace.rebound,
+            self._pattern,
         )
+
+    def _take_guards(self) -> None:
+        if self._pattern:
+            self._symbols.take_guards()
+
+    def _compile(self, captured: Capture) -> Compiled:
+        compiled = self._pipeline.compile(captured, self._snapshot.plan, self._begin)
+        self._take_guards()  # Lowering traces some operators' decompositions.
+        return compiled
 
     def build(self, traced: TracedCall, lifted: Collection[int] = ()) -> CompiledEntry:
         """Compile the latest trace, with these leaves of its outline as inputs."""
         captured, plan, settings = self._captured, self._snapshot.plan, self._settings
         if captured and lifted:
             captured, self._cache = lift(captured, lifted), CachedCompilation(self._pipeline, plan)
-        compile_ = self._pipeline.compile
-        compiled = self._cache.get(
-            functools.partial(compile_, captured, plan, self._begin) if captured else None
-        )
-        if proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
+        compiled = self._cache.get(functools.partial(self._compile, captured) if captured else None)
+        if (proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE")) and not self._pattern:
             export.export_model(Path(proto), compiled.portable, settings, self._pipeline.backend)
         seconds, provenance = time.perf_counter() - self._start, f"Cache: {self._cache.outcome}"
         entry = CompiledEntry(

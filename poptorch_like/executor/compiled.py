@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,6 +61,8 @@ class CompiledEntry:
     host_functions: dict[str, HostFunction] = field(default_factory=dict)
     rebound: Sequence[Buffer] = ()
     """The buffers that forward assigns."""
+    symbols: tuple[int, ...] = ()
+    """The values of the executable's symbols in the latest call."""
     profile: Profile | None = None
     settings: Settings = field(default_factory=lambda: Settings(training=False))
     is_fed: bool = True
@@ -89,6 +91,7 @@ class CompiledEntry:
     def serve(
         self,
         shape: arguments.CallShape,
+        symbols: tuple[int, ...],
         result: TreeSpec,
         external: Mapping[str, Tensor],
         host_functions: Mapping[str, HostFunction],
@@ -96,8 +99,14 @@ class CompiledEntry:
         """Take what may differ between the traces that share this entry."""
         if external and external is not self.external:
             self.bound_to = None
-        self.shape, self.result, self.external = shape, result, external
+        self.shape, self.symbols, self.result, self.external = shape, symbols, result, external
         self.host_functions.update(host_functions)
+
+    @functools.cached_property
+    def admits(self) -> Callable[..., bool]:
+        """Whether the programs are right for these values of their symbols."""
+        assert self.executable.variables is not None
+        return self.executable.variables.admitter()
 
     def with_external(self, snapshot: StateSnapshot) -> StateSnapshot:
         return snapshot._replace(weights={**snapshot.weights, **self.external})
@@ -122,7 +131,9 @@ class CompiledEntry:
         calls = state.optimizer_calls(self.settings)
         functions = self.host_functions
         calls |= {step: functools.partial(_call_host, functions, step) for step in functions}
-        return Runner(executable, programs, self.devices, calls, state.prepack_cache)
+        return Runner(
+            executable, programs, self.devices, calls, state.prepack_cache, state.gradients
+        )
 
     @functools.cached_property
     def _hidden(self) -> list[Result]:
@@ -148,6 +159,8 @@ class CompiledEntry:
             arguments.refuse_shared_memory(
                 self.shape, tensors[: len(self.shape.tensors)], list(self.executable.written_inputs)
             )
+        if self.symbols:
+            runner.resize(self.symbols)
         runner.set_hyperparameters(state.hyperparameters)
         state.before_run(draws=names.RANDOM in self.executable.slots)
         self.anchored, start = {}, time.perf_counter()
@@ -156,7 +169,7 @@ class CompiledEntry:
         except Error:
             # A check has failed after a whole run, and the prints may show why.
             if self.executable.prints and runner.ran_at > start:
-                print_all(self.executable, self._take_hidden(runner.results()))
+                print_all(self.executable, self.symbols, self._take_hidden(runner.results()))
             raise
         finally:
             state.note_run()
@@ -164,7 +177,7 @@ class CompiledEntry:
         if self._hidden:
             values = self._take_hidden(outputs)
             self.anchored = _anchored(self.executable, values)
-            print_all(self.executable, values)
+            print_all(self.executable, self.symbols, values)
         return outputs
 
     def _take_hidden(self, outputs: list[Tensor]) -> dict[str, Tensor]:
@@ -224,10 +237,13 @@ def _anchored(executable: Executable, fetched: Mapping[str, Tensor]) -> dict[str
     return found
 
 
-def print_all(executable: Executable, fetched: Mapping[str, Tensor]) -> None:
+def print_all(
+    executable: Executable, symbols: Sequence[int], fetched: Mapping[str, Tensor]
+) -> None:
     """Print one micro-batch after the other."""
     slots = {name: executable.slots[name] for name in _printed_slots(executable)}
-    rows = {k: fetched[k].reshape(slot.rows, *slot.type.shape) for k, slot in slots.items()}
+    values = executable.variables.values(symbols) if executable.variables else ()
+    rows = {k: fetched[k].reshape(x.rows, *x.type.at(values).shape) for k, x in slots.items()}
     for row in range(max(map(len, rows.values()), default=0)):
         for each in executable.prints:
             if all(rows[slot][row] for slot in each.conditions):

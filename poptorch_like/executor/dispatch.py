@@ -33,7 +33,7 @@ from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 
-_SHAPES_BEFORE_WARNING = 3
+_SHAPES_BEFORE_WARNING = 6
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -106,13 +106,15 @@ class Dispatcher:
             traced, outputs = self._run_short_tail(shape, tensors)
         else:
             before, request = self._latest, self._request(shape, tensors, snapshot)
+            is_repeated = before is not None and before.shape == shape
             found = self._traces.find(request)
             changes = "" if found else self._changes(request)
             traced, outputs = self._traces.run(request, found, tensors)
             if not found:
                 self._note_shape(traced.entry, changes)
             is_positional = not kwargs and len(args) == len(shape.names)
-            if found and traced.entry is before and is_positional and not self._training:
+            is_repeated &= found is not None and traced.entry is before
+            if is_repeated and is_positional and not self._training:
                 self._fast_path = fast_path(traced, self._state, snapshot, args)
         if not traced.is_plain:
             given = functools.partial(self._binder.by_name, args, kwargs)
@@ -199,9 +201,8 @@ class Dispatcher:
         seen.add(entry.shape)
         if len(seen) == _SHAPES_BEFORE_WARNING:
             warn(
-                f"The model keeps recompiling because its arguments change: {changes}. Pad that "
-                "dimension to a few sizes, for example F.pad(x, (0, -x.shape[-1] % 64)) or a "
-                "tokenizer's pad_to_multiple_of=64, and pass numbers that vary as tensors."
+                f"The model keeps recompiling because its arguments change: {changes}. summary() "
+                "names the line that needs a fixed size. Pass floats that vary as tensors."
             )
 
     def _is_short_tail(self, shape: CallShape) -> bool:

@@ -331,7 +331,8 @@ class PoplarExecutor(Dispatcher, Inspection):
         with self._lock:
             link = self._state.optimizer
             own_step = link.why_own_step() if link else None
-            return summarize(self._latest, self._settings, len(self._traces.entries), own_step)
+            count, sizes = len(self._traces.entries), self._traces.notes()
+            return summarize(self._latest, self._settings, count, own_step, sizes)
 
     def compilationTime(self) -> datetime.timedelta:
         """How long the latest executable took to compile."""

@@ -1,6 +1,7 @@
 """The tensors that an executor's programs are bound to, kept in step with the user's objects."""
 
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Hashable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,6 +58,8 @@ class LiveState:
         self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
         self.prepack_cache = PrepackCache()
+        self.gradients: MutableMapping[Hashable, Tensor] = weakref.WeakValueDictionary()
+        """The gradient buffers, which all executables share."""
         self._layouts: dict[Hashable, int] = {}
         self._snapshot: StateSnapshot | None = None
         self._structure: list[Any] = []

@@ -5,7 +5,9 @@ entry of an earlier one with an equal graph. Where graphs differ only in numbers
 those become inputs of one entry that serves them all.
 """
 
+import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +22,14 @@ from poptorch_like.executor import arguments
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import Compilation, TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.sizes import Family, Numbers, Pattern, declared_numbers, family_of
 from poptorch_like.executor.state import LiveState, StateSnapshot
+from poptorch_like.executor.targets import backend_for, target_devices
+from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.options import Options
+from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error, UnsupportedOpError
-from poptorch_like.options.log import warn
+from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import failures
 from poptorch_like.runtime.devices import transfer
@@ -32,6 +38,8 @@ MAX_ENTRIES = 32
 """The entries, and the shapes of call, that one executor keeps. The least recently used go."""
 _TRACES_PER_SHAPE = 8
 _RETRACES_BEFORE_WARNING = 6
+_MOST_UNUSED = 8
+"""After so many symbolic executables in a row have served one size each, sizes stay static."""
 
 
 class Request(NamedTuple):
@@ -44,6 +52,12 @@ class Request(NamedTuple):
     @property
     def key(self) -> tuple[CallShape, int, int]:
         return self.shape, self.snapshot.layout, self.settings.micro_batches_per_call
+
+    @property
+    def family(self) -> tuple[Hashable, Numbers]:
+        """A key that is equal for calls that differ only in their sizes, and the sizes."""
+        common, numbers = family_of(self.shape)
+        return (common, self.snapshot.layout, self.settings.micro_batches_per_call), numbers
 
 
 class _MicroBatch(NamedTuple):
@@ -61,17 +75,29 @@ class Traces:
         self.latest_entry: CompiledEntry | None = None
         self._state, self._binder, self._options = state, binder, options
         self._traces: dict[Hashable, list[TracedCall]] = {}
+        """By the key of their request, or by that of their family if they have symbolic sizes."""
+        self._families: dict[Hashable, Family] = collections.defaultdict(Family)
         self._changing = Changing()
         self._latest: TracedCall | None = None
         self._retraces, self._has_warned = 0, False
+        self._unused = 0
+        """How many symbolic executables were compiled since one last served a second size."""
 
     def clear(self) -> None:
         self.entries, self._traces, self._changing = [], {}, Changing()
+        self._families.clear()
         self._latest = self.latest_entry = None
 
     def has(self, request: Request) -> bool:
         """Whether a call of this shape has been traced."""
-        return request.key in self._traces
+        return request.key in self._traces or any(self._fitting(request))
+
+    def _fitting(self, request: Request) -> Iterator[tuple[TracedCall, tuple[int, ...]]]:
+        """The symbolic traces that the call's sizes fit, each with the values of its symbols."""
+        key, numbers = request.family
+        for traced in self._traces.get(key, ()):
+            if symbols := traced.symbols_for(numbers):
+                yield traced, symbols
 
     def find(self, request: Request) -> TracedCall | None:
         """A trace that is right for the call."""
@@ -81,11 +107,26 @@ class Traces:
                 if traced is not self._latest or traced.entry is not self.latest_entry:
                     self.add(request, traced)
                 return traced
+        for traced, symbols in self._fitting(request):
+            if traced.python.guards.holds():
+                self._retraces = 0
+                if self._unused and symbols != traced.entry.symbols:
+                    self._unused = 0
+                if traced is not self._latest or traced.entry is not self.latest_entry:
+                    self.add(request, traced)
+                traced.serve(request.shape, symbols)
+                return traced
         return None
 
     def add(self, request: Request, traced: TracedCall) -> None:
         """Keep a trace that has its entry, and make it the latest."""
-        entry, key = traced.entry, request.key
+        entry = traced.entry
+        key: Hashable = request.key
+        symbols: tuple[int, ...] = ()
+        if traced.pattern:
+            key, numbers = request.family
+            symbols = traced.symbols_for(numbers) or ()
+            assert symbols, "a guard fails for the very sizes that it was made for"
         others = [each for each in self._traces.pop(key, ()) if each is not traced]
         self._traces[key] = [traced, *others[: _TRACES_PER_SHAPE - 1]]
         if len(self._traces) > MAX_ENTRIES:
@@ -95,7 +136,7 @@ class Traces:
             oldest = self.entries.pop(0)
             for calls in self._traces.values():
                 calls[:] = (each for each in calls if each.entry is not oldest)
-        entry.serve(traced.shape, traced.result, traced.external, traced.host_functions)
+        traced.serve(request.shape, symbols)
         self._latest, self.latest_entry = traced, entry
 
     def add_loaded(self, request: Request, entry: CompiledEntry) -> None:
@@ -124,15 +165,59 @@ class Traces:
         """A trace that is right for the call, with its entry. The Python state stays as it is."""
         if traced := self.find(request):
             return traced
-        with self._compiling(request) as compilation:
+        return self._compile_symbolic(request) or self._compile(request, None)
+
+    def _compile(self, request: Request, pattern: Pattern | None) -> TracedCall:
+        with self._compiling(request, pattern) as compilation:
             traced = self._trace(request, compilation)
+            is_alone = request.settings.micro_batches_per_call == 1
+            if pattern and not (is_alone or traced.python.is_idle):
+                raise Error("forward changes Python's state between micro-batches")
             self._give_entry(request, compilation, [traced])
+        if pattern:
+            pattern.variables.torch_symbols = None
         return traced
+
+    def _compile_symbolic(self, request: Request) -> TracedCall | None:
+        """Compile with symbols for the sizes that vary, and with fewer if that fails.
+
+        None leaves it to static sizes to give the result, or the error to report.
+        """
+        if request.key in self._traces or not self._can_vary(request):
+            return None
+        family = self._families[request.family[0]]
+        declared = declared_numbers(request.shape, self._options.varying_dimensions)
+        count = arguments.micro_batch_count(request.settings)
+        pattern = family.pattern_for(request.shape, count, declared)
+        while pattern:
+            try:
+                return self._compile(request, pattern)
+            except (SizeNeeded, Exception) as error:
+                logger.debug("Compiling with symbolic sizes has failed", exc_info=True)
+                pattern = family.narrowed(request.shape, pattern, error)
+        return None
+
+    def _can_vary(self, request: Request) -> bool:
+        arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.
+        if request.shape.aliases or request.shape.sources:
+            return False
+        is_offline = self._options.connection_type == ConnectionType.Never
+        backend = backend_for(target_devices(request.settings, is_offline))
+        return backend.has_symbolic_sizes and self._unused < _MOST_UNUSED
+
+    def notes(self) -> list[str]:
+        """For a summary: which sizes of the latest call vary, and which could not."""
+        if self._latest is None:
+            return []
+        shape, pattern = self._latest.shape, self._latest.pattern
+        common, numbers = family_of(shape)
+        family = self._families.get((common, *(self._latest.entry.key or ())), Family())
+        return family.describe(shape, pattern.numbers if pattern else numbers)
 
     def self_contained(self, request: Request) -> CompiledEntry:
         """An entry whose programs take the arguments and give the results, and nothing else."""
         traced = self.compile(request)
-        if not (traced.python.inputs or traced.python.stored or traced.lifted):
+        if not (traced.python.inputs or traced.python.stored or traced.lifted or traced.pattern):
             return traced.entry
         with self._compiling(request) as compilation:
             return compilation.build(compilation.trace(does_writes=False))
@@ -144,6 +229,7 @@ class Traces:
 
         The outputs are the results, and then the tensors for `write_to_arguments`.
         """
+        traced = traced or self._compile_symbolic(request)
         if traced and traced.is_plain:
             return traced, traced.entry.run(self._state, request.snapshot, tensors)
         is_traced = traced is None
@@ -163,7 +249,7 @@ class Traces:
             finally:
                 call.arguments, call.weights = (), {}
             for i, rows in enumerate(outputs[len(outputs) - len(traced.python.stored) :]):
-                rows = rows.view(len(micro_batches), *traced.python.stored[i].shape)
+                rows = rows.view(len(micro_batches), *traced.stored_types()[i].shape)
                 for micro_batch, row in zip(micro_batches, rows, strict=True):
                     micro_batch.stored[i].data = row if len(rows) == 1 else row.clone()
             undo.pop_all()
@@ -192,7 +278,9 @@ class Traces:
                 if unfilled.intersection(map(id, (*python.inputs, *python.constants))):
                     raise _refusal(request, micro_batches[0].traced, "reads what it has stored")
                 with torch.inference_mode(False):
-                    stored = [torch.empty(shape, dtype=dtype) for dtype, shape in python.stored]
+                    stored = [
+                        torch.empty(shape, dtype=dtype) for dtype, shape in traced.stored_types()
+                    ]
                 micro_batches.append(_MicroBatch(traced, list(python.inputs), stored))
                 writes.apply_to_state(python.state_writes, stored, undo)
                 unfilled.update(map(id, stored))
@@ -202,9 +290,9 @@ class Traces:
         return micro_batches
 
     @contextlib.contextmanager
-    def _compiling(self, request: Request) -> Iterator[Compilation]:
+    def _compiling(self, request: Request, pattern: Pattern | None = None) -> Iterator[Compilation]:
         with failures.translating("compiling the model"), quick_collections():
-            compilation = Compilation(self._state, self._binder, self._options, *request)
+            compilation = Compilation(self._state, self._binder, self._options, *request, pattern)
             with contextlib.nullcontext() if self.has(request) else compilation.progress_bar():
                 yield compilation
 
@@ -212,7 +300,10 @@ class Traces:
         self, request: Request, compilation: Compilation, previous: TracedCall | None = None
     ) -> TracedCall:
         """`previous` is the trace of the micro-batch before, if this call has had one."""
-        earlier = previous or next(iter(self._traces.get(request.key, ())), None)
+        fitting = (traced for traced, _ in self._fitting(request))
+        earlier = previous or next(
+            itertools.chain(self._traces.get(request.key, ()), fitting), None
+        )
         changes = earlier.python.guards.changes() if earlier else []
         caches = earlier.python.caches if earlier else ()
         self._changing.sources |= {x.identity: x for x in changes if x.identity not in caches}
@@ -252,6 +343,7 @@ class Traces:
                     raise
                 # An operator needs its constant, and lifting has changed the graph.
                 entry = compilation.build(compilation.trace(self._changing))
+            self._unused += last.pattern is not None
         for traced in calls:
             traced.take(entry)
         self.add(request, last)
@@ -260,7 +352,7 @@ class Traces:
         self, request: Request, calls: Sequence[TracedCall]
     ) -> tuple[CompiledEntry | None, set[int]]:
         """An entry that serves them all, or else the leaves that a new one should lift."""
-        outline, varying = calls[-1].outline, set[int]()
+        outline, pattern, varying = calls[-1].outline, calls[-1].pattern, set[int]()
         for traced in calls[:-1]:
             other = traced.outline
             if not (other and outline and other.structure == outline.structure):
@@ -272,6 +364,8 @@ class Traces:
         for entry in reversed(self.entries) if outline else ():
             is_alike = outline and entry.outline and entry.outline.structure == outline.structure
             if outline and entry.outline and is_alike and entry.key == request.key[1:]:
+                if pattern and not entry.admits(*pattern.variables.symbol_hints):
+                    continue
                 needed = varying | outline.differences(entry.outline)
                 if needed <= entry.lifted:
                     return entry, set()

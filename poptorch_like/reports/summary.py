@@ -11,6 +11,7 @@ from poptorch_like.compiler.executable import PREPACK, Executable, PlacedStage, 
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.ir.opset import MOVES_DATA, POINTWISE, REDUCTIONS
+from poptorch_like.ops.ir.size import hint
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
@@ -32,7 +33,9 @@ def size(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def summarize(entry: CompiledEntry, settings: Settings, count: int, own_step: str | None) -> Report:
+def summarize(
+    entry: CompiledEntry, settings: Settings, count: int, own_step: str | None, sizes: Sequence[str]
+) -> Report:
     """`count` is the number of executables kept, and `own_step` why the update is not compiled."""
     devices = (
         f"{d.name} ({d.provider.upper()}ExecutionProvider, {d.threads} threads)"
@@ -40,7 +43,7 @@ def summarize(entry: CompiledEntry, settings: Settings, count: int, own_step: st
     )
     memory: Counter[str] = Counter()
     for slot in entry.executable.slots.values():
-        memory[slot.role.value] += slot.type.nbytes * slot.rows
+        memory[slot.role.value] += hint(slot.type.nbytes) * slot.rows
     if prepack := entry.programs.get(PREPACK):
         memory[Role.PREPACKED.value] = sum(each.nbytes for each in prepack.outputs.values())
     lines = [
@@ -52,6 +55,7 @@ def summarize(entry: CompiledEntry, settings: Settings, count: int, own_step: st
         f"{settings.gradient_accumulation} accumulated x {settings.replication_factor} replicas; "
         f"output mode {settings.output_mode.name}",
         f"Memory: {', '.join(f'{role} {size(total)}' for role, total in memory.items())}",
+        *sizes,
     ]
     for name, program in entry.programs.items():
         counts = program.op_counts

@@ -8,7 +8,7 @@ import os
 import tempfile
 import types
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,18 @@ class Loaded:
 
     def __init__(self, session: ort.InferenceSession, device: tuple[str, int] = ("cpu", 0)) -> None:
         self.session, self._device = session, device
+        self.sizes: Mapping[str, Tensor] = {}
+        """The inputs that hold symbolic sizes. All runs share them."""
+        self._shapes: dict[str, Sequence[int]] = {}
+        """The present shape of each port whose shape varies."""
+        self._bindings: weakref.WeakSet[Any] = weakref.WeakSet()
         _sessions.add(session)
+
+    def resize(self, shapes: dict[str, Sequence[int]]) -> None:
+        """Give these ports of every run a new shape. Their tensors must have been resized."""
+        self._shapes = shapes
+        for binding in self._bindings:
+            self._bind(binding, shapes)
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
         """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""
@@ -98,7 +109,8 @@ class Loaded:
     def redirect(self, run: Run, port: str, is_output: bool) -> Move:
         """A function that points one port of `run`, which `bind` made, at another address."""
         assert isinstance(run, functools.partial)
-        _, _, dtype, shape = next(each for each in self._ports if each[:2] == (is_output, port))
+        _, dtype, shape = self._ports[port]
+        shape = self._shapes.get(port, shape)
         bind = run.args[0].bind_output if is_output else run.args[0].bind_input
         bound = None
 
@@ -113,22 +125,29 @@ class Loaded:
 
     def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
         binding = self.session.io_binding()
-        for is_output, port, dtype, shape in self._ports:
-            bind = binding.bind_output if is_output else binding.bind_input
-            bind(port, *self._device, dtype, shape, tensors[port].data_ptr())
         assert all(tensor.is_contiguous() for tensor in tensors.values())
-        binding.tensors = tensors  # It holds addresses alone.
+        binding.tensors = {**tensors, **self.sizes}  # It holds addresses alone.
+        self._bind(binding, self._ports)
+        self._bindings.add(binding)
         return binding
 
+    def _bind(self, binding: Any, ports: Iterable[str]) -> None:
+        for port in ports:
+            is_output, dtype, shape = self._ports[port]
+            bind = binding.bind_output if is_output else binding.bind_input
+            address = binding.tensors[port].data_ptr()
+            bind(port, *self._device, dtype, self._shapes.get(port, shape), address)
+
     @functools.cached_property
-    def _ports(self) -> list[tuple[bool, str, int, list[int]]]:
+    def _ports(self) -> dict[str, tuple[bool, int, Sequence[int]]]:
+        """For each port, whether it is an output, its element type and its shape."""
         sides = {False: self.session.get_inputs(), True: self.session.get_outputs()}
-        return [
-            (is_output, port.name, TensorProto.DataType.Value(dtype.upper()), port.shape)
+        return {
+            port.name: (is_output, TensorProto.DataType.Value(dtype.upper()), port.shape)
             for is_output, ports in sides.items()
             for port in ports
             for dtype in [port.type.removeprefix("tensor(").removesuffix(")")]
-        ]
+        }
 
 
 def unwrapped(run: Run) -> Run:

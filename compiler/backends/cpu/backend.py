@@ -9,8 +9,8 @@ import torch
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
 from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
 from poptorch_like.compiler.backends.cpu.c import toolchain
-from poptorch_like.compiler.backends.cpu.c.library import build_library
-from poptorch_like.compiler.backends.cpu.fuse import fuse
+from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
+from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
 from poptorch_like.compiler.backends.cpu.fusibility import fusible
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.executable import PREPACK, Executable, SlotKind
@@ -26,6 +26,7 @@ from poptorch_like.compiler.passes import (
 from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.ir.size import hint
 
 _WORTH_FUSING, _NODE = 50_000, 250
 """Arithmetic operations in a step, below which no compiler is started; and a node's own."""
@@ -35,6 +36,7 @@ class CpuBackend(Backend):
     """Kernels are generated as C. ONNX Runtime keeps training's large plain matmuls."""
 
     provider = legalize.CPU
+    has_symbolic_sizes = True
 
     def standard_passes(self) -> Passes:
         return named(
@@ -69,18 +71,25 @@ class CpuBackend(Backend):
 
     def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
         nodes = (node for graph in programs.values() for node in graph.nodes if node.inputs)
-        work = sum(_NODE + node.output.numel * _steps_per_element(node) for node in nodes)
-        return work >= _WORTH_FUSING
+        work = sum(_NODE + hint(node.output.numel * _steps_per_element(node)) for node in nodes)
+        # A program for sizes that vary serves many calls, and perhaps far larger ones.
+        varying = (node.varies for graph in programs.values() for node in graph.nodes)
+        return work >= _WORTH_FUSING or any(varying)
 
     def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
         kernels: list[Kernel] = []
+        sizes = SizeTable(executable.variables)
         try:
             with toolchain.building_ahead(_routines(executable.programs)):
                 graphs = self._fused(executable, training, manager, kernels)
-                library = build_library(kernels, self.threads, manager.dump) if kernels else None
+                library = (
+                    build_library(kernels, self.threads, sizes, manager.dump) if kernels else None
+                )
         except toolchain.CompilerError as error:
             problem = f"the C compiler {error}\nInstall gcc or clang, or name one in CC."
             raise ToolchainError(problem) from error
+        if sizes.is_needed:
+            graphs = {name: reading_sizes(graph, sizes.entries()) for name, graph in graphs.items()}
         return {
             name: serialized(name, graph, manager, library=library, runs_seldom=name == PREPACK)
             for name, graph in graphs.items()

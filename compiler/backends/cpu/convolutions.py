@@ -13,6 +13,7 @@ from poptorch_like.compiler.passes.attention import afresh
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.composites import conv_weight_gradient, conv_windows
+from poptorch_like.ops.ir.size import divides, hint
 from poptorch_like.ops.ir.windows import channels_first, channels_last
 
 _MIN_DEPTH = 256
@@ -96,8 +97,9 @@ def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Valu
         return g.reshape(g.move_axis(summed, summed.rank - 1, 0), out.shape)
     # Partial sums over partitions of the batch let each task keep to its own images.
     batch, pixels = wide.shape[0], narrow.numel // narrow.shape[1]
-    most = min(_MAX_PARTS, pixels // _MIN_DEPTH, 2 * (wide.numel + narrow.numel) // out.numel)
-    parts = max(n for n in range(1, max(most, 1) + 1) if batch % n == 0)
+    room = 2 * (wide.numel_hint + narrow.numel_hint) // out.numel_hint
+    most = min(_MAX_PARTS, hint(pixels) // _MIN_DEPTH, room)
+    parts = max(n for n in range(1, max(most, 1) + 1) if divides(n, batch))
     return conv_weight_gradient(g, node, [wide, narrow], parts)  # type: ignore[return-value]
 
 

@@ -1,11 +1,13 @@
 """Replaces with kernels the work that ONNX Runtime would do one memory pass at a time."""
 
+from collections.abc import Sequence
+
 import torch
 
 from poptorch_like.compiler.backends.cpu.c.library import DOMAIN
 from poptorch_like.compiler.backends.cpu.plan import Kernel, plan
 from poptorch_like.compiler.passes.in_place import memory_of
-from poptorch_like.ops.ir import Builder, Graph, TensorType, Value
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 
 
 def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
@@ -35,3 +37,13 @@ def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
             results = g.emit(step.op, inputs, result_types, **step.attrs)
         new.update(zip(step.outputs, results, strict=False))
     return g.finish({port: new[value] for port, value in graph.outputs.items()})
+
+
+def reading_sizes(graph: Graph, sizes: tuple[int, ...]) -> Graph:
+    """Afterwards each kernel gets these symbolic sizes as its last input."""
+
+    def rule(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        attrs = {**node.attrs, "sizes": sizes} if node.op == f"{DOMAIN}::Kernel" else node.attrs
+        return g.emit(node.op, inputs, map(TensorType.of, node.outputs), **attrs)
+
+    return Builder().rebuild(graph, rule)

@@ -36,7 +36,7 @@ def fusible(node: Node) -> bool:
         return plain or dtype not in (*HALF_TYPES, torch.bool)
     if node.op in ("Sin", "Cos"):
         # ONNX Runtime has these in vector form, and the C library does not.
-        return node.output.numel < 4096
+        return node.output.numel_hint < 4096
     return node.op in INLINABLE or node.op in _ASSEMBLED
 
 
@@ -71,7 +71,7 @@ def materialized_values(graph: Graph) -> set[Value]:
         ):
             # Under such a view every operand would be read against the order of its memory.
             materialized.update([] if _is_cheap(inner, generated) else inner.outputs)
-        repeats = sum(demands[out].values()) / out.numel
+        repeats = sum(demands[out].values()) / out.numel_hint
         # A Reshape is its input's memory (`memory_of`), so a long chain is split at that input.
         if node.op not in INLINABLE or (depth[out] > _MAX_DEPTH and node.op != "Reshape"):
             materialized.add(out)
@@ -80,12 +80,12 @@ def materialized_values(graph: Graph) -> set[Value]:
             if not cheap or repeats > _MAX_REPEATS:
                 materialized.add(out)
         if out in materialized:
-            count = max(out.numel, node.inputs[0].numel) if node.op in _ACCUMULATING else out.numel
+            count = max(x.numel_hint for x in (out, *node.inputs[: node.op in _ACCUMULATING]))
             demands[out], depth[out], redone[out], repeats = {out: count}, 0, 0, 1
         for position, x in enumerate(node.inputs):
             in_step = x.numel == out.numel and (node.op in POINTWISE or node.op == "Reshape")
             for way, count in demands[out].items():
-                asked = count if node.op in INLINABLE else x.numel
+                asked = count if node.op in INLINABLE else x.numel_hint
                 demands[x][way if in_step else (way, node, position)] = asked
             depth[x] = max(depth[x], depth[out] + 1)
             redone[x] = max(redone[x], redone[out] + (repeats > 1 and node.op not in VIEWS))
@@ -96,14 +96,14 @@ def materialized_values(graph: Graph) -> set[Value]:
 def _is_free(node: Node) -> bool:
     """Views and positions cost nothing beyond the address arithmetic that a load needs too."""
     source = node.inputs[0].node if node.op == "Cast" else node
-    return node.op in VIEWS or (source is not None and source.op == "Range")
+    return node.op in VIEWS or (source is not None and source.op in ("Range", "Size"))
 
 
 def _generated(graph: Graph) -> set[Value]:
     """Values made from positions and scalars alone, such as a dropout mask."""
     found: set[Value] = set()
     for node in graph.nodes:
-        simple = node.op in INLINABLE and node.op not in COSTLY and node.output.numel > 1
+        simple = node.op in INLINABLE and node.op not in COSTLY and node.output.numel != 1
         if simple and all(x in found or x.numel == 1 for x in node.inputs):
             found.add(node.output)
     return found

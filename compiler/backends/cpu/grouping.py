@@ -6,6 +6,7 @@ its own partition of what the kernel writes; with a single task, any can.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from poptorch_like.compiler.backends.cpu.statements import MatMul, Statement
 from poptorch_like.compiler.codegen.index import nested
 from poptorch_like.ops.ir import Node, Value
+from poptorch_like.ops.ir.size import divides, factors, gcd, hint, varies
 
 # A rough cost model, in processor cycles. It only has to rank choices.
 _NODE, _FORK = 3_000, 12_000
@@ -54,7 +56,7 @@ class Cost(NamedTuple):
             self.cycles_per_task + other.cycles_per_task,
             self.shared_cycles + other.shared_cycles,
             max(self.widest, other.widest),
-            math.gcd(self.partitions, other.partitions, partitions),
+            gcd(self.partitions, other.partitions, partitions),
             self.levels | other.levels,
         )
 
@@ -64,17 +66,18 @@ class Cost(NamedTuple):
         for s in statements:
             levels = frozenset(s.size // split for split in s.splits)
             cycles = (s.cycles, s.cycles_per_task, s.shared_cycles)
-            total = total.plus(cls(*cycles, s.target.nbytes, s.partitions, levels))
+            total = total.plus(cls(*cycles, hint(s.target.nbytes), s.partitions, levels))
         return total
 
     def best(self, threads: int) -> tuple[float, int]:
         """The least time, and the number of tasks that reaches it."""
-        return min((self._time(n, threads), n) for n in _task_counts(self.partitions, self.levels))
+        counts = _task_counts(self.partitions, self.levels)
+        return min(((self._time(hint(n), threads), n) for n in counts), key=lambda pair: pair[0])
 
     def workers(self, tasks: int, threads: int) -> int:
         if self.shared_cycles > 3 * _FORK:
             return threads
-        return min(tasks, threads) if self.cycles > 3 * _FORK else 1
+        return (threads if varies(tasks) else min(tasks, threads)) if self.cycles > 3 * _FORK else 1
 
     def _time(self, tasks: int, threads: int) -> float:
         spilled = max(self.widest - _CACHE_BYTES * tasks, 0)
@@ -91,8 +94,14 @@ class Cost(NamedTuple):
 
 @functools.lru_cache(4096)
 def _task_counts(partitions: int, levels: frozenset[int]) -> list[int]:
-    divisors = (n for n in range(1, min(partitions, _MAX_TASKS) + 1) if partitions % n == 0)
-    return [n for n in divisors if all(level % n == 0 or n % level == 0 for level in levels)]
+    content, symbolic = factors(partitions)
+    subsets = (
+        x for size in range(len(symbolic) + 1) for x in itertools.combinations(symbolic, size)
+    )
+    multiples = dict.fromkeys(map(math.prod, subsets))
+    divisors = [n for n in range(1, min(content, _MAX_TASKS) + 1) if content % n == 0]
+    counts = (n * multiple for multiple in multiples for n in divisors)
+    return [n for n in counts if all(divides(n, level) or divides(level, n) for level in levels)]
 
 
 @dataclass(eq=False)
@@ -114,7 +123,7 @@ class FusionGroup:
         self.cost = cost
         for access in (access for s in member.statements for access in s.loads):
             known = self.read_partitions.get(access.buffer, 0)
-            self.read_partitions[access.buffer] = math.gcd(known, access.partitions)
+            self.read_partitions[access.buffer] = gcd(known, access.partitions)
 
 
 def fuse_nodes(members: Sequence[FusionNode], threads: int) -> list[FusionGroup]:
@@ -163,7 +172,7 @@ def _best_host(
         return best
     alone = own.best(threads)[0]
     loads = [access for statement in member.statements for access in statement.loads]
-    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *(a.buffer.nbytes for a in loads)])
+    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *(hint(a.buffer.nbytes) for a in loads)])
     for at, group in enumerate(recent):
         waiting = _dependents(recent[at:])[1:]
         if not group.is_kernel or not needs.isdisjoint(waiting):
@@ -180,10 +189,10 @@ def _best_host(
             for a in loads
             if makers.get(a.buffer) is group or a.buffer in group.read_partitions
         }
-        saved = sum(value.nbytes for value in near) / _BYTES_PER_CYCLE
+        saved = sum(hint(value.nbytes) for value in near) / _BYTES_PER_CYCLE
         if own.cycles > _FORK and saved < own.cycles / 100 and group not in needs:
             continue  # Unrelated work would only keep each other's tensors alive.
-        joint = group.cost.plus(own, math.gcd(*partitions))
+        joint = group.cost.plus(own, gcd(*partitions))
         gain = group.cost.best(threads)[0] + alone + saved - joint.best(threads)[0]
         if gain >= most:
             best, most = (group, joint), gain
@@ -214,7 +223,7 @@ def _nest_for(
         is_needed = new.target in targets or not targets.isdisjoint(reads)
         is_needed |= any(access.buffer is overwrites for access in loads)
         is_related = is_needed or any(
-            a.buffer in reads and a.buffer.numel * 4 >= new.size for a in loads
+            a.buffer in reads and a.buffer.numel_hint * 4 >= hint(new.size) for a in loads
         )
         if is_related and _can_share(nest, new, overwrites):
             return nest
@@ -230,7 +239,7 @@ def _can_share(nest: list[Statement], new: Statement, overwrites: Value | None) 
     ):
         return False
     splits = {split for s in both for split in s.splits}
-    innermost = [min(s.splits - {1}, default=1) for s in both]
+    innermost = [min(map(hint, s.splits - {1}), default=1) for s in both]
     if not nested(splits) or min(innermost) < min(max(innermost), 8):
         return False
     for statement in nest:

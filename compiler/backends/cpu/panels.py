@@ -26,6 +26,7 @@ from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import VIEWS
+from poptorch_like.ops.ir.size import always, ceiling_divide, hint, varies
 from poptorch_like.ops.registry import HALF_TYPES
 
 _SMALL = 1 << 22
@@ -80,15 +81,17 @@ def _panels(g: Builder, right: Value, lanes: int, *, must_copy: bool = False) ->
         shared = _panels(g, node.inputs[0], lanes, must_copy=must_copy)
         return g.expand(shared, right.shape[:-2] + shared.shape[-3:])
     *batch, depth, columns = right.shape
-    lanes = lanes // 2 if columns <= lanes // 2 else lanes
-    padded = g.pad(right, [(0, 0)] * (right.rank - 1) + [(0, -columns % lanes)])
+    lanes = lanes // 2 if always(columns, lanes // 2) else lanes
+    padded = g.pad(
+        right, [(0, 0)] * (right.rank - 1) + [(0, ceiling_divide(columns, lanes) * lanes - columns)]
+    )
     split = g.reshape(padded, (*batch, depth, -1, lanes))
     panels = g.move_axis(split, len(batch) + 1, len(batch))
     steps = _strides(padded)
     if steps is not None and len(steps) > 1 and not must_copy:
         (across, along_row), (down, along_column) = steps[:2]
         is_matrix = (across.size, down.size) == (padded.shape[-1], depth)
-        if is_matrix and along_row == 1 and 0 <= along_column <= _NEAR and _strides(panels):
+        if is_matrix and along_row == 1 and 0 <= hint(along_column) <= _NEAR and _strides(panels):
             return panels
     return _copied(g, panels)
 
@@ -96,9 +99,12 @@ def _panels(g: Builder, right: Value, lanes: int, *, must_copy: bool = False) ->
 def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     """Roughly what it costs to lay `right` out, and to multiply the lanes that pad it."""
     steps = _strides(right)
-    distinct = min(right.numel, source_of(right).numel)
+    distinct = min(right.numel_hint, source_of(right).numel_hint)
     copying = distinct * (0.25 if steps and steps[0][1] == 1 else 0.6)
-    return copying + right.numel / right.shape[-1] * (-right.shape[-1] % (lanes // 2)) * rows / 14
+    columns = hint(right.shape[-1])
+    # A size that varies is padded by half a vector on average.
+    padding = lanes // 4 if varies(right.shape[-1]) else -columns % (lanes // 2)
+    return copying + right.numel_hint / columns * padding * rows / 14
 
 
 def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
@@ -117,17 +123,17 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         if out.dtype not in (torch.float32, *HALF_TYPES):
             return None
         left, right = (g.cast(x, torch.float32) for x in inputs)
-        *batch, rows, columns = out.shape
+        *batch, rows, columns = map(hint, out.shape)
         is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
         if read_only.get(node.inputs[1]) or is_reused:
             return g.cast(_by_packed(g, left, right, lanes), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.
         straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
-        transposing = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel
+        transposing = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel_hint
         transpose = transposing < straight and not _is_windowed(left)
-        is_small = out.numel * left.shape[-1] <= _SMALL
+        is_small = hint(out.numel * left.shape[-1]) <= _SMALL
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
-        is_vector = rows < 4 and right.numel > _SMALL // 64
+        is_vector = rows < 4 and right.numel_hint > _SMALL // 64
         gains = (is_small or spares_packing) and not is_vector
         if not (gains or math.prod(batch) > 1 or _is_windowed(left)):
             return None

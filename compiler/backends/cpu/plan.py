@@ -13,6 +13,7 @@ from poptorch_like.compiler.backends.cpu.grouping import (
 from poptorch_like.compiler.backends.cpu.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, Value
+from poptorch_like.ops.ir.size import always, ceiling_divide, upper_bound, varies
 
 _LINE = 64
 
@@ -39,7 +40,7 @@ class Kernel:
     @property
     def owners(self) -> int:
         """The workers that run tasks, and so need scratch. The others help with matmuls."""
-        return min(self.workers, self.tasks)
+        return self.workers if varies(self.tasks) else min(self.workers, self.tasks)
 
 
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
@@ -72,9 +73,9 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
 
 def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
     """Each worker keeps to the same part in all kernels, so that it stays in that core's cache."""
-    part = max((k.scratch_bytes for k in kernels if k.owners > 1), default=0)
+    part = upper_bound(k.scratch_bytes for k in kernels if k.owners > 1)
     kernels = [replace(k, scratch_bytes=part) if k.owners > 1 else k for k in kernels]
-    size = max([1, *(k.owners * k.scratch_bytes for k in kernels)])
+    size = upper_bound([1, *(k.owners * k.scratch_bytes for k in kernels)])
     return [replace(first, allocates=size) for first in kernels[:1]] + kernels[1:]
 
 
@@ -125,11 +126,10 @@ def _scratch(
             if value in shared or value in offsets or last.get(value, i) == i:
                 continue
             # The extra line keeps equal blocks from falling on the same cache sets.
-            size, start = -(-value.nbytes // tasks // _LINE) * _LINE + _LINE, 0
-            for begin, end, _ in sorted(live, key=lambda block: block[0]):
-                if begin - start >= size:
-                    break
-                start = end
-            live.append((start, start + size, value))
-            offsets[value], total = start, max(total, start + size)
+            size, start = (ceiling_divide(value.nbytes // tasks, _LINE) + 1) * _LINE, 0
+            before = 0
+            while before < len(live) and not always(start + size, live[before][0]):
+                start, before = live[before][1], before + 1
+            live.insert(before, (start, start + size, value))
+            offsets[value], total = start, upper_bound([total, start + size])
     return offsets, total

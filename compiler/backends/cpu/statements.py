@@ -10,6 +10,7 @@ from poptorch_like.compiler.codegen import statements
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import ZERO, Index, Loop, View, flat_position, with_splits
 from poptorch_like.ops.ir import Node, Value
+from poptorch_like.ops.ir.size import divides, hint
 
 _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 """From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
@@ -47,7 +48,7 @@ class Statement(statements.Statement):
         weights = (
             40 if i.op in SCALAR_ONLY else 2 if i.op in COSTLY else 0.08 for i in body.instructions
         )
-        self.cycles = self.size * (0.2 + sum(weights))
+        self.cycles = hint(self.size) * (0.2 + sum(weights))
 
     def _note(self, loops: list[Loop], store: Index, loads: list[tuple[Value, Index]]) -> None:
         flat = flat_position(loops)
@@ -107,16 +108,19 @@ class MatMul(Statement):
         )
         # A task takes whole rows of the result, and all of a matrix on the right.
         self._note(
-            [loop for loop in loops if loop.stride >= depth * panels], found.result, [found.left]
+            [loop for loop in loops if divides(depth * panels, loop.stride)],
+            found.result,
+            [found.left],
         )
         right, index = found.right
-        batches = [loop for loop in loops if loop.stride >= depth * panels * rows]
+        batches = [loop for loop in loops if divides(depth * panels * rows, loop.stride)]
         self.loads = [self.loads[0]._replace(in_step=False)]
         self.loads.append(Access(right, index.partitions(batches, right.numel), in_step=False))
         if found.bias:
             self.loads.append(Access(found.bias[0], partitions=1, in_step=False))
+        batch, rows, panels, depth = map(hint, self.dims)
         # Fewer than four rows wait for the right matrix to arrive.
-        self.cycles = self.size * lanes / 14 * max(4 / rows, 1)
+        self.cycles = hint(self.size) * lanes / 14 * max(4 / rows, 1)
         if self.cycles / batch > _SHARED_CYCLES and panels * lanes >= _SHARED_COLUMNS:
             crossing = _CROSSING_CYCLES * batch * rows * (depth + panels * lanes)
             self.shared_cycles = max(self.cycles - crossing, 0)

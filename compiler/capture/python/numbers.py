@@ -65,7 +65,9 @@ class Symbol:
         return NotImplemented
 
     def _derived(self, function: Callable[..., Any], *operands: Any) -> "Symbol":
-        parts = [x.evaluate if type(x) is Symbol else itertools.repeat(x).__next__ for x in operands]
+        parts = [
+            x.evaluate if type(x) is Symbol else itertools.repeat(x).__next__ for x in operands
+        ]
         derived = Symbol(self._numbers, lambda: function(*map(operator.call, parts)))
         self._numbers.note_class(derived)
         return derived

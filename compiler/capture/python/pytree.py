@@ -125,6 +125,15 @@ class TreeSpec(NamedTuple):
         for child in self.children:
             yield from child.tensor_specs()
 
+    def map_integers(self, function: Callable[[Any], Any]) -> "TreeSpec":
+        """The same structure with `function(n)` for each integer and each stride `n`."""
+        if self.form == "constant" and self.kind is int and self.context:
+            return _integer(function(self.context.value))
+        children = tuple([child.map_integers(function) for child in self.children])
+        if self.form == "tensor" and self.keys:
+            return self._replace(keys=tuple(map(function, self.keys)), children=children)
+        return self._replace(children=children) if children else self
+
     def paths(self, prefix: str = "") -> Iterator[str]:
         """Where each tensor is, as Python would spell it."""
         if self.form == "tensor":
@@ -192,6 +201,10 @@ def flatten(
     kind = type(value)
     if value is None or kind in (bool, int, str, float):
         return TreeSpec("constant", kind, repr(value), (), Context(value))
+    if kind is torch.SymInt:
+        return _integer(value)
+    if kind in (torch.SymFloat, torch.SymBool):
+        return flatten(float(value) if kind is torch.SymFloat else bool(value), tensors)
     if len(_parents) > _MAX_DEPTH:
         raise Error(f"An argument or result is nested over {_MAX_DEPTH} deep.", fix="Flatten it.")
     if id(value) in _parents or isinstance(value, _OPAQUE):
@@ -226,6 +239,10 @@ def flatten(
     if len(tensors) == count:
         return TreeSpec("constant", kind, inside, (), Context(value))
     return TreeSpec("object", kind, None, inside, Context(None))
+
+
+def _integer(value: Any) -> TreeSpec:
+    return TreeSpec("constant", int, repr(value), (), Context(value))
 
 
 def is_opaque(value: Any) -> bool:

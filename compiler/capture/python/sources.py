@@ -196,7 +196,7 @@ def tensors_under(value: Any) -> list[Tensor]:
     return tensors
 
 
-def holds(value: Any, cls: type) -> bool:
+def holds(value: Any, cls: type | tuple[type, ...]) -> bool:
     """Whether an instance of `cls` is in `value`, its containers, objects or closures."""
     seen, pending = set(), [value]
     while pending:

@@ -46,13 +46,14 @@ from poptorch_like.compiler.capture.python.sources import (
     namespace_of,
 )
 from poptorch_like.ops.autocast.casting import ANNOTATION
+from poptorch_like.ops.ir.symints import SYMBOLIC
 from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
 from poptorch_like.options.errors import SourceLine
 
 MAX_OBJECTS = 100_000
 """A model that reaches more Python objects than this is traced on every call."""
 CONTAINERS = (dict, list, set, collections.deque)
-_ATOMS = frozenset({types.NoneType, bool, int, float, complex, str, bytes, torch.dtype})
+_ATOMS = frozenset({types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, *SYMBOLIC})
 _NOT_ENTERED = (logging.Logger, random.SystemRandom, type(os.environ), np.generic)
 _PATCHED_MODULES = (torch, nn, nn.functional)
 """The modules of torch whose functions a model looks up, and a user may replace."""
@@ -171,7 +172,7 @@ class PythonState:
     # Where the walk starts
 
     def add(self, value: Any, name: str, path: Path | None = None) -> None:
-        self._queue.append(_Found(value, name, Source(name, value), Use.READ, path))
+        self._push(value, name, Source(name, value), Use.READ, path)
         self._walk()
 
     def add_weight(self, weight: Tensor, name: str) -> None:

@@ -28,6 +28,7 @@ from poptorch_like.compiler.capture.python.watch import Watch
 from poptorch_like.compiler.capture.python.write_maker import WriteMaker
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir.symints import SYMBOLIC
 from poptorch_like.options.errors import SourceLine
 
 
@@ -176,11 +177,13 @@ class PythonTrace:
         """Undo the changes, but for what a useful trace has appended to a log, tensors apart."""
         for record in self._changes:
             is_kept = record.has_only_grown() and not self._numbers.is_needed
-            if not is_kept or holds(record.source.read()[len(record.before) :], Tensor):
+            if not is_kept or holds(
+                record.source.read()[len(record.before) :], (Tensor, *SYMBOLIC)
+            ):
                 record.source.write(record.before)
         self._numbers.restore()
         for function in self.state.cached_functions:
-            if holds(cached_values(function), _torch.FakeTensor):
+            if holds(cached_values(function), (_torch.FakeTensor, *SYMBOLIC)):
                 function.cache_clear()
 
     def finish(self, is_weight: Callable[[Tensor], bool]) -> PythonCall:

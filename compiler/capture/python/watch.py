@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 import torch
 
 from poptorch_like.compiler.capture.python import bytecode
+from poptorch_like.ops.ir import size
 from poptorch_like.options.log import OWN_FOLDERS
 
 P = ParamSpec("P")
@@ -27,6 +28,8 @@ _MACHINERY = (
     *(folder + part for folder in OWN_FOLDERS for part in _TRACER),
     *(folder for folder in OWN_FOLDERS if os.path.basename(folder[:-1]) in _TRACER),
     *(_TORCH + part for part in ("_", "fx", "overrides.py", os.path.join("utils", "_"))),
+    *(os.path.join(os.path.dirname(_TORCH[:-1]), name, "") for name in ("sympy", "mpmath")),
+    os.path.dirname(size.__file__),
     *(_PYTHON[0] + part for part in ("logging", "warnings.py", "contextlib.py", "inspect.py")),
 )
 """The files whose code runs in any trace, and reads nothing on the model's behalf."""

@@ -22,6 +22,7 @@ from poptorch_like.compiler.capture.python.sources import (
 )
 from poptorch_like.compiler.capture.python.state import PythonState, Record
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
+from poptorch_like.ops.ir.symints import SYMBOLIC
 from poptorch_like.options.errors import Error
 
 
@@ -88,7 +89,7 @@ class WriteMaker:
             return writes.Evaluated(value.evaluate)
         tensors: list[Tensor] = []
         try:
-            spec = pytree.flatten(value, tensors)
+            spec = pytree.flatten(value, tensors).map_integers(int)  # This fixes symbolic sizes.
         except Error:
             raise self._refusal(record.source, "an iterator, or tensors in a set") from None
         for constant in _constants_in(spec):
@@ -116,7 +117,7 @@ class WriteMaker:
     def _make_real(self, source: Source, value: Any) -> None:
         """A module or a function that forward has made is stored as it is, without fake tensors."""
         is_function = isinstance(value, types.FunctionType | functools.partial)
-        if is_function and holds(value, _torch.FakeTensor):
+        if is_function and holds(value, (_torch.FakeTensor, *SYMBOLIC)):
             raise self._refusal(source, "a function that holds computed tensors")
         for module in value.modules() if isinstance(value, nn.Module) else ():
             if list(module.parameters(recurse=False)):

@@ -14,6 +14,8 @@ from torch import Tensor, fx
 
 from poptorch_like import _torch
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir.size import hint
+from poptorch_like.ops.ir.symints import from_torch, shape_from_torch
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.errors import Error, SourceLine
 
@@ -27,11 +29,14 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        shape, strides = shape_from_torch(tensor.shape), shape_from_torch(tensor.stride())
+        return cls(shape, strides, from_torch(tensor.storage_offset()))
 
     def may_overlap(self) -> bool:
         extent = 0
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+        for stride, size in sorted(
+            zip(self.strides, self.shape, strict=True), key=lambda d: hint(d[0])
+        ):
             if size > 1 and stride <= extent:
                 return True
             extent += (size - 1) * stride
@@ -74,7 +79,7 @@ class Memory:
         key = _torch.storage_id(tensor)
         if key not in self._storages:
             self._kept.append(memory := tensor.untyped_storage())
-            size = memory.nbytes() // tensor.element_size()
+            size = from_torch(memory.nbytes()) // tensor.element_size()
             self._storages[key] = _Storage(node, Layout.of(tensor), size)
         self._nodes[id(tensor)] = (tensor, node, self._storages[key].version)
 
@@ -117,7 +122,7 @@ class Memory:
             return self._storage(tensor).version
 
     def read(self, tensor: Tensor) -> fx.Node:
-        if 0 in tensor.shape and id(tensor) not in self._nodes:
+        if id(tensor) not in self._nodes and 0 in tensor.shape:
             return self._zeros(TensorType.of(tensor))
         storage = self._storage(tensor)
         _, node, version = self._nodes.get(id(tensor), (tensor, storage.node, -1))
@@ -206,7 +211,10 @@ class Memory:
                 "Make it with ordinary torch functions, or before wrapping the model.",
             )
         # It may have been resized.
-        size = tensor.untyped_storage().nbytes() // storage.node.meta["type"].dtype.itemsize
+        size = (
+            from_torch(tensor.untyped_storage().nbytes())
+            // storage.node.meta["type"].dtype.itemsize
+        )
         storage.size = max(size, storage.size)
         return storage
 

@@ -34,6 +34,8 @@ from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType
+from poptorch_like.ops.ir.size import Formula, Size, Variables
+from poptorch_like.ops.ir.symints import SYMBOLIC, from_torch, shape_to_torch
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
 from poptorch_like.options.log import warn
@@ -43,10 +45,11 @@ TRACE_SEED = 2**63
 TRACING = threading.RLock()
 """Held while tracing, which swaps the model's parameters and some of torch's global switches."""
 # Writes its running statistics although its schema does not say so.
+_LAYOUT_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any, leaf: type = Tensor) -> Any:
+def map_tensors(function: Callable[[Any], Any], value: Any, leaf: Any = Tensor) -> Any:
     """Apply `function` to each instance of `leaf` in an operator's arguments or results."""
     if isinstance(value, leaf):
         return function(value)
@@ -67,12 +70,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 class Recorder(_torch.DispatchMode):
     """The dispatch mode that builds the graph, in the form that `graph` describes."""
 
-    def __init__(self, origins: Origins | None = None) -> None:
+    def __init__(self, origins: Origins | None = None, variables: Variables | None = None) -> None:
         super().__init__()
         self.graph = fx.Graph()
-        self.fakes = _torch.fake_mode()
+        self.fakes = _torch.fake_mode(variables.torch_symbols.shape_env if variables else None)
         self._shapes = Shapes(self.fakes)
-        self.origins = origins
+        self.origins, self._is_symbolic = origins, variables is not None
         self._origin = Origin()
         self._first_autograd_node = _torch.forward_number()
         self.memory = Memory(self._add, lambda: self.origin().source)
@@ -107,7 +110,8 @@ class Recorder(_torch.DispatchMode):
         if real is not None:
             with _torch.real_tensors():
                 strides = special_strides(real)
-        fake = _torch.fake_like(self.fakes, *tensor_type, strides)
+        dtype, shape = tensor_type.dtype, shape_to_torch(tensor_type.shape)
+        fake = _torch.fake_like(self.fakes, dtype, shape, strides)
         if alias := self.aliases.get(name):
             if alias.group not in self._shared:
                 whole = _torch.fake_like(self.fakes, tensor_type.dtype, (alias.size,))
@@ -203,7 +207,7 @@ class Recorder(_torch.DispatchMode):
             args, kwargs = map_tensors(self.to_fake, (args, kwargs))
             if op is aten.lift_fresh.default:
                 return args[0]
-            if op.namespace in ("prim", "profiler"):
+            if op.namespace in ("prim", "profiler") or op in _LAYOUT_QUERIES:
                 return op(*args, **kwargs)
             if op in _torch.ALL_TRUE:
                 return self._keep_as_check(args[0])
@@ -346,8 +350,12 @@ class Recorder(_torch.DispatchMode):
         ]
 
     def _add(self, op: Any, inputs: Sequence[Any], tensor_type: Any) -> fx.Node:
+        symbolic: list[Any] = []
+        if self._is_symbolic:
+            inputs = map_tensors(from_torch, inputs, SYMBOLIC)
+            map_tensors(symbolic.append, inputs, (Size, Formula))
         node = add_call(self.graph, op, inputs)
-        varies = any(source.meta["varies"] for source in node.all_input_nodes)
+        varies = bool(symbolic) or any(source.meta["varies"] for source in node.all_input_nodes)
         node.meta.update(type=tensor_type, origin=self._origin, varies=varies)
         node.meta["autograd"] = _torch.forward_number() - self._first_autograd_node
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
@@ -394,10 +402,12 @@ def clean_slate() -> Iterator[None]:
 
 
 def trace_function(
-    function: Callable[[dict[str, torch.Tensor]], Any], inputs: Mapping[str, TensorType]
+    function: Callable[[dict[str, torch.Tensor]], Any],
+    inputs: Mapping[str, TensorType],
+    variables: Variables | None = None,
 ) -> fx.GraphModule:
     """Trace `function` on a dict of tensors of these types, without gradients."""
-    recorder = Recorder()
+    recorder = Recorder(variables=variables)
     with clean_slate(), torch.no_grad():
         fakes = {
             name: recorder.placeholder(name, tensor_type) for name, tensor_type in inputs.items()

@@ -14,6 +14,7 @@ from torch import Tensor
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
+from poptorch_like.ops.ir.symints import from_torch, shape_to_torch, to_torch
 from poptorch_like.ops.registry import aten
 
 
@@ -32,21 +33,31 @@ class Shapes:
     def run(self, op: Any, named: Mapping[str, Any]) -> Any:
         """What `op` returns for these fake arguments."""
         if not _depends_only_on_layouts(op):
-            return _call_without_logging(op, named)
+            return self._call(op, named)
         arguments = list(named.values())
         key = (op, torch.get_default_dtype(), _describe(arguments))
         if (known := self._known.get(key)) is None:
-            result = _call_without_logging(op, named)
+            result = self._call(op, named)
             self._known[key] = _plan(result, arguments)
             return result
         if isinstance(known, _Result):
             return self._make(known, arguments[0])
         return type(known)(part and self._make(part, arguments[0]) for part in known)
 
+    def _call(self, op: Any, named: Mapping[str, Any]) -> Any:
+        if self._mode.shape_env is None:
+            return _call_without_logging(op, named)
+        # Some of torch's shape rules in C++ would fix the sizes. These have twins in Python.
+        with _torch.python_dispatcher():
+            return _call_without_logging(op, named)
+
     def _make(self, result: _Result, first: Any) -> Tensor:
+        shape, strides = map(shape_to_torch, result.layout[:2])
         if result.is_view:
-            return _torch.fake_view(first, result.dtype, *result.layout)
-        return _torch.fake_like(self._mode, result.dtype, *result.layout[:2])
+            return _torch.fake_view(
+                first, result.dtype, shape, strides, to_torch(result.layout.offset)
+            )
+        return _torch.fake_like(self._mode, result.dtype, shape, strides)
 
 
 def _call_without_logging(op: Any, named: Mapping[str, Any]) -> Any:
@@ -67,10 +78,10 @@ def _depends_only_on_layouts(op: Any) -> bool:
 
 def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride(), value.storage_offset()
+        return value.dtype, Layout.of(value)
     if isinstance(value, list | tuple):
         return tuple([_describe(item) for item in value])
-    return type(value), value
+    return type(value), from_torch(value)
 
 
 def _plan(result: Any, arguments: list[Any]) -> Any:
@@ -88,7 +99,8 @@ def _plan(result: Any, arguments: list[Any]) -> Any:
             return None
         storage = _torch.storage_id(part)
         is_view = first is not None and storage == _torch.storage_id(first)
-        is_whole = part.untyped_storage().nbytes() == part.nbytes and storage not in taken
+        nbytes = from_torch(part.numel()) * part.itemsize
+        is_whole = from_torch(part.untyped_storage().nbytes()) == nbytes and storage not in taken
         if part is first or part.device.type != "cpu" or not (is_view or is_whole):
             return None
         taken.add(storage)

@@ -1,7 +1,8 @@
 """Prints the addresses by which a loop nest's C function reaches memory.
 
-The function takes `(char *const *p, int t, long n, JobQueue *queue)`.
-`p` holds its pointers, `t` is the task, and `n` is the length of a lone loop. Offsets and such
+The function takes `(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)`.
+`p` holds its pointers, `t` is the task, and `n` is the length of a lone loop. `s` has the
+values of the variables in symbolic sizes. Offsets and such
 lengths are data, not code, so that equal nests of different layers compile once.
 """
 
@@ -13,6 +14,7 @@ from poptorch_like.compiler.backends.cpu.statements import Statement
 from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop
 from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.size import divides, is_zero, varies
 
 
 class Pointer(NamedTuple):
@@ -43,15 +45,16 @@ class Addressing:
         self._bases: dict[tuple[Value, int], int] = {}
 
     def settle(self, loops: list[Loop]) -> None:
-        self.across = [loop for loop in loops if loop.stride >= self.partition]
-        self.loops = [loop for loop in loops if loop.stride < self.partition]
+        self.across = [loop for loop in loops if divides(self.partition, loop.stride)]
+        self.loops = [loop for loop in loops if loop not in self.across]
 
     def locate(self, buffer: Value, index: Index, *, from_start: bool = False) -> tuple[str, Index]:
         """A pointer into `buffer`, and what is left of `index` to add to it."""
         steps = dict(index.terms)
         per_task = steps.get(self.across[-1], 0) if self.across else 0
         if all(
-            steps.get(loop, 0) * self.partition == per_task * loop.stride for loop in self.across
+            is_zero(steps.get(loop, 0) * self.partition - per_task * loop.stride)
+            for loop in self.across
         ):
             steps = {atom: step for atom, step in steps.items() if atom not in self.across}
         else:
@@ -67,8 +70,10 @@ class Addressing:
         )
 
     def text(self, index: Index, suffix: str = "L") -> str:
-        terms = sorted(f"{self.name(atom)} * {step}{suffix}" for atom, step in index.terms)
-        return " + ".join(terms + [str(index.offset)] * (index.offset != 0 or not terms))
+        terms = sorted(
+            f"{self.name(atom)} * {step}{suffix * (not varies(step))}" for atom, step in index.terms
+        )
+        return " + ".join(terms + [str(index.offset)] * (not is_zero(index.offset) or not terms))
 
     def name(self, atom: Atom) -> str:
         if isinstance(atom, Digit):

@@ -6,6 +6,7 @@ from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Functio
 from poptorch_like.compiler.backends.cpu.statements import MatMul
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import Index, Loop, flat_position, loops_of
+from poptorch_like.ops.ir.size import divides, hint, varies
 
 
 def matmul_call(nest: Addressing, matmul: MatMul) -> Function:
@@ -17,7 +18,11 @@ def matmul_call(nest: Addressing, matmul: MatMul) -> Function:
     _, rows, panels, depth = matmul.dims
 
     def between(low: int, high: int) -> list[Loop]:
-        return [loop for loop in nest.loops if low <= loop.stride < high]
+        return [
+            loop
+            for loop in nest.loops
+            if divides(low, loop.stride) and not divides(high, loop.stride)
+        ]
 
     def strided_view(loops: list[Loop]) -> str:
         dims = ", ".join(f"{{{loop.size}, {in_left.get(loop, 0)}}}" for loop in loops[::-1])
@@ -27,7 +32,9 @@ def matmul_call(nest: Addressing, matmul: MatMul) -> Function:
     down = between(depth * panels, depth * panels * rows)
     steps = [in_right.get(loops[-1], 0) if loops else 0 for loops in (inner, across)]
     fields = (strided_view(down), strided_view(inner), matmul.target.shape[-1], *steps)
-    nest.head.append(f"static const MatmulShape shape = {{{', '.join(map(str, fields))}}};")
+    is_fixed = not varies((*matmul.dims, *steps, *in_left.values(), fields[2]))
+    storage = "static " if is_fixed else ""
+    nest.head.append(f"{storage}const MatmulShape shape = {{{', '.join(map(str, fields))}}};")
     line = f"multiply(queue, &shape, {{}}, {{}}, {'{}' if bias else 0}, {{}});"
     return nest.call({*inner, *across, *down}, line, *located)
 
@@ -41,7 +48,12 @@ def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> 
     reads, writes, inner = dict(source[1].terms), dict(store[1].terms), nest.loops[-1]
     along = next((loop for loop in nest.loops[:-1] if reads.get(loop) == 1), None)
     is_affine = all(isinstance(atom, Loop) for atom in (*reads, *writes))
-    if along is None or not is_affine or writes.get(inner) != 1 or min(along.size, inner.size) < 4:
+    if (
+        along is None
+        or not is_affine
+        or writes.get(inner) != 1
+        or min(hint(along.size), hint(inner.size)) < 4
+    ):
         return None
     steps = f"{{}}, {writes[along]}, {{}}, {reads.get(inner, 0)}"
     return nest.call(

@@ -35,9 +35,15 @@ struct JobQueue {
 typedef struct {
     const Kernel *kernel;
     char **buffers, *scratch;
+    const int64_t *sizes;
+    int tasks;
     JobQueue *queues; /* One for each worker. */
     _Alignas(64) int tasks_done;
 } Run;
+
+static inline int64_t resolved(int64_t number, const int64_t *sizes) {
+    return number >= FIRST_SIZE ? sizes[number - FIRST_SIZE] : number;
+}
 
 /* The owner takes parts from the front and helpers from the back, so each tends to get the same
    ones in every run. The job is read only after a part is won, when it cannot change. */
@@ -63,7 +69,7 @@ void share(JobQueue *queue, Job *job, const void *work, int parts) {
 static void help(Run *run) {
     const Kernel *kernel = run->kernel;
     for (int waited = 0; waited < PATIENCE; waited++) {
-        if (__atomic_load_n(&run->tasks_done, __ATOMIC_RELAXED) == kernel->tasks) return;
+        if (__atomic_load_n(&run->tasks_done, __ATOMIC_RELAXED) == run->tasks) return;
         for (int i = 0; i < kernel->workers; i++)
             while (do_a_part(&run->queues[i], 0)) waited = 0;
         PAUSE();
@@ -77,9 +83,9 @@ static void run_task(const Run *run, char *scratch, int task, JobQueue *queue) {
         char *arguments[nest->pointers];
         for (int i = 0; i < nest->pointers; i++, pointer++) {
             char *base = pointer->buffer < 0 ? scratch : run->buffers[pointer->buffer];
-            arguments[i] = base + pointer->start + task * pointer->per_task;
+            arguments[i] = base + resolved(pointer->start, run->sizes) + task * resolved(pointer->per_task, run->sizes);
         }
-        nest->run(arguments, task, nest->length, queue);
+        nest->run(arguments, task, resolved(nest->length, run->sizes), run->sizes, queue);
     }
 }
 
@@ -88,14 +94,15 @@ static void run_task(const Run *run, char *scratch, int task, JobQueue *queue) {
 static void work(void *context, size_t worker) {
     Run *run = context;
     const Kernel *kernel = run->kernel;
-    const int tasks = kernel->tasks, owners = tasks < kernel->workers ? tasks : kernel->workers;
+    const int tasks = run->tasks, owners = tasks < kernel->workers ? tasks : kernel->workers;
+    char *scratch = run->scratch + worker * resolved(kernel->scratch_bytes, run->sizes);
     int done = 0;
     for (int i = 0; worker < owners && i < owners; i++) {
         const int owner = (worker + i) % owners, end = (owner + 1) * tasks / owners;
         int task, first = owner * tasks / owners, *taken = &run->queues[owner].tasks_taken;
         for (; (task = first + __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < end; done++) {
             JobQueue *queue = task == end - 1 ? &run->queues[worker] : NULL;
-            run_task(run, run->scratch + worker * kernel->scratch_bytes, task, queue);
+            run_task(run, scratch, task, queue);
         }
     }
     __atomic_fetch_add(&run->tasks_done, done, __ATOMIC_RELAXED);
@@ -107,20 +114,25 @@ static void *compute(void *state, void *context) {
     const int count = kernel->inputs + kernel->outputs;
     const int64_t *shape = kernel->shapes;
     char *buffers[count];
+    const int64_t *sizes = NULL;
     for (int i = 0; i < count; i++) {
         void *value, *status;
         if (i < kernel->inputs) {
             status = CALL(GET_INPUT, (void *, size_t, void **), context, i, &value);
         } else {
+            int64_t dims[shape[0] + 1];
+            for (int d = 0; d < shape[0]; d++)
+                dims[d] = resolved(shape[d + 1], sizes);
             status = CALL(GET_OUTPUT, (void *, size_t, const int64_t *, size_t, void **), context,
-                          i - kernel->inputs, shape + 1, shape[0], &value);
+                          i - kernel->inputs, dims, shape[0], &value);
             shape += shape[0] + 1;
         }
         if (status || (status = CALL(TENSOR_DATA, (void *, char **), value, &buffers[i]))) return status;
+        if (i == kernel->inputs - 1) sizes = (const int64_t *)buffers[i];
     }
-    Run run = {kernel, buffers, buffers[kernel->scratch]};
+    Run run = {kernel, buffers, buffers[kernel->scratch], sizes, resolved(kernel->tasks, sizes)};
     if (kernel->workers == 1) {
-        for (int task = 0; task < kernel->tasks; task++) run_task(&run, run.scratch, task, NULL);
+        for (int task = 0; task < run.tasks; task++) run_task(&run, run.scratch, task, NULL);
         return NULL;
     }
     JobQueue queues[kernel->workers];

@@ -3,6 +3,10 @@
 
 #include "elementary.h"
 
+/* A number in a table that is FIRST_SIZE + i stands for entry i of the kernel's last input, which
+   holds the symbolic sizes of this call. */
+#define FIRST_SIZE ((int64_t)1 << 62)
+
 /* A loop nest's argument: bytes from the start of an input or output, or of scratch if -1. */
 typedef struct { int buffer; int64_t start, per_task; } Pointer;
 
@@ -14,15 +18,16 @@ typedef void Job(const void *work, int part);
 void share(JobQueue *queue, Job *job, const void *work, int parts);
 
 typedef struct {
-    void (*run)(char *const *pointers, int task, long length, JobQueue *queue);
+    void (*run)(char *const *pointers, int task, long length, const int64_t *sizes, JobQueue *queue);
     int pointers;
-    long length;
+    int64_t length;
 } LoopNest;
 
 typedef struct {
     int inputs, outputs;
     int scratch;             /* which of those it is, counting on from the inputs */
-    int nest_count, tasks, workers;
+    int nest_count, workers;
+    int64_t tasks;
     int64_t scratch_bytes;   /* for each worker */
     const LoopNest *nests;
     const Pointer *pointers; /* of all nests, in order */

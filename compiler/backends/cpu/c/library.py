@@ -1,25 +1,67 @@
 """Collects kernels into the sources of one custom-op library."""
 
+import re
 from collections.abc import Sequence
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.dump import Dump
+from poptorch_like.ops.ir.size import Variables, varies
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
-_SIGNATURE = "void nest{}(char *const *p, int t, long n, JobQueue *queue)"
+_SIGNATURE = "void nest{}(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)"
 
 
-def build_library(kernels: Sequence[Kernel], threads: int, dump: Dump | None) -> bytes:
+class SizeTable:
+    """The symbolic sizes that a library's kernels read from their last input."""
+
+    def __init__(self, variables: Variables | None) -> None:
+        self._variables = variables
+        self._positions: dict[int, int] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        return self._variables is not None
+
+    def entries(self) -> tuple[int, ...]:
+        """Every variable, and then the sizes that `encode` has been given."""
+        assert self._variables is not None
+        count = len(self._variables.hints)
+        return (*map(self._variables.variable, range(count)), *self._positions)
+
+    def encode(self, *sizes: int) -> str:
+        """These numbers as they stand in a table of `kernels.h`."""
+        return ", ".join(self._encoded(size) if varies(size) else str(size) for size in sizes)
+
+    def _encoded(self, size: int) -> str:
+        return f"SIZE({self._positions.setdefault(size, len(self._positions))})"
+
+    def definition(self) -> str:
+        """The C macro that `encode` uses. Printing a loop nest may still add a variable."""
+        count = len(self._variables.hints) if self._variables else 0
+        return f"#define SIZE(i) (FIRST_SIZE + {count} + i)"
+
+
+def build_library(
+    kernels: Sequence[Kernel], threads: int, sizes: SizeTable, dump: Dump | None
+) -> bytes:
     """Kernel i becomes the op `Kernel` with `number=i`."""
     functions: dict[str, int] = {}
-    tables = [_tables(i, kernel, functions) for i, kernel in enumerate(kernels)]
+    tables = [_tables(i, kernel, functions, sizes) for i, kernel in enumerate(kernels)]
     declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
     listed = ", ".join(f"&kernel{i}" for i in range(len(kernels)))
-    index = [*declarations, *tables, f"const Kernel *const kernels[] = {{{listed}}};"]
-    bodies = [f"{_SIGNATURE.format(i)} {{\n{source}\n}}" for source, i in functions.items()]
+    index = [
+        sizes.definition(),
+        *declarations,
+        *tables,
+        f"const Kernel *const kernels[] = {{{listed}}};",
+    ]
+    bodies = [
+        f"{_SIGNATURE.format(i)} {{\n{_with_variables(source)}\n}}"
+        for source, i in functions.items()
+    ]
     # Each file costs a compiler start, so only a large library is worth splitting.
     count = max(min(threads, len(bodies) // 8), 1)
     parts = [bodies[i::count] for i in range(count)]
@@ -31,31 +73,46 @@ def build_library(kernels: Sequence[Kernel], threads: int, dump: Dump | None) ->
     return toolchain.build(sources, ["driver.c", *called])
 
 
-def _tables(number: int, kernel: Kernel, functions: dict[str, int]) -> str:
-    inputs = len(kernel.inputs) + (not kernel.allocates)
+def _with_variables(source: str) -> str:
+    numbers = sorted(set(map(int, re.findall(r"\bs(\d+)\b", source))))
+    return "".join(f"const long s{i} = s[{i}];\n" for i in numbers) + source
+
+
+def _tables(number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeTable) -> str:
+    inputs = len(kernel.inputs) + (not kernel.allocates) + sizes.is_needed
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
     nests, pointers = [], []
     for nest in kernel.nests:
         function = nest_function(kernel, nest)
         name = f"nest{functions.setdefault(function.source, len(functions))}"
-        nests.append(f"{{{name}, {len(function.pointers)}, {function.length}}}")
+        nests.append(f"{{{name}, {len(function.pointers)}, {sizes.encode(function.length)}}}")
         for buffer, start, per_task in function.pointers:
             size = buffer.dtype.itemsize
             if buffer in kernel.scratch:
-                pointers.append(f"{{-1, {kernel.scratch[buffer] + start * size}, 0}}")
+                pointers.append(f"{{-1, {sizes.encode(kernel.scratch[buffer] + start * size)}, 0}}")
             else:
-                pointers.append(f"{{{buffers[buffer]}, {start * size}, {per_task * size}}}")
+                pointers.append(
+                    f"{{{buffers[buffer]}, {sizes.encode(start * size, per_task * size)}}}"
+                )
     shapes = [value.shape for value in kernel.outputs] + [(kernel.allocates,)] * bool(
         kernel.allocates
     )
-    scratch = inputs + len(shapes) - 1 if kernel.allocates else inputs - 1
-    dims = ", ".join(str(size) for shape in shapes for size in (len(shape), *shape))
-    counts = (inputs, len(shapes), scratch, len(nests), kernel.tasks, kernel.workers)
+    scratch = inputs + len(shapes) - 1 if kernel.allocates else len(kernel.inputs)
+    dims = sizes.encode(*(size for shape in shapes for size in (len(shape), *shape)))
+    counts = (
+        inputs,
+        len(shapes),
+        scratch,
+        len(nests),
+        kernel.workers,
+        kernel.tasks,
+        kernel.scratch_bytes,
+    )
     return (
         f"static const LoopNest nests{number}[] = {{{', '.join(nests)}}};\n"
         f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
         f"static const int64_t shapes{number}[] = {{{dims}}};\n"
-        f"static const Kernel kernel{number} = {{{', '.join(map(str, counts))}, "
-        f"{kernel.scratch_bytes}, nests{number}, pointers{number}, shapes{number}}};"
+        f"static const Kernel kernel{number} = {{{sizes.encode(*counts)}, "
+        f"nests{number}, pointers{number}, shapes{number}}};"
     )

@@ -12,6 +12,7 @@ from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.body import Body, Instruction
 from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop, with_splits
 from poptorch_like.ops.ir.builder import neutral
+from poptorch_like.ops.ir.size import always, may_exceed
 
 _C = c.Dialect(
     infinity="__builtin_inff()",
@@ -60,12 +61,12 @@ class _LoopNest(Addressing):
         return self._assemble()
 
     def _assemble(self) -> Function:
-        lone = len(self.loops) == 1 and self.loops[0].size > 64
+        lone = len(self.loops) == 1 and not always(self.loops[0].size, 64)
         lines = self.head + self._before[0]
         for level, loop in enumerate(self.loops, start=1):
             if level == len(self.loops) and self._independent:
                 lines.append(" ".join(["#pragma omp simd", *self._clauses]))
-            c_type, i = "int" if loop.size < 2**31 else "long", self.name(loop)
+            c_type, i = "long" if may_exceed(loop.size, 2**31 - 1) else "int", self.name(loop)
             lines.append(
                 f"for ({c_type} {i} = 0; {i} < {f'({c_type})n' if lone else loop.size}; {i}++) {{"
             )
@@ -140,7 +141,7 @@ class _LoopNest(Addressing):
     def _start_fresh(self, op: str, dtype: torch.dtype, pointer: str, count: int) -> str:
         """Fill a task's share of the target with the neutral element; return where it grows."""
         home, each = pointer, f"for (long j = 0; j < {count}; j++)"
-        if count <= _IN_REGISTERS:
+        if always(count, _IN_REGISTERS):
             pointer = f"local_{home}"
             self.head.append(f"{c.value_type(dtype)} {pointer}[{count}];")
             self._copies_out.append(f"{each} {home}[j] = {pointer}[j];")

@@ -1,0 +1,175 @@
+"""Converts between our symbolic sizes and torch's `SymInt`, with which a model is traced.
+
+torch keeps symbols, and guards on them, of its own. Both are carried over, so that nothing after
+the tracer depends on sympy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from poptorch_like import _torch
+from poptorch_like.ops.ir.size import (
+    FORMULA_OPS,
+    Formula,
+    Size,
+    SizeNeeded,
+    Variables,
+    equal,
+    larger,
+    smaller,
+)
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_KNOW_SYMBOLS = ("torch", "sympy", "poptorch_like")
+
+
+def _ceiling_divide(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms[1:], terms[0]),
+    "Mul": lambda *factors: math.prod(factors[1:], start=factors[0]),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    "CeilDiv": _ceiling_divide,
+    "ToFloat": lambda x: x * 1.0,
+    "OpaqueUnaryFn_sqrt": lambda x: x**0.5,
+    "Max": lambda *sizes: functools.reduce(larger, sizes),
+    "Min": lambda *sizes: functools.reduce(smaller, sizes),
+    "Abs": abs,
+    "Equality": equal,
+    "Unequality": lambda a, b: not equal(a, b),
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "Not": operator.not_,
+}
+"""By the name of its class, what each of torch's and sympy's functions computes."""
+
+
+class TorchSymbols:
+    """torch's symbol for each of ours."""
+
+    def __init__(self, variables: Variables) -> None:
+        self.variables = variables
+        hints = variables.symbol_hints
+        self.shape_env, self._symints = _torch.symbolic_ints(hints, self._on_replacement)
+        self.shape_env.torch_symbols = variables.torch_symbols = self
+        self._numbers = {x.node.expr: number for number, x in enumerate(self._symints)}
+        self._ours: dict[Any, Any] = {}
+        self._theirs: dict[Any, Any] = {}
+
+    def ours(self, expression: Any) -> Any:
+        """The value of a sympy expression. A condition is answered, and leaves guards."""
+        if expression not in self._ours:
+            self._ours[expression] = self._converted(expression)
+        return self._ours[expression]
+
+    def theirs(self, number: Size | Formula) -> Any:
+        if number not in self._theirs:
+            self._theirs[number] = self._built(number)
+        return self._theirs[number]
+
+    def take_guards(self) -> None:
+        """Give our variables the guards that torch has made so far."""
+        for condition in _torch.shape_guards(self.shape_env):
+            assert self.ours(condition)
+
+    def _converted(self, expression: Any) -> Any:
+        name, operands = type(expression).__name__, expression.args
+        if expression in self._numbers:
+            return self.variables.variable(self._numbers[expression])
+        if name in ("BooleanTrue", "BooleanFalse"):
+            return bool(expression)
+        if expression.is_Number:
+            return int(expression) if expression.is_Integer else float(expression)
+        if name in ("And", "Or"):
+            # Only the operands that decide in this call are guarded, which is enough.
+            deciding = [x for x in operands if self._holds_now(x) == (name == "Or")][:1]
+            return all(map(self.ours, deciding or operands))
+        if name in ("CeilToInt", "FloorToInt") and type(operands[0]).__name__ == "IntTrueDiv":
+            divide = _ceiling_divide if name == "CeilToInt" else operator.floordiv
+            return divide(*map(self.ours, operands[0].args))
+        if name in _FUNCTIONS:
+            return _FUNCTIONS[name](*map(self.ours, operands))
+        numbers = (self._numbers[symbol] for symbol in expression.free_symbols)
+        raise SizeNeeded({number: self.variables.hints[number] for number in numbers})
+
+    def _holds_now(self, condition: Any) -> bool:
+        hints = self.variables.hints
+        return bool(condition.subs({symbol: hints[i] for symbol, i in self._numbers.items()}))
+
+    def _built(self, number: Size | Formula) -> Any:
+        if isinstance(number, Formula):
+            return FORMULA_OPS[number.op](*map(to_torch, number.operands))
+        count, quotients = self.variables.symbol_count, list(self.variables.quotients)
+
+        def variable(i: int) -> Any:
+            return (
+                self._symints[i]
+                if i < count
+                else operator.floordiv(*map(to_torch, quotients[i - count]))
+            )
+
+        return sum(math.prod(map(variable, monomial), start=k) for monomial, k in number.terms)
+
+    def _on_replacement(self, symbol: Any, expression: Any) -> None:
+        """torch has found that a symbol must equal a number, or a function of the others."""
+        number, value = self._numbers[symbol], self.ours(expression)
+        is_whole = isinstance(value, int | Size)
+        raise SizeNeeded({number: value if is_whole else self.variables.hints[number]})
+
+
+@contextlib.contextmanager
+def passing_for_ints() -> Iterator[None]:
+    """Inside, a model that asks `isinstance(size, int)` gets the answer that eager gives it."""
+
+    def attribute(self: object, name: str) -> Any:
+        if name == "__class__":
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if caller.startswith("torch.nn.") or caller.partition(".")[0] not in _KNOW_SYMBOLS:
+                return int
+        return object.__getattribute__(self, name)
+
+    torch.SymInt.__getattribute__ = attribute  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del torch.SymInt.__getattribute__
+
+
+def from_torch(value: Any) -> Any:
+    """Our form of a symbolic number of torch's. Any other value stays."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    if isinstance(value, torch.SymBool):
+        return bool(value)
+    symbols = getattr(value.node.shape_env, "torch_symbols", None)
+    return symbols.ours(value.node.expr) if symbols else value.node.hint
+
+
+def to_torch(value: Any) -> Any:
+    """torch's form of a symbolic number of ours. Any other value stays."""
+    is_ours = isinstance(value, Size | Formula)
+    return value.variables.torch_symbols.theirs(value) if is_ours else value
+
+
+def shape_from_torch(sizes: Any) -> tuple[int, ...]:
+    return tuple([n if n.__class__ is int else from_torch(n) for n in sizes])
+
+
+def shape_to_torch(sizes: Any) -> tuple[Any, ...]:
+    return tuple([n if n.__class__ is int else to_torch(n) for n in sizes])

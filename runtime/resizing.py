@@ -1,0 +1,68 @@
+"""Fits a runner's memory and sessions to the sizes of a call, if its programs have symbolic ones.
+
+Tensors are resized in place, so that whatever is bound to them stays bound. Their memory only
+grows: all sizes share that of the largest so far.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.executable import Executable, OptimizedProgram, SlotRef
+from poptorch_like.ops.ir.size import varies
+from poptorch_like.runtime.binding import Sessions
+
+
+class Resizer:
+    def __init__(
+        self,
+        executable: Executable,
+        programs: Mapping[str, OptimizedProgram],
+        sessions: Sessions,
+        memory: Mapping[str, Tensor],
+    ) -> None:
+        assert executable.variables is not None
+        slots = {name: slot for name, slot in executable.slots.items() if varies(slot.type.shape)}
+        self._memory = {name: memory[name] for name in slots}
+        self._rows: dict[SlotRef, Tensor] = {}
+        started = [(loaded, programs[name]) for (name, _), loaded in sessions.items()]
+        self._ports = [(loaded, [*_varying_ports(program)]) for loaded, program in started]
+        sizes: list[int] = []
+        for _, program in started:
+            for each in program.size_inputs.values():
+                sizes += each if type(each) is tuple else [each]
+        table = torch.zeros(len(sizes), dtype=torch.int64, device="cpu")
+        self._table = table.numpy()
+        for loaded, program in started:
+            counts = [len(x) if type(x) is tuple else 1 for x in program.size_inputs.values()]
+            *parts, table = table.split([*counts, len(table) - sum(counts)])
+            loaded.sizes = dict(zip(program.size_inputs, parts, strict=True))
+        slot_shapes = [(slot.rows, *slot.type.shape) for slot in slots.values()]
+        port_shapes = [[*_varying_ports(program).values()] for _, program in started]
+        self._evaluate = executable.variables.evaluator((slot_shapes, port_shapes, sizes))
+
+    def row(self, slot_ref: SlotRef) -> Tensor | None:
+        """A row of a slot that varies, as a tensor that follows its size. None for other slots."""
+        if slot_ref.slot in self._memory and slot_ref not in self._rows:
+            with torch.inference_mode(False):
+                self._rows[slot_ref] = self._memory[slot_ref.slot][slot_ref.row].detach()
+        return self._rows.get(slot_ref)
+
+    def resize(self, symbols: Sequence[int], mirrors: Mapping[tuple[SlotRef, int], Tensor]) -> None:
+        """`mirrors` has the copies of rows on other devices."""
+        slot_shapes, port_shapes, self._table[:] = self._evaluate(*symbols)
+        for tensor, shape in zip(self._memory.values(), slot_shapes, strict=True):
+            tensor.resize_(shape)
+        for (slot, row), tensor in self._rows.items():
+            tensor.data = self._memory[slot][row]
+        for (slot_ref, _), mirror in mirrors.items():
+            if slot_ref in self._rows:
+                mirror.resize_as_(self._rows[slot_ref])
+        for (loaded, ports), shapes in zip(self._ports, port_shapes, strict=True):
+            loaded.resize(dict(zip(ports, shapes, strict=True)))
+
+
+def _varying_ports(program: OptimizedProgram) -> dict[str, tuple[int, ...]]:
+    ports = {**program.inputs, **program.outputs}
+    return {port: shape for port, (_, shape) in ports.items() if varies(shape)}
