@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from poptorch_like import _torch
 from poptorch_like.compiler.records import FormatError, fields_of, is_record
 
 _VERSIONED = {"poptorch_like", "torch", "numpy", "onnx", *sys.stdlib_module_names}
@@ -78,12 +79,12 @@ class Describer:
             yield value.__name__
         elif isinstance(value, type):
             yield from _class_parts(value)
-        elif type(value).__module__.startswith("torch._ops"):
+        elif type(value).__module__.startswith(_torch.ops_module.__name__):
             yield str(value)
         elif hasattr(value, "__wrapped__"):
             yield value.__wrapped__
-        elif hasattr(value, "_opoverload"):
-            yield value._opoverload
+        elif isinstance(value, torch.library.CustomOpDef):
+            yield from _torch.overloads_of(value)
         elif isinstance(value, types.BuiltinFunctionType):
             yield from (value.__module__, value.__qualname__, value.__self__)
         elif hasattr(value, "__dict__") and not hasattr(value, "__slots__"):

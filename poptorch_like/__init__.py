@@ -3,8 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from poptorch_like._version import __version__, private_names_of
+
+with private_names_of("torch"):
+    from poptorch_like import _torch
+
 from poptorch_like import _moved, _onnxruntime, enums, optim, poptorch_core, replica_groups, testing
-from poptorch_like._version import __version__
 from poptorch_like.compiler.capture.python.pytree import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import AsynchronousDataAccessor, DataLoader
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _python_dispatch, checkpoint
+from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.hooks import RemovableHandle
 
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
@@ -25,7 +26,30 @@ NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutp
 ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
-REGISTRIES = ("_parameters", "_buffers", "_modules")
+HigherOrderOperator = torch._ops.HigherOrderOperator
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+ops_module = torch._ops
+tree_leaves = _pytree.tree_leaves
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+"""Has a function called when the running backward pass ends."""
+
+# Operators that torch's public functions call, and that a trace therefore meets.
+assert_async = torch._assert_async
+grouped_mm = torch._grouped_mm
+native_batch_norm_legit = torch._native_batch_norm_legit
+pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
+sample_dirichlet = torch._sample_dirichlet
+standard_gamma = torch._standard_gamma
+weight_norm = torch._weight_norm
+
+CHILDREN = "_modules"
+REGISTRIES = ("_parameters", "_buffers", CHILDREN)
+FORWARD_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
 BOOKKEEPING = frozenset(
     {
         # These follow a module's tables of hooks.
@@ -49,6 +73,21 @@ dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 empty_on_cpu = _guards._empty_strided_cpu
 """Makes a tensor from a shape, strides and a dtype, without torch's dispatcher."""
+
+USED_LATER = """
+    _C.DisableTorchFunction _C.DispatchKey.CompositeImplicitAutograd _C._DisableTorchDispatch
+    _C._EnablePythonDispatcher _C._ExcludeDispatchKeyGuard _C._IncludeDispatchKeyGuard
+    _C._SetExcludeDispatchKeyGuard _C._autograd._get_sequence_nr
+    _C._autograd._top_saved_tensors_default_hooks _C._current_autograd_node
+    _C._disabled_torch_function_impl _C._dispatch_get_registrations_for_dispatch_key
+    _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
+    _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
+    _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
+    _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward
+    nn.modules.transformer._detect_is_causal_mask
+"""
+"""What the functions below use. It is looked up now, so that a torch without it fails at once."""
+operator.attrgetter(*USED_LATER.split())(torch)
 
 # torch 2.11 lacks this shape rule.
 if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "Meta"):
@@ -341,10 +380,21 @@ def forward_number() -> int:
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
+def number_of(node: Any) -> int:
+    """Autograd numbers its nodes in the order in which it makes them."""
+    return int(node._sequence_nr())
+
+
+@functools.cache
+def saved_tensor_names(node_class: type) -> list[str]:
+    """The attributes in which a class of autograd nodes has its saved tensors, still packed."""
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
 def backward_number() -> int | None:
     """The number of the autograd node that is running, or None in the forward pass."""
     node = torch._C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else number_of(node)
 
 
 def run_backward(edge: torch.autograd.graph.GradientEdge, seed: torch.Tensor) -> None:
@@ -407,6 +457,26 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 def is_in_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dict of its submodules, with repeated ones and None."""
+    return module._modules
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def convert_own_weights(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """As `module.to(...)` does, but with any function, and without its submodules."""
+    module._apply(convert, recurse=False)
+
+
+def note_step(*optimizers: object) -> None:
+    """Tell schedulers that these have stepped, so that they do not warn of the order."""
+    for optimizer in optimizers:
+        vars(optimizer)["_opt_called"] = True
 
 
 def weight_registries(module: torch.nn.Module) -> list[dict[str, Any]]:

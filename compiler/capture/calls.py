@@ -73,7 +73,7 @@ class Calls(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if isinstance(function, torch._ops.HigherOrderOperator):
+        if isinstance(function, _torch.HigherOrderOperator):
             raise Error(
                 f"Cannot compile torch's higher-order operator {function.name()}.",
                 self.source(),
@@ -185,7 +185,7 @@ def _trapped(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     result = run(*args, **kwargs)
     for y in _floats(result):
         failed = (y.isnan().any() & ~had_nan) | (y.isinf().any() & was_finite)
-        torch._assert_async(~failed, f"Floating point exception: {name} yields NaN or infinity")
+        _torch.assert_async(~failed, f"Floating point exception: {name} yields NaN or infinity")
     return result
 
 

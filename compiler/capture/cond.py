@@ -147,7 +147,7 @@ def _autograd_nodes(results: Sequence[Tensor], start: int) -> Iterator[Any]:
     seen = {None}
     while pending:
         node = pending.pop()
-        if node not in seen and node._sequence_nr() in numbers:
+        if node not in seen and _torch.number_of(node) in numbers:
             seen.add(node)
             pending += [source for source, _ in node.next_functions]
             yield node

@@ -1,6 +1,5 @@
 """Hashes a trace for the cache. Where that is sound, the backward pass need not be traced."""
 
-import functools
 import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ class Fingerprint(NamedTuple):
 
 def _has_hooks(weights: Iterable[Tensor]) -> bool:
     with _torch.real_tensors():
-        return any(w._backward_hooks for w in weights)
+        return any(any(_torch.gradient_hooks(weight)) for weight in weights)
 
 
 def backward_outline(
@@ -53,16 +52,11 @@ def _may_run_python(node: Any) -> bool:
     hidden = any(word in node.name() for word in ("CopySlices", "Cpp"))
     if hidden or isinstance(node, torch.autograd.function.BackwardCFunction):
         return True
-    for name in _saved_names(node.__class__):
+    for name in _torch.saved_tensor_names(node.__class__):
         saved = getattr(node, name)
         if any(item and item.unpack_hook for item in (saved if type(saved) is tuple else [saved])):
             return True
     return False
-
-
-@functools.cache
-def _saved_names(node_class: type) -> list[str]:
-    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
 def fingerprint(graph: fx.Graph, facts: Any) -> Fingerprint:

@@ -45,7 +45,7 @@ class FixedMasks:
             if is_constant:
                 return tuple(index.clone() for index in value.nonzero(as_tuple=True))
         message = f"A mask from a buffer selected {count} elements when the model was compiled, "
-        torch._assert_async(
+        _torch.assert_async(
             mask.sum() == count, message + "and the compiled shapes need just as many"
         )
         return mask.nonzero_static(size=count, fill_value=0).unbind(1)

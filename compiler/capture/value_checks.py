@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.compiler.capture.python import bytecode
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.log import OWN_FOLDERS
 
-_DISPATCHING = (*OWN_FOLDERS, torch._ops.__file__)
+_DISPATCHING = (*OWN_FOLDERS, _torch.ops_module.__file__)
 _CONDITIONS: dict[Any, Callable[..., Tensor | None]] = {
     aten._local_scalar_dense.default: lambda x: x if x.dtype == torch.bool else None,
     aten.equal.default: lambda a, b: (a == b).all() if a.shape == b.shape else None,

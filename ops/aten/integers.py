@@ -4,12 +4,13 @@ import math
 
 import torch
 
+from poptorch_like import _torch
 from poptorch_like.ops.aten.pointwise import pointwise
 from poptorch_like.ops.ir import Builder, Value
 from poptorch_like.ops.registry import aten
 
 
-def _overloads(*packets: torch._ops.OpOverloadPacket) -> list[torch._ops.OpOverload]:
+def _overloads(*packets: _torch.OpOverloadPacket) -> list[_torch.OpOverload]:
     names = ("Tensor", "Scalar", "Tensor_Scalar", "Scalar_Tensor")
     return [getattr(p, name) for p in packets for name in names if name in p.overloads()]
 

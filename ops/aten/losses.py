@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops.aten.indexing import gather_elements, in_range
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
@@ -66,7 +67,7 @@ def binary_cross_entropy(
     x, target = x.to(compute_type(x.dtype)), target.to(compute_type(x.dtype))
     for name, odds in (("input", x), ("target", target)):
         message = f"All elements of binary_cross_entropy's {name} must lie between 0 and 1"
-        torch._assert_async(((odds >= 0) & (odds <= 1)).all(), message)
+        _torch.assert_async(((odds >= 0) & (odds <= 1)).all(), message)
     losses = (target - 1) * (-x).log1p().clamp(min=-100) - target * x.log().clamp(min=-100)
     losses = losses if weight is None else losses * weight
     if reduction == NO_REDUCTION:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from poptorch_like import _torch
 from poptorch_like.ops.aten.pullback import pullback
 from poptorch_like.ops.registry import aten, compute_type, decomposes
 
@@ -59,7 +60,7 @@ def segment_reduce(
 ) -> Tensor:
     if lengths is not None and not unsafe:
         fits = (lengths >= 0).all() & (lengths.sum(-1) == data.shape[lengths.ndim - 1]).all()
-        torch._assert_async(fits, "The lengths of segment_reduce must add up to the axis's size")
+        _torch.assert_async(fits, "The lengths of segment_reduce must add up to the axis's size")
     segments = _Segments(data, lengths, offsets)
     return segments.reduce(data.to(compute_type(data.dtype)), reduction, initial)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import overrides
 
 
@@ -46,7 +47,7 @@ def batch_norm(
     return y
 
 
-@overrides(torch.native_batch_norm, torch._native_batch_norm_legit)
+@overrides(torch.native_batch_norm, _torch.native_batch_norm_legit)
 def native_batch_norm(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The gradient uses float32 statistics, but the caller gets them in the parameters' dtype."""
     y, *statistics = function(*args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import aten, overrides
 from poptorch_like.options.errors import Error
 
@@ -71,7 +72,7 @@ def _as_tensor(lengths: Lengths) -> Tensor:
 def _padded(targets: Tensor, counts: Tensor, width: int) -> Tensor:
     """One row for each sample, from targets that are joined end to end."""
     message = "The target lengths of ctc_loss must add up to the number of targets"
-    torch._assert_async(counts.sum() == len(targets), message)
+    _torch.assert_async(counts.sum() == len(targets), message)
     positions = (counts.cumsum(0) - counts)[:, None] + torch.arange(width)
     return targets[positions.clamp(0, len(targets) - 1)]
 
@@ -111,7 +112,7 @@ def ctc_loss(
         ("target", counts, targets.shape[1]),
     ):
         message = f"The {name} lengths of ctc_loss must lie between 0 and {limit}"
-        torch._assert_async(((lengths >= 0) & (lengths <= limit)).all(), message)
+        _torch.assert_async(((lengths >= 0) & (lengths <= limit)).all(), message)
     targets = targets.long().where(torch.arange(targets.shape[1]) < counts[:, None], blank)
     labels = functional.pad(targets[..., None], (1, 0), value=blank).flatten(1)
     labels = functional.pad(labels, (0, 1), value=blank)

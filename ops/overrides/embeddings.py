@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import overrides
 
 
@@ -31,7 +32,7 @@ class _Runs:
 
     def __init__(self, offsets: Tensor, size: int, has_end: bool) -> None:
         ordered = (offsets[:1] == 0).all() & (offsets.diff() >= 0).all() & (offsets <= size).all()
-        torch._assert_async(ordered, f"The offsets of bags must rise from 0 to at most {size}")
+        _torch.assert_async(ordered, f"The offsets of bags must rise from 0 to at most {size}")
         self.count, self.positions = len(offsets) - has_end, torch.arange(size)
         # What lies past the last bag goes to a spare one.
         self.bags = torch.searchsorted(offsets, self.positions, right=True) - 1

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops import context
 from poptorch_like.ops.registry import overrides
 from poptorch_like.options.errors import MissingOp, UnsupportedOpError
 
 
-@overrides(torch._grouped_mm)
+@overrides(_torch.grouped_mm)
 def grouped_mm(
     _function: Callable[..., Any],
     rows: Tensor,

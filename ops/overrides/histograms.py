@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import aten, decomposes, overrides
 
 Span = Sequence[float] | None
@@ -21,7 +22,7 @@ def _ends(x: Tensor, span: Span, margin: float) -> tuple[Tensor, Tensor]:
     """`span`, or else that of the data. One without width gets `margin` on both sides."""
     low, high = (x.new_full((), end) for end in span) if span else (x.amin(), x.amax())
     usable = low.isfinite() & high.isfinite() & (low <= high)
-    torch._assert_async(usable, "The range of a histogram must be finite and rising")
+    _torch.assert_async(usable, "The range of a histogram must be finite and rising")
     widening = (low == high) * margin
     return low - widening, high + widening
 

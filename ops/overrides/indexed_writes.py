@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import overrides
 
 
@@ -41,7 +42,7 @@ def _masked_write(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     if count == 1:
         return values.reshape(values.shape[max(values.ndim - len(rest), 0) :]).where(wide, x)
     message = f"A mask does not select as many positions as the {count} values assigned to them"
-    torch._assert_async(mask.sum() == count, message)
+    _torch.assert_async(mask.sum() == count, message)
     return x.masked_scatter(wide, values.expand(count, *rest))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import overrides
 
 
@@ -41,5 +42,5 @@ def one_hot(function: Callable[..., Any], tensor: torch.Tensor, num_classes: int
         num_classes = int(labels.max()) + 1
     # torch leaves its range check out when it traces.
     fits = ((labels >= 0) & (labels < num_classes)).all()
-    torch._assert_async(fits, f"A one_hot class is out of range for {num_classes} classes")
+    _torch.assert_async(fits, f"A one_hot class is out of range for {num_classes} classes")
     return function(labels, num_classes)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import overrides
 
 
@@ -43,7 +44,7 @@ def multilabel_margin_loss(
     scores, labels = torch.atleast_2d(x), torch.atleast_2d(target.long())
     classes = scores.shape[1]
     message = f"A label of multilabel_margin_loss must lie between -1 and {classes - 1}"
-    torch._assert_async(((labels >= -1) & (labels < classes)).all(), message)
+    _torch.assert_async(((labels >= -1) & (labels < classes)).all(), message)
     listed = (labels < 0).cumsum(1) == 0
     labels = labels.where(listed, 0)
     is_other = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0
@@ -59,7 +60,7 @@ def gaussian_nll_loss(
     if not isinstance(var, Tensor):
         return function(mean, target, var, **options)
     function(mean, target, 1.0, **options)  # torch checks the options.
-    torch._assert_async(~(var < 0).any(), "The var of gaussian_nll_loss has negative entries")
+    _torch.assert_async(~(var < 0).any(), "The var of gaussian_nll_loss has negative entries")
     if var.shape == mean.shape[:-1] != mean.shape:
         var = var[..., None]
     differing = sum(b for a, b in zip(mean.shape, var.shape, strict=False) if a != b)

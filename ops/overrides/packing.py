@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops import context
 from poptorch_like.ops.registry import overrides
 from poptorch_like.options.errors import Error
@@ -29,7 +30,7 @@ def _longer_than(counts: list[int]) -> list[int]:
     return [sum(count > i for count in counts) for i in range(counts[0])]
 
 
-@overrides(torch._pack_padded_sequence)
+@overrides(_torch.pack_padded_sequence)
 def pack(_function: Callable[..., Any], x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     x, counts = x.transpose(0, 1) if batch_first else x, known_lengths(lengths)
     ordered = counts == sorted(counts, reverse=True)
@@ -45,7 +46,7 @@ def pack(_function: Callable[..., Any], x: Tensor, lengths: Tensor, batch_first:
     return torch.cat(steps), torch.tensor(sizes)
 
 
-@overrides(torch._pad_packed_sequence)
+@overrides(_torch.pad_packed_sequence)
 def unpack(
     _function: Callable[..., Any],
     x: Tensor,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops.registry import overrides
 
 
@@ -23,19 +24,19 @@ def cov(
     if not given or x.ndim > 2 or any(weights.numel() != x.shape[1] for weights in given):
         return function(input, correction=correction, fweights=fweights, aweights=aweights)
     for weights in given:
-        torch._assert_async((weights >= 0).all(), "The weights of cov cannot be negative")
+        _torch.assert_async((weights >= 0).all(), "The weights of cov cannot be negative")
     weights = given[0] * given[1] if len(given) == 2 else given[0]
     total = weights.sum()
-    torch._assert_async(total != 0, "The weights of cov add up to zero")
+    _torch.assert_async(total != 0, "The weights of cov add up to zero")
     centred = x - (x * weights).sum(1, keepdim=True) / total
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
     return (centred @ (centred * weights).T / (total - lost).clamp(min=0)).squeeze()
 
 
-@overrides(torch._sample_dirichlet)
+@overrides(_torch.sample_dirichlet)
 def sample_dirichlet(_function: Callable[..., Any], concentration: Tensor, **options: Any) -> Any:
     # In float32 the draws for a small concentration would all underflow to the same number.
-    drawn = torch._standard_gamma(concentration.double(), **options)
+    drawn = _torch.standard_gamma(concentration.double(), **options)
     info = torch.finfo(concentration.dtype)
     shares = (drawn / drawn.sum(-1, keepdim=True)).clamp(info.tiny, 1 - info.eps / 2)
     return shares.to(concentration.dtype)

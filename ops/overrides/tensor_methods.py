@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops import context
 from poptorch_like.ops.registry import overrides
 from poptorch_like.options.errors import Error
@@ -25,7 +26,7 @@ def ipu(_function: Callable[..., Any], tensor: Tensor, *_args: Any, **_kwargs: A
 @overrides(Tensor.data_ptr)
 def data_ptr(_function: Callable[..., Any], tensor: Tensor) -> int:
     """Models compare these to see if two tensors are one. Without data they would all be 0."""
-    return (tensor.untyped_storage()._cdata << 40) + int(tensor.storage_offset()) * tensor.itemsize
+    return (_torch.storage_id(tensor) << 40) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 @overrides(Tensor.__deepcopy__)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.ops import context
 from poptorch_like.ops.poptorch.arguments import misuse
 from poptorch_like.ops.registry import overrides
@@ -27,7 +28,7 @@ def bincount(
         return function(input, weights, minlength)
     bins = input.long()
     message = f"A value given to bincount is out of range: minlength={minlength} must exceed it"
-    torch._assert_async(((bins >= 0) & (bins < minlength)).all(), message)
+    _torch.assert_async(((bins >= 0) & (bins < minlength)).all(), message)
     if weights is None or not len(bins):
         weights = torch.ones_like(bins)
     elif weights.dtype != torch.float32:

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import nn
 
+from poptorch_like import _torch
 from poptorch_like.ops import context
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
@@ -87,7 +88,7 @@ class _Callable(nn.Module):
 
 def block_mark(module: nn.Module) -> BlockMark | None:
     """The module's own `BeginBlock` mark."""
-    hooks = module._forward_pre_hooks.values()
+    hooks = _torch.forward_pre_hooks(module).values()
     return next((hook for hook in hooks if isinstance(hook, BlockMark)), None)
 
 
@@ -117,7 +118,7 @@ def BeginBlock(
 
 def removeBlocks(module: nn.Module) -> None:
     """Remove the `BeginBlock` marks of `module` and of all inside it."""
-    for hooks in (inner._forward_pre_hooks for inner in module.modules()):
+    for hooks in (_torch.forward_pre_hooks(inner) for inner in module.modules()):
         for key in [key for key, hook in hooks.items() if isinstance(hook, BlockMark)]:
             del hooks[key]
 

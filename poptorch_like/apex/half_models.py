@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from poptorch_like import _torch
 from poptorch_like._torch import BatchNorm
 from poptorch_like.ops.autocast.casting import policy_region
 from poptorch_like.ops.registry import HALF_TYPES
@@ -26,7 +27,9 @@ def convert(model: nn.Module, dtype: torch.dtype, *, spare_batch_norm: bool) -> 
     """Convert the floating parameters and buffers. The parameters keep their identity."""
     for module in model.modules():
         if not (spare_batch_norm and is_affine_batch_norm(module)):
-            module._apply(lambda x: x.to(dtype) if x.is_floating_point() else x, recurse=False)
+            _torch.convert_own_weights(
+                module, lambda x: x.to(dtype) if x.is_floating_point() else x
+            )
 
 
 def cast_batch(value: Any, dtype: torch.dtype) -> Any:

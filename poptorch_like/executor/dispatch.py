@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from poptorch_like import _executors
+from poptorch_like import _executors, _torch
 from poptorch_like.compiler.capture import argument_gradients
 from poptorch_like.compiler.capture.python.pytree import TENSOR
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
@@ -250,8 +250,8 @@ class Dispatcher:
 
     def _trains(self, module: nn.Module) -> bool:
         """A shallow copy of the model, which an inference executor hands out, counts too."""
-        layers = vars(self._model.root)["_modules"]
-        return self._is_trainer and layers is vars(module)["_modules"]
+        layers = _torch.children(self._model.root)
+        return self._is_trainer and layers is _torch.children(module)
 
     @property
     def options(self) -> Options:

@@ -367,7 +367,7 @@ class LinkedOptimizer(UpdateExtras):
         self._read: Callable[[Mapping[str, Any]], Recipe] = read
         self._outdate()
         # Schedulers warn if they step before `step` was called, which a compiled update never does.
-        vars(optimizer)["_opt_called"] = vars(given)["_opt_called"] = True
+        _torch.note_step(optimizer, given)
         if has_rule(given):
             self._notes.on_link(optimizer)
 

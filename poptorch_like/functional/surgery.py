@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from poptorch_like import _torch
 from poptorch_like.apex.parallel import DistributedDataParallel
 from poptorch_like.functional.checks import NoEffectWarning
 from poptorch_like.functional.optimizers import (
@@ -22,11 +23,6 @@ from poptorch_like.options.log import logger, warn
 Policy = Callable[[Any, int], nn.Module | None]
 """Takes a layer and its index among those of its class. Returns a replacement, the layer itself
 if it was edited in place, or None if it was left alone."""
-
-_HOOKS = (
-    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
-    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-)
 
 
 def check_operable(model: nn.Module) -> None:
@@ -119,7 +115,7 @@ def _preorder(module: nn.Module, spared: tuple[type, ...]) -> Iterator[nn.Module
 def _parents(model: nn.Module) -> dict[nn.Module | None, list[tuple[nn.Module, str]]]:
     found: dict[nn.Module | None, list[tuple[nn.Module, str]]] = {}
     for parent in model.modules():
-        for name, child in parent._modules.items():
+        for name, child in _torch.children(parent).items():
             found.setdefault(child, []).append((parent, name))
     return found
 
@@ -145,7 +141,7 @@ def _adapt(
     for module in new.modules():
         module.training = module.training if module in kept else training
         if not kept.issuperset(_tensors(module)):
-            module._apply(moved, recurse=False)
+            _torch.convert_own_weights(module, moved)
     for parameter in set(new.parameters()) - kept:
         parameter.requires_grad_(parameter.requires_grad and trainable)
 
@@ -161,10 +157,10 @@ def _substitute(
     if old not in new.modules():
         report_lost_forward(old, cls)
     for parent, name in parents[old]:
-        parent._modules[name] = new
+        _torch.children(parent)[name] = new
     # Autocast annotations are attributes, and pipeline annotations are hooks.
     vars(new).update({k: v for k, v in vars(old).items() if k.startswith("_poptorch_")})
-    for name in _HOOKS:
+    for name in _torch.FORWARD_HOOK_TABLES:
         # The very dict moves, so that the hooks' handles go on working.
         hooks, own = vars(old)[name], vars(new)[name]
         staying = [key for key, hook in hooks.items() if _computes_a_weight(hook)]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from poptorch_like import _torch
 from poptorch_like.ops.autocast.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, master_for
 from poptorch_like.optim.scaler import LossScaler, until_clean
@@ -108,7 +109,7 @@ class MixedStep:
                 "one without delay_unscale."
             )
         skips, self.skips_next, result = self.skips_next, False, None
-        vars(self.optimizer)["_opt_called"] = True  # A scheduler may follow a skipped step.
+        _torch.note_step(self.optimizer)  # A scheduler may follow a skipped step.
         if not skips and closure is not None:
             result = self._plain["step"](lambda: until_clean(closure, self._discard, self.scalers))
         elif not skips:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from poptorch_like import _torch
 from poptorch_like.torch_core.layers import apply_leaf, bn_types
 
 Initializer = Callable[[Tensor], object]
@@ -41,7 +42,7 @@ def set_bn_eval(m: nn.Module) -> None:
 def bn2float(module: M) -> M:
     """Every batch norm, back to float32."""
     for layer in module.modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+        if isinstance(layer, _torch.BatchNorm):
             layer.float()
     return module
 

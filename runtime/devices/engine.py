@@ -17,6 +17,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from poptorch_like import _onnxruntime
 from poptorch_like.compiler.executable import OptimizedProgram
 from poptorch_like.options.errors import Error
 from poptorch_like.options.libraries import LIBRARIES
@@ -31,7 +32,7 @@ _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 def _keep_sessions_forever() -> None:
     """Freeing a session waits for its threads, which a forked process does not have."""
     for session in _sessions:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_onnxruntime.native(session)))
 
 
 if hasattr(os, "register_at_fork"):
@@ -155,7 +156,9 @@ def unwrapped(run: Run) -> Run:
     if not (isinstance(run, functools.partial) and isinstance(run.func, types.MethodType)):
         return run
     session: Any = run.func.__self__
-    return functools.partial(session._sess.run_with_iobinding, run.args[0]._iobinding, None)
+    return functools.partial(
+        _onnxruntime.native(session).run_with_iobinding, _onnxruntime.native(run.args[0]), None
+    )
 
 
 class Engine:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from poptorch_like import _torch
 from poptorch_like._writes import TrackedStorage
@@ -51,7 +50,7 @@ class _Stale(Tensor):
         if func in _NEED_NO_VALUES and id(args[0]) in _fetches:
             return func(_fetches[id(args[0])].original, *args[1:], **kwargs or {})
         # If none is found, it lies in a container that only torch looks into.
-        if not fetch(pytree.tree_leaves((args, kwargs))) and not fetch_all():
+        if not fetch(_torch.tree_leaves((args, kwargs))) and not fetch_all():
             with without_sync():
                 return func(*args, **kwargs or {})
         return func(*args, **kwargs or {})
@@ -61,7 +60,7 @@ class _Stale(Tensor):
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # The caller still uses the view, so the class is given back only by a later read.
-        for value in pytree.tree_leaves((args, kwargs)):
+        for value in _torch.tree_leaves((args, kwargs)):
             _download(value)
         with without_sync(), _torch.no_dispatch():
             return op(*args, **kwargs or {})

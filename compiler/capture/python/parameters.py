@@ -83,7 +83,7 @@ class Weights:
 
     def is_weight(self, fake: Tensor) -> bool:
         """Whether a traced tensor is a parameter or a buffer, or a view of one."""
-        return id(fake) in self._names or id(fake._base) in self._names
+        return id(fake) in self._names or id(_torch.base_of(fake)) in self._names
 
     def value_from_buffers(self, tensor: Tensor) -> Tensor | None:
         """The tensor's real value in this call, if only constants and buffers lead to it."""
@@ -218,8 +218,8 @@ class Weights:
             self._owners = {
                 id(weight): module
                 for module in modules
-                for registry in ("_parameters", "_buffers")
-                for weight in vars(module).get(registry, {}).values()
+                for registry in _torch.weight_registries(module)
+                for weight in registry.values()
             }
         return self._owners.get(id(real))
 
@@ -267,7 +267,7 @@ def _all_objects() -> list[Any]:
 
 def weight_holders(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
     """For each parameter and buffer of `module` itself: the dict that holds it, and its key."""
-    for holder in (vars(module)["_parameters"], vars(module)["_buffers"]):
+    for holder in _torch.weight_registries(module):
         for key in holder:
             yield holder, key
 

@@ -5,10 +5,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, distributed, nn
-from torch.utils import _pytree as pytree
 
+from poptorch_like import _torch
 from poptorch_like.apex.parallel import collectives
 from poptorch_like.ops import context
 from poptorch_like.ops.registry import compute_type
@@ -32,7 +31,7 @@ class Reducer:
             self.module = module_or_grads_list
             collectives.share_parameters(self.module)
         else:
-            self.grads = pytree.tree_leaves(list(module_or_grads_list))
+            self.grads = _torch.tree_leaves(list(module_or_grads_list))
 
     def reduce(self) -> None:
         grads = self.grads if self.module is None else collectives.gradients_of(self.module)
@@ -104,7 +103,7 @@ class DistributedDataParallel(nn.Module):
         self._watch_parameters()
         result = self.module(*args, **kwargs)
         # A parameter's hook may fire in a checkpoint's inner pass, which ends too early.
-        for output in pytree.tree_leaves(result):
+        for output in _torch.tree_leaves(result):
             if isinstance(output, Tensor) and output.grad_fn is not None:
                 output.register_hook(lambda _: self._await_end_of_pass())
         return result
@@ -121,7 +120,7 @@ class DistributedDataParallel(nn.Module):
     def _await_end_of_pass(self) -> None:
         if not self._awaits:
             self._awaits = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._reduce)
+            _torch.after_backward(self._reduce)
 
     def _reduce(self) -> None:
         is_due = self._has_new_gradients and self._reduces

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from poptorch_like import _torch
 from poptorch_like.apex.parallel.collectives import require_process_group, world_size
 from poptorch_like.ops import context
 from poptorch_like.ops.registry import compute_type
@@ -24,7 +24,7 @@ class _SumOverGroup(torch.autograd.Function):
         return _SumOverGroup.apply(grad, ctx.group), None
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(_torch.BatchNorm):
     """In training, normalises by the statistics of all processes in `process_group`.
 
     With `channel_last`, the channels are the last dimension.
@@ -115,9 +115,9 @@ def convert_syncbn_model(
     module: nn.Module, process_group: Any = None, channel_last: bool = False
 ) -> nn.Module:
     """`module` with each batch norm replaced. Parameters and buffers stay the same objects."""
-    if not isinstance(module, _BatchNorm):
+    if not isinstance(module, _torch.BatchNorm):
         # Not `named_children`, which names a layer that is used twice only once.
-        for name, child in list(module._modules.items()):
+        for name, child in list(_torch.children(module).items()):
             if child is not None:
                 module.add_module(name, convert_syncbn_model(child, process_group, channel_last))
         return module
