@@ -15,8 +15,8 @@ def write_spec(spec: TreeSpec) -> Any:
     if spec.form == "tensor":
         record = {"form": "tensor"} | ({"strides": list(spec.keys)} if spec.keys else {})
         if spec.kind is not torch.Tensor:
-            record |= {"type": _name(spec.kind), "items": [*map(write_spec, spec.children)]}
-        return record
+            record["type"] = _name(spec.kind)
+        return record | ({"items": [*map(write_spec, spec.children)]} if spec.children else {})
     if spec.form == "constant":
         assert spec.context is not None
         if isinstance(spec.keys, tuple) and spec.keys and isinstance(spec.keys[0], TreeSpec):
@@ -86,8 +86,8 @@ def _tensor(record: Any) -> torch.Tensor:
     cls = _find(record["type"]) if "type" in record else None
     if cls and (not issubclass(cls, torch.Tensor) or hasattr(cls, "__del__")):
         raise FormatError(f"{record['type']} is no tensor that a file can hold")
-    if cls or strides:
-        attributes = dict(*map(_value, record.get("items", ())))
+    attributes = dict(*map(_value, record.get("items", ())))
+    if cls or strides or attributes:
         vars(tensor)["traits"] = Traits(cls, strides or None, attributes)
     return tensor
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from poptorch_like._torch import address, tensor_guard
 from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.compiler.capture.python.pytree import public_attributes
 from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.runtime.devices.transfer import contiguous_address
@@ -32,6 +33,8 @@ def fast_path(
     steps = entry.runner.fast_path_steps() if entry.runner and is_plain else None
     if steps is None or not all(map(contiguous_address, sample)):
         return None
+    if any(map(public_attributes, sample)):
+        return None
     feeders, runs, failed, collectors = steps
     feeds = [*enumerate(feeders)]
     weights = tuple(snapshot.weights.values())
@@ -45,6 +48,7 @@ def fast_path(
             len(args) == count
             and are_alike(*args, *weights)
             and [*map(address_of, weights)] == addresses
+            and not (any(map(vars, args)) and any(map(public_attributes, args)))
             and guards_hold()
         ):
             return None

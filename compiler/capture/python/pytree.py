@@ -114,8 +114,8 @@ class TreeSpec(NamedTuple):
             tensor.copy_(plain).__dict__.update(vars(plain))
         if self.kind is not torch.Tensor:
             tensor = tensor.as_subclass(self.kind)
-            for attributes in self.children:
-                tensor.__dict__.update(attributes.build(rest))
+        for attributes in self.children:
+            tensor.__dict__.update(attributes.build(rest))
         return tensor
 
     def tensor_specs(self) -> Iterator["TreeSpec"]:
@@ -155,14 +155,23 @@ class Traits(NamedTuple):
 
 
 def argument_traits(tensor: torch.Tensor) -> Traits | None:
-    """None for a plain, contiguous tensor."""
+    """None for a plain, contiguous tensor without attributes."""
     if type(tensor) is torch.Tensor:
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
         strides = special_strides(tensor) if is_dense else None
-        return Traits(None, strides, {}) if strides else None
+        attributes = public_attributes(tensor) if tensor.__dict__ else {}
+        return Traits(None, strides, attributes) if strides or attributes else None
     with _torch.real_tensors():
         is_dense = tensor.layout is torch.strided and not tensor.is_nested
-        return _traits(tensor, special_strides(tensor) if is_dense else None)
+        strides = special_strides(tensor) if is_dense else None
+        if isinstance(tensor, torch.nn.Parameter) and not subclass_of(tensor):
+            return Traits(torch.nn.Parameter, strides, public_attributes(tensor))
+        return _traits(tensor, strides)
+
+
+def public_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that the user has set. An executor gives its results a `backward` of their own."""
+    return {k: v for k, v in tensor.__dict__.items() if k[:1] != "_" and k != "backward"}
 
 
 def result_traits(fake: torch.Tensor) -> Traits | None:

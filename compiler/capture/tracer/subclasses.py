@@ -31,6 +31,8 @@ def subclass_of(tensor: Tensor) -> type[Tensor] | None:
 def imitate(fake: Tensor, cls: type[Tensor] | None) -> Tensor:
     """Make `fake` itself an instance of `cls`, or a plain one for None."""
     fake.__class__ = FakeTensor if cls in (None, Tensor, nn.Parameter) else _fake_class(cls)
+    if cls is nn.Parameter:
+        _torch.pass_for_parameter(fake)
     return fake
 
 

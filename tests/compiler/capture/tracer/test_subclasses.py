@@ -59,6 +59,16 @@ def test_each_call_sees_the_class_of_its_argument():
         assert_close(ours, theirs)
 
 
+def test_each_call_sees_the_attributes_of_a_plain_tensor_and_a_parameter():
+    def function(x):
+        return x * getattr(x, "scale", 1) + isinstance(x, nn.Parameter)
+
+    scorer, plain, marked = poptorch.inferenceModel(function), torch.ones(2), torch.ones(2)
+    for given in (plain, plain, plain, marked, marked, marked, plain, nn.Parameter(plain)):
+        marked.scale = getattr(marked, "scale", 1) + 1
+        assert_close(scorer(given), function(given))
+
+
 def test_attributes_of_a_subclass_go_in_and_out(tmp_path):
     def function(x):
         y = (x.as_subclass(Tensor) * x.scale + x.shift).as_subclass(Mask)
