@@ -13,6 +13,7 @@ from torch import fx
 
 from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.onnx import Writer
+from poptorch_like.ops.ir.symints import shape_to_torch
 from poptorch_like.options.errors import Error
 
 _FX_IMPORTS = "from math import inf, nan\n\nimport torch\nfrom torch import device\n\n"
@@ -43,7 +44,8 @@ class Dump:
         """Write the FX graph as Python, with each value's type and the user's line."""
         for node in module.graph.nodes:
             if isinstance(result := node.meta.get("type"), TensorType):
-                node.meta["val"] = torch.empty(result.shape, dtype=result.dtype, device="meta")
+                shape = shape_to_torch(result.shape)
+                node.meta["val"] = torch.empty(shape, dtype=result.dtype, device="meta")
             if (origin := node.meta.get("origin")) and origin.source:
                 source = origin.source
                 location = f'File "{source.file}", line {source.line}, in {source.function}'

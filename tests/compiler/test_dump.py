@@ -1,5 +1,8 @@
 """`POPTORCH_DUMP_DIR` gets each step of a compilation."""
 
+import re
+from pathlib import Path
+
 import onnx
 import pytest
 import torch
@@ -60,3 +63,25 @@ def test_a_folder_that_cannot_be_written_is_an_error(folder):
     folder.write_text("a file")
     with pytest.raises(poptorch.Error, match="POPTORCH_DUMP_DIR"):
         poptorch.inferenceModel(torch.nn.Tanh())(torch.ones(3))
+
+
+def test_symbolic_sizes_show_in_the_dump(tmp_path, monkeypatch):
+    monkeypatch.setenv("POPTORCH_DUMP_DIR", str(tmp_path))
+    options = poptorch.Options().varyingDimensions(x=0)
+    poptorch.inferenceModel(lambda x: x.tanh(), options)(torch.ones(5, 3))
+    assert "float32[s0, 3] = Tanh" in next(tmp_path.glob("*00-lower.txt")).read_text()
+
+
+def test_the_architecture_page_quotes_a_real_dump_and_real_paths(tmp_path, monkeypatch):
+    root = Path(__file__).parents[2]
+    page = (root / "docs/architecture.md").read_text()
+    paths = re.findall(r"\b(?:options|ops|compiler|runtime|poptorch_like)/[\w/]*(?:\.py)?", page)
+    assert [path for path in paths if not (root / path).exists()] == []
+
+    monkeypatch.setenv("POPTORCH_DUMP_DIR", str(tmp_path))
+    monkeypatch.setenv("POPTORCH_FUSION", "always")
+    section = page.partition("## One model")[2].partition("\n## ")[0]
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], {"__name__": "page"})
+    dump = "".join(file.read_text() for file in tmp_path.iterdir() if file.suffix != ".onnx")
+    quoted = "".join(re.findall(r"```text\n(.*?)```", section, re.DOTALL)).splitlines()
+    assert [line for line in quoted if line != "..." and line not in dump] == []
