@@ -385,6 +385,11 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def result_shape(node: Any, number: int) -> Sequence[int]:
+    """The shape of the forward result with this number, of an autograd node."""
+    return tuple(node._input_metadata[number].shape)
+
+
 @functools.cache
 def saved_tensor_names(node_class: type) -> list[str]:
     """The attributes in which a class of autograd nodes has its saved tensors, still packed."""

@@ -1,13 +1,14 @@
 """Chooses the objective: the one loss that a training step differentiates."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import Shape
@@ -157,13 +158,17 @@ class _Choice:
         return _edge(loss) not in self._behind_outputs and bool(loss.node.users)
 
     def _reports_a_part(self, value: LossMark, rivals: Sequence[LossMark]) -> bool:
-        """Whether `value` is a mere function of a torch loss that is one term of a rival."""
+        """Whether `value` is a mere function of terms of a rival, as a weighted penalty is."""
         return any(
-            _edge(part) in _edges_behind([rival]) and not _is_function_of(rival, part)
-            for part in self._marks
-            if _is_function_of(value, part)
+            self._has_only_terms_of(value, rival) and not self._has_only_terms_of(rival, value)
             for rival in rivals
         )
+
+    def _has_only_terms_of(self, value: LossMark, total: LossMark) -> bool:
+        """Whether it adds no weight and no torch loss to the losses and scalars in `total`."""
+        terms = {x for x in _edges_behind([total]) if x in self._marked or _is_scalar(x)}
+        own = _edges_behind([value], barriers=terms) - terms
+        return self._marked.isdisjoint(own) and all(map(_sources, own))
 
     def _is_unreduced(self, value: LossMark, rivals: Sequence[LossMark]) -> bool:
         """Whether `value` has several elements, and a scalar rival comes from its torch loss."""
@@ -202,14 +207,18 @@ def _edge(loss: LossMark) -> _Edge:
     return loss.edge.node, loss.edge.output_nr
 
 
+def _is_scalar(edge: _Edge) -> bool:
+    return math.prod(_torch.result_shape(*edge)) == 1
+
+
 def _sources(edge: _Edge) -> list[_Edge]:
     return [source for source in edge[0].next_functions if source[0] is not None]
 
 
 def _edges_behind(
-    losses: Sequence[LossMark], *, inclusive: bool = True, barrier: _Edge | None = None
+    losses: Sequence[LossMark], *, inclusive: bool = True, barriers: Container[_Edge] = ()
 ) -> set[_Edge]:
-    """All that a gradient from `losses` reaches, without passing through `barrier`."""
+    """All that a gradient from `losses` reaches, without passing through `barriers`."""
     pending = [*map(_edge, losses)]
     if not inclusive:
         pending = [source for edge in pending for source in _sources(edge)]
@@ -217,14 +226,14 @@ def _edges_behind(
     while pending:
         if (edge := pending.pop()) not in found:
             found.add(edge)
-            pending += () if edge == barrier else _sources(edge)
+            pending += () if edge in barriers else _sources(edge)
     return found
 
 
 def _is_function_of(value: LossMark, loss: LossMark) -> bool:
     """Whether `value` is another tensor than `loss`, and all its gradient flows through that."""
     barrier = _edge(loss)
-    behind = _edges_behind([value], barrier=barrier)
+    behind = _edges_behind([value], barriers={barrier})
     return _edge(value) != barrier and barrier in behind and all(map(_sources, behind - {barrier}))
 
 

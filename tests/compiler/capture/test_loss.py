@@ -94,6 +94,16 @@ def total_and_report(y, t):
     return part.exp(), part + y.abs().mean()
 
 
+def total_and_weighted_part(y, t):
+    fit, penalty = mse_loss(y, t), y.abs().mean()
+    return 0.1 * penalty, fit, fit + 0.1 * penalty
+
+
+def sum_and_difference(y, t):
+    fit, penalty = squares(y, t), y.abs().mean()
+    return fit + penalty, y, fit - penalty
+
+
 def rows_and_mean(y, t):
     rows = mse_loss(y, t, reduction="none")
     return rows, rows.sum(1), rows.mean()
@@ -129,6 +139,10 @@ RETURNED = {
     "weighted-sum": (both, both),
     "total-and-parts": (total_and_parts, both),
     "total-and-report": (total_and_report, penalized),
+    "total-and-weighted-part": (
+        total_and_weighted_part,
+        lambda y, t: total_and_weighted_part(y, t)[-1],
+    ),
     "rows-and-mean": (rows_and_mean, mse_loss),
     "perplexity": (lambda y, t: with_perplexity(mse_loss(y, t)), mse_loss),
     "perplexity-by-hand": (lambda y, t: with_perplexity(squares(y, t)), squares),
@@ -160,6 +174,8 @@ AMBIGUOUS = {
     "torch-losses": lambda y, t: (mse_loss(y, t), y, l1_loss(y, t)),
     "by-hand": lambda y, t: (squares(y, t), y, y.abs().mean()),
     "one-of-each": lambda y, t: (squares(y, t), y, l1_loss(y, t)),
+    "loss-and-sum": lambda y, t: (mse_loss(y, t), y, y.sum()),
+    "same-terms": sum_and_difference,
 }
 
 
