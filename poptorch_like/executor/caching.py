@@ -86,7 +86,7 @@ class CachedCompilation:
             if not isinstance(value, bytes):
                 return value
             # A cubin is native code, as a library is.
-            folder = "tuned/" if any(value is p.model for p in programs.values()) else _KERNELS
+            folder = "optimized/" if any(value is p.model for p in programs.values()) else _KERNELS
             name = folder + hashlib.sha256(value).hexdigest()
             members[name] = value
             return name
@@ -99,7 +99,7 @@ class CachedCompilation:
                 members |= files
             # The slower programs that a failing toolchain left must not outlast its trouble.
             is_fallback = any(program.is_fallback for program in programs.values())
-            manifest["tuned"] = {} if is_fallback else schema.encode(programs, as_member)
+            manifest["optimized"] = {} if is_fallback else schema.encode(programs, as_member)
         except (FormatError, OSError) as error:
             self._give_up(error)
         else:
@@ -127,10 +127,10 @@ class CachedCompilation:
     def _optimized(self, entry: Entry) -> dict[str, OptimizedProgram]:
         """Empty if the programs have to be optimized again."""
         if not entry.private and any(name.startswith(_KERNELS) for name in entry.members):
-            self.outcome = "hit, but tuned again, since other users can write to the cache"
+            self.outcome = "hit, but optimized again, since other users can write to the cache"
             return {}
         programs = {}
-        for name, record in entry.manifest["tuned"].items():
+        for name, record in entry.manifest["optimized"].items():
             model, library = entry.members[record.pop("model")], record.pop("library", None)
             cubins = {k: entry.members[member] for k, member in record.pop("cubins", {}).items()}
             code = library and entry.members[library]

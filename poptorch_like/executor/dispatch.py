@@ -1,6 +1,5 @@
 """Takes each call of an executor to the executable for it, which it compiles if need be."""
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -16,7 +15,7 @@ from poptorch_like import _executors, _torch
 from poptorch_like.compiler.capture import argument_gradients
 from poptorch_like.compiler.capture.python.pytree import TENSOR
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
-from poptorch_like.executor import arguments, model
+from poptorch_like.executor import arguments, model, short_batch
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
@@ -27,7 +26,7 @@ from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.traces import Request, Traces, write_to_arguments
 from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
-from poptorch_like.options.enums import ConnectionType, OutputMode
+from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
@@ -102,8 +101,8 @@ class Dispatcher:
             "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
             "or compileAndExport(), or another connectionType.",
         )
-        if not self._training and self._is_short_tail(shape):
-            traced, outputs = self._run_short_tail(shape, tensors)
+        if self._latest and short_batch.is_short(shape, self._latest.shape, self._settings):
+            traced, outputs = self._run_short_batch(shape, tensors)
         else:
             before, request = self._latest, self._request(shape, tensors, snapshot)
             is_repeated = before is not None and before.shape == shape
@@ -205,43 +204,20 @@ class Dispatcher:
                 "names the line that needs a fixed size. Pass floats that vary as tensors."
             )
 
-    def _is_short_tail(self, shape: CallShape) -> bool:
-        """Whether this is the end of an epoch of inference, with rows that do not divide."""
-        settings, latest = self._settings, self._latest
-        if latest is None or arguments.divides(shape, settings.micro_batches_per_call):
-            return False
-        regrouped = settings.output_mode != OutputMode.All or settings.parallel.input_group_size > 1
-        if regrouped or shape.names != latest.shape.names:
-            return False
-        if arguments.structure_differences(latest.shape, shape):
-            return False
-        pairs = zip(shape.tensors, latest.shape.tensors, strict=True)
-        rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
-        return len(rows) == 1 and all(() < new < old for new, old in rows)
-
-    def _run_short_tail(
+    def _run_short_batch(
         self, shape: CallShape, tensors: Sequence[Tensor]
     ) -> tuple[TracedCall, list[Tensor]]:
-        latest = self._compiled()
-        rows = latest.shape.tensors[0][1][0] // self._settings.micro_batches_per_call
-        single = dataclasses.replace(
-            self._settings, device_iterations=1, replication_factor=1, anchors=()
-        )
+        latest, full = self._compiled(), self._compiled().shape
         latest.anchored, results = {}, []
         try:
-            for micro_batch in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-                part = shape._replace(tensors=tuple((t.dtype, t.shape) for t in micro_batch))
-                request = Request(part, self._state.snapshot(), single)
-                traced, outputs = self._traces.run(request, self._traces.find(request), micro_batch)
+            for parts, settings in short_batch.steps(tensors, full, self._settings):
+                part = shape._replace(tensors=tuple((x.dtype, x.shape) for x in parts))
+                request = Request(part, self._state.snapshot(), settings)
+                traced, outputs = self._traces.run(request, self._traces.find(request), parts)
                 results.append(outputs)
         finally:
-            self._traces.latest_entry = latest
-        is_constant = [result.micro_batches == 1 for result in latest.executable.results]
-        joined = (
-            parts[0] if any(is_constant[i : i + 1]) else torch.cat(torch.atleast_1d(parts))
-            for i, parts in enumerate(zip(*results, strict=True))
-        )
-        return traced, list(joined)
+            self._traces.latest_entry, latest.shape = latest, full
+        return traced, short_batch.joined(results, latest)
 
     def _mark_model(self) -> None:
         if self._training:

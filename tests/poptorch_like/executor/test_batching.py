@@ -109,6 +109,24 @@ def test_inference_scores_every_row_of_a_short_last_batch():
         assert_close(scorer(torch.ones(rows)), (-torch.ones(rows), torch.tensor(sums).float()))
 
 
+@pytest.mark.parametrize(("iterations", "accumulation", "replicas"), [(3, 1, 1), (2, 2, 2)])
+@pytest.mark.parametrize("missing", [1, 5, 10])
+def test_a_short_last_batch_trains_on_the_mean_of_its_rows(
+    iterations, accumulation, replicas, missing
+):
+    model = Loss(nn.Linear(3, 3))
+    reference = copy.deepcopy(model)
+    options = options_for(iterations, accumulation, replicas, OutputMode.All)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    optimizer, step = sgd(reference.parameters()), 4 * accumulation * replicas
+    for rows in (iterations * step, iterations * step - missing, iterations * step):
+        x, y = torch.randn(2, rows, 3)
+        steps = zip(x.split(step), y.split(step), strict=True)
+        scores = [eager_step(reference, optimizer, *batch)[0] for batch in steps]
+        assert_close(trainer(x, y)[0], torch.cat(scores))
+        assert_close(model.state_dict(), reference.state_dict())
+
+
 def test_input_groups_shrink_the_batch_and_train_as_eager():
     options = poptorch.Options().replicationFactor(4)
     options.inputReplicaGrouping(2, CommGroupType.Consecutive)

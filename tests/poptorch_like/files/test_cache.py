@@ -276,7 +276,7 @@ def test_kernels_outlive_their_folder_but_are_not_taken_from_a_shared_cache(
     monkeypatch.setenv("POPTORCH_FUSION", "always")
     trained(models.linear())
     folder.chmod(0o777)
-    assert "tuned again" in trained(models.linear())
+    assert "optimized again" in trained(models.linear())
     folder.chmod(0o755)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     forbid(monkeypatch, toolchain, "build")
