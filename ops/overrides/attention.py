@@ -68,14 +68,17 @@ def _fused(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """None for a call that the operator does not cover, which includes every wrong one."""
-    if not all(_is_plain(x, query) and x.dim() == 4 for x in (query, key, value)):
+    tensors = query, key, value
+    if query.dtype not in HALF_TYPES or {x.dim() for x in tensors} not in ({3}, {4}):
         return None
+    if not all(x.dtype == query.dtype and _is_plain(x, query) for x in tensors):
+        return None
+    rank = query.dim()
+    query, key, value = (x.unsqueeze(0) if rank == 3 else x for x in tensors)
     (batch, heads, queries, features), (_, groups, keys, _) = query.shape, key.shape
     scale = 1 / math.sqrt(features) if scale is None else scale
     is_covered = (
-        query.dtype in HALF_TYPES
-        and query.dtype == key.dtype == value.dtype
-        and key.shape == (batch, groups, keys, features)
+        key.shape == (batch, groups, keys, features)
         and value.shape[:3] == key.shape[:3]
         and (groups == heads or (enable_gqa and heads % groups == 0))
         and all(isinstance(number, int | float) for number in (scale, dropout_p))
@@ -89,7 +92,7 @@ def _fused(
             and _is_plain(attn_mask, query)
             and attn_mask.dtype in (torch.bool, query.dtype)
             and not (attn_mask.requires_grad and torch.is_grad_enabled())
-            and 2 <= attn_mask.dim() <= 4
+            and 2 <= attn_mask.dim() <= rank
             and all(size in (1, full) for size, full in sizes)
         )
     if not is_covered:
@@ -99,7 +102,8 @@ def _fused(
         attn_mask = torch.where(attn_mask, 0.0, masked)
     rng_key = RNG_KEY(query.detach()) if dropout_p else None
     operands = (query, key, value, rng_key, attn_mask, float(scale), float(dropout_p), is_causal)
-    return _Attention.apply(*operands)
+    out = _Attention.apply(*operands)
+    return out.squeeze(0) if rank == 3 else out
 
 
 def _is_plain(x: Tensor, like: Tensor) -> bool:

@@ -190,7 +190,7 @@ class Descriptor:
         # At exit the driver may be gone already.
         weakref.finalize(self, library().cudnnBackendDestroyDescriptor, address).atexit = False
         self._prefix = kind.replace("BACKWARD", "BWD")
-        self._attributes = attributes  # cuDNN may refer to the descriptors among them.
+        self._kept: object = attributes  # cuDNN may refer to the descriptors that it came from.
         for name, value in attributes.items():
             items = value if isinstance(value, list | tuple) else [value]
             call(
@@ -207,6 +207,8 @@ class Descriptor:
     def descriptors(self, name: str, kind: str, most: int) -> list["Descriptor"]:
         """The value of an attribute that holds up to `most` descriptors of this kind."""
         blanks = [Descriptor(kind) for _ in range(most)]
+        for blank in blanks:
+            blank._kept = self
         return blanks[: self._read(name, self._c(name, blanks))]
 
     def _read(self, name: str, array: Any) -> int:

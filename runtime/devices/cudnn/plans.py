@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from poptorch_like.compiler.executable import LibraryCall
-from poptorch_like.options.errors import Error
+from poptorch_like.options.errors import Error, RecoverableError
 from poptorch_like.options.log import logger
 from poptorch_like.runtime.devices import driver
 from poptorch_like.runtime.devices.cudnn import api
@@ -151,7 +151,11 @@ class Cudnn:
     @functools.cached_property
     def _handle(self) -> int | None:
         handle = ctypes.c_void_p()
-        api.call("cudnnCreate", ctypes.byref(handle))
+        try:
+            api.call("cudnnCreate", ctypes.byref(handle))
+        except CudnnError as error:  # It is no refusal, which would be cached as slow programs.
+            problem = f"cuDNN cannot start on GPU {self._ordinal}: {error}"
+            raise RecoverableError(problem, fix="Free some of the GPU's memory.") from None
         return handle.value
 
 

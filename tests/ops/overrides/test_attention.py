@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -89,6 +90,7 @@ def with_penalty(query, key, value, mask):
 
 OTHER_USES = {
     "causal": lambda q, k, v, _: attend(q, k, v, is_causal=True, scale=0.3),
+    "three axes": lambda *x: attend(*(each[0] for each in x), 0.25),
     "second order": with_penalty,
     "learned bias": lambda q, k, v, _: attend(q, k, v, k[:, :, :, 0].unsqueeze(2)),
     "torch.func": lambda q, k, v, _: torch.func.grad(lambda q: attend(q, k, v).sum())(q),
@@ -108,6 +110,25 @@ def test_a_wrong_call_raises_torch_s_error():
     scorer = poptorch.inferenceModel(Attending(lambda *x: attend(*x, is_causal=True)))
     with pytest.raises(RuntimeError, match="attn_mask should not be set"):
         scorer(MASK)
+
+
+def test_one_program_serves_every_length():
+    def function(x, visible):
+        return attend(x, x, x, is_causal=True) + attend(x, x, x, visible)
+
+    scorer = poptorch.inferenceModel(function, poptorch.Options().useDevices(["cpu"]))
+    for length in (5, 7, 11, 13):
+        x, visible = torch.randn(2, 3, length, 8).half(), torch.rand(2, 1, 1, length) > 0.3
+        assert_close(scorer(x, visible), function(x, visible), rtol=0, atol=4e-3)
+    assert len(scorer._traces.entries) == 2
+
+
+def test_an_export_has_only_standard_operators(tmp_path):
+    trainer, _ = trained(Attending(lambda *x: attend(*x, 0.25)))
+    trainer.exportStep(tmp_path)
+    model = onnx.load(tmp_path / "step.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert {"Softmax", "Attention"} & {node.op_type for node in model.graph.node} == {"Softmax"}
 
 
 def test_a_saved_executable_keeps_its_attention(tmp_path):
