@@ -79,6 +79,12 @@ class Group:
     number: int = 0
 
     @property
+    def nests(self) -> list[tuple[list[Member], Domain]]:
+        if self.domain is not None:
+            return [(self.members, self.domain)]
+        return [([member], member.domain) for member in self.members]
+
+    @property
     def results(self) -> list[Value]:
         return list(dict.fromkeys(m.target for m in self.members)) or list(self.node.outputs)
 

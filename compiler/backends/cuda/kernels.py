@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from poptorch_like.compiler.backends.cuda.cudnn import calls
 from poptorch_like.compiler.backends.cuda.fusion import Group, fuse
+from poptorch_like.compiler.backends.cuda.loop_nest import LoopNest
 from poptorch_like.compiler.backends.cuda.materialize import materialized_values
 from poptorch_like.compiler.backends.cuda.printer import Section, print_nest
 from poptorch_like.compiler.backends.cuda.schedule import schedule
@@ -56,12 +57,7 @@ def _within_limit(
     launch: dict[Group, list[Section]] = {}
     words = 0
     for group in batch:
-        nests = (
-            [(group.members, group.domain)]
-            if group.domain
-            else [([m], m.domain) for m in group.members]
-        )
-        sections = [print_nest(members, domain, materialized, stored) for members, domain in nests]
+        sections = [print_nest(LoopNest(*nest, materialized, stored)) for nest in group.nests]
         own = sum(len(section.pointers) + len(section.sizes) + 1 for section in sections)
         if launch and words + own > _MOST_WORDS:
             yield launch

@@ -85,6 +85,7 @@ def test_indices_have_64_bits_only_where_they_need_them(rows, is_wide, sources):
     (launch,) = launches_of(lambda x, y: x > y, torch.zeros(rows, 1), torch.zeros(1, 2**10 + 8))
     assert launch.bytes_moved > rows * 2**10
     assert ("const int64_t column" in sources[launch.kernel]) == is_wide
+    assert nvrtc.compile_source(sources[launch.kernel], "sm_90").cubin
 
 
 @pytest.mark.parametrize(

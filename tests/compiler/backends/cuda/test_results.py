@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.compiler.backends.cuda import loop_nest
 from tests.compiler.codegen.random_programs import random_program
 from tests.compiler.codegen.test_random_programs import CLOSE
 from tests.oracle import Loss, assert_trains_as_eager
@@ -64,6 +65,12 @@ def test_layer_norm_and_softmax_train(width):
     net = nn.Sequential(nn.Linear(4, width), nn.LayerNorm(width), nn.Softmax(-1))
     batches = [(torch.randn(3, 7, 4), torch.randn(3, 7, width) * width) for _ in range(2)]
     assert_trains_as_eager(Loss(net, lambda x, y: (x * y).mean()), batches, rtol=1e-4, atol=1e-5)
+
+
+def test_indices_of_64_bits(monkeypatch):
+    monkeypatch.setattr(loop_nest, "_LARGEST_INT", 0)
+    net = nn.Sequential(nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1), nn.LayerNorm(12))
+    assert_trains_as_eager(Loss(net), [(torch.randn(3, 8, 7, 23), torch.randn(3, 8, 4, 12))])
 
 
 def test_variance_in_one_pass_does_not_cancel():
