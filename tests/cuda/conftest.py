@@ -13,11 +13,11 @@ def stubs():
 
 @pytest.fixture
 def gpu(request, monkeypatch):
-    """Runs a test on a real GPU if there is one, and else on the stubs."""
+    """Runs a test on a real GPU if there is one, and else on the stubs, which it then returns."""
     if torch.cuda.is_available():
         monkeypatch.setenv("POPTORCH_DEVICES", "cuda")
-    else:
-        request.getfixturevalue("stubs")
+        return None
+    return request.getfixturevalue("stubs")
 
 
 @pytest.fixture

@@ -31,7 +31,10 @@ def on_stubs():
     loaded = stubs.load()
     loaded.reset()
     loaded.take_faults()
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as cleanup:
+        # torch computes many tiny library calls, between which further threads would only spin.
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         patch.setenv("POPTORCH_DEVICES", "cuda")
         patch.setenv("POPTORCH_FORCE_SHADOWS", "1")
         patch.setattr(cuda, "torch", FakeTorch(loaded.driver))

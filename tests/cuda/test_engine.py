@@ -163,6 +163,7 @@ def test_each_process_takes_its_share_of_four_gpus(monkeypatch, rank, processes,
 @pytest.mark.parametrize(("rank", "current", "expected"), [(0, 0, 0), (1, 0, 1), (0, 1, 1)])
 def test_plain_cuda_is_the_ranks_own_gpu(counting, stubs, monkeypatch, rank, current, expected):
     monkeypatch.setenv("LOCAL_RANK", str(rank))
+    gc.collect()  # Freeing an earlier test's session would use its GPU.
     with cuda.torch.cuda.device(current):
         stubs.reset()
         stubs.skips_provider_kernels = True
@@ -172,6 +173,7 @@ def test_plain_cuda_is_the_ranks_own_gpu(counting, stubs, monkeypatch, rank, cur
 
 @pytest.mark.parametrize(("probed", "current"), [(1, 0), (0, 1)])
 def test_the_probe_touches_one_gpu_and_keeps_the_current_one(stubs, probed, current):
+    gc.collect()  # Freeing an earlier test's session would use its GPU.
     with cuda.torch.cuda.device(current):
         stubs.reset()
         stubs.skips_provider_kernels = True

@@ -160,7 +160,7 @@ def test_a_planted_missing_barrier_fails(stubs, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_digits_example_reaches_the_cpus_accuracy(stubs, monkeypatch, capsys):
+def test_the_digits_example_reaches_the_cpus_accuracy(gpu, monkeypatch, capsys):
     def run(device):
         monkeypatch.setenv("POPTORCH_DEVICES", device)
         torch.manual_seed(0)
@@ -168,7 +168,8 @@ def test_the_digits_example_reaches_the_cpus_accuracy(stubs, monkeypatch, capsys
         output = capsys.readouterr().out
         return float(re.search(r"held-out digits: ([\d.]+)%", output)[1]), output
 
-    stubs.checks_accesses = False
+    if gpu:
+        gpu.checks_accesses = False
     (accuracy, output), (on_the_cpu, _) = run("cuda"), run("cpu")
     print(f"{accuracy}% on CUDA, {on_the_cpu}% on the CPU")
     assert output.count("is replayed as a CUDA graph") == 2
