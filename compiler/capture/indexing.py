@@ -153,6 +153,9 @@ class DynamicSlices:
         return bool(self._recorder.node(self._to_fake(index)).meta["varies"])
 
     def _length(self, bounds: slice) -> int:
+        for bound in filter(self._varies, (bounds.start, bounds.stop)):
+            # Python cuts a slice short at the end, as a static compilation then does.
+            self._recorder.require_no_symbols(self._recorder.node(self._to_fake(bound)))
         if self._varies(bounds.start) and self._varies(bounds.stop):
             terms: dict[Hashable, Any] = collections.defaultdict(int)
             for bound, sign in ((bounds.stop, 1), (bounds.start, -1)):

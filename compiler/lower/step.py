@@ -62,7 +62,9 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     def stream(slot: str, mode: OutputMode, each_row: bool = False) -> Result:
         rows[slot], result = schedule.output_layout(slot, mode, settings.output_period, settings)
         slots[slot] = Slot(Role.OUTPUT, produced[slot].meta["type"], max(rows[slot]) + 1)
-        return result if each_row or produced[slot].meta["varies"] else Result(slot, 1)
+        # What follows from sizes alone is the same in each micro-batch, as a constant is.
+        differs = produced[slot].meta["varies"] and "symbols" not in produced[slot].meta
+        return result if each_row or differs else Result(slot, 1)
 
     results = [stream(slot, settings.output_mode) for slot in captured.results]
     results += [stream(slot, OutputMode.All, each_row=True) for slot in captured.stored]

@@ -8,6 +8,7 @@ its value in the call that is being compiled, its hint. Code treats it as follow
   guard compiles again, so a heuristic should compare `hint(size)` instead.
 - `==` asks whether two sizes are always equal, and leaves no guard: code must still be right if
   they differ here and are equal in some call. Only `== 0` is answered for the hint.
+- A dimension of a traced tensor is 0 or 1 only as a plain int, so `== 1` is exact for it.
 - Whatever needs a plain int, such as `range`, raises `SizeNeeded`. The compilation then starts
   again with those symbols fixed.
 """
@@ -60,6 +61,8 @@ class Variables:
         self.quotients: dict[tuple[Any, Any], int] = {}
         """The number of the variable for each dividend and divisor."""
         self.guards: dict[Guard, None] = {}
+        self._fixed: set[int] = set()
+        """The quotients that a guard holds at their hints."""
         self.torch_symbols: Any = None
         """Their counterparts in torch, while a compilation traces with them."""
 
@@ -74,7 +77,14 @@ class Variables:
         if (dividend, divisor) not in self.quotients:
             self.quotients[dividend, divisor] = len(self.hints)
             self.hints.append(hint(dividend) // hint(divisor))
-        return self.variable(self.quotients[dividend, divisor])
+        number = self.quotients[dividend, divisor]
+        return self.hints[number] if number in self._fixed else self.variable(number)
+
+    def fix_quotients(self, size: Size) -> None:
+        """From now on the quotients in `size` are plain ints. Their symbols may still vary."""
+        for number in (n for monomial, _ in size.terms for n in monomial if n >= self.symbol_count):
+            equal(self.variable(number), self.hints[number])
+            self._fixed.add(number)
 
     def values(self, symbols: Sequence[int]) -> list[int]:
         """The value of every variable, given those of the symbols."""
@@ -137,6 +147,8 @@ class Formula(_Number):
         return set().union(*(x.symbols() for x in self.operands if isinstance(x, _Number)))
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):
+            return float(self) == other
         return isinstance(other, Formula) and (self.op, self.operands) == (other.op, other.operands)
 
     def __hash__(self) -> int:
@@ -258,7 +270,7 @@ class Size(_Number):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Size):
             return self.terms == other.terms and self.variables is other.variables
-        return isinstance(other, int) and other == 0 and equal(self, 0)
+        return isinstance(other, int | float) and other == 0 and equal(self, 0)
 
     def __bool__(self) -> bool:
         return not equal(self, 0)
@@ -333,9 +345,32 @@ def _floor_divide(dividend: Any, divisor: Any) -> Any:
         return quotient
     if always(remainder, -1) and always(0, remainder + divisor):
         return quotient - 1
+    if isinstance(divisor, int) and (simpler := _simpler_division(remainder, divisor)) is not None:
+        return quotient + simpler
     equal(divisor, 0)
     variables = (dividend if isinstance(dividend, Size) else divisor).variables
     return quotient + variables.quotient(remainder, divisor)
+
+
+def _simpler_division(dividend: Size, divisor: int) -> Any:
+    """The quotient by way of one that is nearer to a normal form, or None if this is in it.
+
+    Layers reach one size in many ways, as `(n - 1) // 2 + 1` and `(n + 1) // 2`, and the results
+    must compare equal.
+    """
+    variables, constant = dividend.variables, dict(dividend.terms).get((), 0)
+    if divisor < 0:
+        return -dividend // -divisor
+    if dividend.terms[-1][1] < 0:
+        return -ceiling_divide(-dividend, divisor)
+    if not 0 <= constant < divisor:
+        return (dividend - constant + constant % divisor) // divisor + constant // divisor
+    if (common := math.gcd(divisor, *(k for monomial, k in dividend.terms if monomial))) > 1:
+        return ((dividend - constant) // common + constant // common) // (divisor // common)
+    for (inner, by), number in variables.quotients.items():
+        if isinstance(by, int) and ((number,), 1) in dividend.terms:
+            return (inner + (dividend - variables.variable(number)) * by) // (by * divisor)
+    return None
 
 
 def _is_not_negative(size: Any) -> bool:

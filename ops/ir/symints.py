@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -19,6 +20,7 @@ import torch
 from poptorch_like import _torch
 from poptorch_like.ops.ir.size import (
     FORMULA_OPS,
+    SMALLEST,
     Formula,
     Size,
     SizeNeeded,
@@ -28,6 +30,7 @@ from poptorch_like.ops.ir.size import (
     smaller,
 )
 
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KNOW_SYMBOLS = ("torch", "sympy", "poptorch_like")
 
@@ -71,12 +74,26 @@ class TorchSymbols:
         self._numbers = {x.node.expr: number for number, x in enumerate(self._symints)}
         self._ours: dict[Any, Any] = {}
         self._theirs: dict[Any, Any] = {}
+        self._dimensions: dict[Any, Any] = {}
 
     def ours(self, expression: Any) -> Any:
         """The value of a sympy expression. A condition is answered, and leaves guards."""
         if expression not in self._ours:
             self._ours[expression] = self._converted(expression)
         return self._ours[expression]
+
+    def dimension(self, expression: Any) -> Any:
+        """As `ours`, but an int if it is 0 or 1, and else guarded to stay above that.
+
+        torch broadcasts and squeezes a dimension that is 1 in this call, whatever its formula.
+        """
+        if expression not in self._dimensions:
+            if isinstance(size := self.ours(expression), Size) and size < SMALLEST:
+                self.variables.fix_quotients(size)
+                self._ours.clear()
+                size = int(self.ours(expression))
+            self._dimensions[expression] = size
+        return self._dimensions[expression]
 
     def theirs(self, number: Size | Formula) -> Any:
         if number not in self._theirs:
@@ -135,20 +152,26 @@ class TorchSymbols:
 
 @contextlib.contextmanager
 def passing_for_ints() -> Iterator[None]:
-    """Inside, a model that asks `isinstance(size, int)` gets the answer that eager gives it."""
+    """Inside, `isinstance(size, int)` and `f"{size}"` give a model what eager gives it."""
 
     def attribute(self: object, name: str) -> Any:
         if name == "__class__":
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if caller.startswith("torch.nn.") or caller.partition(".")[0] not in _KNOW_SYMBOLS:
-                return int
+                return _PLAIN[type(self)]
         return object.__getattribute__(self, name)
 
-    torch.SymInt.__getattribute__ = attribute  # type: ignore[method-assign]
-    try:
+    def text(self: object, spec: str = "") -> str:
+        # The text may be a key, so the size is fixed. `repr`, which shapes use, leaves it free.
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return repr(self) if package in _KNOW_SYMBOLS else format(_PLAIN[type(self)](self), spec)
+
+    methods = {"__getattribute__": attribute, "__str__": text, "__format__": text}
+    with contextlib.ExitStack() as undo:
+        for cls, name in itertools.product(SYMBOLIC, methods):
+            setattr(cls, name, methods[name])
+            undo.callback(delattr, cls, name)
         yield
-    finally:
-        del torch.SymInt.__getattribute__
 
 
 def from_torch(value: Any) -> Any:
@@ -168,7 +191,16 @@ def to_torch(value: Any) -> Any:
 
 
 def shape_from_torch(sizes: Any) -> tuple[int, ...]:
-    return tuple([n if n.__class__ is int else from_torch(n) for n in sizes])
+    return tuple([n if n.__class__ is int else _dimension(n.node) for n in sizes])
+
+
+def _dimension(node: Any) -> Any:
+    symbols = getattr(node.shape_env, "torch_symbols", None)
+    return symbols.dimension(node.expr) if symbols else node.hint
+
+
+def strides_from_torch(strides: Any) -> tuple[int, ...]:
+    return tuple([n if n.__class__ is int else from_torch(n) for n in strides])
 
 
 def shape_to_torch(sizes: Any) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import poptorch_like as poptorch
 from tests.sweep import report, scope
-from tests.sweep.compare import Outcome, Status
+from tests.sweep.compare import RESIZED, Outcome, Status
 from tests.sweep.entries import DTYPES, ENTRIES, applies, run_entry
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +24,7 @@ def parse_arguments():
     parser.add_argument("names", nargs="*", help="regular expressions for whole entry names")
     parser.add_argument("--dtype", action="append", help=f"default: {', '.join(DTYPES)}")
     parser.add_argument("--samples", type=int, help="at most so many samples of each entry")
+    parser.add_argument("--varying", action="store_true", help="compile with symbolic sizes")
     parser.add_argument("--resume", action="store_true", help="skip what the log holds")
     parser.add_argument("--retry", action="store_true", help="skip what the log holds as good")
     parser.add_argument("--log", type=Path, default=ROOT / "build" / "sweep.jsonl")
@@ -39,7 +40,7 @@ def _run_with_deadline(*task):
     return run_entry(*task)
 
 
-def run_apart(tasks, limit):
+def run_apart(tasks, *options):
     """Each task's outcome, from a worker process that is replaced when it dies."""
     pending = list(reversed(tasks))
     while pending:
@@ -47,7 +48,7 @@ def run_apart(tasks, limit):
             while pending:
                 task = pending.pop()
                 try:
-                    yield task, worker.submit(_run_with_deadline, *task, limit).result()
+                    yield task, worker.submit(_run_with_deadline, *task, *options).result()
                 except BrokenProcessPool:
                     yield task, Outcome(Status.CRASH, "the process died or ran out of time")
                     break
@@ -65,6 +66,7 @@ def main():
     poptorch.setLogLevel("OFF")
     names = [name for name in ENTRIES if re.fullmatch("|".join(args.names) or ".*", name)]
     tasks = [(n, dtype) for dtype in args.dtype or DTYPES for n in names if applies(n, dtype)]
+    tasks = [task for task in tasks if not (args.varying and scope.left_out(task[0]))]
     logged = read_log(args.log) if args.resume or args.retry else {}
     outcomes = {
         task: logged[task]
@@ -73,13 +75,16 @@ def main():
     }
     args.log.parent.mkdir(parents=True, exist_ok=True)
     with args.log.open("a") as log:
-        for task, outcome in run_apart([t for t in tasks if t not in outcomes], args.samples):
+        pending = [task for task in tasks if task not in outcomes]
+        for task, outcome in run_apart(pending, args.samples, args.varying):
             outcomes[task] = outcome
             print(json.dumps([*task, outcome.status.name, outcome.detail]), file=log, flush=True)
             if not is_good(task[0], outcome):
                 print(outcome.status.name, *task, outcome.detail, flush=True)
     print(report.totals(outcomes))
-    if not args.names and not args.dtype:
+    if args.varying:
+        print(sum(outcome.detail == RESIZED for outcome in outcomes.values()), "pass", RESIZED)
+    elif not args.names and not args.dtype:
         (ROOT / "docs" / "operators.md").write_text(report.page(outcomes, args.samples))
     return any(outcome.status > Status.REFUSED for outcome in outcomes.values())
 

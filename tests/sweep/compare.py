@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 import poptorch_like as poptorch
+from tests.sweep import symbolic
 
 # (rtol, atol). Other dtypes must be equal.
 TOLERANCES = {
@@ -20,6 +21,7 @@ TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1e-2),
 }
 DRAWS = 300
+RESIZED = "also at other sizes"
 
 
 class Status(enum.IntEnum):
@@ -46,7 +48,7 @@ class Call(torch.nn.Module):
     def __init__(self, function, args, kwargs, backward):
         super().__init__()
         leaves, spec = pytree.tree_flatten((args, kwargs), is_leaf=_is_size)
-        self.inputs = lambda: [x.detach().clone() for x in leaves if torch.is_tensor(x)]
+        self.tensors = [x for x in leaves if torch.is_tensor(x)]
         self.backward = backward
 
         def call(tensors):
@@ -57,6 +59,9 @@ class Call(torch.nn.Module):
 
         self.call = call
         self.wanted = [x.requires_grad for x in leaves if torch.is_tensor(x)]
+
+    def inputs(self):
+        return [x.detach().clone() for x in self.tensors]
 
     def forward(self, *tensors):
         wanted = [self.backward and wants for wants in self.wanted]
@@ -84,12 +89,29 @@ def _seed(result):
     return ((steps - 4.5) / 4).reshape(result.shape).to(result.dtype)
 
 
-def compare(function, args, kwargs=None, *, backward=False, values=True):
+def compare(function, args, kwargs=None, *, backward=False, values=True, varying=False):
     """Judge `function(*args, **kwargs)`, and with `backward` the gradients that it is asked for.
 
     A random function is judged by its distribution. Without `values`, only shapes and dtypes count.
+    With `varying`, its sizes are symbols, and a pass says whether other sizes were judged too.
     """
     model = Call(function, args, kwargs or {}, backward)
+    compiled = poptorch.inferenceModel(model, symbolic.options() if varying else None)
+    outcome = _judge(compiled, model, values)
+    if not varying or outcome.status != Status.PASS:
+        return outcome
+    outcome = Outcome(Status.PASS, symbolic.why_fixed(compiled))
+    for tensors in symbolic.other_inputs(compiled, model.inputs()):
+        model.tensors[:] = tensors
+        status, detail = _judge(compiled, model, values)
+        if status > Status.PASS:
+            return Outcome(status, f"at sizes {[list(x.shape) for x in tensors]}: {detail}")
+        if status == Status.PASS:
+            outcome = Outcome(status, RESIZED)
+    return outcome
+
+
+def _judge(compiled, model, values):
     before = torch.get_rng_state()
     try:
         expected = model(*model.inputs())
@@ -97,7 +119,6 @@ def compare(function, args, kwargs=None, *, backward=False, values=True):
         return Outcome(Status.SKIPPED, f"eager raises {error!r}")
     is_random = not torch.equal(before, torch.get_rng_state())
     try:
-        compiled = poptorch.inferenceModel(model)
         actual = compiled(*model.inputs())
     except poptorch.Error as error:
         return Outcome(Status.REFUSED, str(error).splitlines()[0])

@@ -7,9 +7,10 @@ from unittest import mock
 
 import torch
 from torch.testing._internal import common_methods_invocations as opinfo
+from torch.utils import _pytree as pytree
 
 from tests.sweep import scope
-from tests.sweep.compare import Outcome, Status, compare
+from tests.sweep.compare import RESIZED, Outcome, Status, compare
 
 ENTRIES = {
     "@".join(filter(None, (op.name, op.variant_test_name))): op
@@ -24,7 +25,7 @@ def applies(name, dtype):
     return getattr(torch, dtype) in ENTRIES[name].supported_dtypes("cpu")
 
 
-def run_entry(name, dtype, limit=None):
+def run_entry(name, dtype, limit=None, varying=False):
     """The first of the worst outcomes among an entry's samples, or among `limit` seeded ones."""
     op, worst = ENTRIES[name], Outcome(Status.SKIPPED, "no samples")
     backward = dtype == "float32" and torch.float32 in op.supported_backward_dtypes("cpu")
@@ -34,25 +35,35 @@ def run_entry(name, dtype, limit=None):
     with warnings.catch_warnings(action="ignore"), unseeded:
         torch.manual_seed(0)
         samples = list(op.sample_inputs("cpu", getattr(torch, dtype), requires_grad=backward))
-        chosen = random.Random(name).sample(range(len(samples)), len(samples))[:limit]
+        order = random.Random(name).sample(range(len(samples)), len(samples))
+        chosen = [i for i in order if not varying or _can_vary(samples[i])][:limit]
         for i in sorted(chosen):
-            outcome = _run_sample(name, samples[i], backward)
-            if outcome.status > worst.status:
+            outcome = _run_sample(name, samples[i], backward, varying)
+            if _rank(outcome) > _rank(worst):
                 where = f" [sample {i}: {_describe(samples[i])}]" * (outcome.status > Status.PASS)
                 worst = Outcome(outcome.status, outcome.detail + where)
     return worst
 
 
-def _run_sample(name, sample, backward):
+def _rank(outcome):
+    return outcome.status, outcome.detail == RESIZED
+
+
+def _can_vary(sample):
+    leaves = pytree.tree_leaves((sample.input, sample.args))
+    return any(torch.is_tensor(x) and x.numel() > 1 for x in leaves)
+
+
+def _run_sample(name, sample, backward, varying):
     function = ENTRIES[name].op
     has_ties = name in scope.UNSPECIFIED_TIES and not sample.input.is_floating_point()
     if has_ties and not sample.kwargs.get("stable"):
         function = functools.partial(_what_indices_point_at, function, scope.UNSPECIFIED_TIES[name])
     call = (function, (sample.input, *sample.args), sample.kwargs)
     values = not scope.UNINITIALISED.fullmatch(name)
-    outcome = compare(*call, backward=backward, values=values)
+    outcome = compare(*call, backward=backward, values=values, varying=varying)
     if backward and outcome.status == Status.SKIPPED:
-        outcome = compare(*call, values=values)
+        outcome = compare(*call, values=values, varying=varying)
     reason = scope.PARTLY_LEFT_OUT.get(name)
     if outcome.status == Status.REFUSED and reason and reason in outcome.detail:
         return Outcome(Status.SKIPPED, outcome.detail)

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from poptorch_like import _torch
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.ir.size import hint
-from poptorch_like.ops.ir.symints import from_torch, shape_from_torch
+from poptorch_like.ops.ir.symints import from_torch, shape_from_torch, strides_from_torch
 from poptorch_like.ops.registry import aten
 from poptorch_like.options.errors import Error, SourceLine
 
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        shape, strides = shape_from_torch(tensor.shape), shape_from_torch(tensor.stride())
+        shape, strides = shape_from_torch(tensor.shape), strides_from_torch(tensor.stride())
         return cls(shape, strides, from_torch(tensor.storage_offset()))
 
     def may_overlap(self) -> bool:

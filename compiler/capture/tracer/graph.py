@@ -4,6 +4,7 @@ The graph is functional and can be run. Each node's `meta` holds:
 
 - `type`: a `TensorType`, or a list of them (and None) for several results;
 - `varies`: False if only constants lead to it;
+- `symbols`, if it varies with symbolic sizes alone: their numbers;
 - `slot`, for a placeholder: the name of the slot that it reads;
 - `value`, for a constant: its tensor;
 - `origin`, for a call: the user's line and module;

@@ -34,7 +34,7 @@ from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType
-from poptorch_like.ops.ir.size import Formula, Size, Variables
+from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded, Variables
 from poptorch_like.ops.ir.symints import SYMBOLIC, from_torch, shape_to_torch
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
@@ -75,7 +75,7 @@ class Recorder(_torch.DispatchMode):
         self.graph = fx.Graph()
         self.fakes = _torch.fake_mode(variables.torch_symbols.shape_env if variables else None)
         self._shapes = Shapes(self.fakes)
-        self.origins, self._is_symbolic = origins, variables is not None
+        self.origins, self._variables = origins, variables
         self._origin = Origin()
         self._first_autograd_node = _torch.forward_number()
         self.memory = Memory(self._add, lambda: self.origin().source)
@@ -178,6 +178,11 @@ class Recorder(_torch.DispatchMode):
     def origin(self) -> Origin:
         return self.origins.here() if self.origins else Origin()
 
+    def require_no_symbols(self, node: fx.Node) -> None:
+        """Python needs this node's value. If it follows from sizes alone, those are fixed."""
+        if self._variables and "symbols" in node.meta:
+            raise SizeNeeded({i: self._variables.hints[i] for i in node.meta["symbols"]})
+
     def constant_value(self, node: fx.Node, given: Mapping[fx.Node, Tensor] | None = None) -> Any:
         """Compute a node that only constants and the `given` placeholders lead to."""
         values = self._values
@@ -260,10 +265,12 @@ class Recorder(_torch.DispatchMode):
         node = self._add(op, self._inputs(named), None)
         if not node.meta["varies"]:
             return map_tensors(self.to_fake, self.constant_value(node))
-        if torch.Tag.data_dependent_output not in op.tags:
-            return self._skip(op, named, "its output shape depends on the data")
-        if _torch.is_guessing_causality():
+        is_read = torch.Tag.data_dependent_output in op.tags
+        if is_read and _torch.is_guessing_causality():
             return False
+        self.require_no_symbols(node)
+        if not is_read:
+            return self._skip(op, named, "its output shape depends on the data")
         with self:
             if (answer := value_checks.checked_answer(op, named)) is not None:
                 return answer
@@ -351,15 +358,18 @@ class Recorder(_torch.DispatchMode):
 
     def _add(self, op: Any, inputs: Sequence[Any], tensor_type: Any) -> fx.Node:
         symbolic: list[Any] = []
-        if self._is_symbolic:
+        if self._variables:
             inputs = map_tensors(from_torch, inputs, SYMBOLIC)
             map_tensors(symbolic.append, inputs, (Size, Formula))
         node = add_call(self.graph, op, inputs)
-        varies = bool(symbolic) or any(source.meta["varies"] for source in node.all_input_nodes)
-        node.meta.update(type=tensor_type, origin=self._origin, varies=varies)
+        varying = [source for source in node.all_input_nodes if source.meta["varies"]]
+        node.meta.update(type=tensor_type, origin=self._origin, varies=bool(symbolic or varying))
         node.meta["autograd"] = _torch.forward_number() - self._first_autograd_node
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             node.meta.update(rng_stream=_next_rng_stream(), varies=True)
+        elif (symbolic or varying) and all("symbols" in source.meta for source in varying):
+            symbols = [size.symbols() for size in symbolic]
+            node.meta["symbols"] = set().union(*symbols, *(x.meta["symbols"] for x in varying))
         return node
 
     def _note_missing(self, op: Any, reason: str) -> None:
