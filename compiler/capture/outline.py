@@ -16,7 +16,6 @@ from torch import Tensor, fx
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.model import Capture
-from poptorch_like.compiler.capture.python.guards import bytes_of
 from poptorch_like.compiler.capture.tracer.graph import call_of
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.ops.ir import TensorType
@@ -82,10 +81,7 @@ class Outline:
 
     @functools.cached_property
     def _keys(self) -> list[str]:
-        return [
-            hashlib.sha256(bytes_of(x)).hexdigest() if isinstance(x, Tensor) else repr(x)
-            for x in self._values
-        ]
+        return [_digest(x) if isinstance(x, Tensor) else repr(x) for x in self._values]
 
     @property
     def digest(self) -> str:
@@ -137,6 +133,11 @@ def lift(captured: Capture, lifted: Collection[int]) -> Capture:
         node.args = tuple(arguments[:count])
         node.kwargs = dict(zip(node.kwargs, arguments[count:], strict=True))
     return dataclasses.replace(captured, inputs=inputs)
+
+
+def _digest(tensor: Tensor) -> str:
+    flat = tensor.as_strided((tensor.numel(),), (1,))  # `constant_value` gives contiguous tensors.
+    return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
 
 
 def _constant_nodes(graph: fx.Graph) -> dict[fx.Node, None]:

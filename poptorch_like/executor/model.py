@@ -213,6 +213,12 @@ class WrappedModel:
             found.setdefault(id(tensor), (f"<outside>.{i}", tensor))
         return dict(found.values())
 
+    def ties(self) -> tuple[int, ...]:
+        """For each name of a weight, in order, the index of the first name of the same tensor."""
+        first: dict[int, int] = {}
+        holders = enumerate(named_weight_holders(self.root))
+        return tuple(first.setdefault(id(holder[key]), i) for i, (_, holder, key) in holders)
+
     def registries(self) -> list[dict[Any, Any]]:
         return [vars(module)[name] for module in self.root.modules() for name in REGISTRIES]
 

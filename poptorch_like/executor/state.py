@@ -84,7 +84,7 @@ class LiveState:
                 plan = self.optimizer.plan(weights) if self.optimizer else OptimizerPlan()
                 types = tuple((name, *_traits(weight)) for name, weight in weights.items())
                 aliases = find_aliases({names.weight(k): weight for k, weight in weights.items()})
-                key = (types, aliases, plan, *modes.items())
+                key = (types, aliases, self.model.ties(), plan, *modes.values())
                 layout = self._layouts.setdefault(key, len(self._layouts))
                 storages = frozenset(map(_torch.storage_address, weights.values()))
                 self._snapshot = StateSnapshot(weights, plan, layout, aliases, storages)

@@ -307,10 +307,11 @@ class Traces:
         changes = earlier.python.guards.changes() if earlier else []
         caches = earlier.python.caches if earlier else ()
         self._changing.sources |= {x.identity: x for x in changes if x.identity not in caches}
+        has_peers = any(entry.key == request.key[1:] for entry in self.entries)
         traced = compilation.trace(
             self._changing,
-            asks_cache=earlier is None,
-            needs_graph=any(entry.key == request.key[1:] for entry in self.entries),
+            asks_cache=not self.has(request),
+            needs_graph=has_peers or previous is not None,
         )
         if previous is None:
             self._note_retrace(changes, traced)
@@ -361,9 +362,8 @@ class Traces:
         if varying and request.settings.parallel.input_group_size > 1:
             raise _refusal(request, calls[0], "uses other numbers in each micro-batch")
         lifted = set(varying)
-        for entry in reversed(self.entries) if outline else ():
-            is_alike = outline and entry.outline and entry.outline.structure == outline.structure
-            if outline and entry.outline and is_alike and entry.key == request.key[1:]:
+        for entry in (each for each in reversed(self.entries) if each.key == request.key[1:]):
+            if outline and entry.outline and entry.outline.structure == outline.structure:
                 if pattern and not entry.admits(*pattern.variables.symbol_hints):
                     continue
                 needed = varying | outline.differences(entry.outline)

@@ -1,14 +1,16 @@
 """Guards: checks, made on every call, that what a trace has read is still as it was."""
 
+import collections
 import itertools
-import operator
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from operator import call, is_, ne
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from poptorch_like import _torch
+from poptorch_like._torch import dict_version
+from poptorch_like._writes import same_bytes
 from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.python.sources import (
     MISSING,
@@ -28,6 +30,8 @@ class Guard:
 
     table: dict[Any, Any] | None = None
     """If it is set, the guard can only fail after a write to this dict."""
+    empty: Collection[Any] | None = None
+    """If it is set, the guard holds for as long as this container is empty."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -46,44 +50,46 @@ class Guards:
 
     def __init__(self, guards: Iterable[Guard] = ()) -> None:
         self._all = list(guards)
-        self._of_empty: list[Guard] = []
-        self._versioned: list[Guard] = []
-        self._values: list[ValueGuard] = []
+        self._of_empty: dict[int, list[Guard]] = collections.defaultdict(list)
+        """By the id of a container that is empty, as most tables of hooks are."""
+        of_tables: dict[int, list[Guard]] = collections.defaultdict(list)
+        self._of_values: list[ValueGuard] = []
         self._checks: list[Callable[[], bool]] = []
         for guard in self._all:
-            if isinstance(guard, ContentsGuard) and not guard.items:
-                self._of_empty.append(guard)
+            if guard.empty is not None:
+                self._of_empty[id(guard.empty)].append(guard)
             elif guard.table is not None:
-                self._versioned.append(guard)
+                of_tables[id(guard.table)].append(guard)
             elif isinstance(guard, ValueGuard):
-                self._values.append(guard)
+                self._of_values.append(guard)
             else:
                 self._checks.append(guard.holds)
-        self._empty = [guard.source.owner for guard in self._of_empty]
-        self._tables: list[Any] = [guard.table for guard in self._versioned]
-        self._versions: list[int] = [-1] * len(self._tables)
-        self._readers = [guard.source.reader() for guard in self._values]
-        self._expected = [guard.value for guard in self._values]
+        self._empty = [own[0].empty for own in self._of_empty.values()]
+        self._of_tables = list(of_tables.values())
+        self._tables: list[Any] = [own[0].table for own in self._of_tables]
+        self._versions = [-1] * len(self._tables)
+        self._readers = [guard.source.reader() for guard in self._of_values]
+        self._values = [guard.value for guard in self._of_values]
 
     def __iter__(self) -> Iterator[Guard]:
         return iter(self._all)
 
     def holds(self) -> bool:
-        versions = [*map(_torch.dict_version, self._tables)]
+        versions = [*map(dict_version, self._tables)]
         if versions != self._versions:
-            written = itertools.compress(
-                self._versioned, map(operator.ne, versions, self._versions)
-            )
-            if not all(guard.holds() for guard in written):
+            written = itertools.compress(self._of_tables, map(ne, versions, self._versions))
+            if not _all_hold(written):
                 return False
             self._versions = versions
-        if not all(map(operator.is_, map(operator.call, self._readers), self._expected)):
-            if not all(guard.holds() for guard in self._values):
+        if self._readers and not all(map(is_, map(call, self._readers), self._values)):
+            if not _all_hold([self._of_values]):
                 return False
-            self._expected = [*map(operator.call, self._readers)]
-        if any(self._empty) and not all(guard.holds() for guard in self._of_empty):
-            return False
-        return all(map(operator.call, self._checks))
+            self._values = [*map(call, self._readers)]
+        if any(self._empty):
+            filled = itertools.compress(self._of_empty.values(), self._empty)
+            if not _all_hold(filled):
+                return False
+        return not self._checks or all(map(call, self._checks))
 
     def changes(self) -> list[Source]:
         return [source for guard in self._all for source in guard.changes()]
@@ -127,6 +133,7 @@ class NamespaceGuard(Guard):
         super().__init__(source)
         self.table = self._namespace = namespace_of(source.owner)
         self._keys, self._ignored = keys, ignored
+        self.empty = None if self._namespace else self._namespace
         self._values = {key: self._namespace.get(key, MISSING) for key in self._present_keys()}
 
     def _present_keys(self) -> list[Any]:
@@ -149,15 +156,16 @@ class ContentsGuard(Guard):
     def __init__(self, container: Collection[Any], name: str = "") -> None:
         super().__init__(Contents(name, container))
         self.items = self.source.read()
+        self.empty = None if self.items else container
         # An `OrderedDict` can change its order without a new version.
-        if isinstance(container, dict) and not hasattr(container, "move_to_end"):
+        if isinstance(container, dict) and not isinstance(container, collections.OrderedDict):
             self.table = container
 
     def holds(self) -> bool:
         container, items = self.source.owner, self.items
         if len(container) != len(items):
             return False
-        if type(items) is list and all(map(operator.is_, container, items)):
+        if type(items) is list and all(map(is_, container, items)):
             return True
         return has_same_items(self.source.read(), items)
 
@@ -193,10 +201,10 @@ class ConstantGuard(TypeGuard):
 
     def __init__(self, source: Source, tensor: Tensor) -> None:
         super().__init__(source, tensor)
-        self._bytes = bytearray(bytes_of(tensor))
+        self._copy = tensor.detach().clone()
 
     def accepts(self, tensor: Tensor) -> bool:
-        return super().accepts(tensor) and self._bytes == bytes_of(tensor)
+        return super().accepts(tensor) and same_bytes(self._copy, tensor.detach())
 
 
 class TreeGuard(Guard):
@@ -219,7 +227,7 @@ class TreeGuard(Guard):
             spec = pytree.flatten(self.source.read(), tensors)
         except Error:
             return False
-        return spec == self._spec and all(map(operator.call, self._checks, tensors))
+        return spec == self._spec and all(map(call, self._checks, tensors))
 
 
 class GradientHooksGuard(Guard):
@@ -244,12 +252,12 @@ class GradientHooksGuard(Guard):
         return True
 
 
+def _all_hold(groups: Iterable[Iterable[Guard]]) -> bool:
+    return all(guard.holds() for group in groups for guard in group)
+
+
 def tensor_signature(tensor: Tensor) -> tuple[Any, ...]:
     """All that a trace can learn of a tensor without its elements."""
     with _torch.no_function_modes():
-        return tensor.dtype, tensor.shape, tensor.layout, tensor.device
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
+        strides = tensor.stride() if tensor.layout == strided else None
+        return type(tensor), tensor.dtype, tensor.shape, strides, tensor.device

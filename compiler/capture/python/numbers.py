@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.python.guards import Guard
+from poptorch_like.compiler.capture.python.pytree import Opaque
 from poptorch_like.compiler.capture.python.sources import (
     Attribute,
     Contents,
@@ -40,7 +41,7 @@ _TAKE_TENSORS = frozenset(
 """torch's functions that give the same for a number as for a tensor without dimensions."""
 
 
-class Symbol:
+class Symbol(Opaque):
     """A number that is computed from the present values of some sources."""
 
     __slots__ = ("_numbers", "evaluate")

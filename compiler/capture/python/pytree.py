@@ -24,6 +24,12 @@ _LAZY = (types.GeneratorType, map, zip)
 _BAGS = (collections.deque, set, frozenset, ValuesView, ItemsView)
 
 
+class Opaque:
+    """A base for this library's objects that `flatten` must not look into."""
+
+    __slots__ = ()
+
+
 class ICustomArgParser(abc.ABC):
     """Teaches the wrappers a container of your own. See `registerCustomArgParser`."""
 
@@ -216,7 +222,7 @@ def flatten(
         return flatten(float(value) if kind is torch.SymFloat else bool(value), tensors)
     if len(_parents) > _MAX_DEPTH:
         raise Error(f"An argument or result is nested over {_MAX_DEPTH} deep.", fix="Flatten it.")
-    if id(value) in _parents or isinstance(value, _OPAQUE):
+    if id(value) in _parents or isinstance(value, (Opaque, *_OPAQUE)):
         return _constant(value)
     parents = (*_parents, id(value))
 
@@ -256,7 +262,7 @@ def _integer(value: Any) -> TreeSpec:
 
 def is_opaque(value: Any) -> bool:
     """Whether `flatten` takes `value` for a constant without looking into it."""
-    return isinstance(value, _OPAQUE)
+    return isinstance(value, (Opaque, *_OPAQUE))
 
 
 def _has_tensors(items: Iterable[Any], parents: tuple[int, ...]) -> bool:

@@ -40,7 +40,8 @@ class Source:
         return id(self.owner), self.key
 
     def read(self) -> Any:
-        raise NotImplementedError
+        """A source of this base class only names something that has no value to read."""
+        return MISSING
 
     def write(self, value: Any) -> None:
         raise NotImplementedError
@@ -78,6 +79,8 @@ class Attribute(Source):
             object.__setattr__(self.owner, self.key, value)
 
     def reader(self) -> Callable[[], Any]:
+        if self.key == "__class__":
+            return functools.partial(type, self.owner)
         return functools.partial(getattr, self.owner, self.key, MISSING)
 
 

@@ -481,8 +481,15 @@ def _changes_in(scope: Namespace) -> Iterable[Record]:
         is_ours = scope.use_of(key) or isinstance(scope.owner, nn.Module)
         is_import = issubclass(type(value), types.ModuleType) and key not in before
         is_internal = key in _torch.BOOKKEEPING or type(value) is CumulativeMomentum
+        # What this library's own helpers fill in on first use stays, and changes no result.
+        is_internal |= before.get(key) is None and _is_own_helper(scope.owner)
         if is_ours and not (is_import or is_internal or is_same(value, before.get(key, MISSING))):
             yield scope.record_of(key)
+
+
+def _is_own_helper(value: Any) -> bool:
+    cls = type(value)
+    return str(cls.__module__).startswith("poptorch_like.") and not issubclass(cls, nn.Module)
 
 
 def _has_namespace(value: Any) -> bool:

@@ -37,6 +37,21 @@ def test_an_equal_graph_keeps_its_programs(traces, compilations):
     assert (len(traces), len(compilations)) == (2, 1)
 
 
+def test_a_layer_that_is_replaced_by_its_like_keeps_the_programs(compilations):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.ones(2)
+    scorer = poptorch.inferenceModel(model)
+    for model[0], model[1] in ((nn.Linear(2, 2), nn.Tanh()) for _ in range(3)):
+        assert_close(scorer(x), model(x))
+    assert len(compilations) == 1
+
+
+def test_a_weight_that_is_tied_to_another_is_followed():
+    model, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))), torch.ones(2)
+    scorer = poptorch.inferenceModel(model)
+    for model[2].weight in (model[0].weight, model[1].weight):
+        assert_close(scorer(x), model(x))
+
+
 def test_a_switch_that_goes_back_and_forth_is_traced_twice(traces):
     model = Reads(lambda m: torch.ones(1).cumsum(0) if m.on else 3, on=True)
     scorer = poptorch.inferenceModel(model)
