@@ -48,7 +48,8 @@ def test_a_layer_that_is_replaced_by_its_like_keeps_the_programs(compilations):
 def test_a_weight_that_is_tied_to_another_is_followed():
     model, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))), torch.ones(2)
     scorer = poptorch.inferenceModel(model)
-    for model[2].weight in (model[0].weight, model[1].weight):
+    for index in (0, 1):
+        model[2].weight = model[index].weight
         assert_close(scorer(x), model(x))
 
 
