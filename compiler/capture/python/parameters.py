@@ -116,7 +116,22 @@ class Weights:
         nodes = {name: self._recorder.node(fake) for name, fake in latest.items()}
         changed = {name: node for name, node in nodes.items() if node is not self._first[name]}
         self._refuse_untraced_overlap(changed.keys() - rebound.keys())
+        self._refuse_new_aliases(rebound, changed)
         return changed
+
+    def _refuse_new_aliases(
+        self, rebound: Mapping[str, Tensor], changed: Mapping[str, fx.Node]
+    ) -> None:
+        """After `self.a = self.b` the two are stored apart, so `a` would miss the next write."""
+        for name, new in rebound.items():
+            for other in changed.keys() - rebound.keys():
+                with _torch.no_function_modes():
+                    is_alias = _torch.storage_id(new) == _torch.storage_id(self._fakes[other])
+                if is_alias and any(user > changed[other] for user in self._first[name].users):
+                    raise Error(
+                        f"forward assigns {other} to the buffer {name}, and also writes to it.",
+                        fix=f"Assign a clone(), or use {other} alone.",
+                    )
 
     def _add_known(self, known: Mapping[str, Tensor], trained: Collection[str]) -> None:
         """An update changes only trained weights, so what overlaps one is read from its memory."""

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from poptorch_like import _torch
 from poptorch_like.compiler.capture import value_checks
 from poptorch_like.compiler.capture.python.watch import unwatched
-from poptorch_like.compiler.capture.tracer import schemas
+from poptorch_like.compiler.capture.tracer import schemas, seeded
 from poptorch_like.compiler.capture.tracer.aliasing import Alias, special_strides
 from poptorch_like.compiler.capture.tracer.functionalize import Memory
 from poptorch_like.compiler.capture.tracer.graph import (
@@ -30,6 +30,7 @@ from poptorch_like.compiler.capture.tracer.graph import (
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.rejections import check_write, checked_arguments
 from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
+from poptorch_like.compiler.capture.tracer.seeded import TRACE_SEED
 from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
 from poptorch_like.ops.aten.unsupported import why_missing
@@ -37,11 +38,8 @@ from poptorch_like.ops.ir import Origin, TensorType
 from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded, Variables
 from poptorch_like.ops.ir.symints import SYMBOLIC, from_torch, shape_to_torch
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
-from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
-from poptorch_like.options.log import warn
+from poptorch_like.options.errors import Error, MissingOp, SourceLine, UnsupportedOpError
 
-TRACE_SEED = 2**63
-"""What torch's generator is seeded with for a trace: no model would pick it."""
 TRACING = threading.RLock()
 """Held while tracing, which swaps the model's parameters and some of torch's global switches."""
 # Writes its running statistics although its schema does not say so.
@@ -216,6 +214,11 @@ class Recorder(_torch.DispatchMode):
                 return op(*args, **kwargs)
             if op in _torch.ALL_TRUE:
                 return self._keep_as_check(args[0])
+            if seeded.is_seeded_draw(op):
+                drawn = seeded.draw(op, schemas.by_name(op, args, kwargs), self._value_if_constant)
+                if drawn is not None:
+                    with self:
+                        return args[0].copy_(drawn) if schemas.written(op) else self.to_fake(drawn)
             writes = schemas.written(op) or op in _UNDECLARED_WRITERS
             # An operator of the user's then needs no rule for its shapes.
             if op in DECOMPOSITIONS and (writes or op.namespace not in ("aten", "prims")):
@@ -232,6 +235,10 @@ class Recorder(_torch.DispatchMode):
                 self.memory.forget(args[0])
                 return result
             return self._write_through(op, named) if writes else self._call(op, named)
+
+    def _value_if_constant(self, tensor: Tensor) -> Tensor | None:
+        node = self.node(tensor)
+        return None if node.meta["varies"] else self.constant_value(node)
 
     def _call(self, op: Any, named: dict[str, Any]) -> Any:
         if why_missing(op) and not any(self.node(x).meta["varies"] for x in tensors_in(named)):
@@ -366,7 +373,7 @@ class Recorder(_torch.DispatchMode):
         node.meta.update(type=tensor_type, origin=self._origin, varies=bool(symbolic or varying))
         node.meta["autograd"] = _torch.forward_number() - self._first_autograd_node
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
-            node.meta.update(rng_stream=_next_rng_stream(), varies=True)
+            node.meta.update(rng_stream=_next_rng_stream(self._origin.source), varies=True)
         elif (symbolic or varying) and all("symbols" in source.meta for source in varying):
             symbols = [size.symbols() for size in symbolic]
             node.meta["symbols"] = set().union(*symbols, *(x.meta["symbols"] for x in varying))
@@ -380,12 +387,13 @@ class Recorder(_torch.DispatchMode):
         return UnsupportedOpError(list(self.missing.values()))
 
 
-def _next_rng_stream() -> int:
+def _next_rng_stream(source: SourceLine | None) -> int:
     """Taken from torch's generator, which a checkpoint rewinds to draw the same again."""
     if torch.initial_seed() != TRACE_SEED:
-        warn(
-            "forward seeds torch's generator, but a compiled model draws new random numbers on "
-            "every call all the same. Keep fixed noise in a buffer, or use Options.randomSeed."
+        raise Error(
+            "forward seeds torch's generator, and then draws numbers that depend on a tensor.",
+            source,
+            "Call torch.manual_seed before the call instead.",
         )
     with _torch.real_tensors():
         return int(torch.randint(2**32, ()))

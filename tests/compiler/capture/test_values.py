@@ -234,15 +234,40 @@ def test_a_python_draw_is_made_on_each_call_but_not_by_compile(source):
     assert source.random() == twin.random()
 
 
-def test_a_seed_in_forward_warns():
-    with pytest.warns(UserWarning, match="seeds torch's generator"):
-        poptorch.inferenceModel(lambda x: (torch.manual_seed(0), x + torch.rand(1))[1])(
-            torch.ones(1)
-        )
+SEEDED = {
+    "factories": lambda x: x + torch.rand(x.shape) + torch.randint(9, (8,)) + torch.randperm(8),
+    "like": lambda x: x + torch.randn_like(x.t()).t(),
+    "in place": lambda x: x.clone().normal_() + x,
+    "dropout": lambda x: torch.nn.functional.dropout(x, 0.5),
+    "constant probabilities": lambda x: x + torch.multinomial(torch.ones(8), 8),
+}
 
 
-def test_torchs_own_draws_do_not_warn_or_move_its_generator():
+@pytest.mark.parametrize("name", SEEDED)
+def test_draws_after_a_seed_in_forward_are_eagers(name):
+    def function(x):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            fixed = SEEDED[name](x)
+        return fixed, torch.rand(4)
+
+    scorer, free = poptorch.inferenceModel(function), set()
+    for rows in (2, 2, 3, 4):
+        x = torch.rand(rows, 8)
+        fixed, other = scorer(x)
+        torch.testing.assert_close(fixed, function(x)[0])
+        free.add(tuple(other.tolist()))
+    assert len(free) == 4
+
+
+def test_a_seeded_draw_that_depends_on_an_input_is_refused():
+    scorer = poptorch.inferenceModel(lambda x: (torch.manual_seed(0), x.bernoulli())[1])
+    with pytest.raises(poptorch.Error, match="seeds torch's generator"):
+        scorer(torch.ones(2) / 2)
+
+
+def test_tracing_torchs_own_draws_does_not_warn_or_move_its_generator():
     before = torch.get_rng_state()
     with warnings.catch_warnings(action="error"):
-        poptorch.inferenceModel(nn.Dropout())(torch.ones(4))
+        poptorch.inferenceModel(nn.Dropout()).compile(torch.ones(4))
     assert torch.equal(torch.get_rng_state(), before)

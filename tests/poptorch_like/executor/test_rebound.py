@@ -55,6 +55,17 @@ def test_earlier_states_keep_their_values(keep):
     assert [x.item() for x in (*kept, model.state)] == [0, 1, 2, 6, 7, 8]
 
 
+def test_a_buffer_that_would_miss_the_writes_to_its_new_tensor_is_refused():
+    def forward(m, x):
+        result = m.total.add_(x) * m.last
+        m.last = m.total
+        return result
+
+    scorer = poptorch.inferenceModel(Holder(forward, total=torch.ones(1), last=torch.ones(1)))
+    with pytest.raises(poptorch.Error, match="assigns total to the buffer last"):
+        scorer(torch.ones(1))
+
+
 def test_a_state_that_nobody_keeps_is_not_cloned_again():
     model = Holder(carry, state=torch.zeros(1))
     scorer, seen = poptorch.inferenceModel(model), []
