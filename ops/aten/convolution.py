@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from poptorch_like.ops.aten.matmul import require_one_dtype
 from poptorch_like.ops.ir import Shape, Value
+from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.windows import Windows, per_axis
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
 
@@ -48,8 +49,15 @@ class _Convolution:
         spare = [divmod(size - (count - 1) * step - span, step) for size, count, step, span in axes]
         # ONNX Runtime wants an output padding below the stride. Zero windows give the rest.
         narrow = self.g.pad(narrow, [(0, 0), (0, 0), *((0, windows) for windows, _ in spare)])
-        extra = tuple(rest for _, rest in spare)
-        return self._node("ConvTranspose", [narrow, self.weight], shape, output_padding=extra)
+        # An attribute cannot vary, so it then takes its largest value, and the excess is cropped.
+        rests = list(zip((rest for _, rest in spare), self._steps, strict=True))
+        extra = tuple(step - 1 if varies(rest) else rest for rest, step in rests)
+        excess = [0, 0, *(step - 1 - rest if varies(rest) else 0 for rest, step in rests)]
+        full = tuple(size + more for size, more in zip(shape, excess, strict=True))
+        wide = self._node("ConvTranspose", [narrow, self.weight], full, output_padding=extra)
+        for axis, size in enumerate(shape):
+            wide = self.g.slice(wide, axis, 0, size)
+        return wide
 
     def weight_gradient(self, wide: Value, narrow: Value) -> Value:
         return self._node("ConvWeightGrad", [wide, narrow], self.weight.shape)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir import Operand, Value
+from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
 
@@ -54,6 +55,8 @@ def arange_from(g: Lowering, start: float, _end: float, step: Any, *_: Any) -> V
 def _table(op: Any, g: Lowering, *arguments: Any) -> Value:
     """A factory that takes only numbers gives a constant."""
     *numbers, _dtype, _layout, _device, _pinned = arguments
+    if op is aten.linspace.default and varies(tuple(numbers)):
+        return linspace(g, *numbers)
     return g.constant(op(*numbers, dtype=g.out.dtype, device="cpu"))
 
 

@@ -32,6 +32,10 @@ def _nearest_edge(positions: Tensor, last: int) -> Tensor:
     return positions.clamp(0, last)
 
 
+SOURCES = {"reflect": _mirrored, "replicate": _nearest_edge}
+"""For a mode of `pad`, the entry that each position reads, given the last entry."""
+
+
 def _taps(source: Source, size: int, before: int, after: int) -> Taps:
     positions = source(torch.arange(-before, size + after), size - 1)[:, None]
     return Taps(size, positions, torch.ones(positions.shape))

@@ -8,6 +8,7 @@ import torch
 
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.ir.builder import neutral
+from poptorch_like.ops.ir.size import always, varies
 from poptorch_like.ops.ir.windows import Windows, channels_first, channels_last, per_axis
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
@@ -67,6 +68,8 @@ def _divisors(
     """How many taps each window averages. The overhang of `ceil_mode` never counts."""
     if override:
         return g.scalar(override, dtype)
+    if varies(windows.sizes):
+        return g.cast(_counted_taps(g, windows, count_padding), dtype)
     taps = torch.ones((), dtype=torch.int64)
     for i, size in enumerate(windows.sizes):
         margin = windows.padding[i] if count_padding else 0
@@ -75,6 +78,21 @@ def _divisors(
         taps = taps[..., None] * (ends - starts.clamp(min=-margin))
     uniform = taps.min() == taps.max()
     return g.constant((taps.max() if uniform else taps[..., None]).to(dtype))
+
+
+def _counted_taps(g: Lowering, windows: Windows, count_padding: bool) -> Value:
+    """As `_divisors`, but computed by the program, for sizes that vary."""
+    taps = g.scalar(1, torch.int32)
+    for i, (size, count) in enumerate(zip(windows.sizes, windows.counts, strict=True)):
+        kernel, stride, padding = windows.kernel[i], windows.strides[i], windows.padding[i]
+        margin = padding if count_padding else 0
+        if margin == padding and always((count - 1) * stride + kernel, size + 2 * padding):
+            taps = taps * kernel
+        else:
+            starts = g.iota(count, torch.int32, len(windows.sizes) - i) * stride - padding
+            ends = g.apply("Min", starts + kernel, size + margin)
+            taps = taps * (ends - g.apply("Max", starts, -margin))
+    return taps
 
 
 def _avg_pool(

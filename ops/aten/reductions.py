@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.ir import Builder, Value
-from poptorch_like.ops.ir.size import may_exceed
+from poptorch_like.ops.ir.size import may_exceed, varies
 from poptorch_like.ops.registry import (
     Lowering,
     aten,
@@ -89,7 +89,8 @@ def var_mean(g: Lowering, x: Value, dims: Dims, correction: float | None, _: boo
         error = average(g, wide - centre, axes)
         centre = g.where(g.apply("IsNaN", error), centre, centre + error)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    variance = g.sum((wide - centre) * (wide - centre), axes) / max(freedom, 0)
+    divisor = g.apply("Max", g.cast(freedom, wide.dtype), 0) if varies(freedom) else max(freedom, 0)
+    variance = g.sum((wide - centre) * (wide - centre), axes) / divisor
     return [variance, centre][: len(g.results)]
 
 

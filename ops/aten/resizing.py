@@ -10,12 +10,13 @@ from torch import Tensor
 
 from poptorch_like.ops.aten.taps import Taps, apply_to_last_axes
 from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.symints import from_torch
 from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, lowers
 
 _SMALL_IMAGE = 128  # In height plus width.
 
 
-class _Axis:
+class Axis:
     """`size` entries that become `count`. Positions are rounded as torch rounds them."""
 
     def __init__(
@@ -24,11 +25,13 @@ class _Axis:
         self.size, self.count, self.corners = size, count, corners
         self.results = torch.arange(count, dtype=dtype)[:, None]
         if corners:
-            self.step = torch.tensor(size - 1 if count > 1 else 0, dtype=dtype) / max(count - 1, 1)
+            self.step = torch.full((), size - 1 if count > 1 else 0, dtype=dtype) / max(
+                count - 1, 1
+            )
         elif factor:
             self.step = torch.tensor(1 / factor, dtype=dtype)
         else:
-            self.step = torch.tensor(size, dtype=dtype) / count
+            self.step = torch.full((), size, dtype=dtype) / count
 
     @property
     def centres(self) -> Tensor:
@@ -39,18 +42,18 @@ class _Axis:
         return Taps(self.size, positions.long().clamp(0, self.size - 1), weights)
 
 
-def _nearest(axis: _Axis) -> Taps:
+def _nearest(axis: Axis) -> Taps:
     return axis.taps((axis.results * axis.step).float())
 
 
-def _nearest_snapped(axis: _Axis) -> Taps:
+def _nearest_snapped(axis: Axis) -> Taps:
     """torch's gradients, and its small images, drop the factor if the size stays or doubles."""
     if axis.count in (axis.size, 2 * axis.size):
         return axis.taps(axis.results // (axis.count // axis.size))
     return _nearest(axis)
 
 
-def _nearest_exact(axis: _Axis) -> Taps:
+def _nearest_exact(axis: Axis) -> Taps:
     return axis.taps(((axis.results + 0.5) * axis.step).float())
 
 
@@ -68,20 +71,20 @@ def _lanczos(distance: Tensor) -> Tensor:
     return torch.where(distance.abs() < 3, distance.sinc() * (distance / 3).sinc(), 0)
 
 
-def _linear(axis: _Axis) -> Taps:
-    if axis.count == axis.size:
+def _linear(axis: Axis) -> Taps:
+    if from_torch(axis.count) == from_torch(axis.size):
         return axis.taps(axis.results)
     centres = axis.centres.clamp(min=0)
     positions = centres.floor() + torch.arange(2)
     return axis.taps(positions, _triangle(positions - centres))
 
 
-def _bicubic(axis: _Axis) -> Taps:
+def _bicubic(axis: Axis) -> Taps:
     positions = axis.centres.floor() + torch.arange(-1, 3)
     return axis.taps(positions, _cubic(positions - axis.centres, -0.75))
 
 
-def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -> Taps:
+def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: Axis) -> Taps:
     if axis.count == axis.size:
         return axis.taps(axis.results)
     stretch, centres = axis.step.clamp(min=1), axis.step * (axis.results + 0.5)
@@ -93,7 +96,7 @@ def _antialiased(kernel: Callable[[Tensor], Tensor], radius: int, axis: _Axis) -
     return axis.taps(positions, weights / torch.where(total == 0, 1, total))
 
 
-Method = Callable[[_Axis], Taps]
+Method = Callable[[Axis], Taps]
 
 
 def _maps(
@@ -103,7 +106,7 @@ def _maps(
     corners, factors = len(options) > len(counts) and options[0], options[-len(counts) :]
     dtype = torch.promote_types(x.dtype, torch.float32)
     axes = zip(sizes[2:], counts, factors, strict=True)
-    return [method(_Axis(size, count, dtype, corners, factor)) for size, count, factor in axes]
+    return [method(Axis(size, count, dtype, corners, factor)) for size, count, factor in axes]
 
 
 def _resize(method: Method, g: Lowering, x: Value, counts: list[int], *options: Any) -> Value:
@@ -123,7 +126,7 @@ def _resize_backward(
     return apply_to_last_axes(g, g.cast(grad, compute_type(grad.dtype)), maps)
 
 
-_METHODS: dict[str, Method] = {
+METHODS: dict[str, Method] = {
     **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": _nearest_exact for rank in (1, 2, 3)},
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), _linear),
@@ -132,7 +135,7 @@ _METHODS: dict[str, Method] = {
     "_upsample_bicubic2d_aa": functools.partial(_antialiased, lambda d: _cubic(d, -0.5), 2),
     "_upsample_lanczos2d_aa": functools.partial(_antialiased, _lanczos, 3),
 }
-for _name, _method in _METHODS.items():
+for _name, _method in METHODS.items():
     if hasattr(aten, _name):  # Older versions of torch have no Lanczos filter.
         lowers(getattr(aten, _name).default)(functools.partial(_resize, _method))
         lowers(getattr(aten, f"{_name}_backward").default)(

@@ -1,12 +1,13 @@
 """Views, slices and joins. Values have no strides here, so every view is a function."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.registry import Lowering, aten, axes_of, compute_type, lowers
 
 
@@ -189,33 +190,44 @@ def as_strided_scatter(
     return g.where(written > 0, placed, x)
 
 
-def _layout(view: Callable[..., torch.Tensor], shape: Sequence[int], *args: int) -> Any:
-    """The shape, strides and offset of a view of a contiguous tensor."""
-    viewed = view(torch.empty(shape, device="meta"), *args)
-    return list(viewed.shape), list(viewed.stride()), viewed.storage_offset()
+def _diagonal_layout(shape: Sequence[int], offset: int, *dims: int) -> tuple[list[int], int]:
+    """The strides and the offset of a diagonal of a contiguous tensor."""
+    strides, axes = contiguous_strides(shape), [dim % len(shape) for dim in dims]
+    down, across = (strides[axis] for axis in axes)
+    others = [stride for axis, stride in enumerate(strides) if axis not in axes]
+    return [*others, down + across], offset * across if offset >= 0 else -offset * down
+
+
+def _window_strides(shape: Sequence[int], dim: int, _size: int, step: int) -> list[int]:
+    """The strides of `unfold` over a contiguous tensor."""
+    if not shape:
+        return [1]
+    strides = list(contiguous_strides(shape))
+    within, strides[dim] = strides[dim], strides[dim] * step
+    return [*strides, within]
 
 
 @lowers(aten.diagonal.default, aten.diagonal_copy.default)
 def diagonal(g: Lowering, x: Value, *which: int) -> Value:
-    return g.strided(x, *_layout(torch.diagonal, x.shape, *which))
+    return g.strided(x, g.out.shape, *_diagonal_layout(x.shape, *which))
 
 
 @lowers(aten.diagonal_backward.default)
 def diagonal_backward(g: Lowering, grad: Value, sizes: list[int], *which: int) -> Value:
-    return g.fold(grad, sizes, *_layout(torch.diagonal, sizes, *which)[1:])
+    return g.fold(grad, sizes, *_diagonal_layout(sizes, *which))
 
 
 @lowers(aten.diagonal_scatter.default)
 def diagonal_scatter(g: Lowering, x: Value, source: Value, *which: int) -> Value:
-    return as_strided_scatter(g, x, source, *_layout(torch.diagonal, x.shape, *which))
+    return as_strided_scatter(g, x, source, list(source.shape), *_diagonal_layout(x.shape, *which))
 
 
 @lowers(aten.unfold.default, aten.unfold_copy.default)
 def unfold(g: Lowering, x: Value, *windows: int) -> Value:
-    return g.strided(x, *_layout(torch.Tensor.unfold, x.shape, *windows))
+    return g.strided(x, g.out.shape, _window_strides(x.shape, *windows), 0)
 
 
 @lowers(aten.unfold_backward.default)
 def unfold_backward(g: Lowering, grad: Value, sizes: list[int], *windows: int) -> Value:
     grad = g.cast(grad, compute_type(grad.dtype))
-    return g.fold(grad, sizes, *_layout(torch.Tensor.unfold, sizes, *windows)[1:])
+    return g.fold(grad, sizes, _window_strides(sizes, *windows), 0)

@@ -17,7 +17,7 @@ def _top(g: Lowering, keys: Value, axis: int, count: int, largest: bool) -> Valu
     if 0 in shape or keys.shape[axis] == 1:
         return g.full(shape, 0, torch.int64)
     results = [TensorType(keys.dtype, shape), TensorType(torch.int64, shape)]
-    inputs = [keys, g.constant(torch.tensor([count]))]
+    inputs = [keys, g.full((1,), count, torch.int64)]
     return g.emit("TopK", inputs, results, axis=axis, largest=int(largest), sorted=1)[1]
 
 

@@ -151,6 +151,12 @@ class Writer:
             attrs["to"] = ELEMENT_TYPES[attrs["to"]]
         elif node.op == "Identity":
             attrs = {}
+        # An attribute is part of the model, so a symbolic size in one is fixed.
+        attrs |= {
+            k: tuple(map(int, v)) if type(v) is tuple else int(v)
+            for k, v in attrs.items()
+            if varies(v)
+        }
         proto = self._proto.node.add(
             op_type=op,
             domain=domain,

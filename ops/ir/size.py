@@ -36,7 +36,10 @@ class SizeNeeded(BaseException):
 
     def __init__(self, replacements: Mapping[int, Any]) -> None:
         self.replacements = replacements
-        """For each of those symbols, the int or the `Size` that it has to equal."""
+        """For each of those symbols, the int or the `Size` that it has to equal.
+
+        A multiple of the symbol itself means that it has to be divisible by that factor.
+        """
         self.source: SourceLine | None = None
 
 
@@ -85,6 +88,22 @@ class Variables:
         for number in (n for monomial, _ in size.terms for n in monomial if n >= self.symbol_count):
             equal(self.variable(number), self.hints[number])
             self._fixed.add(number)
+
+    def required_multiples(self) -> dict[int, Any]:
+        """For each symbol that a guard seems to need divisible, the multiple of it to use instead.
+
+        To torch `2 * (n // 2)` is then `n`, as in a U-Net. With `2 * n` for `n`, we see it too.
+        """
+        equations = [guard.size for guard in self.guards if guard.relation == "=="]
+        used = {n for size in equations for monomial, _ in size.terms for n in monomial}
+        found: dict[int, int] = {}
+        for (dividend, divisor), number in self.quotients.items():
+            if number in used - self._fixed and isinstance(divisor, int):
+                for symbol in self.symbols_in(dividend):
+                    factor = math.lcm(found.get(symbol, 1), divisor)
+                    if self.hints[symbol] % factor == 0 and self.hints[symbol] >= SMALLEST * factor:
+                        found[symbol] = factor
+        return {symbol: factor * self.variable(symbol) for symbol, factor in found.items()}
 
     def values(self, symbols: Sequence[int]) -> list[int]:
         """The value of every variable, given those of the symbols."""

@@ -104,6 +104,8 @@ class TorchSymbols:
         """Give our variables the guards that torch has made so far."""
         for condition in _torch.shape_guards(self.shape_env):
             assert self.ours(condition)
+        if multiples := self.variables.required_multiples():
+            raise SizeNeeded(multiples)
 
     def _converted(self, expression: Any) -> Any:
         name, operands = type(expression).__name__, expression.args

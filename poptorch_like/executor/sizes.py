@@ -64,11 +64,15 @@ class Pattern(NamedTuple):
     def without(self, replacements: Mapping[int, Any]) -> "Pattern":
         """The pattern in which these symbols are replaced, by ints or by sizes of the others."""
         old = self.variables
+        factors = {
+            i: x // old.variable(i) for i, x in replacements.items() if i in old.symbols_in(x)
+        }
+        replacements = {i: x for i, x in replacements.items() if i not in factors}
         kept = [i for i in range(old.symbol_count) if i not in replacements]
-        new = Variables([old.hints[i] for i in kept])
+        new = Variables([old.hints[i] // factors.get(i, 1) for i in kept])
         symbols: list[Any] = list(old.symbol_hints)
         for number, i in enumerate(kept):
-            symbols[i] = new.variable(number)
+            symbols[i] = new.variable(number) * factors.get(i, 1)
         values = old.values(symbols)
         for i, replacement in replacements.items():
             symbols[i] = value_of(replacement, values)
