@@ -26,7 +26,9 @@ def checked_arguments(op: Any, named: dict[str, Any]) -> dict[str, Any]:
     if not numbers:
         return named
     dtypes = {x.dtype for x in named.values() if isinstance(x, Tensor)}
-    dtypes.add(named.get("dtype") or torch.get_default_dtype())
+    given = named.get("dtype") or torch.get_default_dtype()
+    # A schema gives its default dtype, which is int64 wherever there is one, as a number.
+    dtypes.add(given if isinstance(given, torch.dtype) else torch.int64)
     if all(_holds(dtype, x) for dtype in dtypes for x in numbers.values()):
         return named
     if (error := _range_error(op, named)) is None:
