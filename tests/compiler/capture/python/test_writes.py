@@ -206,6 +206,11 @@ def test_what_micro_batches_cannot_do_is_refused_and_undone(step, state, line):
     assert state_of(model) == state_of(Stateful(step, **state))
 
 
+@pytest.mark.xfail(raises=poptorch.Error, reason="The second micro-batch has another graph.")
+def test_a_buffer_may_be_registered_by_the_first_of_several_micro_batches():
+    assert_runs_as_eager(registers, {"calls": 0}, 2, calls=2)
+
+
 def test_an_iterator_goes_on():
     scorer = poptorch.inferenceModel(Stateful(iterates, numbers=iter(range(9))))
     assert [scorer(torch.ones(1)).item() for _ in range(3)] == [0, 1, 2]
