@@ -243,6 +243,7 @@ class Trace:
             with self._python.running():
                 self._outputs |= _gradients(self._recorder, loss, trained, self._weights)
             with _torch.no_function_modes():
+                self._weights.require_planned_gradients()
                 self._add_argument_gradients()
 
     def _add_argument_gradients(self) -> None:
@@ -263,6 +264,7 @@ class Trace:
         if not self._request.does_writes:
             return {}
         micro_batches = self._settings.micro_batches_per_call
+        self._weights.leave_to_python(may_replace=micro_batches == 1)
         return self._python.stored_outputs(self._weights.to_fake, micro_batches)
 
     @functools.cached_property

@@ -31,6 +31,8 @@ class CallShape(NamedTuple):
     """If the call writes to memory that an argument shares: all the aliases, weights included."""
     sources: Sources = ()
     """The trained weights that its tensors were computed from."""
+    originals: tuple[int, ...] = ()
+    """If forward can tell that a tensor is passed twice: for each, the index of its first place."""
 
     def strides(self) -> list[tuple[int, ...] | None]:
         return [each.keys for spec in self.specs for each in spec.tensor_specs()]
@@ -75,7 +77,7 @@ class Binder:
         return self._tensor_defaults | self._bound(args, kwargs)
 
     def rebuild(self, shape: CallShape, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
-        remaining = iter(tensors)
+        remaining = iter([tensors[i] for i in shape.originals] or tensors)
         values = {
             n: spec.build(remaining) for n, spec in zip(shape.names, shape.specs, strict=True)
         }
@@ -179,6 +181,13 @@ def shares_memory(tensors: Sequence[Tensor], storages: Set[int]) -> bool:
     """Whether two of these lie in one storage, or one in any of `storages`, given by address."""
     addresses = {*map(storage_address, tensors)}
     return len(addresses) < len(tensors) or not addresses.isdisjoint(storages)
+
+
+def originals_of(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """See `CallShape.originals`. It is empty if no tensor is passed twice."""
+    first: dict[int, int] = {}
+    found = tuple(first.setdefault(id(tensor), i) for i, tensor in enumerate(tensors))
+    return found if len(first) < len(found) else ()
 
 
 def written_aliases(

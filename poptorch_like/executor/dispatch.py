@@ -169,17 +169,21 @@ class Dispatcher:
             tensors, snapshot.storages
         ):
             # Shared memory matters only if it is written, which the trace without it shows.
-            found = self._traces.find(request)
-            executable = (found.entry if found else self._entry(request)).executable
-            if aliases := arguments.written_aliases(tensors, weights, executable):
-                return request._replace(shape=shape._replace(aliases=aliases))
+            traced = self._traces.find(request) or self._traced(request)
+            aliases = arguments.written_aliases(tensors, weights, traced.entry.executable)
+            originals = arguments.originals_of(tensors) if traced.python.compares_tensors else ()
+            if aliases or originals:
+                return request._replace(shape=shape._replace(aliases=aliases, originals=originals))
         return request
 
     def _entry(self, request: Request) -> CompiledEntry:
+        return self._traced(request).entry
+
+    def _traced(self, request: Request) -> TracedCall:
         changes = self._changes(request)
-        entry = self._traces.compile(request).entry
-        self._note_shape(entry, changes)
-        return entry
+        traced = self._traces.compile(request)
+        self._note_shape(traced.entry, changes)
+        return traced
 
     def _changes(self, request: Request) -> str:
         """How arguments that are new differ from the latest ones. Strict mode refuses them."""

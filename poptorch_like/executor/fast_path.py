@@ -29,7 +29,7 @@ def fast_path(
     It must be dropped when the executor's mode or its latest executable changes.
     """
     entry = traced.entry
-    is_plain = traced.is_plain and entry.is_plain
+    is_plain = traced.is_plain and entry.is_plain and not traced.python.compares_tensors
     steps = entry.runner.fast_path_steps() if entry.runner and is_plain else None
     if steps is None or not all(map(contiguous_address, sample)):
         return None

@@ -97,9 +97,12 @@ class LiveState:
         found = {names.weight(name): weight for name, weight in snapshot.weights.items()}
         found[names.RANDOM] = self.random.tensor
         if self.optimizer:
-            found |= self.optimizer.moments(snapshot.plan, snapshot.weights, executable.slots)
             with TRACING:
-                self._renew_guards(snapshot)
+                # What forward has done to the weights since the snapshot must reach the next one.
+                is_current = self._guards.holds()
+                found |= self.optimizer.moments(snapshot.plan, snapshot.weights, executable.slots)
+                if is_current:
+                    self._renew_guards(snapshot)
         for name, slot in executable.slots.items():
             if slot.role == Role.PRIVATE and slot.copy_of:
                 source = found[slot.copy_of]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.capture.python import writes
+from poptorch_like.compiler.capture.python.parameters import UnfrozenWeights
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, guards_without_trace
 from poptorch_like.compiler.pipeline import quick_collections
@@ -199,7 +200,7 @@ class Traces:
 
     def _can_vary(self, request: Request) -> bool:
         arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.
-        if request.shape.aliases or request.shape.sources:
+        if request.shape.aliases or request.shape.sources or request.shape.originals:
             return False
         is_offline = self._options.connection_type == ConnectionType.Never
         backend = backend_for(target_devices(request.settings, is_offline))
@@ -229,6 +230,17 @@ class Traces:
 
         The outputs are the results, and then the tensors for `write_to_arguments`.
         """
+        try:
+            return self._run(request, traced, tensors)
+        except UnfrozenWeights as unfrozen:
+            for weight in unfrozen.weights:
+                weight.requires_grad_()
+        request = request._replace(snapshot=self._state.snapshot())
+        return self.run(request, self.find(request), tensors)
+
+    def _run(
+        self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]
+    ) -> tuple[TracedCall, list[Tensor]]:
         traced = traced or self._compile_symbolic(request)
         if traced and traced.is_plain:
             return traced, traced.entry.run(self._state, request.snapshot, tensors)
@@ -273,7 +285,11 @@ class Traces:
                 previous = micro_batches[-1].traced if micro_batches else None
                 if traced is None or (previous and not _serves_again(previous)):
                     compilation = compilation or stack.enter_context(self._compiling(request))
-                    traced = self._trace(request, compilation, previous)
+                    try:
+                        traced = self._trace(request, compilation, previous)
+                    except UnfrozenWeights as unfrozen:
+                        # To plan the call again with them would also change the earlier ones.
+                        raise Error(unfrozen.message) if previous else unfrozen from None
                 python = traced.python
                 if unfilled.intersection(map(id, (*python.inputs, *python.constants))):
                     raise _refusal(request, micro_batches[0].traced, "reads what it has stored")

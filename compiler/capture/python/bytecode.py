@@ -104,6 +104,20 @@ def _has_plain_name(arguments: list[dis.Instruction]) -> bool:
     return last is not None and last.opname.startswith(_SIMPLE_LOADS)
 
 
+def locals_compared_by_identity(code: CodeType) -> set[str]:
+    """The local variables that `code` compares with each other, as in `a is b`."""
+    found: set[str] = set()
+    loaded: list[str] = []
+    for step in _instructions(code):
+        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            loaded += step.argval if isinstance(step.argval, tuple) else [step.argval]
+            continue
+        if step.opname == "IS_OP" and len(loaded) > 1:
+            found.update(loaded[-2:])
+        loaded = []
+    return found
+
+
 def answer_that_does_not_raise(frame: FrameType) -> bool | None:
     """If `frame` is at the test of an `assert` or of an `if ...: raise`, the answer that passes."""
     steps = _instructions(frame.f_code)

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from poptorch_like import _torch
 from poptorch_like._torch import REGISTRIES, module_hooks
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.sources import Attribute, Variable
 from poptorch_like.compiler.capture.python.trace import PythonTrace
 from poptorch_like.compiler.capture.tracer.aliasing import byte_range, overlap
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
@@ -24,6 +25,17 @@ from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
 from poptorch_like.options.errors import Error
 
 _KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
+
+
+class UnfrozenWeights(Error):
+    """Forward has unfrozen weights that the loss reaches, so the call must be planned with them."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__(
+            f"forward sets requires_grad on {next(iter(weights))}, which was frozen until then.",
+            fix="Set it before the call.",
+        )
+        self.weights = list(weights.values())
 
 
 class Weights:
@@ -105,6 +117,37 @@ class Weights:
         own = self._fakes[name].grad
         parts = self._stray_gradients.get(name, []) + ([] if own is None else [own])
         return sum(parts[1:], parts[0]) if parts else None
+
+    def leave_to_python(self, *, may_replace: bool) -> None:
+        """Have each call do what no program can: set `requires_grad`, and replace a buffer with
+        None or with a tensor of another type. The next call then finds other weights.
+        """
+        for name, flag in self._new_flags().items():
+            source = Attribute(f"{name}.requires_grad", self._real[name], "requires_grad")
+            self._python.add_flag(source, flag)
+        for reference in list(self._references) if may_replace else ():
+            name, holder, key, old = reference
+            new = holder.get(key)
+            is_buffer = not any(isinstance(each, nn.Parameter) for each in (old, new))
+            if is_buffer and new is not old and _type_of(new) != _type_of(old):
+                self._references = [x for x in self._references if x is not reference]
+                self._python.add_change(Variable(name, holder, key), old)
+
+    def require_planned_gradients(self) -> None:
+        """To be called after the backward pass."""
+        unfrozen = [name for name, flag in self._new_flags().items() if flag]
+        if reached := {k: self._real[k] for k in unfrozen if self.gradient(k) is not None}:
+            raise UnfrozenWeights(reached)
+
+    def _new_flags(self) -> dict[str, bool]:
+        """The `requires_grad` of each parameter whose own forward has changed."""
+        with _torch.no_function_modes():
+            return {
+                name: fake.requires_grad
+                for name, fake in self._fakes.items()
+                if isinstance(real := self._real[name], nn.Parameter) and fake.is_leaf
+                if fake.requires_grad != real.requires_grad
+            }
 
     def changed(self) -> dict[str, fx.Node]:
         """The new value of each weight that forward wrote to or replaced."""
@@ -267,6 +310,10 @@ class Weights:
             rebound[self._names[id(old)]] = self.to_fake(new)
             self.rebound.append((holder, key))
         return rebound
+
+
+def _type_of(buffer: Tensor | None) -> TensorType | None:
+    return None if buffer is None else TensorType.of(buffer)
 
 
 def _all_objects() -> list[Any]:

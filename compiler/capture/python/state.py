@@ -8,6 +8,7 @@ before the trace can change it, and one that no running code mentions is left ou
 import array
 import collections
 import contextvars
+import ctypes
 import functools
 import gc
 import logging
@@ -57,6 +58,17 @@ _ATOMS = frozenset({types.NoneType, bool, int, float, complex, str, bytes, torch
 _NOT_ENTERED = (logging.Logger, random.SystemRandom, type(os.environ), np.generic)
 _PATCHED_MODULES = (torch, nn, nn.functional)
 """The modules of torch whose functions a model looks up, and a user may replace."""
+_C_NUMBERS = (
+    ctypes.c_bool,
+    ctypes.c_byte,
+    ctypes.c_int,
+    ctypes.c_long,
+    ctypes.c_float,
+    ctypes.c_double,
+)
+"""A `multiprocessing.Value` holds one of these."""
+_ARRAYS = (np.ndarray, bytearray, array.array, memoryview, *_C_NUMBERS)
+_VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _CACHED_FUNCTION = type(functools.cache(id))
 _WRAPPED = {
     types.MethodType: ("__func__", "__self__"),
@@ -152,6 +164,8 @@ class PythonState:
         self.names_outside_torch: set[str] = set()
         self.asks_for_types = False
         """Whether code outside torch may have called `type`."""
+        self.compares_tensors = False
+        """Whether code outside torch may have asked if two tensors are the same object."""
         self.generators = [
             Record(source, source.read())
             for source in (GeneratorState("random", random), GeneratorState("np.random", np.random))
@@ -203,6 +217,8 @@ class PythonState:
         if not watch.is_standard(code):
             self.names_outside_torch.update(code.co_names)
             self.asks_for_types |= "type" in names.globals
+            for name in bytecode.locals_compared_by_identity(code):
+                self.compares_tensors |= issubclass(type(frame.f_locals.get(name)), Tensor)
             for name, line in names.lines.items():
                 self._lines[name] = SourceLine(code.co_filename, line, code.co_qualname)
             for name in names.imports & sys.modules.keys():
@@ -243,8 +259,8 @@ class PythonState:
     def on_new_module(self, module: nn.Module) -> None:
         self._new_modules[id(module)] = module
 
-    def on_entropy(self) -> None:
-        self.incomparable.append(Source("an unseeded random generator", self))
+    def on_outside_read(self, name: str) -> None:
+        self.incomparable.append(Source(name, None))
 
     # What the trace has done
 
@@ -287,6 +303,8 @@ class PythonState:
             if issubclass(type(value), Tensor):
                 if not issubclass(type(value), _torch.FakeTensor):
                     self.tensors.setdefault(id(value), (value, []))[1].append(found.source)
+                    if vars(value):
+                        self._add_namespace(f"{found.name}.", value, None)
             elif id(value) in self._new_modules:
                 continue
             elif len(self._entered) >= MAX_OBJECTS:
@@ -316,8 +334,13 @@ class PythonState:
                 self._push(part, name, found.source, Use.READ, None)
         elif issubclass(cls, GENERATORS):
             self._record(GeneratorState(name, value), Use.READ, found.path)
-        elif issubclass(cls, np.ndarray | bytearray | array.array):
-            self._record(ArrayData(name, value), Use.READ, found.path)
+        elif issubclass(cls, _ARRAYS):
+            source = self._record(ArrayData(name, value), Use.READ, found.path).source
+            for item in value.flat if getattr(value, "dtype", None) == np.dtype(object) else ():
+                self._push(item, f"{name}[...]", source, Use.READ, None)
+        elif cls is operator.attrgetter:
+            for attribute in ".".join(value.__reduce__()[1]).split("."):
+                self._use_attribute(attribute, Use.READ)
         elif cls is contextvars.ContextVar:
             self._record_value(ContextValue(name, value), Use.READ)
         elif cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
@@ -334,7 +357,7 @@ class PythonState:
             return [value.__wrapped__, *cached_values(value)]
         if cls is weakref.ReferenceType:
             return [value()]
-        if cls is types.MappingProxyType:
+        if issubclass(cls, _VIEWS):
             return gc.get_referents(value)
         return [getattr(value, part) for part in _WRAPPED.get(cls, ())]
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python import guards, writes
+from poptorch_like.compiler.capture.python.bytecode import Use
 from poptorch_like.compiler.capture.python.guard_maker import GuardMaker
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.python.numbers import Numbers, Symbol
@@ -49,6 +50,8 @@ class PythonCall:
     """The identities of the sources in which forward stores constant tensors."""
     lines: Mapping[str, SourceLine | None] = field(default_factory=dict)
     """The user's line for each source that is written or cannot be compared, by its name."""
+    compares_tensors: bool = False
+    """Whether it may matter that two arguments are the same object."""
 
     @functools.cached_property
     def is_idle(self) -> bool:
@@ -85,6 +88,7 @@ class PythonTrace:
         self._trained: list[Tensor] = []
         self._changes: list[Record] = []
         self._writes: dict[Hashable, writes.Write] = {}
+        self._flags: list[Source] = []
         self._maker: WriteMaker | None = None
 
     def start(
@@ -123,6 +127,15 @@ class PythonTrace:
 
     def note_use(self, real: Tensor) -> None:
         self.tensors.note_use(real)
+
+    def add_change(self, source: Source, before: Any) -> None:
+        """Forward has assigned to `source`, which the executor guards itself."""
+        self._changes.append(Record(source, before, Use.ASSIGNED))
+
+    def add_flag(self, source: Source, flag: bool) -> None:
+        """Forward has set this flag of a weight, but only on the fake tensor."""
+        self._flags.append(source)
+        self._writes[source.identity] = writes.Assign(source, None, writes.Evaluated(lambda: flag))
 
     def note_result(self, result: Any) -> None:
         if self._numbers.originals and holds(result, Symbol):
@@ -200,6 +213,7 @@ class PythonTrace:
         guard_maker = GuardMaker(state, tensors, constants, self._writes, symbolic)
         found = list(guard_maker.guards(replaced, self._own_modules))
         found += (guards.ConstantGuard(source, tensor) for source, tensor in made)
+        found += map(guards.ValueGuard, self._flags)
         found += [guards.GradientHooksGuard(self._trained)] if self._trained else []
         found += [numbers.guard(tensors.inputs)] if symbolic else []
         all_writes = self._writes.values()
@@ -213,6 +227,7 @@ class PythonTrace:
             constants,
             {source.identity for source, _ in made},
             {source.name: state.line_of(source) for source in named},
+            state.compares_tensors,
         )
 
 

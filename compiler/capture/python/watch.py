@@ -1,19 +1,25 @@
 """Watches which Python code runs during a trace, through the interpreter's profiling hook."""
 
 import contextlib
+import datetime
 import functools
 import importlib._bootstrap
+import io
 import os
+import queue
 import random
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+import numpy as np
 import torch
 
 from poptorch_like.compiler.capture.python import bytecode
+from poptorch_like.compiler.capture.tracer.subclasses import EagerType
 from poptorch_like.ops.ir import size
 from poptorch_like.options.log import OWN_FOLDERS
 
@@ -39,6 +45,25 @@ _ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEED = random.Random.seed.__code__
 _NAME_TAKERS = frozenset(map(id, (getattr, hasattr, setattr, delattr)))
 
+_ENTROPY, _FILE = "an unseeded random generator", "a file"
+_CLOCKS = (
+    "time",
+    "monotonic",
+    "perf_counter",
+    "process_time",
+    "localtime",
+    "now",
+    "utcnow",
+    "today",
+)
+_OUTSIDE_READERS = frozenset(
+    {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "get", "get_nowait"}
+    | {"open", "read", "readline", "readlines", "stat", "listdir"}
+)
+"""The names of the built-in functions that `_outside_source` may know."""
+_FILE_READERS = (os.path.dirname(np.__file__) + os.sep, f"{_TORCH}serialization.py")
+"""With Python's own, the code through which a model reads a file."""
+
 
 class Listener(Protocol):
     def on_code(self, frame: FrameType) -> None:
@@ -56,8 +81,8 @@ class Listener(Protocol):
     def on_new_module(self, module: torch.nn.Module) -> None:
         """A module is being made."""
 
-    def on_entropy(self) -> None:
-        """Random numbers are being taken from the operating system."""
+    def on_outside_read(self, name: str) -> None:
+        """Something is being read that no guard can compare, such as the clock."""
 
 
 def is_standard(code: CodeType) -> bool:
@@ -91,6 +116,7 @@ class Watch:
         }
         """By the id of each code that has run, what to do at each of its events."""
         self._codes: list[CodeType] = []  # Holds them, so that no id is used twice.
+        self._frames_with_eager_type: set[int] = set()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -116,7 +142,10 @@ class Watch:
                     if type(value) is str:
                         self._listener.on_attribute(value)
             elif function is os.urandom:
-                self._listener.on_entropy()
+                self._listener.on_outside_read(_ENTROPY)
+            elif function.__name__ in _OUTSIDE_READERS and (name := _outside_source(function)):
+                if _is_for_model(frame, is_file=name == _FILE):
+                    self._listener.on_outside_read(name)
 
     def _on_new_code(self, frame: FrameType) -> Callable[[FrameType, str], None] | None:
         code, handler = frame.f_code, None
@@ -125,13 +154,30 @@ class Watch:
             self._listener.on_code(frame)
             # `nn.Module` and this library look only for their own bookkeeping in that way.
             is_trusted = code.co_filename.startswith((_NEW_MODULE.co_filename, *OWN_FOLDERS))
-            if bytecode.names_in(code).are_computed and not is_trusted:
+            names = bytecode.names_in(code)
+            if names.are_computed and not is_trusted:
                 handler = self._on_computed_names
+            may_ask = not (is_installed(code) and {"Tensor", "Parameter"}.isdisjoint(code.co_names))
+            if "type" in names.globals and may_ask and not is_standard(code):
+                handler = functools.partial(self._with_eager_type, handler)
         self._handlers[id(code)] = handler
         return handler
 
     def _on_computed_names(self, frame: FrameType, _event: str) -> None:
         self._listener.on_computed_names(frame)
+
+    def _with_eager_type(
+        self, handler: Callable[[FrameType, str], None] | None, frame: FrameType, event: str
+    ) -> None:
+        """For `type(x) is Tensor`, which no tensor can answer: a global hides the built-in."""
+        if handler:
+            handler(frame, event)
+        if event == "call" and "type" not in frame.f_globals:
+            frame.f_globals["type"] = EagerType
+            self._frames_with_eager_type.add(id(frame))
+        elif event == "return" and id(frame) in self._frames_with_eager_type:
+            self._frames_with_eager_type.remove(id(frame))
+            del frame.f_globals["type"]
 
     def _on_environment(self, frame: FrameType, event: str) -> None:
         if event == "call" and isinstance(name := frame.f_locals["key"], str):
@@ -139,7 +185,7 @@ class Watch:
 
     def _on_seed(self, frame: FrameType, event: str) -> None:
         if event == "call" and frame.f_locals["a"] is None:
-            self._listener.on_entropy()
+            self._listener.on_outside_read(_ENTROPY)
 
     def _on_new_module(self, frame: FrameType, event: str) -> None:
         if event == "call":
@@ -154,6 +200,27 @@ class Watch:
 
         if event == "call":
             sys.setprofile(wait)
+
+
+def _outside_source(function: Any) -> str | None:
+    """What one of the `_OUTSIDE_READERS` reads, if that is indeed outside Python's state."""
+    owner = function.__self__
+    if owner is time or owner is datetime.datetime or owner is datetime.date:
+        return "the clock"
+    if type(owner) is queue.SimpleQueue:
+        return "a queue"
+    is_file = function in (open, os.stat, os.listdir) or issubclass(type(owner), io.IOBase)
+    return _FILE if is_file else None
+
+
+def _is_for_model(frame: FrameType, *, is_file: bool) -> bool:
+    """A library reads the clock and files for its logs and caches, which change no result."""
+    while is_file and frame.f_back:
+        file = frame.f_code.co_filename
+        if file.startswith(_MACHINERY) or not (is_pythons(file) or file.startswith(_FILE_READERS)):
+            break
+        frame = frame.f_back
+    return not (is_standard(frame.f_code) or is_installed(frame.f_code))
 
 
 def unwatched(function: Callable[P, R]) -> Callable[P, R]:

@@ -36,6 +36,20 @@ def imitate(fake: Tensor, cls: type[Tensor] | None) -> Tensor:
     return fake
 
 
+class _TypeOfTypes(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or not issubclass(type(fake := args[0]), FakeTensor):
+            return type(*args, **kwargs)
+        return subclass_of(fake) or (nn.Parameter if isinstance(fake, nn.Parameter) else Tensor)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+
+class EagerType(type, metaclass=_TypeOfTypes):
+    """Stands in for `type`, and gives a fake tensor the class that it has in eager."""
+
+
 def comes_first(types: Sequence[type]) -> bool:
     """Whether one of these has a `__torch_function__` that has yet to see the running call."""
     return any("stands_for" in vars(cls) for cls in types) and _torch.subclass_functions_enabled()

@@ -220,6 +220,55 @@ def test_a_group_added_later_trains_and_the_others_keep_their_state():
     assert_close(model.state_dict(), reference.state_dict())
 
 
+def starts_from_none(self, x):
+    self.total = x.mean(0) if self.total is None else (self.total + x.mean(0)) / 2
+    return self.total
+
+
+def grows(self, x):
+    self.total = x if self.total is None else torch.cat([self.total, x])
+    return self.total.mean(0)
+
+
+def caches_a_longer_table(self, x):
+    self.calls += 1
+    if self.total is None or len(self.total) < self.calls:
+        self.register_buffer("total", torch.arange(2.0 * self.calls).cos())
+    return self.total[self.calls - 1]
+
+
+def forgets(self, x):
+    before, self.total = self.total, x.mean(0) if self.total is None else None
+    return 0 if before is None else before
+
+
+def freezes_once(self, x):
+    self.calls += 1
+    if self.calls in (2, 4):
+        self.fc.weight.requires_grad_(self.calls == 4)
+    return 0
+
+
+@pytest.mark.parametrize(
+    "change", [starts_from_none, grows, caches_a_longer_table, forgets, freezes_once]
+)
+def test_forward_may_replace_a_buffer_and_freeze_a_weight(change, memory):
+    model = Custom(lambda self, x, t: mse_loss(self.fc(x + change(self, x)), t))
+    model.total, model.calls = None, 0
+    assert_trains_as_eager(model, batches(5))
+
+
+def test_micro_batches_refuse_what_would_change_the_weights_within_a_call():
+    options = poptorch.Options().deviceIterations(2)
+    for change, text in ((grows, "total is reassigned"), (freezes_once, "requires_grad on fc.w")):
+        model = Custom(lambda self, x, t, change=change: mse_loss(self.fc(x + change(self, x)), t))
+        model.total, model.calls = None, 2
+        model.fc.weight.requires_grad_(False)
+        with pytest.raises(poptorch.Error, match=text):
+            poptorch.trainingModel(model, options)(*batch())
+        assert (model.total, model.calls, model.fc.weight.requires_grad) == (None, 2, False)
+
+
 def test_a_rebound_buffer_is_an_update():
     def body(self, x, t):
         self.total = self.total + x.mean()
@@ -231,8 +280,7 @@ def test_a_rebound_buffer_is_an_update():
 @pytest.mark.parametrize(
     ("body", "text"),
     [
-        (lambda self, x: setattr(self, "total", x), "total is reassigned"),
-        (lambda self, x: delattr(self, "total"), "total is removed"),
+        (lambda self, x: setattr(self.fc, "bias", nn.Parameter(x)), "fc.bias is reassigned"),
         (lambda self, x: delattr(self.fc, "bias"), "fc.bias is removed"),
     ],
 )

@@ -3,11 +3,16 @@
 import collections
 import contextvars
 import dataclasses
+import datetime
 import functools
+import io
+import multiprocessing
 import operator
 import os
+import queue
 import sys
 import threading
+import time
 import types
 
 import numpy as np
@@ -86,6 +91,17 @@ def space():
     return types.SimpleNamespace(k=1.0)
 
 
+def viewed():
+    shares = {"a": 1.0}
+    return Reads(lambda m: sum(m.view), view=shares.values()), lambda _: shares.update(a=2.0)
+
+
+def noted_tensor():
+    tensor = torch.ones(1)
+    tensor.k = 1.0
+    return tensor
+
+
 def put(key, value):
     return lambda items: operator.setitem(items, key, value)
 
@@ -108,6 +124,15 @@ CHANGES = {
     ),
     "vars": lambda: held(space(), lambda v: sum(vars(v).values()), set_k),
     "attrgetter": lambda: held(space(), lambda v: operator.attrgetter("k")(v), set_k),
+    "kept attrgetter": lambda: held(
+        (operator.attrgetter("k"), space()), lambda v: v[0](v[1]), lambda v: set_k(v[1])
+    ),
+    "view of a dict": viewed,
+    "array of objects": lambda: held(np.array([space()]), lambda v: v[0].k, lambda v: set_k(v[0])),
+    "shared value": lambda: held(
+        multiprocessing.RawValue("d", 1.0), lambda v: v.value, lambda v: setattr(v, "value", 2.0)
+    ),
+    "attribute of a tensor": lambda: held(noted_tensor(), lambda v: v.k, set_k),
     "shadowed class attribute": lambda: held(Settings(), lambda v: v.k, set_k),
     "property": lambda: held(Settings(), lambda v: v.doubled, set_k),
     "special method": lambda: held(Settings(), lambda v: v[0], set_k),
@@ -307,3 +332,55 @@ def test_a_profiler_goes_on_after_a_trace():
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda: time.perf_counter_ns(), lambda: datetime.datetime.now().timestamp() * 1e6],
+    ids=["time", "datetime"],
+)
+def test_each_call_reads_the_clock(read):
+    scorer = poptorch.inferenceModel(lambda x: x + read())
+    for _ in range(3):
+        assert read() <= scorer(torch.zeros((), dtype=torch.float64)).item() <= read()
+
+
+@pytest.mark.parametrize(
+    "read", [lambda path: float(path.read_text()), lambda path: np.loadtxt(path).item()]
+)
+def test_each_call_reads_a_file(read, tmp_path):
+    scorer = poptorch.inferenceModel(lambda x: x * read(tmp_path / "gain"))
+    for gain in range(3):
+        (tmp_path / "gain").write_text(str(gain))
+        assert scorer(torch.ones(1)).item() == gain
+
+
+def test_each_call_reads_on_in_a_stream_and_a_queue():
+    lines, numbers = io.StringIO("1\n2\n3\n"), queue.SimpleQueue()
+    for number in (10, 20, 30):
+        numbers.put(number)
+    for read, unit in ((lambda: int(lines.readline()), 1), (lambda: numbers.get(), 10)):
+        scorer = poptorch.inferenceModel(lambda x, read=read: x * read())
+        assert [scorer(torch.ones(1)).item() for _ in range(3)] == [unit, 2 * unit, 3 * unit]
+
+
+def test_type_gives_the_class_that_a_tensor_has_in_eager():
+    class Mask(torch.Tensor):
+        pass
+
+    def classes(x, mask):
+        found = [type(each) for each in (x, x + 1, layer.weight, mask, 1)]
+        return x + (found == [torch.Tensor, torch.Tensor, nn.Parameter, Mask, int])
+
+    layer, x = nn.Linear(1, 1), torch.zeros(1)
+    assert poptorch.inferenceModel(classes)(x, x.clone().as_subclass(Mask)).item() == 1
+    assert "type" not in globals()
+
+
+def test_forward_can_tell_that_a_tensor_is_passed_twice():
+    def kernel(a, b):
+        return a * b + (a is b)
+
+    scorer, x, y = poptorch.inferenceModel(kernel), torch.randn(2), torch.randn(2)
+    for pair in [(x, y)] * 3 + [(x, x)] * 3 + [(x, x.detach()), (y, y), (y, x)]:
+        assert_close(scorer(*pair), kernel(*pair))
