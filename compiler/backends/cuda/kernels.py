@@ -175,8 +175,9 @@ def kernel_source(definitions: str, body: str, pointers: int, sizes: int) -> tup
     """A name that follows from the code, and a source that clashes with no other kernel's."""
     parameter = f"const __grid_constant__ Arguments<{pointers}, {sizes}> a"
     name = "kernel_" + hashlib.sha256(f"{definitions}{parameter}{body}".encode()).hexdigest()[:16]
+    # Unless told that one block on a multiprocessor will do, ptxas may spill to fit one more.
     return name, (
         f"namespace of_{name} {{\n{definitions}}}\n"
-        f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}({parameter}) '
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}({parameter}) '
         f"{{\n    using namespace of_{name};\n{body}\n}}\n"
     )

@@ -93,8 +93,13 @@ class _Printer:
             tiles = size("tiles_across", t.tiles_across)
             down, across = f"block / {tiles}", f"block % {tiles}"
         values = {"tile_down": down, "tile_across": across}
-        height, width = size("tile_rows", t.tile_rows), size("tile_columns", t.tile_columns)
-        end = rows = size("batch_rows", t.batch_rows)
+        # A tile that one step of the threads just covers has a size that follows from the code.
+        height, width = str(t.threads_down), str(t.threads_across * t.lanes)
+        if t.tile_rows != t.threads_down:
+            height = size("tile_rows", t.tile_rows)
+        if t.tile_columns != t.threads_across * t.lanes:
+            width = size("tile_columns", t.tile_columns)
+        end = rows = size("batch_rows", t.batch_rows) if t.rows > 1 else f"({self._int})1"
         values["first_row"] = f"tile_down * {height}"
         if t.batch_rows < t.rows:
             tiles = size("tiles_down_a_batch", t.tiles_down_a_batch)

@@ -145,13 +145,14 @@ def test_time_steps_share_their_kernels(sources):
 
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
-SMALL_MODELS = ["encoder:layers=1", "resnet18", "llama:layers=1"]
 
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
     [
-        *zip(SMALL_MODELS, ARCHITECTURES, strict=True),
+        ("encoder:layers=1", "sm_80"),
+        ("resnet18:batch=8,side=64", "sm_90"),
+        ("llama:layers=1", "sm_120"),
         *(
             pytest.param(name, architecture, marks=pytest.mark.slow)
             for name in ("encoder", "resnet18", "llama", "llama:layers=2,width=4096,heads=32")
