@@ -136,12 +136,13 @@ class Runner:
         executable, slots = self._executable, self._executable.slots
         homes = {name: self._home(name) for name in hosts if slots[name].device != HOST}
         state = BoundState(hosts, homes)
-        tensors, memory = state.tensors, self._memory
+        # `tensor_at` must not refer to the runner, or only the garbage collector could free that.
+        tensors, memory, resizer = state.tensors, self._memory, self._resizer
 
         def tensor_at(slot_ref: SlotRef) -> Tensor:
             if slot_ref.slot in tensors:
                 return tensors[slot_ref.slot]
-            row = self._resizer.row(slot_ref) if self._resizer else None
+            row = resizer.row(slot_ref) if resizer else None
             return memory[slot_ref.slot][slot_ref.row] if row is None else row
 
         def new_binder() -> Binder:
