@@ -14,6 +14,7 @@ import torch
 
 from poptorch_like import _torch
 from poptorch_like.compiler.records import FormatError, fields_of, is_record
+from poptorch_like.ops.ir.size import Formula, Size
 
 _VERSIONED = {"poptorch_like", "torch", "numpy", "onnx", *sys.stdlib_module_names}
 """A version or a digest stands for the code of these."""
@@ -43,6 +44,8 @@ class Describer:
             return repr(value)
         if label := self._given.get(id(value)) or self._labels.get(id(value)):
             return label
+        if isinstance(value, Size | Formula):
+            return repr(value)
         if isinstance(value, tuple):
             return f"{cls.__name__}({','.join(map(self, value))})"
         if len(self._seen) > _MAX_OBJECTS:

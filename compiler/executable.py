@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from poptorch_like.compiler.names import FAULT, POSITION
 from poptorch_like.ops.ir import Graph, TensorType
@@ -271,7 +271,7 @@ class OptimizedProgram:
     """Whether its threads stay awake for a moment after a run, since no other session follows."""
     float32_ops: frozenset[str] = frozenset()
     """The ops that have float32 results. TF32 concerns these alone."""
-    size_inputs: Mapping[str, Any] = field(default_factory=dict)
+    size_inputs: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
     """Further inputs of int64, and the symbolic size or the tuple of them that each must hold."""
     runs_seldom: bool = False
     """Whether it runs only when weights change, so that its session should keep no memory."""

@@ -28,10 +28,10 @@ class Resizer:
         self._rows: dict[SlotRef, Tensor] = {}
         started = [(loaded, programs[name]) for (name, _), loaded in sessions.items()]
         self._ports = [(loaded, [*_varying_ports(program)]) for loaded, program in started]
-        sizes: list[int] = []
+        sizes: list[object] = []
         for _, program in started:
             for each in program.size_inputs.values():
-                sizes += each if type(each) is tuple else [each]
+                sizes += each if isinstance(each, tuple) else [each]
         table = torch.zeros(len(sizes), dtype=torch.int64, device="cpu")
         self._table = table.numpy()
         for loaded, program in started:

@@ -114,6 +114,7 @@ class Trace:
         self, request: TraceRequest, settings: Settings, undo: contextlib.ExitStack
     ) -> None:
         self._request, self._settings, self.inputs = request, settings, list(request.inputs)
+        self.variables = request.variables
         paths = {id(module): path for path, module in request.root.named_modules()}
         self._origins = Origins(paths, settings)
         self._recorder = recorder = Recorder(self._origins, request.variables)
@@ -155,7 +156,8 @@ class Trace:
             facts = (self._all_outputs(), outline, loss and loss.node, self._effects.prints)
         if self._recorder.missing:
             return None
-        return fingerprint.fingerprint(self._recorder.graph, facts)
+        quotients = self.variables and list(self.variables.quotients)
+        return fingerprint.fingerprint(self._recorder.graph, (facts, quotients))
 
     def finish(self) -> Capture:
         """The graph of forward and backward. Nothing more can be traced afterwards."""

@@ -10,12 +10,14 @@ import onnx
 from poptorch_like.compiler import names
 from poptorch_like.compiler.backends.base import Backend
 from poptorch_like.compiler.executable import Executable, Result, Role, SlotRef
+from poptorch_like.compiler.formats.exported_sizes import SizingWriter
 from poptorch_like.compiler.formats.stored_graph import require_standard, with_own_outputs
 from poptorch_like.compiler.passes.manager import PassManager
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.ir.onnx import to_onnx
+from poptorch_like.ops.ir.size import Variables
 
 FORMAT = 1
 _PASSING = (Role.INPUT, Role.OUTPUT, Role.SCRATCH)
@@ -23,11 +25,16 @@ _COMPARISONS = {"Equal": operator.eq, "Less": operator.lt}
 
 
 def export_step(
-    executable: Executable, iterations: int, backend: Backend, weights: Mapping[str, TensorType]
+    executable: Executable,
+    iterations: int,
+    backend: Backend,
+    weights: Mapping[str, TensorType],
+    traced: Variables | None = None,
 ) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """The model and the manifest of the first of the `iterations` in a call.
 
-    All `weights` are inputs, read or not, so that a state file for the model lacks none.
+    All `weights` are inputs, read or not, so that a state file for the model lacks none. `traced`
+    has the guards that tracing has put on symbolic sizes.
     """
     if executable.host_steps:
         raise FormatError("the model runs Python on the host, which ONNX cannot hold")
@@ -36,7 +43,9 @@ def export_step(
     data = {name: graph.inputs.get(name, value) for name, value in step.data.items()}
     unread = {name: step.g.input(name, *weight) for name, weight in weights.items()}
     inputs = {**data, **unread, **graph.inputs}
-    model = to_onnx(with_own_outputs(Graph(inputs, graph.nodes, graph.outputs)))
+    whole = with_own_outputs(Graph(inputs, graph.nodes, graph.outputs))
+    guarded = [*dict.fromkeys(filter(None, (executable.variables, traced)))]
+    model = SizingWriter(whole, guarded).model if guarded else to_onnx(whole)
     for node in model.graph.node:
         node.ClearField("doc_string")  # It holds a path of this machine.
     state = (name for name in inputs if name not in data)

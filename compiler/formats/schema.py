@@ -32,10 +32,12 @@ from poptorch_like.compiler.executable import (
     TaskKind,
 )
 from poptorch_like.compiler.formats.stored_graph import read_graph, write_graph
+from poptorch_like.compiler.formats.stored_sizes import parse_sizes, read_variables, write_variables
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.records import FormatError, defaults_of, fields_of, is_record
 from poptorch_like.ops.ir import Graph, Origin, TensorType
 from poptorch_like.ops.ir.graph import StageAssignment
+from poptorch_like.ops.ir.size import Size, Variables
 from poptorch_like.ops.optim.scaling import ScaleRule
 from poptorch_like.ops.optim.updates import Moment, Update
 from poptorch_like.ops.registry import Check
@@ -142,7 +144,7 @@ DERIVED: dict[type, set[str]] = {
     Task: {"kind"},
     Executable: {"variables"},
 }
-"""The fields that a file does not hold. They are found again from names when it is read."""
+"""The fields without a key. `restore` finds them again, from names or in a record apart."""
 
 
 @functools.cache
@@ -163,6 +165,19 @@ def stored_fields(record: Any) -> dict[str, Any]:
     return {keys[name]: value for name, value in fields_of(record).items()}
 
 
+class _SizeText(str):
+    """Text where an int belongs. A `visit` that knows the variables makes it a symbolic size."""
+
+    __slots__ = ()
+
+
+def reading_sizes(variables: Variables | None, visit: Visit) -> Visit:
+    """`visit`, extended to read the symbolic sizes of these variables."""
+    if variables is None:
+        return visit
+    return lambda x: parse_sizes(x, variables) if isinstance(x, _SizeText) else visit(x)
+
+
 def unchanged(value: Any) -> Any:
     return value
 
@@ -174,6 +189,8 @@ def encode(value: Any, visit: Visit = unchanged) -> Any:
         return STORED_KEYS[type(value)][value.name] if type(value) in STORED_KEYS else value.name
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Size):
+        return str(value)
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if is_record(type(value)):
@@ -212,6 +229,8 @@ def decode(kind: Any, data: Any, visit: Visit = unchanged) -> Any:
         return visit(kind(**decode_fields(kind, data, visit)))
     elif type(data) is kind or (kind is float and type(data) is int):
         return data
+    elif kind is int and type(data) is str and isinstance(size := visit(_SizeText(data)), Size):
+        return size
     elif kind is torch.dtype and isinstance(data, str) and data in _DTYPES:
         return _DTYPES[data]
     elif isinstance(kind, enum.EnumMeta) and isinstance(data, str) and data in _names_of(kind):
@@ -257,6 +276,8 @@ def store(
         for name, graph in executable.programs.items()
     }
     record = encode(executable, lambda x: paths if x is executable.programs else visit(x))
+    if executable.variables:
+        record["variables"] = write_variables(executable.variables)
     return record | {"origins": encode(list(origins), visit)}, files
 
 
@@ -266,13 +287,15 @@ def restore(
     """The inverse of `store`. A program is read when it is first asked for."""
     fields = dict(record)
     paths, stored_origins = fields.pop("programs"), fields.pop("origins")
+    variables = read_variables(fields.pop("variables")) if "variables" in fields else None
+    visit = reading_sizes(variables, visit)
     origins = functools.cache(lambda: decode(list[Origin], stored_origins, visit))
     contents = {name: files[path] for name, path in paths.items()}
-    programs = _Programs(contents, lambda data: read_graph(data, origins()))
+    programs = _Programs(contents, lambda data: read_graph(data, origins(), variables))
     stored = Executable(programs=programs, **decode_fields(Executable, fields, visit))
     slots = {name: _typed_slot(name, slot) for name, slot in stored.slots.items()}
     schedule = [task._replace(kind=_task_kind(task.program, stored)) for task in stored.schedule]
-    return dataclasses.replace(stored, slots=slots, schedule=schedule)
+    return dataclasses.replace(stored, slots=slots, schedule=schedule, variables=variables)
 
 
 def _typed_slot(name: str, slot: Slot) -> Slot:

@@ -8,11 +8,14 @@ import onnx
 import torch
 from onnx import AttributeProto, helper
 
+from poptorch_like.compiler.formats.stored_sizes import parse_sizes
 from poptorch_like.compiler.passes.legalize import expand_composites
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.ops.ir import Builder, Graph, Node, Origin, TensorType, Value, opset
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES, OPSET, Writer, constant_of, tensor_proto
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.size import Variables, varies
+from poptorch_like.ops.ir.verify import verify
 
 DOMAIN = "poptorch_like"
 _DTYPES: dict[int, torch.dtype] = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
@@ -52,7 +55,9 @@ class _StoringWriter(Writer):
         elif opset.is_composite(node.op):
             inputs = [self.names[value] for value in node.inputs]
             proto = nodes.add(op_type=node.op, domain=DOMAIN, input=inputs, output=outputs)
-            proto.overload = self._function(node)
+            values = (*node.inputs, *node.outputs)
+            if not (node.varies or any(varies(value.shape) for value in values)):
+                proto.overload = self._function(node)
             proto.attribute.extend(_numbers(node, name) for name in node.attrs)
             self.domains[DOMAIN] = 1
         else:
@@ -66,6 +71,11 @@ class _StoringWriter(Writer):
         if node.op != "Constant":
             inner = (value for value in node.outputs if self.names[value] not in self._ports)
             self.model.graph.value_info.extend(map(self.info, inner))
+
+    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> None:
+        shape = [len(sizes)] if type(sizes) is tuple else []
+        info = helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], shape, str(sizes))
+        self.model.graph.input.append(info)
 
     def _function(self, node: Node) -> str:
         """A body has static shapes, so each use of a composite on other types is an overload."""
@@ -92,6 +102,8 @@ class _StoringWriter(Writer):
 
 def _numbers(node: Node, name: str) -> AttributeProto:
     value = node.attrs[name]
+    if varies(value):
+        return helper.make_attribute(name, str(value))
     if isinstance(value, int):
         return helper.make_attribute(name, int(value))
     if isinstance(value, float):
@@ -101,13 +113,15 @@ def _numbers(node: Node, name: str) -> AttributeProto:
     raise FormatError(f"the attribute {name} of {node.op} is not made of numbers")
 
 
-def read_graph(data: bytes, origins: Sequence[Origin]) -> Graph:
+def read_graph(data: bytes, origins: Sequence[Origin], variables: Variables | None = None) -> Graph:
     """Only known operators pass, with attributes of the types that their schemas give."""
     try:
         model = onnx.load_model_from_string(data)
-        graph = _Reader(model.graph, origins).graph
+        graph = _Reader(model.graph, origins, variables).graph
         # Generated kernels rely on the shapes.
         onnx.shape_inference.infer_shapes(model, strict_mode=True)
+        if variables:  # ONNX cannot follow symbolic sizes. This guards what it cannot prove.
+            verify(graph)
     except (FormatError, MemoryError):
         raise
     except Exception as error:
@@ -116,11 +130,18 @@ def read_graph(data: bytes, origins: Sequence[Origin]) -> Graph:
 
 
 class _Reader:
-    def __init__(self, proto: onnx.GraphProto, origins: Sequence[Origin]) -> None:
+    def __init__(
+        self, proto: onnx.GraphProto, origins: Sequence[Origin], variables: Variables | None
+    ) -> None:
         self._g = g = Builder()
+        self._variables = variables
         self._literals = {tensor.name: _tensor(tensor).tolist() for tensor in proto.initializer}
-        self._types = {x.name: _type(x) for x in itertools.chain(proto.input, proto.value_info)}
-        inputs = {x.name: g.input(x.name, *self._types[x.name]) for x in proto.input}
+        sizes = {x.name: parse_sizes(x.doc_string, variables) for x in proto.input if x.doc_string}
+        self._literals |= sizes
+        described = itertools.chain(proto.input, proto.value_info)
+        self._types = {x.name: _type(x, variables) for x in described}
+        names = (x.name for x in proto.input if x.name not in sizes)
+        inputs = {name: g.input(name, *self._types[name]) for name in names}
         self._values = dict(inputs)
         ports = {x.name for x in proto.output}
         outputs: dict[str, Value] = {}
@@ -153,7 +174,7 @@ class _Reader:
                 return [g.scalar(tensor.item(), tensor.dtype)]
             content = {"value": tensor} if tensor.numel() else {}
             return g.emit(op, (), [TensorType.of(tensor)], **content)
-        attrs = _attributes(node)
+        attrs = _attributes(node, self._variables)
         tensor_types = [self._types[name] for name in node.output]
         inputs = [self._values[name] for name in node.input if name not in self._literals]
         literals = [self._literals[name] for name in node.input if name in self._literals]
@@ -170,6 +191,8 @@ class _Reader:
         elif op == "Pad":
             rank = inputs[0].rank
             attrs["pads"] = tuple(zip(literals[0][:rank], literals[0][rank:], strict=True))
+        elif op == "Identity" and literals:
+            op, attrs = "Size", {"size": literals[0]}
         elif op == "Cast":
             attrs["to"] = _DTYPES[attrs["to"]]
         results = g.emit(op, inputs, tensor_types, **attrs)
@@ -180,7 +203,7 @@ class _Reader:
         return results
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+def _attributes(node: onnx.NodeProto, variables: Variables | None) -> dict[str, Any]:
     """Text passes only where ONNX's schema has it, and is then only ever compared."""
     op, is_composite = node.op_type, node.domain == DOMAIN and opset.is_composite(node.op_type)
     if not is_composite and (node.domain or not onnx.defs.has(op)):
@@ -189,6 +212,9 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     schema: dict[str, Any] = {} if is_composite else onnx.defs.get_schema(op, OPSET).attributes
     attrs = {}
     for attribute in node.attribute:
+        if is_composite and variables and attribute.type == AttributeProto.STRING:
+            attrs[attribute.name] = parse_sizes(_value(attribute), variables)
+            continue
         if is_composite:
             fits = attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)
         else:
@@ -209,9 +235,12 @@ def _value(attribute: AttributeProto) -> Any:
     return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
 
 
-def _type(info: onnx.ValueInfoProto) -> TensorType:
+def _type(info: onnx.ValueInfoProto, variables: Variables | None) -> TensorType:
     tensor = info.type.tensor_type
-    shape = tuple(dim.dim_value for dim in tensor.shape.dim)
+    shape = tuple(
+        parse_sizes(dim.dim_param, variables) if dim.dim_param else dim.dim_value
+        for dim in tensor.shape.dim
+    )
     if any(size < 0 for size in shape):
         raise FormatError(f"{info.name:.100} has a negative size")
     return TensorType(_DTYPES[tensor.elem_type], shape)

@@ -6,12 +6,13 @@ from typing import Any
 
 from poptorch_like.compiler.capture.model import Trace
 from poptorch_like.compiler.dump import dump_folder
-from poptorch_like.compiler.executable import OptimizedProgram
+from poptorch_like.compiler.executable import Executable, OptimizedProgram
 from poptorch_like.compiler.formats import schema
 from poptorch_like.compiler.formats.key import cache_key
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.pipeline import Compiled, Pipeline
 from poptorch_like.compiler.records import FormatError
+from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.options.errors import SourceLine
 from poptorch_like.options.log import logger, warn
 from poptorch_like.runtime.cache import Cache, Entry
@@ -28,6 +29,7 @@ class CachedCompilation:
         self._cache = Cache(pipeline.settings.cache_dir or "")
         self._key: dict[str, str] = {}
         self._sources: list[SourceLine] = []
+        self._symbols: tuple[int, ...] = ()
         self._found: Compiled | None = None
 
     def find(self, trace: Trace) -> bool:
@@ -42,6 +44,7 @@ class CachedCompilation:
             if (fingerprint := trace.fingerprint()) is None:
                 return False
             self._sources = fingerprint.sources
+            self._symbols = trace.variables.symbol_hints if trace.variables else ()
             self._key = cache_key(
                 fingerprint.digest,
                 trace.inputs,
@@ -100,6 +103,8 @@ class CachedCompilation:
             # The slower programs that a failing toolchain left must not outlast its trouble.
             is_fallback = any(program.is_fallback for program in programs.values())
             manifest["optimized"] = {} if is_fallback else schema.encode(programs, as_member)
+        except SizeNeeded:
+            self._give_up(FormatError("an operator has a size that varies as an attribute"))
         except (FormatError, OSError) as error:
             self._give_up(error)
         else:
@@ -119,23 +124,28 @@ class CachedCompilation:
             portable = placed = schema.restore(entry.manifest["portable"], entry.members, relocated)
             if "placed" in entry.manifest:
                 placed = schema.restore(entry.manifest["placed"], entry.members, relocated)
-            return Compiled(portable, placed, self._optimized(entry))
+            if placed.variables and not placed.variables.admitter()(*self._symbols):
+                return None
+            return Compiled(portable, placed, self._optimized(entry, placed))
         except (FormatError, LookupError, TypeError, ValueError, OSError) as error:
             logger.info("Rebuilding a cache entry that cannot be read: %r", error)
             return None
 
-    def _optimized(self, entry: Entry) -> dict[str, OptimizedProgram]:
+    def _optimized(self, entry: Entry, placed: Executable) -> dict[str, OptimizedProgram]:
         """Empty if the programs have to be optimized again."""
         if not entry.private and any(name.startswith(_KERNELS) for name in entry.members):
             self.outcome = "hit, but optimized again, since other users can write to the cache"
             return {}
-        programs = {}
+        programs, visit = {}, schema.reading_sizes(placed.variables, schema.unchanged)
         for name, record in entry.manifest["optimized"].items():
             model, library = entry.members[record.pop("model")], record.pop("library", None)
             cubins = {k: entry.members[member] for k, member in record.pop("cubins", {}).items()}
             code = library and entry.members[library]
             programs[name] = OptimizedProgram(
-                model, library=code, cubins=cubins, **schema.decode_fields(OptimizedProgram, record)
+                model,
+                library=code,
+                cubins=cubins,
+                **schema.decode_fields(OptimizedProgram, record, visit),
             )
         self.outcome = "hit"
         return programs

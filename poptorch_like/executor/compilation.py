@@ -83,7 +83,19 @@ class TracedCall:
         if self.pattern and self._returns_sizes:
             values = self.pattern.variables.values(symbols)
             result = result.map_integers(lambda size: value_of(size, values))
+        self.entry.pattern = self.pattern
         self.entry.serve(shape, symbols, result, self.external, self.host_functions)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether its programs need only the arguments' tensors, and give all of the result."""
+        if self.python.inputs or self.python.stored or self.lifted:
+            return False
+        dimensions = sum(len(size) for _, size in self.shape.tensors)
+        return self.pattern is None or (
+            all(index < dimensions for index, _ in self.pattern.definitions())
+            and not any(map(varies, self.result.constants()))
+        )
 
     def stored_types(self) -> Sequence[TensorType]:
         """Of the tensors that `forward` stores, in the call that the entry is ready for."""
@@ -173,7 +185,7 @@ class Compilation:
         has_gradients = self._settings.training or torch.is_grad_enabled()
         self._cache = CachedCompilation(self._pipeline, self._snapshot.plan)
         with tracing(request, self._settings) as trace:
-            is_found = asks_cache and not self._pattern and self._cache.find(trace)
+            is_found = asks_cache and self._cache.find(trace)
             is_enough = is_found and not (needs_graph or trace.changes_python)
             self._captured = None if is_enough else trace.finish()
             if revised := trace.revised_request(has_gradients):

@@ -22,6 +22,7 @@ from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, PrintFormat, Result
 from poptorch_like.executor import arguments
 from poptorch_like.executor.rebound import Buffer
+from poptorch_like.executor.sizes import Pattern
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.poptorch.arguments import listed
@@ -61,6 +62,8 @@ class CompiledEntry:
     host_functions: dict[str, HostFunction] = field(default_factory=dict)
     rebound: Sequence[Buffer] = ()
     """The buffers that forward assigns."""
+    pattern: Pattern | None = None
+    """Which numbers of the latest call are symbols."""
     symbols: tuple[int, ...] = ()
     """The values of the executable's symbols in the latest call."""
     profile: Profile | None = None

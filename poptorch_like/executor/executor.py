@@ -17,6 +17,7 @@ from poptorch_like.executor.model import module_repr
 from poptorch_like.executor.traces import Request
 from poptorch_like.files import export, saving
 from poptorch_like.files.export import PathLike
+from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
@@ -257,12 +258,10 @@ class PoplarExecutor(Dispatcher, Inspection):
         Without `export_model` nothing is pickled, and the file is for `loadExecutable`.
         """
         with self._lock:
-            request = self._current()
-            snapshot, entry = request.snapshot, self._traces.self_contained(request)
-            self._require_compiled_update("save the executable")
             options = self.options if export_model else None
-            saving.save(
-                filename, self._state, snapshot, entry, self._settings, options, save_rng_state
+            self._write_out(
+                "save the executable",
+                lambda *parts: saving.save(filename, *parts, options, save_rng_state),
             )
 
     def loadExecutable(self, filename: PathLike) -> None:
@@ -279,7 +278,7 @@ class PoplarExecutor(Dispatcher, Inspection):
             load = functools.partial(saved.entry, self._settings, self._offline)
             with saved.tracing():
                 entry, is_same = self._traces.compile_unless_saved(
-                    Request(shape, snapshot, self._settings), saved.trace, load
+                    Request(shape, snapshot, self._settings), saved.pattern, saved.trace, load
                 )
             if not is_same:
                 entry.provenance = saved.explain_compiling()
@@ -289,6 +288,13 @@ class PoplarExecutor(Dispatcher, Inspection):
     def _adopt(self, saved: saving.SavedFile) -> None:
         """Take the executable of the file that the model came from, without a trace."""
         snapshot = self._prepare()
+        if saved.pattern:
+            request = Request(
+                saved.signature(self._settings, self._offline)[0], snapshot, self._settings
+            )
+            if not self._traces.can_vary(request):
+                self._entry(request)
+                return
         entry = saved.entry(self._settings, self._offline)
         holders = named_weight_holders(self._model.root)
         entry.rebound = [(holder, key) for name, holder, key in holders if name in saved.rebound]
@@ -302,10 +308,18 @@ class PoplarExecutor(Dispatcher, Inspection):
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""
         with self._lock:
-            request = self._current()
-            snapshot, entry = request.snapshot, self._traces.self_contained(request)
-            self._require_compiled_update("export the step")
-            export.export_step(folder, self._state, snapshot, entry, self._settings)
+            self._write_out("export the step", functools.partial(export.export_step, folder))
+
+    def _write_out(self, action: str, write: Callable[..., None]) -> None:
+        """Call `write(state, snapshot, entry, settings)` for the latest call."""
+        request = self._current()
+        entry = self._traces.self_contained(request)
+        self._require_compiled_update(action)
+        try:
+            write(self._state, request.snapshot, entry, self._settings)
+        except SizeNeeded:  # Some standard operator takes a size as an attribute.
+            entry = self._traces.self_contained(request, is_static=True)
+            write(self._state, request.snapshot, entry, self._settings)
 
     def _require_compiled_update(self, action: str) -> None:
         if self._state.optimizer:

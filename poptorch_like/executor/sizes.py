@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.ops.ir.size import SMALLEST, Size, SizeNeeded, Variables, hint, value_of
+from poptorch_like.ops.ir.size import SMALLEST, Size, SizeNeeded, Variables, value_of
 
 Numbers = tuple[Any, ...]
 _CALLS_KEPT = 8
@@ -82,19 +82,23 @@ class Pattern(NamedTuple):
     def matcher(self) -> Callable[[Numbers], tuple[int, ...] | None]:
         """A function that gives the symbols' values in a call, if it fits and the guards hold."""
         variables = self.variables
-        places = [self._place_of(variables.variable(i)) for i in range(variables.symbol_count)]
+        definitions = self.definitions()
         admits, evaluate = variables.admitter(), variables.evaluator(self.numbers)
 
         def match(numbers: Numbers) -> tuple[int, ...] | None:
-            symbols = tuple([numbers[i] // factor for i, factor in places])
+            symbols = tuple([numbers[i] // factor for i, factor in definitions])
             return symbols if admits(*symbols) and evaluate(*symbols) == numbers else None
 
         return match
 
-    def _place_of(self, symbol: Size) -> tuple[int, int]:
-        """The index of a number that is a multiple of the symbol, and the factor."""
-        factors = ((i, hint(size) // symbol.hint) for i, size in enumerate(self.numbers))
-        return next((i, n) for i, n in factors if n and symbol * n == self.numbers[i])
+    def definitions(self) -> list[tuple[int, int]]:
+        """For each symbol, the index of a number that is a multiple of it, and the factor."""
+        found: dict[int, tuple[int, int]] = {}
+        for index, size in enumerate(self.numbers):
+            match size:
+                case Size(terms=(((symbol,), factor),)):
+                    found.setdefault(symbol, (index, factor))
+        return [found[symbol] for symbol in range(self.variables.symbol_count)]
 
 
 class Family:

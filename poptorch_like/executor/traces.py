@@ -143,14 +143,32 @@ class Traces:
     def add_loaded(self, request: Request, entry: CompiledEntry) -> None:
         """Keep an entry from a file, for as long as the model's attributes stay as they are."""
         python = PythonCall(guards_without_trace(self._state.model.root))
-        traced = TracedCall(entry.shape, entry.result, python, rebound=entry.rebound)
+        traced = TracedCall(
+            entry.shape, entry.result, python, rebound=entry.rebound, pattern=entry.pattern
+        )
         self.add(request, traced.take(entry))
 
     def compile_unless_saved(
-        self, request: Request, digest: object, load: Callable[[], CompiledEntry]
+        self,
+        request: Request,
+        pattern: Pattern | None,
+        digest: object,
+        load: Callable[[], CompiledEntry],
     ) -> tuple[CompiledEntry, bool]:
         """Trace the call, and `load` its entry if the graph has this digest. Says if it has."""
-        with self._compiling(request) as compilation:
+        if pattern and self.can_vary(request):
+            with contextlib.suppress(SizeNeeded, Exception):
+                return self._compile_unless_saved(request, pattern.without({}), digest, load)
+        return self._compile_unless_saved(request, None, digest, load)
+
+    def _compile_unless_saved(
+        self,
+        request: Request,
+        pattern: Pattern | None,
+        digest: object,
+        load: Callable[[], CompiledEntry],
+    ) -> tuple[CompiledEntry, bool]:
+        with self._compiling(request, pattern) as compilation:
             traced = compilation.trace(asks_cache=True)
             is_same = traced.outline is not None and traced.outline.digest == digest
             if is_same:
@@ -184,7 +202,7 @@ class Traces:
 
         None leaves it to static sizes to give the result, or the error to report.
         """
-        if request.key in self._traces or not self._can_vary(request):
+        if request.key in self._traces or not self.can_vary(request):
             return None
         family = self._families[request.family[0]]
         declared = declared_numbers(request.shape, self._options.varying_dimensions)
@@ -198,7 +216,7 @@ class Traces:
                 pattern = family.narrowed(request.shape, pattern, error)
         return None
 
-    def _can_vary(self, request: Request) -> bool:
+    def can_vary(self, request: Request) -> bool:
         arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.
         if request.shape.aliases or request.shape.sources or request.shape.originals:
             return False
@@ -215,10 +233,10 @@ class Traces:
         family = self._families.get((common, *(self._latest.entry.key or ())), Family())
         return family.describe(shape, pattern.numbers if pattern else numbers)
 
-    def self_contained(self, request: Request) -> CompiledEntry:
+    def self_contained(self, request: Request, *, is_static: bool = False) -> CompiledEntry:
         """An entry whose programs take the arguments and give the results, and nothing else."""
         traced = self.compile(request)
-        if not (traced.python.inputs or traced.python.stored or traced.lifted or traced.pattern):
+        if traced.is_self_contained and not (is_static and traced.pattern):
             return traced.entry
         with self._compiling(request) as compilation:
             return compilation.build(compilation.trace(does_writes=False))

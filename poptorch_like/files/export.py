@@ -53,8 +53,9 @@ def export_step(
     weights = {names.weight(name): weight for name, weight in snapshot.weights.items()}
     types = {k: TensorType.of(w) for k, w in weights.items() if w.dtype in ELEMENT_TYPES}
     with writing(folder), contextlib.ExitStack() as files:
+        traced = entry.pattern.variables if entry.pattern else None
         model, manifest = export.export_step(
-            entry.portable, settings.device_iterations, backend, types
+            entry.portable, settings.device_iterations, backend, types, traced
         )
         values = weights | present_state(state, snapshot, entry.portable)
         if names.RANDOM in values:

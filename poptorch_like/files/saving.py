@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -18,11 +19,13 @@ from poptorch_like.compiler.capture.python.parameters import named_weight_holder
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
+from poptorch_like.compiler.formats.stored_sizes import parse_sizes, read_variables, write_variables
 from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.sizes import Pattern, family_of, with_numbers
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
 from poptorch_like.files import compatibility, export, pickling, state_file
@@ -30,6 +33,7 @@ from poptorch_like.files.export import PathLike
 from poptorch_like.files.state_file import STATE_FILE
 from poptorch_like.files.unpickling import UntrustedError
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir.size import value_of
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.log import warn
@@ -88,6 +92,9 @@ def save(
                 if any(holder is own and key == own_key for own, own_key in entry.rebound)
             ],
         }
+        if entry.pattern:
+            variables = write_variables(entry.pattern.variables, entry.symbols)
+            manifest["sizes"] = variables | {"numbers": str(entry.pattern.numbers)}
         members[STATE_FILE] = state_file.serialized(tensors)
         if pickled_options:
             optimizer = state.optimizer._given if state.optimizer else None
@@ -130,6 +137,11 @@ class SavedFile:
             self.clipping = self.manifest["compiled_for"]["optimizer"].get("clipping")
             self.rebound = schema.decode(list[str], self.manifest.get("rebound", []))
             """The names of the buffers that forward assigns."""
+            self.pattern: Pattern | None = None
+            """Which numbers of a call vary, if the executable has symbolic sizes."""
+            if self.executable.variables:
+                variables = read_variables(sizes := self.manifest["sizes"])
+                self.pattern = Pattern(variables, parse_sizes(sizes["numbers"], variables))
             self.trace = self.manifest.get("trace")
             """The digest of the traced graph that it was compiled from, if that is known."""
         self.has_model = _PICKLE in self._members
@@ -230,8 +242,20 @@ class SavedFile:
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):
                 raise FormatError("its arguments or its result do not fit its programs")
-            validation.check_inputs(place(self.executable, settings, len(devices)), self.inputs)
+            placed = place(self.executable, settings, len(devices))
+            validation.check_inputs(placed, self._symbolic_inputs(shape))
         return shape, result
+
+    def _symbolic_inputs(self, shape: CallShape) -> Mapping[str, TensorType]:
+        """The types of the arguments in every call that the executable will be given."""
+        if not (self.pattern and (own := self.executable.variables)):
+            return self.inputs
+        symbols = self.pattern.matcher()(family_of(shape)[1]) or ()
+        if len(symbols) != own.symbol_count or not own.admitter()(*symbols):
+            raise FormatError("its inputs do not fit its symbolic sizes")
+        values = self.pattern.variables.values([*map(own.variable, range(own.symbol_count))])
+        sized = with_numbers(shape, tuple(value_of(n, values) for n in self.pattern.numbers))
+        return dict(zip(self.inputs, itertools.starmap(TensorType, sized.tensors), strict=True))
 
     def entry(self, settings: Settings, offline: bool) -> CompiledEntry:
         """The executable, placed and optimized for this machine."""
@@ -241,5 +265,6 @@ class SavedFile:
             compiled = pipeline_for(devices, settings).compile_lowered(self.executable)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
         entry = CompiledEntry(shape, *compiled, result, devices, seconds, provenance)
+        entry.pattern = self.pattern
         entry.follow(settings)
         return entry

@@ -131,6 +131,13 @@ class TreeSpec(NamedTuple):
         for child in self.children:
             yield from child.tensor_specs()
 
+    def constants(self) -> Iterator[Any]:
+        """The values in it that are no tensors."""
+        if self.form == "constant" and self.context:
+            yield self.context.value
+        for child in self.children:
+            yield from child.constants()
+
     def map_integers(self, function: Callable[[Any], Any]) -> "TreeSpec":
         """The same structure with `function(n)` for each integer and each stride `n`."""
         if self.form == "constant" and self.kind is int and self.context:
@@ -230,10 +237,10 @@ def flatten(
         return tuple([flatten(item, tensors, traits_of, parents) for item in items])
 
     if _parsers and (parser := next((_parsers[k] for k in kind.__mro__ if k in _parsers), None)):
-        parts = list(parser.yieldTensors(value))
+        yielded = list(parser.yieldTensors(value))
         # What the parser passes on beside the tensors is compiled in, so it tells specs apart.
-        passed_on = tuple(_plain_values(parser.reconstruct(value, iter(parts)), "", set()))
-        return TreeSpec("custom", kind, passed_on, children(parts), Context((parser, value)))
+        passed_on = tuple(_plain_values(parser.reconstruct(value, iter(yielded)), "", set()))
+        return TreeSpec("custom", kind, passed_on, children(yielded), Context((parser, value)))
     if isinstance(value, tuple | list):
         return TreeSpec("sequence", kind, None, children(value))
     if isinstance(value, _LAZY) or (isinstance(value, _BAGS) and _has_tensors(value, parents)):

@@ -3,7 +3,7 @@
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -92,7 +92,7 @@ class WriteMaker:
             spec = pytree.flatten(value, tensors).map_integers(int)  # This fixes symbolic sizes.
         except Error:
             raise self._refusal(record.source, "an iterator, or tensors in a set") from None
-        for constant in _constants_in(spec):
+        for constant in spec.constants():
             if not self._state.has_found(constant):
                 self._make_real(record.source, constant)
         fakes = list(map(self._to_fake, tensors))
@@ -141,10 +141,3 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     cells = (cell for cell in function.__closure__ or () if cell != types.CellType())
     contents = tuple(cell.cell_contents for cell in cells)
     return function.__code__, function.__defaults__, function.__kwdefaults__ or MISSING, contents
-
-
-def _constants_in(spec: pytree.TreeSpec) -> Iterator[Any]:
-    if spec.form == "constant" and spec.context:
-        yield spec.context.value
-    for child in spec.children:
-        yield from _constants_in(child)

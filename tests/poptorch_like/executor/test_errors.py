@@ -63,7 +63,7 @@ def test_errors_at_compile_time():
         (poptorch.Error, (*data(), "no loss"), "Couldn't find a loss.*forward.*identity_loss"),
         (poptorch.UnsupportedOpError, (*data(), "op"), r"nonzero.*test_errors\.py:\d+.*where"),
         (poptorch.Error, (*data(), "branch"), r"value.*test_errors\.py:\d+.*sum\(\) > 0.*where"),
-        (AssertionError, data(7), r"Invalid batch dimension.* x .*Iterations\(2\).*DataLoader"),
+        (AssertionError, data(9), r"Invalid batch dimension.* x .*Iterations\(2\).*DataLoader"),
     ]
     for error, args, text in cases:
         with pytest.raises(error, match=f"(?s){text}"):
