@@ -51,7 +51,6 @@ class Options(DebuggingOptions, ParallelOptions):
             connection_type=ConnectionType.Always,
             broadcast_buffers=True,
             strict=False,
-            varying_dimensions={},
             relax_optimizer_checks=False,
             auto_round_num_ipus=False,
             available_memory_proportion={},

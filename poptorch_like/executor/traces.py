@@ -205,7 +205,8 @@ class Traces:
         if request.key in self._traces or not self.can_vary(request):
             return None
         family = self._families[request.family[0]]
-        declared = declared_numbers(request.shape, self._options.varying_dimensions)
+        named = self._options.exists("varying_dimensions") and self._options.varying_dimensions
+        declared = declared_numbers(request.shape, named or {})
         count = arguments.micro_batch_count(request.settings)
         pattern = family.pattern_for(request.shape, count, declared)
         while pattern:
