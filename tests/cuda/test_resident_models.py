@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from benchmarks.workloads import Llama, Recurrent, Residual, WithLoss, mlp, transformer
+from poptorch_like.runtime.devices import transfer
 from tests.oracle import eager_step, sgd
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,7 +29,9 @@ MODELS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_trains_in_place_as_eager_does(gpu, name, autocast):
+def test_a_model_trains_in_place_as_eager_does(gpu, name, autocast, monkeypatch):
+    # oneDNN has a bfloat16 LSTM for some processors only.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     net, batch = MODELS[name]
     model, batch = WithLoss(net()).to(DEVICE), [x.to(DEVICE) for x in batch]
     reference = copy.deepcopy(model)
@@ -43,23 +46,24 @@ def test_a_model_trains_in_place_as_eager_does(gpu, name, autocast):
     assert_close(model.state_dict(), reference.state_dict(), **close)
 
 
-def lying_on(device, x):
-    class Elsewhere(torch.Tensor):
-        """Claims another device, since a CPU build of torch has no GPU tensors."""
-
-        __torch_function__ = torch._C._disabled_torch_function_impl
-        is_cpu = False
-
-    Elsewhere.device = torch.device(device)
-    return x.as_subclass(Elsewhere)
+def test_results_belong_on_the_device_of_the_first_input_that_is_not_on_the_host():
+    host, elsewhere = torch.ones(2), torch.ones(2, device="meta")
+    assert transfer._results_device([host, elsewhere, host]) == elsewhere.device
+    assert transfer._results_device([host]) is None
 
 
 @pytest.mark.parametrize("executor", ["cpu", "cuda"])
-def test_results_go_to_the_device_of_the_inputs(gpu, executor):
+def test_results_go_to_that_device_and_outlive_the_next_call(gpu, executor, monkeypatch):
+    """A CPU build of torch has no GPU tensors, so the test names the device."""
     x, options = torch.arange(6.0), poptorch.Options().useDevices([executor])
     model = poptorch.inferenceModel(lambda a, b: (a + b, a.sum()), options)
-    on_meta = model(x, lying_on("meta", x))
+
+    def call(device, *inputs):
+        monkeypatch.setattr(transfer, "_results_device", lambda _: device and torch.device(device))
+        return model(*inputs)
+
+    on_meta = call("meta", x, x)
     assert [(each.device.type, each.shape) for each in on_meta] == [("meta", (6,)), ("meta", ())]
-    kept = model(lying_on("cpu", x), x)
-    assert_close(model(x, -x), (x - x, x.sum()))
-    assert_close(kept, (x + x, x.sum()))
+    kept = call(DEVICE, x, x)
+    assert_close(call(None, x, -x), (x - x, x.sum()))
+    assert_close(kept, (x.to(DEVICE) * 2, x.to(DEVICE).sum()))
