@@ -6,7 +6,7 @@ and a host step has torch's autograd carry its gradient on to the weights.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,17 @@ from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 
-Sources = tuple[tuple[int, tuple[str, ...]], ...]
-"""For each tensor among the arguments that trained weights lead to: its index, and their names."""
+
+class GradientSource(NamedTuple):
+    """A tensor among the arguments that requires a gradient, as `forward` can tell."""
+
+    position: int
+    weights: tuple[str, ...]
+    """The trained weights that lead to it."""
+    is_leaf: bool
+
+
+Sources = tuple[GradientSource, ...]
 
 
 @dataclass
@@ -31,12 +40,16 @@ class RunningCall:
 
 def find_sources(tensors: Sequence[Tensor], trained: Mapping[str, Tensor]) -> Sources:
     name_of = {id(weight): name for name, weight in trained.items()}
-    found = (
-        (i, tuple(sorted({name_of[id(x)] for x in _leaves(tensor) if id(x) in name_of})))
+
+    def weights_leading_to(tensor: Tensor) -> tuple[str, ...]:
+        leaves = _leaves(tensor) if trained else ()
+        return tuple(sorted({name_of[id(x)] for x in leaves if id(x) in name_of}))
+
+    return tuple(
+        GradientSource(i, weights_leading_to(tensor), tensor.is_leaf)
         for i, tensor in enumerate(tensors)
         if tensor.requires_grad
     )
-    return tuple((i, sources) for i, sources in found if sources)
 
 
 def _leaves(tensor: Tensor) -> Iterator[Tensor]:
@@ -70,10 +83,13 @@ class ArgumentGradients:
     """The gradients of one trace's arguments."""
 
     def __init__(self, sources: Sources, inputs: Sequence[Tensor], call: RunningCall) -> None:
-        self._sources, self._call = dict(sources), call
+        self._sources, self._call = {i: weights for i, weights, _ in sources}, call
         self._gradients: dict[int, Tensor] = {}
         with _torch.no_function_modes():
-            for i in self._sources:
+            for i, weights, is_leaf in sources:
+                if is_leaf and not weights:
+                    inputs[i].requires_grad_()
+                    continue
                 leaf = torch.zeros((), requires_grad=True)
                 _Receive.apply(inputs[i], leaf, lambda x, i=i: self._gradients.update({i: x}))
 
@@ -81,7 +97,7 @@ class ArgumentGradients:
         self, effects: Effects, weight_types: Mapping[str, TensorType], settings: Settings
     ) -> dict[str, Tensor]:
         """After the backward pass: by name, the gradient that a weight gets through arguments."""
-        indices, call = sorted(self._gradients), self._call
+        indices, call = sorted(filter(self._sources.get, self._gradients)), self._call
         reached = sorted({name for i in indices for name in self._sources[i]})
         if not reached:
             return {}

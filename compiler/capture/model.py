@@ -62,7 +62,7 @@ class TraceRequest:
     aliases: Sequence[Alias] = ()
     """The weights and the inputs that share memory."""
     sources: Sources = ()
-    """The trained weights that inputs were computed from."""
+    """The inputs that require gradients."""
     running_call: RunningCall = dataclasses.field(default_factory=RunningCall)
     autocast: Mapping[str, torch.dtype] = dataclasses.field(default_factory=dict)
     """The device types for which the caller has `torch.autocast` on, with its dtypes."""

@@ -30,9 +30,13 @@ class CallShape(NamedTuple):
     aliases: tuple[Alias, ...] = ()
     """If the call writes to memory that an argument shares: all the aliases, weights included."""
     sources: Sources = ()
-    """The trained weights that its tensors were computed from."""
+    """Its tensors that require gradients."""
     originals: tuple[int, ...] = ()
     """If forward can tell that a tensor is passed twice: for each, the index of its first place."""
+
+    @property
+    def trains_through_arguments(self) -> bool:
+        return any(source.weights for source in self.sources)
 
     def strides(self) -> list[tuple[int, ...] | None]:
         return [each.keys for spec in self.specs for each in spec.tensor_specs()]

@@ -64,7 +64,8 @@ class TracedCall:
         python, self.entry = self.python, entry
         self.lifted = self.outline.inputs(entry.lifted) if self.outline and entry.lifted else ()
         has_extras = self.lifted or python.inputs or python.stored or python.argument_writes
-        self.is_plain = python.is_idle and not (has_extras or self.rebound or self.shape.sources)
+        has_tensor_work = self.rebound or self.shape.trains_through_arguments
+        self.is_plain = python.is_idle and not (has_extras or has_tensor_work)
         if self.pattern:
             self._match = self.pattern.matcher()
             varying = []

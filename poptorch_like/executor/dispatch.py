@@ -161,9 +161,11 @@ class Dispatcher:
     ) -> Request:
         """The request for a call, with what its tensors have to do with the weights."""
         settings, weights = self._settings, snapshot.weights
-        if self._training and any(map(_requires_grad, tensors)):
+        if any(map(_requires_grad, tensors)):
             trained = {name: weights[name] for name in snapshot.plan.trained}
-            shape = shape._replace(sources=argument_gradients.find_sources(tensors, trained))
+            sources = argument_gradients.find_sources(tensors, trained)
+            # In inference, the history of an eager layer's output is no reason to trace again.
+            shape = shape._replace(sources=tuple(x for x in sources if self._training or x.is_leaf))
         request = Request(shape, snapshot, settings)
         if settings.micro_batches_per_call == 1 and arguments.shares_memory(
             tensors, snapshot.storages

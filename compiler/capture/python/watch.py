@@ -143,8 +143,9 @@ class Watch:
                         self._listener.on_attribute(value)
             elif function is os.urandom:
                 self._listener.on_outside_read(_ENTROPY)
-            elif function.__name__ in _OUTSIDE_READERS and (name := _outside_source(function)):
-                if _is_for_model(frame, is_file=name == _FILE):
+            elif function.__name__ in _OUTSIDE_READERS:
+                name = _outside_source(function)
+                if name and _is_for_model(frame, is_file=name == _FILE):
                     self._listener.on_outside_read(name)
 
     def _on_new_code(self, frame: FrameType) -> Callable[[FrameType, str], None] | None:

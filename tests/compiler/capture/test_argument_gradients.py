@@ -5,8 +5,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
+from tests.models import Custom
+from tests.oracle import assert_trains_as_eager
 from tests.twins import Holder, follows_eager
 
 TARGET = torch.arange(8.0).view(4, 2)
@@ -58,3 +61,25 @@ def test_several_micro_batches_are_refused():
     trainer = poptorch.trainingModel(model, poptorch.Options().deviceIterations(2))
     with pytest.raises(poptorch.Error, match="computed from the trained parameter codes"):
         trainer(model.codes)
+
+
+def checkpointed(model, x):
+    return checkpoint(model.fc, x, use_reentrant=True).pow(2).mean()
+
+
+def slope(model, x):
+    (gradient,) = torch.autograd.grad(model.fc(x).tanh().sum(), x, create_graph=True)
+    return gradient.pow(2).mean()
+
+
+@pytest.mark.parametrize("body", [checkpointed, slope])
+@pytest.mark.parametrize("history", [lambda x: x, torch.sin], ids=["leaf", "computed"])
+def test_an_argument_keeps_requiring_a_gradient(body, history):
+    batches = [(history(torch.randn(rows, 4, requires_grad=True)),) for rows in (2, 2, 3, 4)]
+    assert_trains_as_eager(Custom(body), batches)
+
+
+def test_inference_sees_whether_an_argument_requires_a_gradient():
+    scorer = poptorch.inferenceModel(lambda x: x + x.requires_grad)
+    for flag in (False, False, False, True, True, True, False):
+        assert scorer(torch.zeros(1, requires_grad=flag)).item() == flag
