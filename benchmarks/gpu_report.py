@@ -156,7 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Status 1 unless every part that started has passed."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_report", description=__doc__)
     parser.add_argument("--seconds", type=float, default=460, help="limit (default: %(default)s)")
-    parser.add_argument("--device", choices=_WORKLOADS, default="cuda", help="cpu is a rehearsal")
+    parser.add_argument("--device", choices=_WORKLOADS, default="cuda", help="cpu is a dry run")
     parser.add_argument(
         "--out", type=Path, default=Path("build/gpu-report.md"), help="file (default: %(default)s)"
     )

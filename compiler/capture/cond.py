@@ -141,7 +141,7 @@ def _written(op: Any) -> Sequence[str]:
 
 
 def _autograd_nodes(results: Sequence[Tensor], start: int) -> Iterator[Any]:
-    """The nodes behind `results` that were made after node number `start`."""
+    """The nodes that `results` depend on and that were made after node number `start`."""
     numbers = range(start + 1, _torch.forward_number() + 1)
     pending: list[Any] = [tensor.grad_fn for tensor in results]
     seen = {None}

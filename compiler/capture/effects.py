@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from poptorch_like import _torch
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python.monitor import unmonitored
 from poptorch_like.compiler.capture.python.parameters import Weights
-from poptorch_like.compiler.capture.python.watch import unwatched
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.compiler.executable import HostStep, Print, PrintFormat
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
@@ -108,7 +108,7 @@ class Effects:
                 for slot, tensor_type in received.items()
             ]
 
-    @unwatched
+    @unmonitored
     def try_on_zeros(
         self, title: str, function: Callable[..., Any], inputs: Sequence[Tensor]
     ) -> tuple[list[TensorType], bool]:

@@ -110,7 +110,7 @@ class _Choice:
 
     def __init__(self, marks: Sequence[LossMark], returned: Sequence[LossMark]) -> None:
         self._marks, self._returned = [mark for mark in marks if mark.edge], returned
-        self._behind_outputs = _edges_behind(returned)
+        self._behind_outputs = _upstream_edges(returned)
         self._marked = {_edge(mark) for mark in self._marks}
 
     def candidates(self) -> list[LossMark]:
@@ -127,7 +127,7 @@ class _Choice:
         values = _unless(self._is_summary, values)
         found = list({_edge(each): each for each in (*values, *losses)}.values())
         found = _unless(self._is_detached_metric, found) or found
-        feeding = _edges_behind(found, inclusive=False)
+        feeding = _upstream_edges(found, inclusive=False)
         found = _unless(lambda each: _edge(each) in feeding, found)
         if len(found) == 1:
             return found
@@ -136,7 +136,7 @@ class _Choice:
 
     def _may_be_loss(self, value: LossMark) -> bool:
         """A scalar may, and so may a tensor of any shape that is computed from a torch loss."""
-        if not value.shape or not self._marked.isdisjoint(_edges_behind([value])):
+        if not value.shape or not self._marked.isdisjoint(_upstream_edges([value])):
             return True
         # A batch of one score has one element too, but has not met the labels.
         inputs = _placeholders(value)
@@ -149,7 +149,7 @@ class _Choice:
         for loss in self._returned:
             if loss.numel == value.numel and _is_function_of(value, loss):
                 # A returned score is no loss: the value that compares it to its label is.
-                is_torch_loss = not self._marked.isdisjoint(_edges_behind([loss]))
+                is_torch_loss = not self._marked.isdisjoint(_upstream_edges([loss]))
                 if is_torch_loss or _placeholders(value) <= _placeholders(loss):
                     return True
         return False
@@ -166,14 +166,14 @@ class _Choice:
 
     def _has_only_terms_of(self, value: LossMark, total: LossMark) -> bool:
         """Whether it adds no weight and no torch loss to the losses and scalars in `total`."""
-        terms = {x for x in _edges_behind([total]) if x in self._marked or _is_scalar(x)}
-        own = _edges_behind([value], barriers=terms) - terms
+        terms = {x for x in _upstream_edges([total]) if x in self._marked or _is_scalar(x)}
+        own = _upstream_edges([value], barriers=terms) - terms
         return self._marked.isdisjoint(own) and all(map(_sources, own))
 
     def _is_unreduced(self, value: LossMark, rivals: Sequence[LossMark]) -> bool:
         """Whether `value` has several elements, and a scalar rival comes from its torch loss."""
         scalars = [rival for rival in rivals if rival.numel == 1]
-        shared = self._marked & _edges_behind([value]) & _edges_behind(scalars)
+        shared = self._marked & _upstream_edges([value]) & _upstream_edges(scalars)
         return value.numel != 1 and bool(shared)
 
 
@@ -215,7 +215,7 @@ def _sources(edge: _Edge) -> list[_Edge]:
     return [source for source in edge[0].next_functions if source[0] is not None]
 
 
-def _edges_behind(
+def _upstream_edges(
     losses: Sequence[LossMark], *, inclusive: bool = True, barriers: Container[_Edge] = ()
 ) -> set[_Edge]:
     """All that a gradient from `losses` reaches, without passing through `barriers`."""
@@ -233,8 +233,10 @@ def _edges_behind(
 def _is_function_of(value: LossMark, loss: LossMark) -> bool:
     """Whether `value` is another tensor than `loss`, and all its gradient flows through that."""
     barrier = _edge(loss)
-    behind = _edges_behind([value], barriers={barrier})
-    return _edge(value) != barrier and barrier in behind and all(map(_sources, behind - {barrier}))
+    upstream = _upstream_edges([value], barriers={barrier})
+    return (
+        _edge(value) != barrier and barrier in upstream and all(map(_sources, upstream - {barrier}))
+    )
 
 
 def _described(recorder: Recorder, loss: LossMark, outputs: Sequence[Tensor]) -> str:

@@ -134,7 +134,7 @@ class Trace:
         devices = Devices(request.weights.values(), request.targets_cuda, undo)
         self._calls = Calls(recorder, self._weights, devices, settings)
         self._effects = Effects(recorder, self._weights)
-        self.weight_types = self._weights.kinds
+        self.weight_types = self._weights.types
         self.external, self.host_functions = self._weights.external, self._effects.functions
         self._hooks_before = _torch.hooks_made()
         undo.callback(python.restore)

@@ -1,4 +1,4 @@
-"""Describes the slots that a step's programs read and write: their roles, kinds and weights."""
+"""Describes the slots that a step's programs read and write: their roles, types and weights."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence

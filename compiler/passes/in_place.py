@@ -57,7 +57,7 @@ def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
     """Afterwards each output has a node of its own, and state is written in place safely.
 
     An output may lose its shape: ports are bound by address, so a last Reshape is only a copy.
-    With `copy_state`, every write in place is a bare copy, which fusion then removes.
+    With `copy_state`, every write in place is a plain copy, which fusion then removes.
     """
     g = Builder()
     inputs = {name: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}

@@ -189,12 +189,12 @@ class Builder:
         self, op: str, values: list[Value], dtype: torch.dtype, shape: Shape, attrs: dict[str, Any]
     ) -> Value:
         # Compute before expanding: it is less work, and it uncovers constants.
-        bare = [x.node.inputs[0] if x.node and x.node.op == "Expand" else x for x in values]
-        value = self._folded(op, bare, dtype)
+        unexpanded = [x.node.inputs[0] if x.node and x.node.op == "Expand" else x for x in values]
+        value = self._folded(op, unexpanded, dtype)
         if value is None:
-            least = shape if bare == values else broadcast(*(x.shape for x in bare))
-            value = self._pointwise(op, bare, TensorType(dtype, least), attrs)
-        return value if value.shape == shape and bare == values else self.expand(value, shape)
+            least = shape if unexpanded == values else broadcast(*(x.shape for x in unexpanded))
+            value = self._pointwise(op, unexpanded, TensorType(dtype, least), attrs)
+        return value if value.shape == shape and unexpanded == values else self.expand(value, shape)
 
     def _pointwise(
         self, op: str, values: list[Value], result_type: TensorType, attrs: dict[str, Any]

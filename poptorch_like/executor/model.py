@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, jit, nn, strided
 
 from poptorch_like._executors import LIVE, trainers_of
-from poptorch_like._torch import REGISTRIES, weight_registries
+from poptorch_like._torch import CHILDREN, REGISTRIES, children, weight_registries
 from poptorch_like.compiler.capture.python.guards import Guard, Guards, NamespaceGuard
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.compiler.capture.python.sources import MISSING, Source
@@ -42,9 +42,9 @@ class _Marked:
     def __repr__(self) -> str:
         # The module's own repr does the layout: a ModuleList folds the layers that print alike.
         copied = _shallow_copy(self._module)
-        vars(copied)["_modules"] = {
+        vars(copied)[CHILDREN] = {
             name: _Marked(child) if child is not None and _has_marks(child) else child
-            for name, child in self._module._modules.items()
+            for name, child in children(self._module).items()
         }
         return f"{block_mark(self._module) or ''}{copied!r}"
 
@@ -185,7 +185,7 @@ class WrappedModel:
     def _mode_guards(self) -> list[Guard]:
         modules = list(self.root.modules())
         flags = [NamespaceGuard(Source("", module), {"training"}) for module in modules]
-        return [*flags, *contents_guards(vars(module)["_modules"] for module in modules)]
+        return [*flags, *contents_guards(vars(module)[CHILDREN] for module in modules)]
 
     def guards(self) -> list[Guard]:
         """They hold while the model has the same modes, layers and weights."""

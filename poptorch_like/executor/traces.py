@@ -219,7 +219,11 @@ class Traces:
 
     def can_vary(self, request: Request) -> bool:
         arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.
-        if request.shape.aliases or request.shape.trains_through_arguments or request.shape.originals:
+        if (
+            request.shape.aliases
+            or request.shape.trains_through_arguments
+            or request.shape.originals
+        ):
             return False
         is_offline = self._options.connection_type == ConnectionType.Never
         backend = backend_for(target_devices(request.settings, is_offline))

@@ -60,7 +60,7 @@ def materialized_values(graph: Graph) -> set[Value]:
         if node.op == "PanelMatMul":
             materialized.update(map(source_of, node.inputs))
         if node.op == "Identity" and "port" in node.attrs:
-            # A write in place is a bare copy, so that it reads no state that others overwrite.
+            # A write in place is a plain copy, so that it reads no state that others overwrite.
             materialized.update(
                 x for x in map(memory_of, node.inputs) if source_of(x).number is None
             )

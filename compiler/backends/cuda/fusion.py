@@ -17,7 +17,7 @@ from poptorch_like.compiler.backends.cuda.materialize import (
     is_generated,
     is_inlinable,
 )
-from poptorch_like.compiler.backends.cuda.reductions import behind
+from poptorch_like.compiler.backends.cuda.reductions import source_through
 from poptorch_like.compiler.backends.cuda.tiling import Domain, lanes_to_hold
 from poptorch_like.compiler.backends.cuda.transposes import moves_whole_rows
 from poptorch_like.compiler.codegen.body import Body
@@ -93,7 +93,7 @@ def fuse(graph: Graph, materialized: Container[Value]) -> list[Group]:
     """The groups in the order of their first nodes. One may wait for a later one."""
     nodes = (n for n in graph.nodes if n.op != "Constant" and n.output in materialized)
     column_sums = (node for node in graph.nodes if node.op == "ColumnReduce")
-    reduced = {behind(node.inputs[0], "Reshape", "Cast") for node in column_sums}
+    reduced = {source_through(node.inputs[0], "Reshape", "Cast") for node in column_sums}
     singles = {n.output: _single(n, materialized, n.output in reduced) for n in nodes}
     writers = {
         singles[graph.outputs[port]]: old for port, old in in_place.overwritten(graph).items()

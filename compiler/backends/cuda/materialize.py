@@ -64,7 +64,7 @@ def materialized_values(graph: Graph) -> set[Value]:
     for node in graph.nodes:
         if not (is_generated(node) and is_inlinable(node)):
             found.update(node.outputs)
-        # A write in place is a bare copy, so that it reads no state that others overwrite.
+        # A write in place is a plain copy, so that it reads no state that others overwrite.
         if not is_generated(node) or "port" in node.attrs:
             found.update(map(memory_of, node.inputs))
     found = {value for value in found if value.number is None}

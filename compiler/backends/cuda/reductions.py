@@ -56,7 +56,7 @@ def _merged(shape: Shape, axes: Collection[int]) -> Shape:
     return tuple(math.prod(size for _, size in run) for _, run in runs)
 
 
-def behind(x: Value, *ops: str) -> Value:
+def source_through(x: Value, *ops: str) -> Value:
     """Where a walk back through the first operands of these ops ends."""
     while x.node is not None and x.node.op in ops:
         x = x.node.inputs[0]
@@ -79,9 +79,11 @@ def _is_variance(node: Node) -> bool:
     if difference is None:
         return False
     x, mean = difference.inputs
-    total = behind(mean, "Reshape", "Cast", "Div").made_by("ReduceSum")
+    total = source_through(mean, "Reshape", "Cast", "Div").made_by("ReduceSum")
     fits = (1,) * (x.rank - mean.rank) + mean.shape == node.output.shape
-    same = total is not None and behind(total.inputs[0], "Cast") is behind(x, "Cast")
+    same = total is not None and source_through(total.inputs[0], "Cast") is source_through(
+        x, "Cast"
+    )
     return same and fits and x.dtype in (torch.float32, torch.float64)
 
 

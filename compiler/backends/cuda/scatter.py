@@ -60,20 +60,20 @@ def _overlaps(dims: list[tuple[int, int]]) -> int:
 def _merged_with_run(g: Builder, x: Value, stride: int) -> Value:
     """`[..., count, length]` as `[..., total]`: the sum of `count` runs, `stride` apart."""
     *outer, count, length = x.shape
-    total, pieces = (count - 1) * stride + length, ceil_div(length, stride)
+    total, chunks = (count - 1) * stride + length, ceil_div(length, stride)
     unpadded = [(0, 0)] * len(outer)
-    if count <= pieces:
+    if count <= chunks:
         runs = (g.reshape(g.slice(x, len(outer), i, 1), (*outer, length)) for i in range(count))
         terms = [
             g.pad(run, [*unpadded, (i * stride, total - length - i * stride)])
             for i, run in enumerate(runs)
         ]
         return functools.reduce(operator.add, terms)
-    # The same piece of each run overlaps no other.
-    x = g.pad(x, [*unpadded, (0, 0), (0, pieces * stride - length)])
-    slices = (g.slice(x, x.rank - 1, i * stride, stride) for i in range(pieces))
+    # The same chunk of each run overlaps no other.
+    x = g.pad(x, [*unpadded, (0, 0), (0, chunks * stride - length)])
+    slices = (g.slice(x, x.rank - 1, i * stride, stride) for i in range(chunks))
     terms = [
-        g.pad(piece, [*unpadded, (i, pieces - 1 - i), (0, 0)]) for i, piece in enumerate(slices)
+        g.pad(chunk, [*unpadded, (i, chunks - 1 - i), (0, 0)]) for i, chunk in enumerate(slices)
     ]
     return g.slice(
         g.reshape(functools.reduce(operator.add, terms), (*outer, -1)), len(outer), 0, total

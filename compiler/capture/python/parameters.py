@@ -51,7 +51,7 @@ class Weights:
         python: PythonTrace,
         trained: Collection[str],
     ) -> None:
-        self.kinds: dict[str, TensorType] = {}
+        self.types: dict[str, TensorType] = {}
         self.external: dict[str, Tensor] = {}
         """The weights that forward reached outside the model: in a closure or a list, say."""
         self._recorder, self.undo = recorder, undo
@@ -154,7 +154,7 @@ class Weights:
         rebound = self._rebound_buffers()
         latest = self._fakes | rebound
         for name, fake in latest.items():
-            if TensorType.of(fake) != self.kinds[name]:
+            if TensorType.of(fake) != self.types[name]:
                 raise Error(f"{name} changes its shape or dtype in forward.", fix=_KEEP_TYPE)
         nodes = {name: self._recorder.node(fake) for name, fake in latest.items()}
         changed = {name: node for name, node in nodes.items() if node is not self._first[name]}
@@ -204,8 +204,8 @@ class Weights:
 
     def _add(self, name: str, real: Tensor) -> None:
         self._recorder.require_dense(real)
-        self.kinds[name] = TensorType.of(real)
-        fake = self._recorder.placeholder(names.weight(name), self.kinds[name], real)
+        self.types[name] = TensorType.of(real)
+        fake = self._recorder.placeholder(names.weight(name), self.types[name], real)
         self._real[name], self._fakes[name], self._names[id(fake)] = real, fake, name
         self._first[name] = self._recorder.node(fake)
         vars(fake).update(vars(real) | vars(fake))

@@ -28,7 +28,7 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like import _torch
-from poptorch_like.compiler.capture.python import bytecode, watch
+from poptorch_like.compiler.capture.python import bytecode, monitor
 from poptorch_like.compiler.capture.python.bytecode import Use
 from poptorch_like.compiler.capture.python.sources import (
     GENERATORS,
@@ -146,7 +146,7 @@ class _Found(NamedTuple):
 
 
 class PythonState:
-    """What the walk has found. It is the `Listener` of a trace's `Watch`."""
+    """What the walk has found. It is the `Listener` of a trace's `Monitor`."""
 
     def __init__(self) -> None:
         self.namespaces: dict[int, Namespace] = {}
@@ -208,13 +208,13 @@ class PythonState:
         for function in self._functions.pop(id(code), ()):
             self._enter_running_function(function)
         # The globals of Python and of the rest of torch are their caches, and no settings.
-        if watch.is_layer(code) or not watch.is_standard(code):
+        if monitor.is_layer(code) or not monitor.is_standard(code):
             scope = self._namespace("", frame.f_globals, None)
             for name, use in names.globals.items():
                 if use > scope.globals.get(name, Use.NONE):
                     scope.globals[name] = use
                     self._follow(scope, name)
-        if not watch.is_standard(code):
+        if not monitor.is_standard(code):
             self.names_outside_torch.update(code.co_names)
             self.asks_for_types |= "type" in names.globals
             for name in bytecode.locals_compared_by_identity(code):
@@ -245,7 +245,7 @@ class PythonState:
             elif _has_namespace(value):
                 table = namespace_of(value)
                 self._read_all(value)
-                children = table.get("_modules", {})
+                children = table.get(_torch.CHILDREN, {})
                 is_indexed = hasattr(type(value), "__getitem__")
                 at_hand += (x for k, x in children.items() if is_indexed or k in names.attributes)
                 at_hand += map(table.get, names.attributes)
@@ -393,9 +393,9 @@ class PythonState:
         for table in _torch.weight_registries(module):
             self._entered[id(table)] = table, Use.READ
             self.registries.append((module, Record(Contents(prefix, table), dict(table.items()))))
-        children = vars(module).get("_modules", {})
+        children = vars(module).get(_torch.CHILDREN, {})
         self._entered[id(children)] = children, Use.READ
-        source = Contents(f"{prefix}_modules", children)
+        source = Contents(prefix + _torch.CHILDREN, children)
         for key, child in self._record(source, Use.READ, None).before.items():
             self._push(child, prefix + key, source, Use.READ, None)
 
@@ -416,7 +416,7 @@ class PythonState:
             self._functions[id(code)].append(function)
         if wrapped := vars(function).get("__wrapped__"):
             self._push(wrapped, name, Source(name, function), Use.READ, None)
-        if vars(function) and not (watch.is_standard(code) or watch.is_installed(code)):
+        if vars(function) and not (monitor.is_standard(code) or monitor.is_installed(code)):
             self._add_namespace(f"{name}.", function, None)
 
     def _enter_running_function(self, function: types.FunctionType) -> None:
@@ -425,7 +425,7 @@ class PythonState:
             if name != "__class__" and gc.get_referents(cell):
                 source = Attribute(name, cell, "cell_contents")
                 self._record_value(source, uses.get(name, Use.READ))
-        if not (watch.is_standard(code) or watch.is_installed(code)):
+        if not (monitor.is_standard(code) or monitor.is_installed(code)):
             for key in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, key):
                     source = Attribute(f"{function.__name__}.{key}", function, key)
@@ -527,5 +527,5 @@ def _is_standard(value: Any) -> bool:
         name = value.__module__ if issubclass(type(value), type) else None
     package = str(name).partition(".")[0]
     file = vars(sys.modules.get(package, sys)).get("__file__") or ""
-    is_python = package in sys.stdlib_module_names and (not file or watch.is_pythons(file))
+    is_python = package in sys.stdlib_module_names and (not file or monitor.is_pythons(file))
     return is_python or package in ("torch", "numpy")

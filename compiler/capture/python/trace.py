@@ -15,6 +15,7 @@ from poptorch_like.compiler.capture.python import guards, writes
 from poptorch_like.compiler.capture.python.bytecode import Use
 from poptorch_like.compiler.capture.python.guard_maker import GuardMaker
 from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.compiler.capture.python.monitor import Monitor
 from poptorch_like.compiler.capture.python.numbers import Numbers, Symbol
 from poptorch_like.compiler.capture.python.plain_tensors import PlainTensors
 from poptorch_like.compiler.capture.python.sources import (
@@ -25,7 +26,6 @@ from poptorch_like.compiler.capture.python.sources import (
     tensors_under,
 )
 from poptorch_like.compiler.capture.python.state import PythonState, Record, cached_values
-from poptorch_like.compiler.capture.python.watch import Watch
 from poptorch_like.compiler.capture.python.write_maker import WriteMaker
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
@@ -82,7 +82,7 @@ class PythonTrace:
         self.state = PythonState()
         self.tensors = PlainTensors(recorder, self.state, input_types, changing.sources)
         self._recorder, self._changing = recorder, changing
-        self._watch, self._numbers = Watch(self.state), Numbers(self.tensors.add_input)
+        self._monitor, self._numbers = Monitor(self.state), Numbers(self.tensors.add_input)
         self._own_modules: set[int] = set()
         self._weights: Collection[Tensor] = ()
         self._trained: list[Tensor] = []
@@ -115,7 +115,10 @@ class PythonTrace:
         """Around each stretch of the model's code."""
         has_symbols = bool(self._numbers.originals)
         try:
-            with self._numbers if has_symbols else contextlib.nullcontext(), self._watch.running():
+            with (
+                self._numbers if has_symbols else contextlib.nullcontext(),
+                self._monitor.running(),
+            ):
                 yield
         except Exception:
             self._numbers.is_needed = has_symbols  # A symbol may be the cause.

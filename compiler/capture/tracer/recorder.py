@@ -16,7 +16,7 @@ from torch import Tensor, fx
 
 from poptorch_like import _torch
 from poptorch_like.compiler.capture import value_checks
-from poptorch_like.compiler.capture.python.watch import unwatched
+from poptorch_like.compiler.capture.python.monitor import unmonitored
 from poptorch_like.compiler.capture.tracer import schemas, seeded
 from poptorch_like.compiler.capture.tracer.aliasing import Alias, special_strides
 from poptorch_like.compiler.capture.tracer.functionalize import Memory
@@ -199,7 +199,7 @@ class Recorder(_torch.DispatchMode):
                 values[step] = map_tensors(_compact, result)
         return values[node]
 
-    @unwatched
+    @unmonitored
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

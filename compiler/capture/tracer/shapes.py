@@ -47,7 +47,7 @@ class Shapes:
     def _call(self, op: Any, named: Mapping[str, Any]) -> Any:
         if self._mode.shape_env is None:
             return _call_without_logging(op, named)
-        # Some of torch's shape rules in C++ would fix the sizes. These have twins in Python.
+        # Some of torch's shape rules in C++ would fix the sizes. These also exist in Python.
         with _torch.python_dispatcher():
             return _call_without_logging(op, named)
 

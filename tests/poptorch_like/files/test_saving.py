@@ -269,7 +269,7 @@ def with_adam():
     return poptorch.trainingModel(model, optimizer=torch.optim.Adam(model.parameters()))
 
 
-MISFITS = {
+MISMATCHES = {
     "weight/net.weight is float32": lambda: poptorch.trainingModel(Loss(nn.Linear(5, 3))),
     "training is True": lambda: poptorch.inferenceModel(models.linear()),
     "is 'train' in the file": lambda: poptorch.trainingModel(models.linear().eval()),
@@ -280,10 +280,10 @@ MISFITS = {
 }
 
 
-@pytest.mark.parametrize("message", MISFITS)
+@pytest.mark.parametrize("message", MISMATCHES)
 def test_another_executors_file_is_refused(file, message):
     saved_linear(file)
-    executor = MISFITS[message]()
+    executor = MISMATCHES[message]()
     with pytest.raises(poptorch.Error, match=message):
         executor.loadExecutable(file)
     assert not executor.isCompiled()

@@ -1,4 +1,4 @@
-"""Watches which Python code runs during a trace, through the interpreter's profiling hook."""
+"""Monitors which Python code runs during a trace, through the interpreter's profiling hook."""
 
 import contextlib
 import datetime
@@ -103,7 +103,7 @@ def is_layer(code: CodeType) -> bool:
     return code.co_filename.startswith(f"{_TORCH}nn{os.sep}")
 
 
-class Watch:
+class Monitor:
     """Tells a listener what the code that runs on this thread may read."""
 
     def __init__(self, listener: Listener) -> None:
@@ -224,13 +224,13 @@ def _is_for_model(frame: FrameType, *, is_file: bool) -> bool:
     return not (is_standard(frame.f_code) or is_installed(frame.f_code))
 
 
-def unwatched(function: Callable[P, R]) -> Callable[P, R]:
-    """Hide the calls that `function` makes from a `Watch`, which also spares their slowdown."""
+def unmonitored(function: Callable[P, R]) -> Callable[P, R]:
+    """Hide the calls that `function` makes from a `Monitor`, which also spares their slowdown."""
 
     @functools.wraps(function)
     def hidden(*args: P.args, **kwargs: P.kwargs) -> R:
         profiler = sys.getprofile()
-        if not isinstance(getattr(profiler, "__self__", None), Watch):
+        if not isinstance(getattr(profiler, "__self__", None), Monitor):
             return function(*args, **kwargs)
         sys.setprofile(None)
         try:
