@@ -18,7 +18,7 @@ CHECK = "sizes_fit"
 class SizingWriter(Writer):
     def __init__(self, graph: Graph, guarded: Sequence[Variables]) -> None:
         """Each symbol must be a dimension of an input, times a constant."""
-        self._dimensions: list[tuple[str, int, Size]] = [
+        self._dimensions: list[tuple[str, int, Any]] = [
             (port, axis, size)
             for port, value in graph.inputs.items()
             for axis, size in enumerate(value.shape)

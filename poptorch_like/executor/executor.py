@@ -259,10 +259,10 @@ class PoplarExecutor(Dispatcher, Inspection):
         """
         with self._lock:
             options = self.options if export_model else None
-            self._write_out(
-                "save the executable",
-                lambda *parts: saving.save(filename, *parts, options, save_rng_state),
+            write = functools.partial(
+                saving.save, filename, pickled_options=options, with_random=save_rng_state
             )
+            self._write_out("save the executable", write)
 
     def loadExecutable(self, filename: PathLike) -> None:
         """Compile for the inputs of a saved executable, with its programs if they are this model's.
