@@ -74,6 +74,8 @@ class TraceRequest:
     """Plain tensors that forward writes to in place, and that are therefore traced as buffers."""
     does_writes: bool = True
     """Whether the programs compute the tensors that forward stores in Python's state."""
+    folds_buffers: bool = False
+    """Whether buffers are constants. Such a trace is only compared with another, and never run."""
     variables: Variables | None = None
     """The symbols in the shapes of `inputs`, if there are any."""
 
@@ -128,6 +130,8 @@ class Trace:
         self._weights = Weights(
             recorder, undo, request.root, request.weights, request.modes, python, request.trained
         )
+        if request.folds_buffers:
+            self._weights.fold_buffers()
         for tensor in request.written:
             self._weights.add_external(tensor)
         _refuse_shared_statistics(request.root, settings)
@@ -266,7 +270,7 @@ class Trace:
         if not self._request.does_writes:
             return {}
         micro_batches = self._settings.micro_batches_per_call
-        self._weights.leave_to_python(may_replace=micro_batches == 1)
+        self._weights.leave_to_python(may_replace=micro_batches == 1 or self._request.folds_buffers)
         return self._python.stored_outputs(self._weights.to_fake, micro_batches)
 
     @functools.cached_property

@@ -159,12 +159,15 @@ class Compilation:
         asks_cache: bool = False,
         needs_graph: bool = True,
         does_writes: bool = True,
+        folds_buffers: bool = False,
     ) -> TracedCall:
         """Trace one micro-batch. Without `needs_graph`, a hit in the cache may end it early."""
         lazy_sync.fetch_all()  # A trace needs plain tensors, whichever of them forward reaches.
         if changing is None or self._settings.synthetic_data:
             changing = Changing()
-        request = dataclasses.replace(self._request, changing=changing, does_writes=does_writes)
+        request = dataclasses.replace(
+            self._request, changing=changing, does_writes=does_writes, folds_buffers=folds_buffers
+        )
         with hooks.around_trace():
             while True:
                 try:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.capture.python import writes
-from poptorch_like.compiler.capture.python.parameters import UnfrozenWeights
+from poptorch_like.compiler.capture.python.parameters import UnequalMicroBatches, UnfrozenWeights
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, guards_without_trace
 from poptorch_like.compiler.pipeline import quick_collections
@@ -253,13 +253,37 @@ class Traces:
 
         The outputs are the results, and then the tensors for `write_to_arguments`.
         """
-        try:
-            return self._run(request, traced, tensors)
-        except UnfrozenWeights as unfrozen:
-            for weight in unfrozen.weights:
-                weight.requires_grad_()
-        request = request._replace(snapshot=self._state.snapshot())
-        return self.run(request, self.find(request), tensors)
+        with contextlib.ExitStack() as undo:
+            try:
+                return self._run(request, traced, tensors)
+            except UnfrozenWeights as unfrozen:
+                for weight in unfrozen.weights:
+                    weight.requires_grad_()
+            except UnequalMicroBatches:
+                if not self._fill_caches(request, undo):
+                    raise
+            request = request._replace(snapshot=self._state.snapshot())
+            served = self.run(request, self.find(request), tensors)
+            undo.pop_all()
+        return served
+
+    def _fill_caches(self, request: Request, undo: contextlib.ExitStack) -> bool:
+        """Do the first micro-batch's writes before the call. True if that changes no result.
+
+        So it is where they keep a table that follows from constants and buffers.
+        """
+
+        def trace() -> TracedCall:
+            with self._compiling(request._replace(snapshot=self._state.snapshot())) as compilation:
+                return compilation.trace(folds_buffers=True)
+
+        first = trace()
+        if first.python.stored or first.python.is_idle:
+            return False
+        writes.apply_to_state(first.python.state_writes, (), undo)
+        second = trace()
+        digests = {each.outline and each.outline.digest for each in (first, second)}
+        return second.python.is_idle and first.result == second.result and len(digests) == 1
 
     def _run(
         self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]
@@ -445,7 +469,7 @@ def _refusal(request: Request, traced: TracedCall, problem: str) -> Error:
     sources = [write.source for write in python.state_writes] + python.guards.changes()
     read = {source.identity for source in python.guards.changes()}
     source = next((each for each in sources if each.identity in read), sources[0])
-    return Error(
+    return UnequalMicroBatches(
         f"forward {problem}, through {source.name}, but a call runs its {count} micro-batches "
         "without Python in between.",
         python.lines.get(source.name),

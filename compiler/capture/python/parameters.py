@@ -27,6 +27,10 @@ from poptorch_like.options.errors import Error
 _KEEP_TYPE = "Register it with its final shape and dtype, and update it with copy_()."
 
 
+class UnequalMicroBatches(Error):
+    """Forward leaves something in Python for the next micro-batch, which no program can."""
+
+
 class UnfrozenWeights(Error):
     """Forward has unfrozen weights that the loss reaches, so the call must be planned with them."""
 
@@ -109,6 +113,14 @@ class Weights:
             if "rng_stream" in step.meta or (step.op == "placeholder" and step not in buffers):
                 return None
         return self._recorder.constant_value(node, buffers)
+
+    def fold_buffers(self) -> None:
+        """Make each buffer a constant of the graph, with the value that it has now."""
+        for name, real in self._real.items():
+            node = self._first[name]
+            if node.op == "placeholder" and not isinstance(real, nn.Parameter):
+                node.op = "get_attr"
+                node.meta.update(varies=False, value=real.detach().cpu().contiguous())
 
     def fake(self, name: str) -> Tensor:
         return self._fakes[name]
@@ -306,7 +318,8 @@ class Weights:
             if new is None:
                 raise Error(f"{kind} {name} is removed from the model in forward.", fix=_KEEP_TYPE)
             if old is None or kind == "Parameter" or TensorType.of(new) != TensorType.of(old):
-                raise Error(f"{kind} {name} is reassigned in forward.", fix=_KEEP_TYPE)
+                refusal = UnequalMicroBatches if kind == "Buffer" else Error
+                raise refusal(f"{kind} {name} is reassigned in forward.", fix=_KEEP_TYPE)
             rebound[self._names[id(old)]] = self.to_fake(new)
             self.rebound.append((holder, key))
         return rebound

@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from tests.oracle import eager_step, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is traced again")
 
@@ -206,9 +207,46 @@ def test_what_micro_batches_cannot_do_is_refused_and_undone(step, state, line):
     assert state_of(model) == state_of(Stateful(step, **state))
 
 
-@pytest.mark.xfail(raises=poptorch.Error, reason="The second micro-batch has another graph.")
 def test_a_buffer_may_be_registered_by_the_first_of_several_micro_batches():
     assert_runs_as_eager(registers, {"calls": 0}, 2, calls=2)
+
+
+class Rotary(nn.Module):
+    """Computes a table from a buffer whenever a longer sequence comes."""
+
+    def __init__(self, keep, first_scale=1):
+        super().__init__()
+        self.layer, self.keep, self.length, self.first_scale = nn.Linear(4, 4), keep, 0, first_scale
+        self.register_buffer("frequencies", torch.rand(4))
+        keep(self, "table", None)
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length, x = x.shape[1], x if self.first_scale == 1 else x * self.first_scale
+            self.keep(self, "table", torch.arange(self.length).outer(self.frequencies).cos())
+        return (self.layer(x) * self.table[: x.shape[1]]).pow(2).mean()
+
+
+@pytest.mark.parametrize("keep", [setattr, nn.Module.register_buffer])
+def test_the_first_of_several_micro_batches_may_fill_a_cache(keep):
+    model = Rotary(keep)
+    eager = copy.deepcopy(model)
+    options, optimizer = poptorch.Options(), sgd(eager.parameters())
+    options.Training.gradientAccumulation(2)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    for length in (3, 3, 5, 2):
+        x = torch.randn(4, length, 4)
+        trainer(x)
+        eager_step(eager, optimizer, x)
+        assert_close((model.table, model.layer.weight), (eager.table, eager.layer.weight))
+
+
+def test_a_cache_is_not_filled_early_if_that_changes_a_result():
+    model = Rotary(setattr, first_scale=2)
+    scorer = poptorch.inferenceModel(model, poptorch.Options().deviceIterations(2))
+    with pytest.raises(poptorch.Error, match="without Python in between"):
+        scorer(torch.ones(4, 3, 4))
+    assert (model.table, model.length) == (None, 0)
 
 
 def test_an_iterator_goes_on():
