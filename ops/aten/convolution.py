@@ -1,6 +1,6 @@
 """Convolutions of any rank, as three kinds of node that are each other's gradients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 from torch.nn import functional
@@ -8,7 +8,7 @@ from torch.nn import functional
 from poptorch_like.ops.aten.matmul import require_one_dtype
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.ir.size import varies
-from poptorch_like.ops.ir.windows import Windows, per_axis
+from poptorch_like.ops.ir.windows import Windows, negated, per_axis
 from poptorch_like.ops.registry import Lowering, aten, compute_type, decomposes, lowers
 
 
@@ -78,6 +78,43 @@ class _Convolution:
         return [(size - span) // step + 1 for size, span, step in axes]
 
 
+class _Cropped:
+    """A convolution of only those windows and taps that touch the wide map."""
+
+    def __init__(self, layer: _Convolution, windows: Windows) -> None:
+        kept, outer, inner = windows.on_the_map()
+        ends = zip(kept.padding, kept.extents, kept.sizes, strict=True)
+        margins = [(before, extent - size - before) for before, extent, size in ends]
+        self._g, whole = layer.g, [(0, 0), (0, 0)]
+        self._margins, self._outer, self._inner = (whole + x for x in (margins, outer, inner))
+        self._kept = kept
+        self._layer = replace(
+            layer, weight=layer.g.pad(layer.weight, negated(self._inner)), padding=[0]
+        )
+
+    def narrow(self, wide: Value, shape: Shape) -> Value:
+        g, shape = self._g, (*shape[:2], *self._kept.counts)
+        return g.pad(self._layer.narrow(g.pad(wide, self._margins), shape), self._outer)
+
+    def widen(self, narrow: Value, shape: Shape) -> Value:
+        g, shape = self._g, (*shape[:2], *self._kept.extents)
+        wide = self._layer.widen(g.pad(narrow, negated(self._outer)), shape)
+        return g.pad(wide, negated(self._margins))
+
+    def weight_gradient(self, wide: Value, narrow: Value) -> Value:
+        maps = self._g.pad(wide, self._margins), self._g.pad(narrow, negated(self._outer))
+        return self._g.pad(self._layer.weight_gradient(*maps), self._inner)
+
+
+def _cheapest(layer: _Convolution, wide: Shape, narrow: Shape) -> _Convolution | _Cropped:
+    kernel = layer.weight.shape[2:]
+    geometry = (per_axis(v, len(kernel)) for v in (layer.strides, layer.padding, layer.dilations))
+    windows = Windows(wide[2:], narrow[2:], kernel, *geometry)
+    if 0 in (*wide, *narrow) or windows.on_the_map()[0] == windows:
+        return layer
+    return _Cropped(layer, windows)
+
+
 @lowers(aten.convolution.default, aten._convolution.default)
 def convolution(
     g: Lowering,
@@ -92,7 +129,8 @@ def convolution(
     groups: int,
     *_: object,
 ) -> Value:
-    layer = _Convolution(g, weight, strides, padding, dilations, groups)
+    maps = (g.out.shape, x.shape) if transposed else (x.shape, g.out.shape)
+    layer = _cheapest(_Convolution(g, weight, strides, padding, dilations, groups), *maps)
     y = (layer.widen if transposed else layer.narrow)(x, g.out.shape)
     return y if bias is None else y + g.reshape(g.cast(bias, y.dtype), [-1] + [1] * (x.rank - 2))
 
@@ -112,7 +150,8 @@ def convolution_backward(
     groups: int,
     _wanted: list[bool],
 ) -> list[Value]:
-    layer = _Convolution(g, weight, strides, padding, dilations, groups)
+    maps = (grad.shape, x.shape) if transposed else (x.shape, grad.shape)
+    layer = _cheapest(_Convolution(g, weight, strides, padding, dilations, groups), *maps)
     of_bias = g.sum(g.cast(grad, compute_type(grad.dtype)), [0, *range(2, grad.rank)])
     if transposed:
         return [layer.narrow(grad, x.shape), layer.weight_gradient(grad, x), of_bias]
@@ -134,12 +173,15 @@ def _patches(sizes: Shape, *geometry: list[int]) -> Windows:
 
 @lowers(aten.im2col.default)
 def im2col(g: Lowering, x: Value, *geometry: list[int]) -> Value:
-    windows = _patches(x.shape[-2:], *geometry)
-    return g.transpose(windows.unfold(g, g.reshape(x, (-1, *windows.sizes, 1))), (0, 3, 4, 1, 2, 5))
+    windows, outer, inner = _patches(x.shape[-2:], *geometry).on_the_map()
+    taps = windows.unfold(g, g.reshape(x, (-1, *windows.sizes, 1)))
+    return g.pad(g.transpose(taps, (0, 3, 4, 1, 2, 5)), [(0, 0), *inner, *outer, (0, 0)])
 
 
 @lowers(aten.col2im.default)
 def col2im(g: Lowering, x: Value, _sizes: list[int], *geometry: list[int]) -> Value:
-    windows = _patches(g.out.shape[-2:], *geometry)
-    taps = g.reshape(g.cast(x, compute_type(x.dtype)), (-1, *windows.kernel, *windows.counts, 1))
+    whole = _patches(g.out.shape[-2:], *geometry)
+    windows, outer, inner = whole.on_the_map()
+    taps = g.reshape(g.cast(x, compute_type(x.dtype)), (-1, *whole.kernel, *whole.counts, 1))
+    taps = g.pad(taps, negated([(0, 0), *inner, *outer, (0, 0)]))
     return windows.fold(g, g.transpose(taps, (0, 3, 4, 1, 2, 5)))

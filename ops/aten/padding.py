@@ -53,29 +53,48 @@ def _pad(source: Source, g: Lowering, x: Value, amounts: list[int]) -> Value:
     return x
 
 
-def _pad_backward(source: Source, g: Lowering, grad: Value, x: Value, amounts: list[int]) -> Value:
+def _unmirrored(g: Lowering, grad: Value, axis: int, size: int, before: int, after: int) -> Value:
+    taps = _taps(_mirrored, size, before, after).adjoint()
+    # Only the entries near the ends were read twice.
+    head, tail = before + 1, after + 1
+    if min(before, after) < 0 or head + tail >= size:
+        return taps.apply(g, grad, axis)
+    first, last = (
+        Taps(taps.size, taps.positions[end], taps.weights[end]).apply(g, grad, axis)
+        for end in (slice(head), slice(-tail, None))
+    )
+    return g.concat([first, g.slice(grad, axis, before + head, size - head - tail), last], axis)
+
+
+def _unreplicated(g: Lowering, grad: Value, axis: int, size: int, before: int, _: int) -> Value:
+    if size == 1:
+        return g.sum(grad, [axis])
+    length = grad.shape[axis]
+    head, tail = (min(max(end, 0), length) for end in (before + 1, before + size - 1))
+    first, last = (
+        g.sum(g.slice(grad, axis, *end), [axis]) for end in ((0, head), (tail, length - tail))
+    )
+    pads = [(0, 0)] * grad.rank
+    pads[axis] = (-before - 1, before + size - 1 - length)
+    return g.concat([first, g.pad(grad, pads), last], axis)
+
+
+def _pad_backward(
+    along: Callable[..., Value], g: Lowering, grad: Value, x: Value, amounts: list[int]
+) -> Value:
     grad = g.cast(grad, compute_type(grad.dtype))
     for axis, (before, after) in enumerate(_pairs(x, amounts)):
-        size = x.shape[axis]
-        if not before and not after:
-            continue
-        taps = _taps(source, size, before, after).adjoint()
-        # Only the entries near the ends were read twice.
-        head, tail = (1, 1) if source is _nearest_edge else (before + 1, after + 1)
-        if min(before, after) < 0 or head + tail >= size:
-            grad = taps.apply(g, grad, axis)
-            continue
-        first, last = (
-            Taps(taps.size, taps.positions[end], taps.weights[end]).apply(g, grad, axis)
-            for end in (slice(head), slice(-tail, None))
-        )
-        grad = g.concat([first, g.slice(grad, axis, before + head, size - head - tail), last], axis)
+        if before or after:
+            grad = along(g, grad, axis, x.shape[axis], before, after)
     return grad
 
 
-for _mode, _source in (("reflection", _mirrored), ("replication", _nearest_edge)):
+for _mode, _source, _adjoint in (
+    ("reflection", _mirrored, _unmirrored),
+    ("replication", _nearest_edge, _unreplicated),
+):
     for _name in (f"{_mode}_pad{rank}d" for rank in (1, 2, 3)):
         lowers(getattr(aten, _name).default)(functools.partial(_pad, _source))
         lowers(getattr(aten, f"{_name}_backward").default)(
-            functools.partial(_pad_backward, _source)
+            functools.partial(_pad_backward, _adjoint)
         )

@@ -2,13 +2,14 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from poptorch_like.ops.ir import Shape, Value
+from poptorch_like.ops.ir import Builder, Operand, Shape, Value
 from poptorch_like.ops.ir.builder import neutral
-from poptorch_like.ops.ir.size import always, varies
+from poptorch_like.ops.ir.size import always, hint, varies
 from poptorch_like.ops.ir.windows import Windows, channels_first, channels_last, per_axis
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
@@ -21,11 +22,53 @@ def _maps(g: Lowering, x: Value, rank: int) -> Value:
     return channels_last(g, x if x.rank == rank + 2 else g.unsqueeze(x, 0))
 
 
+class _Pooled(Windows):
+    """Where a window is longer than the map, its taps are the map's entries, under a mask."""
+
+    @property
+    def _long_axes(self) -> list[int]:
+        axes = enumerate(zip(self.sizes, self.kernel, self.dilations, strict=True))
+        return [i for i, (size, taps, gap) in axes if hint((taps - 1) * gap) >= hint(size)]
+
+    @property
+    def _read(self) -> Windows:
+        """With one window over the whole of each long axis."""
+        ones, zeros = (1,) * len(self.sizes), (0,) * len(self.sizes)
+        whole = Windows(self.sizes, ones, self.sizes, ones, zeros, ones)
+        fields = {
+            name: tuple(x if i in self._long_axes else own[i] for i, x in enumerate(numbers))
+            for (name, numbers), own in zip(vars(whole).items(), vars(self).values(), strict=True)
+        }
+        return replace(whole, **fields)
+
+    def _masked(self, g: Builder, taps: Value, fill: Operand) -> Value:
+        rank = len(self.sizes)
+        taps = g.expand(taps, (taps.shape[0], *self.counts, *self._read.kernel, taps.shape[-1]))
+        for i in self._long_axes:
+            size, count, gap = self.sizes[i], self.counts[i], self.dilations[i]
+            last = (self.kernel[i] - 1) * gap
+            starts_before = always((count - 1) * self.strides[i], self.padding[i])
+            if gap == 1 and starts_before and always(size - 1 + self.padding[i], last):
+                continue
+            starts = g.iota(count, trailing=2 * rank - i) * self.strides[i] - self.padding[i]
+            tap = g.iota(size, trailing=rank - i) - starts
+            taps = g.where((tap >= 0) & (tap <= last) & (tap / gap * gap).eq(tap), taps, fill)
+        return taps
+
+    def unfold(self, g: Builder, x: Value, fill: Operand = 0) -> Value:
+        return self._masked(g, self._read.unfold(g, x, fill), fill)
+
+    def fold(self, g: Builder, taps: Value) -> Value:
+        """`taps` may have one entry for all the taps of a window."""
+        summed = g.sum(self._masked(g, taps, 0), [1 + i for i in self._long_axes])
+        return self._read.fold(g, summed)
+
+
 def _windows(
     rank: int, wide: Shape, narrow: Shape, kernel: Any, strides: Any, padding: Any, dilations: Any
 ) -> Windows:
     numbers = (per_axis(v, rank) for v in (kernel, strides or kernel, padding, dilations))
-    return Windows(wide[-rank:], narrow[-rank:], *numbers)
+    return _Pooled(wide[-rank:], narrow[-rank:], *numbers)
 
 
 def _positions(g: Lowering, windows: Windows) -> Value:
@@ -108,8 +151,7 @@ def _avg_pool_backward(rank: int, g: Lowering, grad: Value, x: Value, *rest: Any
     windows = _windows(rank, x.shape, grad.shape, kernel, strides, padding, 1)
     grad = _maps(g, grad, rank)
     shares = windows.spread(g, grad / _divisors(g, windows, grad.dtype, *count))
-    taps = g.expand(shares, (*grad.shape[:-1], *windows.kernel, grad.shape[-1]))
-    return channels_first(g, windows.fold(g, taps))
+    return channels_first(g, windows.fold(g, shares))
 
 
 for _rank in (2, 3):

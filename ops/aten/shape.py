@@ -131,7 +131,7 @@ def _spread(g: Lowering, x: Value, axis: int, start: int, step: int, size: int) 
     """Zeros that are `size` long on `axis`, with `x` at each `step`-th position from `start`."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     rest = [(0, 0)] * len(after)
-    if step > 1:
+    if step > 1 and x.shape[axis] != 1:
         gaps = [(0, 0)] * (axis + 1) + [(0, step - 1)] + rest
         spaced = g.pad(g.unsqueeze(x, axis + 1), gaps)
         x = g.reshape(spaced, (*before, x.shape[axis] * step, *after))
