@@ -10,14 +10,13 @@ from typing import Any, ClassVar
 
 import torch
 
+from poptorch_like.compiler.backends.memory import peak_bytes, require_room
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, Slot
 from poptorch_like.compiler.passes.attention import expand_attention
-from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.legalize import Provider
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
-from poptorch_like.ops.ir import Graph, TensorType, Value
+from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.onnx import Writer
-from poptorch_like.ops.ir.size import hint
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import logger, warn
 
@@ -44,6 +43,8 @@ class Backend(abc.ABC):
     """The host's threads that one program may use."""
     fusion: str = field(default_factory=_fusion_setting)
     """Whether kernels are generated: `always`, `never`, or `auto` to leave it to the back end."""
+    capacity: int = 0
+    """The bytes of memory that a device has, or 0 if that is not known."""
 
     provider: ClassVar[Provider]
     """The execution provider of ONNX Runtime that runs what is not generated."""
@@ -92,11 +93,19 @@ class Backend(abc.ABC):
             has_failed = True
         passes = self.unfused_passes(executable.slots)
         return {
-            name: serialized(
+            name: self.finished(
                 name, manager.run(name, graph, passes), manager, is_fallback=has_failed
             )
             for name, graph in programs.items()
         }
+
+    def finished(
+        self, name: str, graph: Graph, manager: PassManager, **fields: Any
+    ) -> OptimizedProgram:
+        """As `serialized`, for a program that a device has room for."""
+        if self.capacity:
+            require_room(graph, self.capacity)
+        return serialized(name, graph, manager, **fields)
 
 
 @functools.cache
@@ -120,22 +129,6 @@ def serialized(name: str, graph: Graph, manager: PassManager, **fields: Any) -> 
         outputs={port: TensorType.of(value) for port, value in graph.outputs.items()},
         op_counts=dict(Counter(ops.values()).most_common()),
         float32_ops=frozenset(op for n, op in ops.items() if n.output.dtype == torch.float32),
-        activation_bytes=_peak_bytes(graph),
+        activation_bytes=peak_bytes(graph),
         **fields,
     )
-
-
-def _peak_bytes(graph: Graph) -> int:
-    """The most memory that the graph's own tensors hold at once."""
-    live: set[Value] = set()
-    ports = {*graph.inputs.values(), *graph.outputs.values()}
-    held = peak = 0
-    for node in reversed(graph.nodes):
-        if node.op != "Reshape":
-            needed = {*map(memory_of, node.inputs), *node.outputs} - live - ports
-            live |= needed
-            held += sum(hint(value.nbytes) for value in needed)
-            peak = max(peak, held)
-            held -= sum(hint(value.nbytes) for value in node.outputs if value in live)
-            live.difference_update(node.outputs)
-    return peak

@@ -40,13 +40,17 @@ def _cuda_backend(devices: Sequence[Device]) -> CudaBackend:
 
 
 def pipeline_for(devices: Sequence[Device], settings: Settings) -> Pipeline:
-    return Pipeline(settings, backend_for(devices), len(devices))
+    backend = backend_for(devices)
+    if not devices[0].is_offline:
+        backend = dataclasses.replace(backend, capacity=max(x.engine.capacity for x in devices))
+    return Pipeline(settings, backend, len(devices))
 
 
 def target_devices(settings: Settings, offline: bool) -> list[Device]:
     """An offline target may name GPUs that this machine lacks."""
     if not (offline and settings.devices):
-        return choose_devices(settings.devices)
+        chosen = choose_devices(settings.devices)
+        return [dataclasses.replace(x, is_offline=offline and x.provider == "cpu") for x in chosen]
     hosts = choose_devices([name.replace("cuda", "cpu") for name in settings.devices])
     return [
         dataclasses.replace(host, name=name, provider=name.partition(":")[0], is_offline=True)

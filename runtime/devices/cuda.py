@@ -139,6 +139,10 @@ class CudaEngine(Engine):
         # be spoilt by the creation of a session, which waits for the whole device.
         self._lock = threading.RLock()
 
+    @property
+    def capacity(self) -> int:
+        return int(torch.cuda.get_device_properties(self.ordinal).total_memory)
+
     def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
         if not replayed:
             return self.load_plain(program, "there are several stages, or tensors kept on the host")

@@ -170,6 +170,13 @@ class Engine:
     is_queued = False
     """Whether work is only queued on return, and inputs and results travel by `pinned` memory."""
 
+    @property
+    def capacity(self) -> int:
+        """The bytes of memory that the device has, or 0 on Windows, which has no `sysconf`."""
+        if not hasattr(os, "sysconf"):
+            return 0
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
     def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
         """`replayed` promises that one thread at a time runs it, on memory that stays put."""
         options, providers = session_options(program, threads), ["CPUExecutionProvider"]

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
+from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
 from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
@@ -91,7 +91,7 @@ class CpuBackend(Backend):
         if sizes.is_needed:
             graphs = {name: reading_sizes(graph, sizes.entries()) for name, graph in graphs.items()}
         return {
-            name: serialized(name, graph, manager, library=library, runs_seldom=name == PREPACK)
+            name: self.finished(name, graph, manager, library=library, runs_seldom=name == PREPACK)
             for name, graph in graphs.items()
         }
 

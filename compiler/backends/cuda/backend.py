@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError, serialized
+from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
 from poptorch_like.compiler.backends.cuda import native, nvrtc, scan, scatter, sort, standard
 from poptorch_like.compiler.backends.cuda.cudnn.attention import (
     call_attention,
@@ -114,7 +114,7 @@ class CudaBackend(Backend):
             manager.dump.text("kernels.cu", nvrtc.PRELUDE + "".join(sources.values()))
         cubins = nvrtc.build(sources, self.architecture)
         return {
-            name: serialized(
+            name: self.finished(
                 name,
                 graph,
                 manager,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import types
 
 import torch
 
@@ -38,6 +39,9 @@ class _Cuda:
 
     def device_count(self):
         return 2
+
+    def get_device_properties(self, ordinal):
+        return types.SimpleNamespace(total_memory=80 << 30)
 
     def current_device(self):
         device = ctypes.c_int()

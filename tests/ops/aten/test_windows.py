@@ -77,3 +77,11 @@ def test_the_size_of_the_map_may_vary(name):
         with torch.backends.mkldnn.flags(enabled=False):
             torch.testing.assert_close(compiled(x), CASES[name](x))
     assert len(compiled._traces.entries) == 2
+
+
+def test_work_that_cannot_fit_is_refused_when_compiling_with_its_operator_and_line():
+    def distances(x):
+        return x @ x.T
+
+    with pytest.raises(poptorch.RecoverableError, match=r"(?s)GiB.*MatMul.*return x @ x\.T"):
+        poptorch.inferenceModel(distances).compile(torch.randn(2 * HUGE, 2))
