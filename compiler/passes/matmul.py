@@ -2,8 +2,35 @@
 
 import math
 
+import torch
+
 from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.composites import unrounded
+from poptorch_like.ops.ir.opset import OpClass, ops_of
+
+
+def keep_sums(graph: Graph) -> Graph:
+    """Afterwards a half matmul or convolution whose sums are wanted unrounded is in float32."""
+
+    def widened(g: Builder, x: Value) -> Value:
+        if node := x.made_by("Transpose"):  # A matmul can read it in place.
+            return g.transpose(widened(g, node.inputs[0]), node.attrs["perm"])
+        return g.cast(x, torch.float32)
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        source = inputs[0].node
+        if source is None or source.op not in ops_of(OpClass.MATMUL, OpClass.CONVOLUTION):
+            return g.cast(inputs[0], torch.float32)
+        operands = [widened(g, x) for x in source.inputs]
+        return g.op(source.op, operands, node.output.shape, **source.attrs)
+
+    return rewritten(graph, {"Unrounded"}, rewrite)
+
+
+def round_sums(graph: Graph) -> Graph:
+    """Afterwards each half matmul or convolution is rounded, as a library's kernel returns it."""
+    return rewritten(graph, {"Unrounded"}, unrounded)
 
 
 def transposed_as_plain(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.nn import functional
 
-from poptorch_like.ops.aten.matmul import require_one_dtype
+from poptorch_like.ops.aten.matmul import require_one_dtype, sums_of
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.windows import Windows, negated, per_axis
@@ -132,7 +132,10 @@ def convolution(
     maps = (g.out.shape, x.shape) if transposed else (x.shape, g.out.shape)
     layer = _cheapest(_Convolution(g, weight, strides, padding, dilations, groups), *maps)
     y = (layer.widen if transposed else layer.narrow)(x, g.out.shape)
-    return y if bias is None else y + g.reshape(g.cast(bias, y.dtype), [-1] + [1] * (x.rank - 2))
+    if bias is None:
+        return y
+    y = sums_of(g, y)
+    return y + g.reshape(g.cast(bias, y.dtype), [-1] + [1] * (x.rank - 2))
 
 
 @lowers(aten.convolution_backward.default)

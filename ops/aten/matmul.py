@@ -15,6 +15,14 @@ def require_one_dtype(g: Lowering, a: Value, b: Value) -> None:
         )
 
 
+def sums_of(g: Lowering, product: Value) -> Value:
+    """A matmul or a convolution in its compute type. torch adds the bias before it rounds."""
+    dtype = compute_type(product.dtype)
+    if dtype != product.dtype and any(map(product.made_by, ("MatMul", "Conv", "ConvTranspose"))):
+        return g.op("Unrounded", [product], product.shape, dtype)
+    return g.cast(product, dtype)
+
+
 @lowers(aten.mm.default, aten.bmm.default, aten._int_mm.default)
 def matmul(g: Lowering, a: Value, b: Value) -> Value:
     require_one_dtype(g, a, b)
@@ -25,7 +33,7 @@ def matmul(g: Lowering, a: Value, b: Value) -> Value:
 def addmm(g: Lowering, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     require_one_dtype(g, a, b)
     dtype = compute_type(g.out.dtype)
-    product = g.cast(g.matmul(a, b), dtype) * alpha
+    product = sums_of(g, g.matmul(a, b)) * alpha
     # With beta = 0 torch ignores the bias, even its NaNs.
     return product + g.cast(bias, dtype) * beta if beta else product
 

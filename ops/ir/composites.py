@@ -69,6 +69,12 @@ def fold(g: Builder, node: Node, inputs: list[Value]) -> Value:
     return g.reshape(_scatter_add(g, g.full(table, 0, x.dtype), index, source, 1), out.shape)
 
 
+@composite("Unrounded")
+def unrounded(g: Builder, node: Node, inputs: list[Value]) -> Value:
+    """A half-precision matmul or convolution in float32: its sums, if the back end has those."""
+    return g.cast(inputs[0], torch.float32)
+
+
 @composite("IndexAdd")
 def index_add(g: Builder, node: Node, inputs: list[Value]) -> Value:
     table, index, rows = inputs

@@ -53,6 +53,7 @@ class Op:
     index_inputs: tuple[int, ...] = ()
     """The operands that are indices, conditions or statistics. The others share one dtype."""
     index_outputs: tuple[int, ...] = ()
+    """The results that have a dtype of their own."""
     combiner: str | None = None
     """A reduction's binary operator."""
     body: Body | None = None
@@ -177,6 +178,7 @@ OPS: dict[str, Op] = {
     "BitShift": Op(OpClass.POINTWISE, _broadcast, ("direction",)),
     "Where": Op(OpClass.POINTWISE, _broadcast, index_inputs=(0,)),
     "Cast": Op(OpClass.POINTWISE, _broadcast, ("to",)),
+    "Unrounded": Op(OpClass.POINTWISE, _like_first, index_outputs=(0,)),
     "ReduceSum": Op(OpClass.REDUCTION, _reduced, ("axes",), combiner="Add"),
     "ReduceProd": Op(OpClass.REDUCTION, _reduced, ("axes",), combiner="Mul"),
     "ReduceMax": Op(OpClass.REDUCTION, _reduced, ("axes",), combiner="Max"),

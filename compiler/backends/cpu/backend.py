@@ -40,6 +40,7 @@ class CpuBackend(Backend):
 
     def standard_passes(self) -> Passes:
         return named(
+            matmul.keep_sums,
             matmul.transposed_as_plain,
             sums.join_sums,
             matmul.transpose_matmuls,
@@ -53,6 +54,7 @@ class CpuBackend(Backend):
         """The passes to the forms from which the best kernels come."""
         return named(
             transposes.do_deferred_ops,
+            matmul.keep_sums,
             matmul.transposed_as_plain,
             attention.forget_scores,
             sums.join_sums,

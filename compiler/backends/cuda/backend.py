@@ -64,6 +64,7 @@ class CudaBackend(Backend):
         """The passes to the forms that kernels are generated from."""
         calls = {"convolution": call_convolutions, "attention": call_attention}
         return named(
+            matmul.round_sums,
             casts.do_deferred_ops,
             casts.defer_last_ops,
             sums.join_sums,

@@ -27,6 +27,15 @@ def test_transposed_as_plain_makes_a_convolution():
     assert (found["Conv"], found["ConvTranspose"]) == (1, 0)
 
 
+def test_the_sums_of_a_half_matmul_are_kept_or_rounded():
+    def build(g, a, b):
+        return g.op("Unrounded", [g.matmul(a, b)], (2, 4), torch.float32)
+
+    graph = graph_of(build, torch.float16, a=(2, 3), b=(3, 4))
+    assert [node.op for node in matmul.keep_sums(graph).nodes] == ["Cast", "Cast", "MatMul"]
+    assert [node.op for node in matmul.round_sums(graph).nodes] == ["MatMul", "Cast"]
+
+
 def test_fold_transposes_leaves_them_to_gemm():
     graph = graph_of(lambda g, a, b: g.matmul(a, matmul.swap_last(g, b)), a=(2, 3), b=(4, 3))
     assert ops(applied(matmul.fold_transposes, graph)) == {"Gemm": 1}

@@ -70,3 +70,15 @@ def test_a_zero_has_eagers_sign():
     found = poptorch.inferenceModel(with_zeros)(x, y)
     for name, expected in with_zeros(x, y).items():
         torch.testing.assert_close(1 / found[name], 1 / expected, equal_nan=True, msg=name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("product", ["linear", "conv1d"])
+def test_a_bias_is_added_before_the_sum_is_rounded(product, dtype):
+    """The sum, 1 + eps / 2, would round to 1, and so would that plus the bias."""
+    function, half_ulp = getattr(F, product), torch.finfo(dtype).eps / 2
+    shape = (1, 2) if product == "linear" else (1, 2, 1)
+    x = torch.tensor([1, half_ulp], dtype=dtype).view(shape)
+    inputs = x, torch.ones_like(x), torch.tensor([half_ulp], dtype=dtype)
+    scorer = poptorch.inferenceModel(lambda *tensors: function(*tensors))
+    assert scorer(*inputs).item() == function(*inputs).item() == 1 + 2 * half_ulp
