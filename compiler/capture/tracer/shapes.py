@@ -4,6 +4,7 @@ Layers repeat, so most calls are like an earlier one, and looking that up is muc
 going through torch's fake mode again.
 """
 
+import contextlib
 import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -14,8 +15,11 @@ from torch import Tensor
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
-from poptorch_like.ops.ir.symints import from_torch, shape_to_torch, to_torch
+from poptorch_like.ops.ir.size import varies
+from poptorch_like.ops.ir.symints import from_torch, shape_from_torch, shape_to_torch, to_torch
 from poptorch_like.ops.registry import aten
+
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 
 class _Result(NamedTuple):
@@ -48,7 +52,10 @@ class Shapes:
         if self._mode.shape_env is None:
             return _call_without_logging(op, named)
         # Some of torch's shape rules in C++ would fix the sizes. These also exist in Python.
-        with _torch.python_dispatcher():
+        with _torch.python_dispatcher(), contextlib.ExitStack() as stack:
+            if op in _CONVOLUTIONS and not varies(shape_from_torch(_fixed_by_weight(named))):
+                # torch would guard the thresholds by which it picks one of its own kernels.
+                stack.enter_context(self._mode.shape_env.suppress_guards())
             return _call_without_logging(op, named)
 
     def _make(self, result: _Result, first: Any) -> Tensor:
@@ -58,6 +65,11 @@ class Shapes:
                 first, result.dtype, shape, strides, to_torch(result.layout.offset)
             )
         return _torch.fake_like(self._mode, result.dtype, shape, strides)
+
+
+def _fixed_by_weight(convolution: Mapping[str, Any]) -> tuple[int, ...]:
+    """The sizes that a convolution checks. That its windows fit is guarded with its result."""
+    return convolution["input"].shape[1], *convolution["weight"].shape
 
 
 def _call_without_logging(op: Any, named: Mapping[str, Any]) -> Any:
