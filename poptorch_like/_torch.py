@@ -114,13 +114,13 @@ def symbolic_ints(
     from torch._guards import Source
     from torch.fx.experimental import symbolic_shapes
 
-    class Unnamed(Source):
-        @property
-        def _name_template(self) -> str:
-            return f"size{id(self)}"
+    def source(number: int) -> Source:
+        """Its name orders sympy's terms, and so must be the same in every process."""
+        return type("Numbered", (Source,), {"_name_template": f"size{number}"})()
 
     env = symbolic_shapes.ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    symbols = [env.create_symbol(n, Unnamed(), symbolic_shapes.DimDynamic.DYNAMIC) for n in hints]
+    dynamic = symbolic_shapes.DimDynamic.DYNAMIC
+    symbols = [env.create_symbol(n, source(i), dynamic) for i, n in enumerate(hints)]
 
     def replace(symbol: Any, value: Any, _reason: str) -> None:
         if symbol != value:

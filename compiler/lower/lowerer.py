@@ -52,6 +52,8 @@ class Lowerer:
         key = (key, *input_types.items())
         if key not in self._traces:
             self._traces[key] = trace_function(function, input_types, self._variables)
+            if self._variables:
+                self._variables.torch_symbols.take_guards()
         return self._traces[key]
 
     def _inline(

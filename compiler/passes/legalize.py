@@ -15,6 +15,7 @@ import torch
 
 from poptorch_like.compiler.passes.float64 import DOUBLE_FORMS
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, PREDICATES, REDUCTIONS, is_composite
 from poptorch_like.ops.ir.size import may_exceed, varies
 from poptorch_like.ops.registry import HALF_TYPES, is_in_forward
@@ -138,6 +139,8 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provide
     if not dtype.is_floating_point:
         if op == "ReduceSum":
             return _integer_sum(g, x, axes)
+        if op != "ReduceProd" and dtype == torch.int64 and varies(x.shape):
+            return _extremum_by_words(g, op, x, axes)
         if op == "ReduceProd" or dtype == torch.int64:
             return functools.reduce(functools.partial(_by_halves, REDUCTIONS[op]), axes, x)
     elif op in ("ReduceMax", "ReduceMin"):
@@ -179,6 +182,15 @@ def _by_halves(op: str, x: Value, axis: int) -> Value:
         merged = _combined(op, g.slice(x, axis, 0, half), g.slice(x, axis, half, half))
         x = g.concat([merged, g.slice(x, axis, 2 * half, size % 2)], axis)
     return x
+
+
+def _extremum_by_words(g: Builder, op: str, x: Value, axes: Sequence[int]) -> Value:
+    """For an axis that cannot be halved since it varies. A float64 holds half an int64 exactly."""
+    low = x & (2**32 - 1)
+    high = g.cast((x - low) / 2**32, torch.float64)
+    best = g.reduce(op, high, axes)
+    rivals = g.where(high.eq(best), g.cast(low, high.dtype), neutral(REDUCTIONS[op], high.dtype))
+    return g.cast(best, x.dtype) * 2**32 + g.cast(g.reduce(op, rivals, axes), x.dtype)
 
 
 def _integer_sum(g: Builder, x: Value, axes: Sequence[int]) -> Value:

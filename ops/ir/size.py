@@ -16,6 +16,7 @@ its value in the call that is being compiled, its hint. Code treats it as follow
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -111,6 +112,17 @@ class Variables:
         for dividend, divisor in self.quotients:
             values.append(value_of(dividend, values) // (value_of(divisor, values) or 1))
         return values
+
+    def substituted(self, size: Any, symbols: Sequence[Any]) -> Any:
+        """`size` with other sizes in place of the symbols. Only its own quotients are made."""
+
+        def variable(number: int) -> Any:
+            if number < self.symbol_count:
+                return symbols[number]
+            dividend, divisor = list(self.quotients)[number - self.symbol_count]
+            return self.substituted(dividend, symbols) // (self.substituted(divisor, symbols) or 1)
+
+        return sum(math.prod(map(variable, monomial), start=k) for monomial, k in _terms(size))
 
     def evaluator(self, expression: object) -> Callable[..., Any]:
         """A quick function from the symbols' values to that of sizes, or of tuples of them.
@@ -277,6 +289,10 @@ class Size(_Number):
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
+
+    def bit_length(self) -> int:
+        """It leaves guards, which hold until the size doubles or halves."""
+        return next(bits for bits in itertools.count() if abs(self) < 2**bits)
 
     def __index__(self) -> int:
         return int(float(self))

@@ -6,6 +6,7 @@ the tracer depends on sympy.
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import itertools
@@ -152,9 +153,31 @@ class TorchSymbols:
         raise SizeNeeded({number: value if is_whole else self.variables.hints[number]})
 
 
+class _Length:
+    """Stands in for `len`, which would turn a tensor's first size into a plain int."""
+
+    def __init__(self) -> None:
+        functools.update_wrapper(self, len)
+        self._len = len
+
+    def __call__(self, sized: Any, /) -> Any:
+        is_tensor = getattr(type(sized), "__len__", None) is torch.Tensor.__len__
+        return sized.shape[0] if is_tensor and sized.dim() else self._len(sized)
+
+    # A module that is imported meanwhile may make it the key of a table.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._len
+
+    def __hash__(self) -> int:
+        return hash(self._len)
+
+
 @contextlib.contextmanager
 def passing_for_ints() -> Iterator[None]:
-    """Inside, `isinstance(size, int)` and `f"{size}"` give a model what eager gives it."""
+    """Inside, `isinstance(size, int)` and `f"{size}"` give a model what eager gives it.
+
+    `len(tensor)` gives the symbol.
+    """
 
     def attribute(self: object, name: str) -> Any:
         if name == "__class__":
@@ -173,6 +196,8 @@ def passing_for_ints() -> Iterator[None]:
         for cls, name in itertools.product(SYMBOLIC, methods):
             setattr(cls, name, methods[name])
             undo.callback(delattr, cls, name)
+        undo.callback(setattr, builtins, "len", len)
+        vars(builtins)["len"] = _Length()
         yield
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.ops.ir.size import SMALLEST, Size, SizeNeeded, Variables, value_of
+from poptorch_like.ops.ir.size import SMALLEST, Size, SizeNeeded, Variables
 
 Numbers = tuple[Any, ...]
 _CALLS_KEPT = 8
@@ -73,11 +73,9 @@ class Pattern(NamedTuple):
         symbols: list[Any] = list(old.symbol_hints)
         for number, i in enumerate(kept):
             symbols[i] = new.variable(number) * factors.get(i, 1)
-        values = old.values(symbols)
-        for i, replacement in replacements.items():
-            symbols[i] = value_of(replacement, values)
-        values = old.values(symbols)
-        return Pattern(new, tuple(value_of(size, values) for size in self.numbers))
+        replaced = {i: old.substituted(size, symbols) for i, size in replacements.items()}
+        symbols = [replaced.get(i, size) for i, size in enumerate(symbols)]
+        return Pattern(new, tuple(old.substituted(size, symbols) for size in self.numbers))
 
     def matcher(self) -> Callable[[Numbers], tuple[int, ...] | None]:
         """A function that gives the symbols' values in a call, if it fits and the guards hold."""

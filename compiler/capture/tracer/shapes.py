@@ -6,7 +6,8 @@ going through torch's fake mode again.
 
 import contextlib
 import functools
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,13 @@ from torch import Tensor
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
-from poptorch_like.ops.ir.size import varies
+from poptorch_like.ops.ir.graph import contiguous_strides
+from poptorch_like.ops.ir.size import SMALLEST, always, divides, varies
 from poptorch_like.ops.ir.symints import from_torch, shape_from_torch, shape_to_torch, to_torch
 from poptorch_like.ops.registry import aten
 
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 class _Result(NamedTuple):
@@ -51,6 +54,9 @@ class Shapes:
     def _call(self, op: Any, named: Mapping[str, Any]) -> Any:
         if self._mode.shape_env is None:
             return _call_without_logging(op, named)
+        if op in _RESHAPES and (layout := _plainly_reshaped(named["self"], named["size"])):
+            # torch would match the sizes one by one, and guard each that differs.
+            return self._make(_Result(named["self"].dtype, layout, True), named["self"])
         # Some of torch's shape rules in C++ would fix the sizes. These also exist in Python.
         with _torch.python_dispatcher(), contextlib.ExitStack() as stack:
             if op in _CONVOLUTIONS and not varies(shape_from_torch(_fixed_by_weight(named))):
@@ -65,6 +71,19 @@ class Shapes:
                 first, result.dtype, shape, strides, to_torch(result.layout.offset)
             )
         return _torch.fake_like(self._mode, result.dtype, shape, strides)
+
+
+def _plainly_reshaped(x: Tensor, sizes: Sequence[Any]) -> Layout | None:
+    """The layout of a view of a contiguous tensor, if the sizes fit it in every call."""
+    old, shape = Layout.of(x), tuple(map(from_torch, sizes))
+    count = math.prod(old.shape)
+    if not varies(count) or old.strides != contiguous_strides(old.shape):
+        return None
+    if shape.count(-1) == 1 and always(1, known := -math.prod(shape)) and divides(known, count):
+        shape = tuple(count // known if size == -1 else size for size in shape)
+    is_plain = all(always(SMALLEST if varies(size) else 1, size) for size in shape)
+    fits = is_plain and math.prod(shape) == count
+    return old._replace(shape=shape, strides=contiguous_strides(shape)) if fits else None
 
 
 def _fixed_by_weight(convolution: Mapping[str, Any]) -> tuple[int, ...]:

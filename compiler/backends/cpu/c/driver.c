@@ -98,8 +98,8 @@ static void work(void *context, size_t worker) {
     char *scratch = run->scratch + worker * resolved(kernel->scratch_bytes, run->sizes);
     int done = 0;
     for (int i = 0; worker < owners && i < owners; i++) {
-        const int owner = (worker + i) % owners, end = (owner + 1) * tasks / owners;
-        int task, first = owner * tasks / owners, *taken = &run->queues[owner].tasks_taken;
+        const int owner = (worker + i) % owners, end = (owner + 1) * (int64_t)tasks / owners;
+        int task, first = owner * (int64_t)tasks / owners, *taken = &run->queues[owner].tasks_taken;
         for (; (task = first + __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < end; done++) {
             JobQueue *queue = task == end - 1 ? &run->queues[worker] : NULL;
             run_task(run, scratch, task, queue);
