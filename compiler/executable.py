@@ -8,7 +8,7 @@ from typing import NamedTuple
 from poptorch_like.compiler.names import FAULT, POSITION
 from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.graph import NEXT
-from poptorch_like.ops.ir.size import Variables
+from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.registry import Check
 
 __all__ = [

@@ -38,7 +38,8 @@ from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
 from poptorch_like.compiler.executable import Print
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType, symints
-from poptorch_like.ops.ir.size import SizeNeeded, Variables
+from poptorch_like.ops.ir.size import SizeNeeded
+from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.options.errors import Error, MissingOp
 from poptorch_like.options.settings import Settings
 

@@ -17,7 +17,7 @@ from poptorch_like.compiler.records import FormatError
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.ir.onnx import to_onnx
-from poptorch_like.ops.ir.size import Variables
+from poptorch_like.ops.ir.variables import Variables
 
 FORMAT = 1
 _PASSING = (Role.INPUT, Role.OUTPUT, Role.SCRATCH)

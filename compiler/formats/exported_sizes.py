@@ -9,7 +9,8 @@ from onnx import TensorProto, helper
 
 from poptorch_like.ops.ir import Graph
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES, Writer
-from poptorch_like.ops.ir.size import SMALLEST, Size, Variables
+from poptorch_like.ops.ir.size import SMALLEST, Size
+from poptorch_like.ops.ir.variables import Variables
 
 CHECK = "sizes_fit"
 """The last output. Computing it fails for sizes that break a guard, since a graph cannot raise."""

@@ -37,7 +37,8 @@ from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.records import FormatError, defaults_of, fields_of, is_record
 from poptorch_like.ops.ir import Graph, Origin, TensorType
 from poptorch_like.ops.ir.graph import StageAssignment
-from poptorch_like.ops.ir.size import Size, Variables
+from poptorch_like.ops.ir.size import Size
+from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.optim.scaling import ScaleRule
 from poptorch_like.ops.optim.updates import Moment, Update
 from poptorch_like.ops.registry import Check

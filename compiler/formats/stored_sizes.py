@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from poptorch_like.compiler.records import FormatError
-from poptorch_like.ops.ir.size import SMALLEST, Guard, Size, Variables, hint
+from poptorch_like.ops.ir.size import SMALLEST, Guard, Size, hint
+from poptorch_like.ops.ir.variables import Variables
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,

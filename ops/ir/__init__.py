@@ -1,4 +1,4 @@
-"""ONNX graphs with static shapes, and the builder that makes them."""
+"""ONNX graphs whose shapes are ints or symbolic sizes, and the builder that makes them."""
 
 from poptorch_like.ops.ir import composites  # noqa: F401  It puts the bodies into the op table.
 from poptorch_like.ops.ir.builder import Builder, Operand

@@ -25,11 +25,11 @@ from poptorch_like.ops.ir.size import (
     Formula,
     Size,
     SizeNeeded,
-    Variables,
     equal,
     larger,
     smaller,
 )
+from poptorch_like.ops.ir.variables import Variables
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.ops.ir.size import SMALLEST, Size, SizeNeeded, Variables
+from poptorch_like.ops.ir.size import SMALLEST, Size, SizeNeeded
+from poptorch_like.ops.ir.variables import Variables
 
 Numbers = tuple[Any, ...]
 _CALLS_KEPT = 8

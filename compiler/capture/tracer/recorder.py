@@ -35,8 +35,9 @@ from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType
-from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded, Variables
+from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded
 from poptorch_like.ops.ir.symints import SYMBOLIC, from_torch, shape_to_torch
+from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, SourceLine, UnsupportedOpError
 

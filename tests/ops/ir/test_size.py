@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from poptorch_like.ops.ir.size import SizeNeeded, Variables, always, divides, value_of
+from poptorch_like.ops.ir.size import SizeNeeded, always, divides, value_of
+from poptorch_like.ops.ir.variables import Variables
 
 CALLS = list(itertools.product((2, 3, 4, 7, 16, 45), repeat=2))
 

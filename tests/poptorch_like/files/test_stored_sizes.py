@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import poptorch_like as poptorch
 from poptorch_like.compiler.formats.stored_sizes import parse_sizes
 from poptorch_like.compiler.records import FormatError
-from poptorch_like.ops.ir.size import Variables
+from poptorch_like.ops.ir.variables import Variables
 from tests.oracle import eager_step, sgd
 
 

@@ -7,7 +7,8 @@ from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.dump import Dump
-from poptorch_like.ops.ir.size import Variables, varies
+from poptorch_like.ops.ir.size import varies
+from poptorch_like.ops.ir.variables import Variables
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
