@@ -29,6 +29,7 @@ from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.python.guard_maker import AUTOCAST_DEVICES
 from poptorch_like.compiler.capture.python.parameters import Weights
+from poptorch_like.compiler.capture.python.sources import tensors_under
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, PythonTrace
 from poptorch_like.compiler.capture.tracer import subclasses
 from poptorch_like.compiler.capture.tracer.aliasing import Alias
@@ -79,6 +80,8 @@ class TraceRequest:
     """Whether buffers are constants. Such a trace is only compared with another, and never run."""
     variables: Variables | None = None
     """The symbols in the shapes of `inputs`, if there are any."""
+    specs: Sequence[pytree.TreeSpec] = ()
+    """The structure of the arguments. A result that is one of their containers refers to it."""
 
 
 @dataclass(frozen=True)
@@ -218,6 +221,7 @@ class Trace:
         request = self._request
         self._argument_gradients = ArgumentGradients(request.sources, inputs, request.running_call)
         bound = request.arguments(inputs)
+        containers = self._containers(tuple(bound.arguments.values()))
         self._python.start(request.root, request.weights, request.trained, bound.arguments)
         with (
             torch.set_grad_enabled(request.has_gradients),
@@ -227,7 +231,8 @@ class Trace:
             returned = request.root(*bound.args, **bound.kwargs)
         self._python.note_result(returned)
         results: list[Tensor] = []
-        result = pytree.flatten(returned, results, pytree.result_traits)
+        given = {id(container): path for path, container in containers.items()}
+        result = pytree.flatten(returned, results, pytree.result_traits, given)
         self.result = result.map_integers(symints.from_torch)
         """The containers around the tensors that forward returns."""
         results = [self._weights.to_fake(tensor) for tensor in results]
@@ -237,11 +242,23 @@ class Trace:
         self._pending_loss: LossMark | None = None
         """The loss, until its backward pass has been traced."""
         if settings.training:
+            # The loss may be in a container of the arguments.
+            results = [self._weights.to_fake(tensor) for tensor in tensors_under(returned)]
             self._pending_loss = find_loss(recorder, self._calls.marks, returned, results)
         named = activations.named(recorder.graph)
         wanted = (each.long_name for each in settings.anchors)
         activations.anchor(recorder, named, wanted, self._outputs)
         self._activations = list(named)
+
+    def _containers(self, arguments: tuple[Any, ...]) -> dict[pytree.IndexPath, Any]:
+        """Those in the arguments that the caller gets back, if forward returns them.
+
+        Without the writes to them, or with several micro-batches, a result needs a copy.
+        """
+        if not self._request.does_writes or self._settings.micro_batches_per_call > 1:
+            return {}
+        parts = pytree.tuple_of(self._request.specs).walk()
+        return {path: pytree.part_at(arguments, path) for path, x in parts if x.is_mutable}
 
     def _backward(self) -> None:
         loss, self._pending_loss = self._pending_loss, None

@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ import torch
 from poptorch_like.compiler.capture.python.pytree import Context, Traits, TreeSpec, flatten
 from poptorch_like.compiler.formats import schema
 from poptorch_like.compiler.records import FormatError
+
+_LINKS = ("shared", "weak")
+_BASES: dict[Any, Any] = {"sequence": (tuple, list), "mapping": dict, "object": object}
 
 
 def write_spec(spec: TreeSpec) -> Any:
@@ -19,9 +23,11 @@ def write_spec(spec: TreeSpec) -> Any:
         return record | ({"items": [*map(write_spec, spec.children)]} if spec.children else {})
     if spec.form == "constant":
         assert spec.context is not None
-        if isinstance(spec.keys, tuple) and spec.keys and isinstance(spec.keys[0], TreeSpec):
+        if spec.is_constant_object:
             return write_spec(TreeSpec("object", spec.kind, None, spec.keys))
         return _write_constant(spec.context.value)
+    if spec.form in _LINKS:
+        return {"form": spec.form, "path": list(spec.keys)}
     if spec.form == "custom":
         raise FormatError(f"a {spec.kind.__name__} needs a custom parser, which a file cannot hold")
     record = {
@@ -53,9 +59,32 @@ def read_spec(record: Any) -> TreeSpec:
     return flatten(_value(record), [], lambda tensor: vars(tensor).get("traits"))
 
 
+def read_specs(records: Iterable[Any]) -> tuple[TreeSpec, ...]:
+    """Those of a call's arguments, which may refer to each other."""
+    return read_spec({"form": "sequence", "type": _name(tuple), "items": list(records)}).children
+
+
 def _value(record: Any) -> Any:
-    if not isinstance(record, dict):
-        return record
+    return _spec(record).build(iter(()))
+
+
+def _spec(record: Any) -> TreeSpec:
+    """It builds the stored value, with an empty tensor for each stored one."""
+    form = record["form"] if isinstance(record, dict) else ""
+    if form in _LINKS:
+        return TreeSpec(form, object, schema.decode(tuple[int, ...], record["path"]))
+    if form not in _BASES:
+        return TreeSpec("constant", object, context=Context(_leaf(record) if form else record))
+    cls = _find(record["type"])
+    # A finalizer would act on attributes that the file chose.
+    if not issubclass(cls, _BASES[form]) or hasattr(cls, "__del__"):
+        raise FormatError(f"{record['type']} is no {form} that a file can hold")
+    keys = [_value(key) for key in record.get("keys", ())]
+    context = Context(([keys[i] for i in record.get("order", ())], _value(record.get("factory"))))
+    return TreeSpec(form, cls, keys, tuple(map(_spec, record["items"])), context)
+
+
+def _leaf(record: Any) -> Any:
     form = record["form"]
     if form == "tensor":
         return _tensor(record)
@@ -68,16 +97,7 @@ def _value(record: Any) -> Any:
         return cls
     if form == "enum":
         return schema.decode(cls, record["name"])
-    bases: Any = {"sequence": (tuple, list), "mapping": dict, "object": object}.get(form, ())
-    # A finalizer would act on attributes that the file chose.
-    if not issubclass(cls, bases) or hasattr(cls, "__del__"):
-        raise FormatError(f"{record['type']} is no {form} that a file can hold")
-    keys = [_value(key) for key in record.get("keys", ())]
-    context = Context(([keys[i] for i in record.get("order", ())], _value(record.get("factory"))))
-    items = [
-        TreeSpec("constant", object, context=Context(_value(item))) for item in record["items"]
-    ]
-    return TreeSpec(form, cls, keys, tuple(items), context).build(iter(()))
+    raise FormatError(f"{record['type']} is no {form} that a file can hold")
 
 
 def _tensor(record: Any) -> torch.Tensor:

@@ -10,7 +10,12 @@ from torch import Tensor
 from poptorch_like._torch import FakeTensor, storage_address
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.argument_gradients import Sources
-from poptorch_like.compiler.capture.python.pytree import TreeSpec, argument_traits, flatten
+from poptorch_like.compiler.capture.python.pytree import (
+    TreeSpec,
+    argument_traits,
+    flatten,
+    tuple_of,
+)
 from poptorch_like.compiler.capture.tracer.aliasing import Alias, find_aliases, overlap
 from poptorch_like.compiler.executable import Executable
 from poptorch_like.ops.ir import TensorType
@@ -65,27 +70,25 @@ class Binder:
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[CallShape, list[Tensor]]:
-        names = self._names_by_count.get(len(args))
-        if kwargs or names is None:
-            given = self.by_name(args, kwargs)
-            names = tuple(name for name in self._signature.parameters if name in given)
-            args = [given[name] for name in names]
+        given = self.by_name(args, kwargs)
         tensors: list[Tensor] = []
-        specs = tuple([flatten(value, tensors, argument_traits) for value in args])
+        specs = flatten(tuple(given.values()), tensors, argument_traits).children
         for tensor in tensors:
             _require_data(tensor)
-        return CallShape(names, specs, tuple([(t.dtype, t.shape) for t in tensors])), tensors
+        types = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
+        return CallShape(tuple(given), specs, types), tensors
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The caller's own objects, by the name of their parameter."""
-        return self._tensor_defaults | self._bound(args, kwargs)
+        """The caller's own objects, by the name of their parameter and in the signature's order."""
+        names = self._names_by_count.get(len(args))
+        if names is not None and not kwargs:
+            return dict(zip(names, args, strict=True))
+        given = self._tensor_defaults | self._bound(args, kwargs)
+        return {name: given[name] for name in self._signature.parameters if name in given}
 
     def rebuild(self, shape: CallShape, tensors: Sequence[Tensor]) -> inspect.BoundArguments:
-        remaining = iter([tensors[i] for i in shape.originals] or tensors)
-        values = {
-            n: spec.build(remaining) for n, spec in zip(shape.names, shape.specs, strict=True)
-        }
-        return inspect.BoundArguments(self._signature, values)
+        values = tuple_of(shape.specs).build(iter([tensors[i] for i in shape.originals] or tensors))
+        return inspect.BoundArguments(self._signature, dict(zip(shape.names, values, strict=True)))
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -18,7 +18,7 @@ from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.model import Capture, TraceRequest, present_autocast, tracing
 from poptorch_like.compiler.capture.outline import Outline, lift
 from poptorch_like.compiler.capture.python.guards import Guards
-from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.pytree import IndexPath, TreeSpec
 from poptorch_like.compiler.capture.python.trace import Changing, NeedsValues, PythonCall
 from poptorch_like.compiler.pipeline import Compiled
 from poptorch_like.executor import arguments, hooks
@@ -59,13 +59,18 @@ class TracedCall:
     """Its values for the numbers and constants that are inputs of the entry."""
     is_plain: bool = field(init=False)
     """Whether a call is nothing but a run of the entry on the arguments."""
+    returned_arguments: Sequence[IndexPath] = field(init=False)
+    """The containers in the arguments that the result refers to."""
 
     def take(self, entry: CompiledEntry) -> "TracedCall":
         python, self.entry = self.python, entry
         self.lifted = self.outline.inputs(entry.lifted) if self.outline and entry.lifted else ()
         has_extras = self.lifted or python.inputs or python.stored or python.argument_writes
         has_tensor_work = self.rebound or self.shape.trains_through_arguments
-        self.is_plain = python.is_idle and not (has_extras or has_tensor_work)
+        self.returned_arguments = [x.keys for _, x in self.result.walk() if x.form == "argument"]
+        self.is_plain = python.is_idle and not (
+            has_extras or has_tensor_work or self.returned_arguments
+        )
         if self.pattern:
             self._match = self.pattern.matcher()
             varying = []
@@ -90,7 +95,7 @@ class TracedCall:
     @property
     def is_self_contained(self) -> bool:
         """Whether its programs need only the arguments' tensors, and give all of the result."""
-        if self.python.inputs or self.python.stored or self.lifted:
+        if self.python.inputs or self.python.stored or self.lifted or self.returned_arguments:
             return False
         dimensions = sum(len(size) for _, size in self.shape.tensors)
         return self.pattern is None or (
@@ -141,6 +146,7 @@ class Compilation:
             state.running_call,
             present_autocast(),
             variables=pattern.variables if pattern else None,
+            specs=shape.specs,
             targets_cuda=self._devices[0].provider == "cuda",
         )
         self._pipeline = pipeline_for(self._devices, settings)

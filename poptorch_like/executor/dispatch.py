@@ -1,6 +1,5 @@
 """Takes each call of an executor to the executable for it, which it compiles if need be."""
 
-import functools
 import itertools
 import operator
 import os
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from poptorch_like import _executors, _torch
 from poptorch_like.compiler.capture import argument_gradients
-from poptorch_like.compiler.capture.python.pytree import TENSOR
+from poptorch_like.compiler.capture.python.pytree import TENSOR, IndexPath, TreeSpec, part_at
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.executor import arguments, model, short_batch
 from poptorch_like.executor.arguments import CallShape
@@ -81,19 +80,13 @@ class Dispatcher:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model on a batch: for training, forward, backward and update."""
         with self._lock:
-            entry, outputs = self._traces.latest_entry, None
-            if self._fast_path and not kwargs:
-                outputs = self._fast_path(args)
+            entry = self._traces.latest_entry
+            outputs = self._fast_path(args) if self._fast_path and not kwargs else None
             if entry is None or outputs is None:
-                entry, outputs = self._run(args, kwargs)
-            result = entry.result
-        for output in outputs:
-            output.__dict__.update(_OUTPUT_ATTRIBUTES)
-        return outputs[0] if result is TENSOR else result.build(iter(outputs))
+                return self._run(args, kwargs)
+            return _result(entry.result, outputs, {})
 
-    def _run(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[CompiledEntry, list[Tensor]]:
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         shape, tensors = self._binder.bind(args, kwargs)
         snapshot = self._prepare()
         require(
@@ -115,10 +108,13 @@ class Dispatcher:
             is_repeated &= found is not None and traced.entry is before
             if is_repeated and is_positional and not self._training:
                 self._fast_path = fast_path(traced, self._state, snapshot, args)
+        returned = {}
         if not traced.is_plain:
-            given = functools.partial(self._binder.by_name, args, kwargs)
+            given = self._binder.by_name(args, kwargs)
+            values = tuple(given.values())
+            returned = {path: part_at(values, path) for path in traced.returned_arguments}
             outputs = write_to_arguments(traced, outputs, given)
-        return traced.entry, outputs
+        return _result(traced.entry.result, outputs, returned)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for these full-size inputs, without running a step."""
@@ -259,6 +255,12 @@ class Dispatcher:
     def _current(self) -> Request:
         """The latest call's request, for the model and the optimizer as they are now."""
         return Request(self._compiled().shape, self._prepare(), self._settings)
+
+
+def _result(spec: TreeSpec, outputs: list[Tensor], arguments: Mapping[IndexPath, Any]) -> Any:
+    for output in outputs:
+        output.__dict__.update(_OUTPUT_ATTRIBUTES)
+    return outputs[0] if spec is TENSOR else spec.build(iter(outputs), arguments)
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> NoReturn:

@@ -437,12 +437,13 @@ class Traces:
 
 
 def write_to_arguments(
-    traced: TracedCall, outputs: list[Tensor], given: Callable[[], Mapping[str, Any]]
+    traced: TracedCall, outputs: list[Tensor], given: Mapping[str, Any]
 ) -> list[Tensor]:
     """Do what `forward` does to the containers that it is given. Returns the results alone."""
     count = len(outputs) - len(traced.python.stored)
-    if traced.python.argument_writes:
-        writes.apply_to_arguments(traced.python.argument_writes, outputs[count:], given())
+    variables = traced.pattern.variables.values(traced.entry.symbols) if traced.pattern else ()
+    computed = writes.Computed(outputs[count:], variables)
+    writes.apply_to_arguments(traced.python.argument_writes, computed, given)
     return outputs[:count]
 
 

@@ -20,7 +20,7 @@ from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
 from poptorch_like.compiler.formats.stored_sizes import parse_sizes, read_variables, write_variables
-from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
+from poptorch_like.compiler.formats.stored_tree import read_spec, read_specs, write_spec
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
@@ -237,7 +237,7 @@ class SavedFile:
         with self.reading():
             arguments = self.manifest["arguments"]
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
-            shape = CallShape(tuple(arguments), tuple(map(read_spec, arguments.values())), tensors)
+            shape = CallShape(tuple(arguments), read_specs(arguments.values()), tensors)
             result = read_spec(self.manifest["result"])
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):

@@ -4,8 +4,10 @@ import abc
 import collections
 import copy
 import enum
+import functools
 import types
-from collections.abc import Callable, ItemsView, Iterable, Iterator, ValuesView
+import weakref
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,9 @@ _OPAQUE = (torch.nn.Module, type, enum.Enum, types.FunctionType, types.MethodTyp
 _PLAIN = (int, float, str, bytes, type, enum.Enum, np.generic, torch.dtype)
 _LAZY = (types.GeneratorType, map, zip)
 _BAGS = (collections.deque, set, frozenset, ValuesView, ItemsView)
+
+IndexPath = tuple[int, ...]
+"""Leads from the root of a structure to a part of it, by the index of each child on the way."""
 
 
 class Opaque:
@@ -74,7 +79,11 @@ class TreeSpec(NamedTuple):
     """Two values have equal tree specs if they differ only in their tensors."""
 
     form: str
-    """tensor, constant, sequence, mapping, object or custom."""
+    """tensor, constant, sequence, mapping, object or custom; or else one of these:
+
+    - shared, weak: a further reference, or a weak one, to the part whose path is in `keys`.
+    - argument: a result's reference to the part of the arguments whose path is in `keys`.
+    """
     kind: type
     keys: Any = None
     """What tells children, or constants, apart. For a tensor, its strides if they are special."""
@@ -83,46 +92,29 @@ class TreeSpec(NamedTuple):
     order: tuple[Any, ...] = ()
     """A mapping's keys in its own order, where that is part of the structure."""
 
-    def build(self, tensors: Iterator[torch.Tensor]) -> Any:
-        """The value with this structure and the next of `tensors`."""
-        if self.form == "tensor":
-            return self._restored(next(tensors), tensors)
-        items = [child.build(tensors) for child in self.children]
-        if self.form == "sequence":
-            return self.kind._make(items) if hasattr(self.kind, "_make") else self.kind(items)
-        assert self.context is not None
-        if self.form == "constant":
-            return self.context.value
-        if self.form == "custom":
-            parser, original = self.context.value
-            return parser.reconstruct(original, iter(items))
-        made = self.kind.__new__(self.kind)  # type: ignore[call-overload]
-        if self.form == "mapping":
-            order, factory = self.context.value
-            by_key = dict(zip(self.keys, items, strict=False))
-            base = collections.OrderedDict if isinstance(made, collections.OrderedDict) else dict
-            for key in order:
-                base.__setitem__(made, key, by_key[key])
-            if factory is not None:
-                made.default_factory = factory
-            items = items[len(order) :]
-        for attributes in items:
-            for name, value in attributes.items():
-                object.__setattr__(made, name, value)
-        return made
+    def build(self, tensors: Iterator[torch.Tensor], given: Mapping[IndexPath, Any] = {}) -> Any:
+        """The value with this structure, the next of `tensors`, and these parts of arguments."""
+        return _Builder(tensors, given).build(self, ())
 
-    def _restored(self, tensor: torch.Tensor, rest: Iterator[torch.Tensor]) -> torch.Tensor:
-        """`tensor`, with its axes in this spec's order of memory, and its class and attributes."""
-        if self.keys and not isinstance(tensor, FakeTensor):
-            axes = sorted(range(tensor.dim()), key=lambda axis: -self.keys[axis])
-            plain = tensor
-            tensor = torch.empty_permuted(plain.shape, axes, dtype=plain.dtype, device=plain.device)
-            tensor.copy_(plain).__dict__.update(vars(plain))
-        if self.kind is not torch.Tensor:
-            tensor = tensor.as_subclass(self.kind)
-        for attributes in self.children:
-            tensor.__dict__.update(attributes.build(rest))
-        return tensor
+    def walk(self, path: IndexPath = ()) -> Iterator[tuple[IndexPath, "TreeSpec"]]:
+        """This spec and those inside it, each with its path. A tensor's attributes are left out."""
+        yield path, self
+        for i, child in enumerate(() if self.form in ("tensor", "custom") else self.children):
+            yield from child.walk((*path, i))
+
+    @property
+    def is_mutable(self) -> bool:
+        """Whether it stands for a list, a dict or an object with attributes."""
+        return self.kind is list or self.form in ("mapping", "object") or self.is_constant_object
+
+    @property
+    def is_constant_object(self) -> bool:
+        """Whether it stands for an object without tensors. `keys` has its attributes' spec."""
+        return (
+            self.form == "constant"
+            and type(self.keys) is tuple
+            and TreeSpec in map(type, self.keys)
+        )
 
     def tensor_specs(self) -> Iterator["TreeSpec"]:
         """The spec of each tensor, in the order of `flatten`."""
@@ -157,6 +149,81 @@ class TreeSpec(NamedTuple):
 
 
 TENSOR = TreeSpec("tensor", torch.Tensor)
+
+
+def tuple_of(specs: Iterable[TreeSpec]) -> TreeSpec:
+    return TreeSpec("sequence", tuple, None, tuple(specs))
+
+
+class _Builder:
+    """Puts one value together."""
+
+    def __init__(self, tensors: Iterator[torch.Tensor], given: Mapping[IndexPath, Any]) -> None:
+        self._tensors, self._given = tensors, given
+        self._made: dict[IndexPath, Any] = {}
+        """A container is here before its items are made, since they may refer to it."""
+
+    def build(self, spec: TreeSpec, path: IndexPath) -> Any:
+        self._made[path] = value = self._built(spec, path)
+        return value
+
+    def _children(self, spec: TreeSpec, path: IndexPath) -> list[Any]:
+        return [self.build(child, (*path, i)) for i, child in enumerate(spec.children)]
+
+    def _built(self, spec: TreeSpec, path: IndexPath) -> Any:
+        form, kind = spec.form, spec.kind
+        if form == "tensor":
+            return self._tensor(spec, path)
+        if form == "shared":
+            return self._made[spec.keys]
+        if form == "weak":
+            return weakref.ref(self._made[spec.keys])
+        if form == "argument":
+            return self._given[spec.keys]
+        if form == "sequence" and kind is list:
+            self._made[path] = items = []
+            items += self._children(spec, path)
+            return items
+        if form == "sequence":
+            return getattr(kind, "_make", kind)(self._children(spec, path))
+        assert spec.context is not None
+        if form == "constant":
+            return spec.context.value
+        if form == "custom":
+            parser, original = spec.context.value
+            return parser.reconstruct(original, iter(self._children(spec, path)))
+        self._made[path] = made = kind.__new__(kind)  # type: ignore[call-overload]
+        items = self._children(spec, path)
+        if form == "mapping":
+            order, factory = spec.context.value
+            by_key = dict(zip(spec.keys, items, strict=False))
+            base = collections.OrderedDict if isinstance(made, collections.OrderedDict) else dict
+            for key in order:
+                base.__setitem__(made, key, by_key[key])
+            if factory is not None:
+                made.default_factory = factory
+            items = items[len(order) :]
+        for attributes in items:
+            for name, value in attributes.items():
+                if name in _slots(kind):
+                    object.__setattr__(made, name, value)
+                else:  # A property of the same name must not come between.
+                    vars(made)[name] = value
+        return made
+
+    def _tensor(self, spec: TreeSpec, path: IndexPath) -> torch.Tensor:
+        """The next one, with the spec's order of axes in memory, and its class and attributes."""
+        tensor = next(self._tensors)
+        if spec.keys and not isinstance(tensor, FakeTensor):
+            axes = sorted(range(tensor.dim()), key=lambda axis: -spec.keys[axis])
+            plain = tensor
+            tensor = torch.empty_permuted(plain.shape, axes, dtype=plain.dtype, device=plain.device)
+            tensor.copy_(plain).__dict__.update(vars(plain))
+        if spec.kind is not torch.Tensor:
+            tensor = tensor.as_subclass(spec.kind)
+        for attributes in self._children(spec, path):
+            tensor.__dict__.update(attributes)
+        return tensor
 
 
 class Traits(NamedTuple):
@@ -206,61 +273,141 @@ def flatten(
     value: Any,
     tensors: list[torch.Tensor],
     traits_of: Callable[[torch.Tensor], Traits | None] | None = None,
-    _parents: tuple[int, ...] = (),
+    given: Mapping[int, IndexPath] = {},
 ) -> TreeSpec:
     """Append the tensors in `value` to `tensors`, and return its structure.
 
     With `traits_of`, the structure includes what that says of each tensor, and each dict's order.
+    `given` has, by id, the parts of the arguments that it is to refer to and not look into.
     """
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        traits = traits_of(value) if traits_of and id(value) not in _parents else None
-        if traits is None:
+    return _Flattener(tensors, traits_of, given).spec(value, ())
+
+
+class _Flattener:
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        traits_of: Callable[[torch.Tensor], Traits | None] | None,
+        given: Mapping[int, IndexPath],
+    ) -> None:
+        self._tensors, self._traits_of, self._given = tensors, traits_of, given
+        self._seen: dict[int, tuple[IndexPath, Any]] = {}
+        """By id, the containers that a later part can share, each with its path."""
+        self._links: list[IndexPath] = []
+        """The paths that the references so far lead to."""
+        self._open_tensors: set[int] = set()
+        """The ids of those whose attributes are being taken apart."""
+
+    def spec(self, value: Any, path: IndexPath) -> TreeSpec:
+        kind = type(value)
+        if value is None or kind in (bool, int, str, float):
+            return TreeSpec("constant", kind, repr(value), (), Context(value))
+        if id(value) in self._seen:
+            return self._link("shared", value)
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value, path)
+        if id(value) in self._given:
+            return TreeSpec("argument", object, self._given[id(value)])
+        if kind is torch.SymInt:
+            return _integer(value)
+        if kind in (torch.SymFloat, torch.SymBool):
+            return self.spec(float(value) if kind is torch.SymFloat else bool(value), path)
+        if kind is weakref.ReferenceType:
+            if id(value()) in self._seen:
+                return self._link("weak", value())
+            return TreeSpec("constant", kind, id(value), (), Context(value))
+        if is_opaque(value):
+            return _constant(value)
+        if len(path) > _MAX_DEPTH:
+            raise Error(
+                f"An argument or result is nested over {_MAX_DEPTH} deep.", fix="Flatten it."
+            )
+        tensors, seen, links = len(self._tensors), len(self._seen), len(self._links)
+        spec = self._container(value, path)
+        if len(self._tensors) > tensors or any(x[: len(path)] != path for x in self._links[links:]):
+            return spec
+        # Without tensors, it is compared by value wherever it turns up.
+        while len(self._seen) > seen:
+            self._seen.popitem()
+        if spec.form == "object":
+            return TreeSpec("constant", kind, spec.children, (), Context(value))
+        return spec
+
+    def _link(self, form: str, target: Any) -> TreeSpec:
+        self._links.append(self._seen[id(target)][0])
+        return TreeSpec(form, object, self._links[-1])
+
+    def _children(self, items: Iterable[Any], path: IndexPath) -> tuple[TreeSpec, ...]:
+        return tuple([self.spec(item, (*path, i)) for i, item in enumerate(items)])
+
+    def _tensor(self, tensor: torch.Tensor, path: IndexPath) -> TreeSpec:
+        self._tensors.append(tensor)
+        traits_of = None if id(tensor) in self._open_tensors else self._traits_of
+        if not (traits := traits_of and traits_of(tensor)):
             return TENSOR
         subclass, strides, own = traits
-        parts = (flatten(own, tensors, traits_of, (*_parents, id(value))),) if own else ()
+        self._open_tensors.add(id(tensor))
+        parts = self._children([own] if own else [], path)
+        self._open_tensors.remove(id(tensor))
         return TreeSpec("tensor", subclass or torch.Tensor, strides, parts)
-    kind = type(value)
-    if value is None or kind in (bool, int, str, float):
-        return TreeSpec("constant", kind, repr(value), (), Context(value))
-    if kind is torch.SymInt:
-        return _integer(value)
-    if kind in (torch.SymFloat, torch.SymBool):
-        return flatten(float(value) if kind is torch.SymFloat else bool(value), tensors)
-    if len(_parents) > _MAX_DEPTH:
-        raise Error(f"An argument or result is nested over {_MAX_DEPTH} deep.", fix="Flatten it.")
-    if id(value) in _parents or isinstance(value, (Opaque, *_OPAQUE)):
-        return _constant(value)
-    parents = (*_parents, id(value))
 
-    def children(items: Any) -> tuple[TreeSpec, ...]:
-        return tuple([flatten(item, tensors, traits_of, parents) for item in items])
+    def _container(self, value: Any, path: IndexPath) -> TreeSpec:
+        kind = type(value)
+        if _parsers and (parsers := [_parsers[k] for k in kind.__mro__ if k in _parsers]):
+            parser = parsers[0]
+            yielded = list(parser.yieldTensors(value))
+            # What the parser passes on beside the tensors is compiled in, so it tells specs apart.
+            passed_on = tuple(_plain_values(parser.reconstruct(value, iter(yielded)), "", set()))
+            children = self._children(yielded, path)
+            return TreeSpec("custom", kind, passed_on, children, Context((parser, value)))
+        if isinstance(value, tuple | list):
+            if kind is list:
+                self._seen[id(value)] = path, value
+            return TreeSpec("sequence", kind, None, self._children(value, path))
+        if isinstance(value, dict):
+            return self._mapping(value, path)
+        count = len(self._tensors)
+        if isinstance(value, _BAGS):
+            self._children(value, path)
+        if isinstance(value, _LAZY) or len(self._tensors) > count:
+            raise Error(
+                f"An argument or result is a {kind.__name__}, in which tensors cannot be followed.",
+                fix="Convert it to a list or a tuple.",
+            )
+        if not (attributes := _attributes(value)):
+            return _constant(value)
+        self._seen[id(value)] = path, value
+        return TreeSpec("object", kind, None, self._children([attributes], path), Context(None))
 
-    if _parsers and (parser := next((_parsers[k] for k in kind.__mro__ if k in _parsers), None)):
-        yielded = list(parser.yieldTensors(value))
-        # What the parser passes on beside the tensors is compiled in, so it tells specs apart.
-        passed_on = tuple(_plain_values(parser.reconstruct(value, iter(yielded)), "", set()))
-        return TreeSpec("custom", kind, passed_on, children(yielded), Context((parser, value)))
-    if isinstance(value, tuple | list):
-        return TreeSpec("sequence", kind, None, children(value))
-    if isinstance(value, _LAZY) or (isinstance(value, _BAGS) and _has_tensors(value, parents)):
-        raise Error(
-            f"An argument or result is a {kind.__name__}, in which tensors cannot be followed.",
-            fix="Convert it to a list or a tuple.",
-        )
-    attributes = _attributes(value)
-    if isinstance(value, dict):
+    def _mapping(self, value: dict[Any, Any], path: IndexPath) -> TreeSpec:
+        self._seen[id(value)] = path, value
         keys = tuple(sorted(value, key=repr))
-        items = [value[key] for key in keys] + ([attributes] if attributes else [])
+        items = [value[key] for key in keys]
+        children = self._children(items, path)
+        if attributes := _attributes(value):
+            # Some dicts have each item as an attribute too, as transformers' outputs do.
+            mirrored = {
+                id(item): ((*path, i), item)
+                for i, (key, item) in enumerate(zip(keys, items, strict=True))
+                if attributes.get(key) is item and isinstance(item, torch.Tensor | tuple)
+            }
+            self._seen |= mirrored
+            children += (self.spec(attributes, (*path, len(items))),)
+            for key in mirrored:
+                self._seen.pop(key, None)
         context = Context((tuple(value), getattr(value, "default_factory", None)))
-        order = tuple(value) if traits_of else ()
-        return TreeSpec("mapping", kind, keys, children(items), context, order)
-    if not attributes:
-        return _constant(value)
-    count, inside = len(tensors), children([attributes])
-    if len(tensors) == count:
-        return TreeSpec("constant", kind, inside, (), Context(value))
-    return TreeSpec("object", kind, None, inside, Context(None))
+        order = tuple(value) if self._traits_of else ()
+        return TreeSpec("mapping", type(value), keys, children, context, order)
+
+
+def part_at(value: Any, path: IndexPath) -> Any:
+    """The part of `value` that `flatten` comes to by this path."""
+    for i in path:
+        if isinstance(value, dict):
+            value = value[sorted(value, key=repr)[i]] if i < len(value) else _attributes(value)
+        else:
+            value = value[i] if isinstance(value, tuple | list) else _attributes(value)
+    return value
 
 
 def _integer(value: Any) -> TreeSpec:
@@ -270,12 +417,6 @@ def _integer(value: Any) -> TreeSpec:
 def is_opaque(value: Any) -> bool:
     """Whether `flatten` takes `value` for a constant without looking into it."""
     return isinstance(value, (Opaque, *_OPAQUE))
-
-
-def _has_tensors(items: Iterable[Any], parents: tuple[int, ...]) -> bool:
-    found: list[torch.Tensor] = []
-    flatten(list(items), found, None, parents)
-    return bool(found)
 
 
 def _plain_values(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -294,11 +435,19 @@ def _plain_values(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, 
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    if type(value) is dict:
+    kind: type = type(value)
+    if kind is dict:
         return {}
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    filled = {n: getattr(value, n) for n in slots if not n.startswith("__") and hasattr(value, n)}
+    filled = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **filled}
+
+
+@functools.lru_cache(256)
+def _slots(kind: type) -> tuple[str, ...]:
+    """The attributes that instances keep outside their `__dict__`, by their mangled names."""
+    classes = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    members = ((name, member) for table in classes for name, member in table.items())
+    return tuple(name for name, member in members if type(member) is types.MemberDescriptorType)
 
 
 def _constant(value: Any) -> TreeSpec:

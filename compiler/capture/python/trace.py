@@ -192,7 +192,7 @@ class PythonTrace:
     def restore(self) -> None:
         """Undo the changes, but for what a useful trace has appended to a log, tensors apart."""
         for record in self._changes:
-            is_kept = record.has_only_grown() and not self._numbers.is_needed
+            is_kept = record.has_only_grown() and not (record.path or self._numbers.is_needed)
             if not is_kept or holds(
                 record.source.read()[len(record.before) :], (Tensor, *SYMBOLIC)
             ):

@@ -22,7 +22,7 @@ from poptorch_like.compiler.capture.python.sources import (
 )
 from poptorch_like.compiler.capture.python.state import PythonState, Record
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
-from poptorch_like.ops.ir.symints import SYMBOLIC
+from poptorch_like.ops.ir.symints import SYMBOLIC, from_torch
 from poptorch_like.options.errors import Error
 
 
@@ -56,7 +56,7 @@ class WriteMaker:
             return None if is_remade else writes.Assign(*head, self._stored(record, now))
         if record.has_only_grown():
             items = self._stored(record, now[len(before) :])
-            return writes.Append(*head, items) if items.tensors else None
+            return writes.Append(*head, items) if items.tensors or record.path else None
         old, new = items_of(before), items_of(now)
         if holds(list(new), _torch.FakeTensor):
             raise self._refusal(source, "a tensor as a key")
@@ -89,7 +89,8 @@ class WriteMaker:
             return writes.Evaluated(value.evaluate)
         tensors: list[Tensor] = []
         try:
-            spec = pytree.flatten(value, tensors).map_integers(int)  # This fixes symbolic sizes.
+            # A size that is stored in the model's own state is fixed.
+            spec = pytree.flatten(value, tensors).map_integers(from_torch if record.path else int)
         except Error:
             raise self._refusal(record.source, "an iterator, or tensors in a set") from None
         for constant in spec.constants():

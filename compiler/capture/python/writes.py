@@ -11,6 +11,16 @@ from torch import Tensor
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.state import Path
+from poptorch_like.ops.ir.size import value_of
+
+
+class Computed(NamedTuple):
+    """What one call gives its writes."""
+
+    tensors: Sequence[Tensor]
+    """Those that the programs compute."""
+    variables: Sequence[int] = ()
+    """The values of the variables in symbolic sizes."""
 
 
 class Stored(NamedTuple):
@@ -20,8 +30,11 @@ class Stored(NamedTuple):
     tensors: Sequence[Tensor | int]
     """Each is a real tensor, or the index of one that the programs compute."""
 
-    def build(self, computed: Sequence[Tensor]) -> Any:
-        return self.spec.build(computed[x] if isinstance(x, int) else x for x in self.tensors)
+    def build(self, computed: Computed) -> Any:
+        spec = self.spec
+        if computed.variables:
+            spec = spec.map_integers(lambda size: value_of(size, computed.variables))
+        return spec.build(computed.tensors[x] if isinstance(x, int) else x for x in self.tensors)
 
 
 class Evaluated(NamedTuple):
@@ -30,7 +43,7 @@ class Evaluated(NamedTuple):
     evaluate: Callable[[], Any]
     tensors: Sequence[Tensor | int] = ()
 
-    def build(self, computed: Sequence[Tensor]) -> Any:
+    def build(self, computed: Computed) -> Any:
         return self.evaluate()
 
 
@@ -40,12 +53,12 @@ class Write:
     path: Path | None
     """Set if the source belongs to the arguments, which are other objects on each call."""
 
-    def apply(self, source: Source, computed: Sequence[Tensor], undo: ExitStack) -> None:
+    def apply(self, source: Source, computed: Computed, undo: ExitStack) -> None:
         before = source.read()
         undo.callback(source.write, before)
         source.write(self.new_value(before, computed))
 
-    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+    def new_value(self, before: Any, computed: Computed) -> Any:
         raise NotImplementedError
 
 
@@ -53,7 +66,7 @@ class Write:
 class Assign(Write):
     value: Stored | Evaluated
 
-    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+    def new_value(self, before: Any, computed: Computed) -> Any:
         return self.value.build(computed)
 
 
@@ -63,7 +76,7 @@ class Increment(Write):
 
     step: int
 
-    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+    def new_value(self, before: Any, computed: Computed) -> Any:
         return before + self.step
 
 
@@ -73,7 +86,7 @@ class Append(Write):
 
     items: Stored | Evaluated
 
-    def apply(self, source: Source, computed: Sequence[Tensor], undo: ExitStack) -> None:
+    def apply(self, source: Source, computed: Computed, undo: ExitStack) -> None:
         for item in self.items.build(computed):
             source.owner.append(item)
             undo.callback(source.owner.pop)
@@ -86,7 +99,7 @@ class Refill(Write):
     items: Mapping[Any, Any]
     """By key or index: a new value, or the key or index that the item had before."""
 
-    def new_value(self, before: Any, computed: Sequence[Tensor]) -> Any:
+    def new_value(self, before: Any, computed: Computed) -> Any:
         items = {
             key: item.build(computed) if isinstance(item, Stored | Evaluated) else before[item]
             for key, item in self.items.items()
@@ -94,13 +107,13 @@ class Refill(Write):
         return items if isinstance(before, dict) else list(items.values())
 
 
-def apply_to_state(writes: Sequence[Write], computed: Sequence[Tensor], undo: ExitStack) -> None:
+def apply_to_state(writes: Sequence[Write], tensors: Sequence[Tensor], undo: ExitStack) -> None:
     for write in writes:
-        write.apply(write.source, computed, undo)
+        write.apply(write.source, Computed(tensors), undo)
 
 
 def apply_to_arguments(
-    writes: Sequence[Write], computed: Sequence[Tensor], arguments: Mapping[str, Any]
+    writes: Sequence[Write], computed: Computed, arguments: Mapping[str, Any]
 ) -> None:
     def follow(value: Any, step: Callable[[Any], Any]) -> Any:
         return step(value)

@@ -1,6 +1,7 @@
 import collections
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 import poptorch_like as poptorch
 from poptorch_like import Options
 from tests.models import Custom, batch, linear, normed
-from tests.oracle import assert_infers_as_eager, assert_trains_as_eager
+from tests.oracle import assert_infers_as_eager, assert_trains_as_eager, eager_step, sgd
 
 Point = collections.namedtuple("Point", "x y")
 ONE, TWO = torch.ones(2), torch.full((2,), 2.0)
@@ -192,3 +193,87 @@ def test_strict_mode_refuses_another_count_of_arguments():
     scorer(torch.ones(2))
     with pytest.raises(poptorch.Error, match=r"Unexpected arguments.*y"):
         scorer(torch.ones(2), torch.ones(2))
+
+
+class Node:
+    """Refers to its parent, strongly and weakly, as the parts of a graph's batch do."""
+
+    __hash__ = None
+
+    def __init__(self, value, parent=None):
+        self.value, self.parent, self.children = value, parent, []
+        if parent is not None:
+            self.root = weakref.ref(parent)
+            parent.children.append(self)
+
+
+def family(value):
+    parent = Node(value)
+    Node(None, parent)
+    return parent
+
+
+def test_an_object_that_refers_to_itself_is_rebuilt_in_and_out(traces, tmp_path):
+    def function(node):
+        return family(node.children[0].parent.value + node.children[0].root().value)
+
+    scorer = poptorch.inferenceModel(function)
+    scorer(family(ONE))
+    result = scorer(family(TWO))
+    assert result.children[0].parent is result.children[0].root() is result
+    assert_close(result.value, 2 * TWO)
+    assert len(traces) == 1
+    scorer.save(tmp_path, export_model=False)
+    loaded = poptorch.inferenceModel(function)
+    loaded.loadExecutable(tmp_path)
+    assert_close(loaded(family(ONE)).children[0].root().value, TWO)
+    assert len(traces) == 2
+
+
+def test_a_container_that_is_passed_twice_is_one():
+    def function(a, b):
+        a["x"] = a["x"] + 1
+        return b["x"] * 2
+
+    scorer, table = poptorch.inferenceModel(function), {"x": ONE}
+    assert_close(scorer(table, table), 2 * TWO)
+    assert_close(scorer({"x": ONE}, {"x": ONE}), TWO)
+
+
+def test_a_container_that_is_returned_is_the_callers_own():
+    def function(state, log):
+        state["total"] = state["total"] + 1
+        log.append("called")
+        return state, {"log": log}
+
+    scorer = poptorch.inferenceModel(function)
+    for start in (ONE, TWO):
+        state, log = {"total": start}, []
+        result = scorer(state, log)
+        assert result[0] is state and result[1]["log"] is log and log == ["called"]
+        assert_close(state["total"], start + 1)
+
+
+def test_the_loss_may_be_returned_in_the_batch():
+    def forward(self, sample):
+        sample["error"] = self.fc(sample["x"]).square().mean()
+        return sample
+
+    model, x = Custom(forward), batch()[0]
+    reference = copy.deepcopy(model)
+    trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
+    expected = eager_step(lambda: reference({"x": x})["error"], sgd(reference.parameters()))
+    assert_close(trainer({"x": x})["error"], expected)
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_size_that_is_stored_in_an_argument_stays_symbolic(traces):
+    def function(state, x):
+        state["rows"] += x.shape[0]
+        return x * state["rows"]
+
+    scorer, state = poptorch.inferenceModel(function), {"rows": 2}
+    for rows, total in ((3, 5), (4, 9), (7, 16), (2, 18)):
+        assert_close(scorer(state, torch.ones(rows)), torch.full((rows,), float(total)))
+        assert type(state["rows"]) is int and state["rows"] == total
+    assert len(traces) == 2
