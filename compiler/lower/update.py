@@ -336,14 +336,12 @@ def _apply(
     inputs = {"weight": weight, "grad": grad} | {f"hyper {k}": v for k, v in shared.items()}
     for key in update.hyperparameters:
         inputs[f"hyper {key}"] = g.input(names.hyper(group, key), torch.float64)
-    for key, moment in update.state:
-        shape = () if moment.scalar else weight.shape
-        inputs[f"state {key}"] = g.input(
-            names.moment(name, key), moment.dtype_for(weight.dtype), shape
-        )
+    state_types = update.state_types(TensorType.of(weight))
+    for key, state_type in state_types.items():
+        inputs[f"state {key}"] = g.input(names.moment(name, key), *state_type)
 
     def run(x: dict[str, torch.Tensor]) -> Any:
-        state = {key: x[f"state {key}"] for key, _ in update.state}
+        state = {key: x[f"state {key}"] for key in state_types}
         hyperparameters = {key: x[f"hyper {key}"] for key in (*update.hyperparameters, *shared)}
         return update.apply(x["weight"], x["grad"], state, hyperparameters)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from poptorch_like.ops.ir.graph import Shape, TensorType
 from poptorch_like.ops.registry import compute_type
 
 State = dict[str, Tensor]
@@ -21,13 +22,20 @@ Number = Any
 class Moment(NamedTuple):
     """One tensor of a parameter's optimizer state."""
 
-    initial: float = 0.0
+    initial: float | str = 0.0
+    """Its value at the start, or the name of the hyperparameter that has that value."""
     dtype: torch.dtype | None = None
     """None means the parameter's, but at least float32."""
     scalar: bool = False
+    shape: Callable[[Shape], Shape | None] | None = None
+    """From the parameter's shape to its own if they differ, or to None if it is not needed."""
 
     def dtype_for(self, weight_dtype: torch.dtype) -> torch.dtype:
         return self.dtype or compute_type(weight_dtype)
+
+    def type_for(self, weight: TensorType) -> TensorType | None:
+        shape = () if self.scalar else self.shape(weight.shape) if self.shape else weight.shape
+        return None if shape is None else TensorType(self.dtype_for(weight.dtype), shape)
 
 
 STEP = Moment(dtype=torch.float32, scalar=True)
@@ -42,6 +50,11 @@ class Update(NamedTuple):
     hyperparameters: tuple[str, ...]
     shared: tuple[str, ...] = ()
     before: "Update | None" = None
+
+    def state_types(self, weight: TensorType) -> dict[str, TensorType]:
+        """The tensors of state that a weight of this type has."""
+        types = {key: moment.type_for(weight) for key, moment in self.state}
+        return {key: each for key, each in types.items() if each is not None}
 
     def apply(
         self, weight: Tensor, grad: Tensor, state: State, hyperparameters: Mapping[str, Number]
@@ -59,7 +72,8 @@ def clip_factor(grads_norm: Tensor, max_norm: Number) -> Tensor:
     return (max_norm / (grads_norm + 1e-6)).clamp(max=1.0)
 
 
-def _descent(grad: Tensor, weight: Tensor, decay: Number | None, maximize: bool) -> Tensor:
+def descent(grad: Tensor, weight: Tensor, decay: Number | None, maximize: bool) -> Tensor:
+    """The gradient of what is minimized, with the weight's decay in it."""
     grad = -grad if maximize else grad
     return grad if decay is None else grad + decay * weight
 
@@ -82,7 +96,7 @@ def sgd(
     dampening: Number = None,
 ) -> tuple[Tensor, State]:
     """With a `step` in the state, the first update is not dampened, as in torch."""
-    grad = _descent(grad, weight, weight_decay, maximize)
+    grad = descent(grad, weight, weight_decay, maximize)
     velocity = grad if dampening is None else (1 - dampening) * grad
     if momentum is None:
         return weight - lr * velocity, {}
@@ -132,7 +146,7 @@ def adam(
     weight_decay: Number = None,
 ) -> tuple[Tensor, State]:
     """Adam, or AdamW if the decay is `decoupled`."""
-    grad = _descent(grad, weight, None if decoupled else weight_decay, maximize)
+    grad = descent(grad, weight, None if decoupled else weight_decay, maximize)
     direction, moved = adam_direction(grad, state, beta1, beta2, eps, bias_correction)
     if decoupled and weight_decay is not None:
         weight = weight * (1 - lr * weight_decay)
@@ -175,7 +189,7 @@ def rmsprop(
     momentum: Number = None,
 ) -> tuple[Tensor, State]:
     """Centered if the state has `grad_avg`. TensorFlow's variant moves `eps` and `lr` inward."""
-    grad = _descent(grad, weight, weight_decay, maximize)
+    grad = descent(grad, weight, weight_decay, maximize)
     spread = alpha * state["square_avg"] + (1 - alpha) * (grad * grad)
     moved = {"step": state["step"] + 1, "square_avg": spread}
     if "grad_avg" in state:

@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, jit, nn, strided
 
@@ -77,6 +77,18 @@ def _refuse_torchscript(root: nn.Module) -> None:
                 f"{name or 'The model'} is a TorchScript module, whose weights cannot be traced.",
                 fix="Use the nn.Module that it was made from: remove torch.jit.script or trace.",
             )
+
+
+class FoundWeights(NamedTuple):
+    """The weights of a step, by name."""
+
+    of_model: dict[str, Tensor]
+    outside: dict[str, Tensor]
+    """The optimizer's parameters that the model does not hold."""
+
+    @property
+    def all(self) -> dict[str, Tensor]:
+        return self.of_model | self.outside
 
 
 class WrappedModel:
@@ -192,7 +204,7 @@ class WrappedModel:
         weights = (table for module in self._modes for table in weight_registries(module))
         return [*self._guards, *contents_guards(weights)]
 
-    def weights(self, others: Iterable[Tensor]) -> dict[str, Tensor]:
+    def weights(self, others: Iterable[Tensor]) -> FoundWeights:
         """Parameters, buffers and `others`, each once. A tied weight has its first name."""
         found: dict[int, tuple[str, Tensor]] = {}
         for name, holder, key in named_weight_holders(self.root):
@@ -209,9 +221,11 @@ class WrappedModel:
                     fix="Convert it with to_dense(), or pass a graph as a list of edges.",
                 )
             found.setdefault(id(holder[key]), (name, holder[key]))
+        outside: dict[int, tuple[str, Tensor]] = {}
         for i, tensor in enumerate(others):
-            found.setdefault(id(tensor), (f"<outside>.{i}", tensor))
-        return dict(found.values())
+            if id(tensor) not in found:
+                outside.setdefault(id(tensor), (f"<outside>.{i}", tensor))
+        return FoundWeights(dict(found.values()), dict(outside.values()))
 
     def ties(self) -> tuple[int, ...]:
         """For each name of a weight, in order, the index of the first name of the same tensor."""

@@ -1,6 +1,7 @@
 """Calls an optimizer's own `step()`, and the parameters' hooks, on the compiled gradients."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.update import OptimizerPlan, keeps_running_mean
 from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.masters import MasterWeights, unrounded
-from poptorch_like.optim.recipes import has_rule, innermost, plain_step, steps_by_rule
+from poptorch_like.optim.recipes import has_rule, innermost, plain_step, reader_for, steps_by_rule
 from poptorch_like.optim.several import OptimizerList, members_of
 from poptorch_like.options.enums import ReductionType
 from poptorch_like.options.settings import Settings
@@ -24,8 +25,15 @@ _NO_STEP = torch.optim.Optimizer.step
 
 def why_not_compiled(given: Any) -> str | None:
     """Why a compiled update would not do what `given.step()` does, or None if it would."""
-    if isinstance(given, OptimizerList):
-        return "there are several optimizers"
+    if not isinstance(given, OptimizerList):
+        return _why_not_alone(given)
+    for member in given.members:
+        if reason := _why_not_alone(member) or _why_not_with_others(member):
+            return reason
+    return "two optimizers share a parameter" if _has_duplicates(given) else None
+
+
+def _why_not_alone(given: Any) -> str | None:
     optimizer = innermost(given)
     name = type(optimizer).__name__
     if not has_rule(given):
@@ -34,8 +42,21 @@ def why_not_compiled(given: Any) -> str | None:
         return f"{name} has its own step()"
     if any(map(_is_users, _torch.optimizer_step_hooks(optimizer))):
         return f"{name} has step hooks"
+    return f"{name} lists a parameter twice" if _has_duplicates(optimizer) else None
+
+
+def _why_not_with_others(given: Any) -> str | None:
+    """A compiled update has one joint norm, which covers the gradients of all the optimizers."""
+    optimizer, read = innermost(given), reader_for(given)[1]
+    shared = (key for group in optimizer.param_groups for key in read(given, group).shared)
+    if vars(optimizer).get("max_grad_norm", math.inf) < math.inf or "grads_norm" in shared:
+        return f"{type(optimizer).__name__} takes the norm of its own gradients, in a list"
+    return None
+
+
+def _has_duplicates(optimizer: Any) -> bool:
     listed = [id(weight) for group in optimizer.param_groups for weight in group["params"]]
-    return f"{name} lists a parameter twice" if len(set(listed)) < len(listed) else None
+    return len(set(listed)) < len(listed)
 
 
 def accumulation_hooks(weight: Tensor) -> list[Any]:

@@ -80,8 +80,9 @@ class LiveState:
             self.forget()  # If this one fails, the old one must not serve the next call.
             # While another thread traces this model, its weights are fake tensors.
             with TRACING:
-                weights = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
-                plan = self.optimizer.plan(weights) if self.optimizer else OptimizerPlan()
+                found = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
+                weights = found.all
+                plan = self.optimizer.plan(found) if self.optimizer else OptimizerPlan()
                 types = tuple((name, *_traits(weight)) for name, weight in weights.items())
                 aliases = find_aliases({names.weight(k): weight for k, weight in weights.items()})
                 key = (types, aliases, self.model.ties(), plan, *modes.values())
@@ -151,9 +152,10 @@ class LiveState:
     def _renew_guards(self, snapshot: StateSnapshot) -> None:
         registries, moments = self.model.registries(), []
         if self.optimizer:
-            state = self.optimizer.bound_state()
-            registries += [state, *state.values()]
-            moments = [x for own in state.values() for x in own.values() if isinstance(x, Tensor)]
+            states = self.optimizer.bound_state()
+            entries = [entry for state in states for entry in state.values()]
+            registries += [*states, *entries]
+            moments = [x for entry in entries for x in entry.values() if isinstance(x, Tensor)]
             self._structure = self.optimizer.read()[0]
         memory = MemoryGuard(snapshot.weights.values(), moments)
         self._guards = Guards([*contents_guards(registries), memory])

@@ -22,6 +22,7 @@ from poptorch_like.files import state_file
 from poptorch_like.files.state_file import STATE_FILE
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES
+from poptorch_like.optim.recipes import PAIRS
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
@@ -29,7 +30,6 @@ from poptorch_like.runtime import archive
 
 PathLike = str | os.PathLike[str]
 _MANIFEST = "manifest.json"
-_BETAS = ("beta1", "beta2")
 
 
 @contextlib.contextmanager
@@ -188,8 +188,8 @@ def _set_hyperparameter(state: LiveState, slot: str, number: float) -> None:
     holder = optimizer.param_groups[int(index[0])] if index else vars(optimizer)
     if key in holder:
         holder[key] = number
-    elif key in _BETAS and "betas" in holder:
-        betas = dict(zip(_BETAS, holder["betas"], strict=True)) | {key: number}
-        holder["betas"] = tuple(betas.values())
+    elif pair := next((k for k, parts in PAIRS.items() if key in parts and k in holder), None):
+        numbers = dict(zip(PAIRS[pair], holder[pair], strict=True)) | {key: number}
+        holder[pair] = tuple(numbers.values())
     else:
         warn(f"The optimizer has no setting named {key}, so the file's {slot} is not taken.")

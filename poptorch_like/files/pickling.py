@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from poptorch_like.executor.model import _Function
 from poptorch_like.files.unpickling import RestrictedUnpickler, require_own_methods
 from poptorch_like.optim.recipes import innermost
+from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import OptionGroup
@@ -29,7 +29,7 @@ _OF_THIS_RUN = ("cache_dir", "distributed_process_id", "num_distributed_processe
 
 class Objects(NamedTuple):
     model: nn.Module
-    optimizer: torch.optim.Optimizer | None
+    optimizer: Optimizers | None
     options: Options
 
 
@@ -38,15 +38,10 @@ def dumps(objects: Objects, tensors: Mapping[str, Tensor]) -> bytes:
     content = objects._asdict() | {"options": _values(objects.options)}
     if isinstance(objects.model, _Function):
         content["model"] = objects.model.forward
-    if objects.optimizer is not None:
-        # torch's own pickle drops these, although the step reads some: `max_grad_norm`, say.
-        owner = innermost(objects.optimizer)
-        kept = owner.__getstate__()
-        content["optimizer attributes"] = {
-            name: value
-            for name, value in vars(owner).items()
-            if not (name in kept or name.startswith("_") or inspect.isroutine(value))
-        }
+    if isinstance(objects.optimizer, list):
+        content["optimizer attributes"] = [*map(_dropped_attributes, objects.optimizer)]
+    elif objects.optimizer is not None:
+        content["optimizer attributes"] = _dropped_attributes(objects.optimizer)
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, tensors).dump(content)
@@ -66,11 +61,25 @@ def loads(data: bytes, tensors: Mapping[str, Tensor], *, trusted: bool) -> Objec
     content, options = unpickler.load(), Options()
     _restore(options, content["options"])
     model, optimizer = content["model"], content["optimizer"]
-    if attributes := content.get("optimizer attributes"):
-        if not trusted:
-            require_own_methods(innermost(optimizer), attributes)
-        vars(innermost(optimizer)).update(attributes)
+    if dropped := content.get("optimizer attributes"):
+        is_list = isinstance(optimizer, list)
+        pairs = zip(optimizer, dropped, strict=True) if is_list else [(optimizer, dropped)]
+        for member, attributes in pairs:
+            if not trusted:
+                require_own_methods(innermost(member), attributes)
+            vars(innermost(member)).update(attributes)
     return Objects(model if isinstance(model, nn.Module) else _Function(model), optimizer, options)
+
+
+def _dropped_attributes(optimizer: Any) -> dict[str, Any]:
+    """torch's own pickle drops these, although the step reads some: `max_grad_norm`, say."""
+    owner = innermost(optimizer)
+    kept = owner.__getstate__()
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if not (name in kept or name.startswith("_") or inspect.isroutine(value))
+    }
 
 
 def _values(group: OptionGroup) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def save(
             manifest["sizes"] = variables | {"numbers": str(entry.pattern.numbers)}
         members[STATE_FILE] = state_file.serialized(tensors)
         if pickled_options:
-            optimizer = state.optimizer._given if state.optimizer else None
+            optimizer = state.optimizer.as_given() if state.optimizer else None
             objects = pickling.Objects(state.model.root, optimizer, pickled_options)
             members[_PICKLE] = pickling.dumps(objects, tensors)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -38,8 +38,7 @@ def step_by_rule(optimizer: torch.optim.Optimizer, grads: Mapping[Tensor, Tensor
         update = recipe.update
         hyperparameters = {**recipe.numbers, **{key: shared[key] for key in recipe.shared}}
         for weight in filter(grads.__contains__, group["params"]):
-            kept = state_for(optimizer.state[weight], weight, update)
-            state = {key: kept[key] for key in recipe.state}
+            state = state_for(optimizer.state[weight], weight, recipe)
             new, moved = update.apply(weight, grads[weight], state, hyperparameters)
             for key, value in moved.items():
                 state[key].copy_(value)

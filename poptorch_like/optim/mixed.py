@@ -25,6 +25,24 @@ def mixed_step_of(optimizer: object) -> "MixedStep | None":
     return vars(members_of(optimizer)[0]).get(_ATTRIBUTE)
 
 
+def own_scaler(optimizer: object) -> LossScaler | None:
+    """The scaler that the optimizer has from amp, or as its `loss_scaling`."""
+    given, mixed = vars(optimizer).get("loss_scaling", 1.0), mixed_step_of(optimizer)
+    if mixed is None:
+        return given if isinstance(given, LossScaler) else None
+    if len(mixed.scalers) > 1:
+        raise Error(
+            "A compiled step has one total loss, but amp was initialized with num_losses > 1.",
+            fix="Leave num_losses at 1, and call amp.initialize once for each wrapped model.",
+        )
+    if given != 1 and given is not mixed.scalers[0]:
+        raise Error(
+            f"Two loss scalers on one model: amp's, and the optimizer's loss_scaling={given}.",
+            fix="Remove loss_scaling, and pass it as amp.initialize(loss_scale=...).",
+        )
+    return mixed.scalers[0]
+
+
 @dataclass(eq=False)
 class Setup:
     """What the models and the optimizers of one `amp.initialize` share."""

@@ -5,11 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.optim import updates
 from poptorch_like.ops.optim.updates import STEP, Moment, Update
 from poptorch_like.options.group import require
 
 Group = Mapping[str, Any]
+PAIRS = {
+    "betas": ("beta1", "beta2"),
+    "eps": ("eps1", "eps2"),
+    "etas": ("eta_minus", "eta_plus"),
+    "step_sizes": ("min_step_size", "max_step_size"),
+}
+"""What the rules call the two numbers of a group's entry that holds a pair."""
 
 
 class Recipe(NamedTuple):
@@ -98,11 +106,17 @@ def innermost(optimizer: Any) -> Any:
     return vars(optimizer).get("optim", optimizer)
 
 
-def _hyperparameters(
+def hyperparameters(
     group: Group, *always: str, unless_zero: tuple[str, ...] = ()
 ) -> dict[str, float]:
-    """A term whose factor is zero is left out of the graph."""
-    return {key: float(group[key]) for key in always + unless_zero if key in always or group[key]}
+    """These entries as numbers. A term whose factor is zero is left out of the graph."""
+    numbers: dict[str, float] = {}
+    for key in (*always, *filter(group.__getitem__, unless_zero)):
+        if isinstance(value := group[key], tuple | list):
+            numbers.update(zip(PAIRS[key], map(float, value), strict=True))
+        else:
+            numbers[key] = float(value)
+    return numbers
 
 
 def _stored(optimizer: object, attribute: str, initial: float = 0.0) -> Moment:
@@ -112,7 +126,7 @@ def _stored(optimizer: object, attribute: str, initial: float = 0.0) -> Moment:
 
 def _adam_terms(optimizer: object, group: Group) -> tuple[dict[str, float], dict[str, Moment]]:
     beta1, beta2 = group["betas"]
-    hyper = _hyperparameters(group, "lr", "eps") | {"beta1": float(beta1), "beta2": float(beta2)}
+    hyper = hyperparameters(group, "lr", "eps") | {"beta1": float(beta1), "beta2": float(beta2)}
     second = _stored(optimizer, "second_order_momentum_accum_type")
     first = _stored(optimizer, "first_order_momentum_accum_type")
     state = {"step": STEP, "exp_avg": first, "exp_avg_sq": second}
@@ -120,7 +134,7 @@ def _adam_terms(optimizer: object, group: Group) -> tuple[dict[str, float], dict
 
 
 def read_sgd(optimizer: object, group: Group, *, dampens_from_start: bool) -> Recipe:
-    hyper = _hyperparameters(group, "lr", unless_zero=("weight_decay", "momentum", "dampening"))
+    hyper = hyperparameters(group, "lr", unless_zero=("weight_decay", "momentum", "dampening"))
     state = {}
     if "momentum" in hyper:
         state["momentum_buffer"] = _stored(optimizer, "velocity_accum_type")
@@ -148,7 +162,7 @@ def read_adam(optimizer: object, group: Group) -> Recipe:
         "bias_correction": vars(optimizer).get("bias_correction", True),
     }
     return Recipe(
-        updates.adam, hyper | _hyperparameters(group, unless_zero=("weight_decay",)), state, flags
+        updates.adam, hyper | hyperparameters(group, unless_zero=("weight_decay",)), state, flags
     )
 
 
@@ -157,7 +171,7 @@ def read_rmsprop(optimizer: torch.optim.Optimizer, group: Group) -> Recipe:
     agree = bool(group["centered"]) == bool(optimizer.param_groups[0]["centered"])
     require(agree, "All of RMSprop's parameter groups must have the same value for 'centered'.")
     tf_variant = vars(optimizer).get("use_tf_variant", False)
-    hyper = _hyperparameters(group, "lr", "alpha", "eps", unless_zero=("weight_decay", "momentum"))
+    hyper = hyperparameters(group, "lr", "alpha", "eps", unless_zero=("weight_decay", "momentum"))
     second = _stored(optimizer, "second_order_momentum_accum_type", float(tf_variant))
     first = _stored(optimizer, "first_order_momentum_accum_type")
     state = {"step": STEP, "square_avg": second}
@@ -169,24 +183,26 @@ def read_rmsprop(optimizer: torch.optim.Optimizer, group: Group) -> Recipe:
 
 def read_lamb(optimizer: object, group: Group) -> Recipe:
     hyper, state = _adam_terms(optimizer, group)
-    hyper |= _hyperparameters(group, "weight_decay", "max_weight_norm")
+    hyper |= hyperparameters(group, "weight_decay", "max_weight_norm")
     return Recipe(
         updates.lamb, hyper, state, {"bias_correction": vars(optimizer)["bias_correction"]}
     )
 
 
-def state_for(state: dict[str, Any], weight: torch.Tensor, update: Update) -> dict[str, Any]:
-    """Complete a weight's entry in `optimizer.state` with each tensor that `update` needs."""
+def state_for(state: dict[str, Any], weight: torch.Tensor, recipe: Recipe) -> dict[str, Any]:
+    """Complete a weight's entry in `optimizer.state`, and return what `recipe` needs of it."""
     # torch's SGD has no counter: that a velocity exists says that the first step is past.
     started = state.get("momentum_buffer") is not None
+    state_types = recipe.update.state_types(TensorType.of(weight))
     with torch.inference_mode(False):
-        for key, moment in update.state:
-            dtype, shape = moment.dtype_for(weight.dtype), () if moment.scalar else weight.shape
+        for key, (dtype, shape) in state_types.items():
             value = state.get(key)
             if value is None:
-                initial = float(started) if key == "step" else moment.initial
+                initial = float(started) if key == "step" else recipe.state[key].initial
+                initial = recipe.numbers[initial] if isinstance(initial, str) else initial
                 # A moment has its weight's strides, which torch's fused steps rely on.
-                like = torch.empty(()) if moment.scalar else weight
+                like = torch.empty(()) if recipe.state[key].scalar else weight
+                like = like if like.shape == shape else weight.new_empty(shape)
                 value = torch.full_like(like, initial, dtype=dtype)
             state[key] = torch.as_tensor(value).to(dtype)
             if state[key].shape != shape:
@@ -194,4 +210,4 @@ def state_for(state: dict[str, Any], weight: torch.Tensor, update: Update) -> di
                     f"The optimizer's {key} has shape {list(state[key].shape)}, but {list(shape)} "
                     "is needed. Load the state of an optimizer for this model, or make a new one."
                 )
-    return state
+    return {key: state[key] for key in state_types}

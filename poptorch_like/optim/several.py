@@ -1,9 +1,14 @@
 """Lets a list of optimizers pass for one, as when Muon takes the matrices and AdamW the rest."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
+
+from poptorch_like.options.errors import Error
+from poptorch_like.options.group import require
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -32,3 +37,27 @@ class OptimizerList:
 
 def members_of(optimizer: Any) -> list[Any]:
     return optimizer.members if isinstance(optimizer, OptimizerList) else [optimizer]
+
+
+def as_one(given: Any) -> Any:
+    """`given`, or one optimizer that stands for the list of them. It refuses what cannot step."""
+    members = list(given) if isinstance(given, list | tuple) else [given]
+    require(bool(members), "The list of optimizers is empty")
+    for member in members:
+        name = type(member).__name__
+        require(
+            all(hasattr(member, part) for part in ("param_groups", "state", "step")),
+            f"Unsupported optimizer type {name}: pass a torch.optim.Optimizer, or a list of them",
+        )
+        if isinstance(member, torch.optim.SparseAdam):
+            raise Error(f"{name} needs sparse gradients, and ours are dense.", fix="Use Adam.")
+        try:
+            if hasattr(type(member), "step"):
+                inspect.signature(type(member).step).bind(member)
+        except TypeError as error:
+            raise Error(
+                f"{name}.step() needs arguments ({error}), but a training step passes none: it "
+                "cannot run the model again for a closure.",
+                fix="Use an optimizer that steps from the gradients alone, or an eager loop.",
+            ) from None
+    return members[0] if len(members) == 1 else OptimizerList(members)

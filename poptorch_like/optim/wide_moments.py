@@ -1,10 +1,11 @@
 """Keeps the float32 moments of half parameters whole when an optimizer's state is loaded.
 
 torch's `load_state_dict` rounds each moment to its parameter's dtype. Our optimizers call `load`
-instead. For torch's own, `keep` lists the same tensors in one more entry of the state, which
-costs no memory and which torch leaves alone, and `restore` takes them from there.
+instead. For torch's own, `_keep` lists the same tensors in one more entry of the state, which
+costs no memory and which torch leaves alone, and `_restore` takes them from there.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,18 @@ def load(
     optimizer.state.update(rest)  # What belongs to no parameter, such as the loss scale.
 
 
-def keep(optimizer: torch.optim.Optimizer) -> None:
+@contextlib.contextmanager
+def unrounded(optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
+    """Inside, loaded moments have all their bits. Those that are made there keep theirs too."""
+    for optimizer in optimizers:
+        _restore(optimizer)
+    yield
+    for optimizer in optimizers:
+        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            _keep(optimizer)
+
+
+def _keep(optimizer: torch.optim.Optimizer) -> None:
     state: dict[Any, Any] = optimizer.state
     wide = {name: own[key] for name, own, key in _moments(optimizer)}
     # A needless change would make the optimizer's other executors bind again.
@@ -40,7 +52,7 @@ def keep(optimizer: torch.optim.Optimizer) -> None:
         state[_KEY] = wide
 
 
-def restore(optimizer: torch.optim.Optimizer) -> None:
+def _restore(optimizer: torch.optim.Optimizer) -> None:
     """Undo the rounding of each moment that has not changed since it was loaded."""
     state: dict[Any, Any] = optimizer.state
     kept = state.get(_KEY, {})
@@ -53,7 +65,7 @@ def restore(optimizer: torch.optim.Optimizer) -> None:
 
 
 def narrow(optimizer: torch.optim.Optimizer) -> None:
-    """Round the moments that `keep` has listed to their parameters' dtypes, as torch needs."""
+    """Round the moments that `_keep` has listed to their parameters' dtypes, as torch needs."""
     state: dict[Any, Any] = optimizer.state
     kept = set(map(id, state.pop(_KEY, {}).values()))
     for weight, own in state.items() if kept else ():

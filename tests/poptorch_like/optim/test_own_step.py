@@ -109,8 +109,56 @@ class Rebinding(torch.optim.Optimizer):
             weight.data = weight.data - 0.1 * (weight.grad + earlier) / state["count"]
 
 
+class Lion(torch.optim.Optimizer):
+    """Steps by the sign of a blend of the gradient and its average."""
+
+    def __init__(self, parameters, lr=0.01, weight_decay=0.1):
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                average = self.state[weight].setdefault("exp_avg", torch.zeros_like(weight))
+                weight *= 1 - group["lr"] * group["weight_decay"]
+                weight -= group["lr"] * average.lerp(weight.grad, 0.1).sign()
+                average.lerp_(weight.grad, 0.01)
+
+
+class ScheduleFree(torch.optim.Optimizer):
+    """Trains between SGD's iterate `z` and its average. `eval` moves the weights to the average."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "count": 0})
+
+    def _move(self, share):
+        for weight, state in self.state.items():
+            weight.data.lerp_(state["z"], share)
+
+    def train(self):
+        self._move(0.1)
+
+    def eval(self):
+        self._move(1 - 1 / 0.9)
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["count"] += 1
+        for weight in group["params"]:
+            z = self.state[weight].setdefault("z", weight.detach().clone())
+            weight.lerp_(z, 1 / group["count"])
+            weight -= group["lr"] * (1 - 0.9 * (1 - 1 / group["count"])) * weight.grad
+            z -= group["lr"] * weight.grad
+
+
+class OwnAdagrad(Adagrad):
+    def step(self):
+        super().step()
+
+
 def adagrad(model):
-    return Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.1)
+    return OwnAdagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.1)
 
 
 def patched(model):
@@ -132,14 +180,19 @@ def hooked(model):
 
 
 OPTIMIZERS = {
-    "Adagrad has no update rule": adagrad,
+    "OwnAdagrad has its own step()": adagrad,
     "Rebinding has no update rule": lambda m: Rebinding(m.parameters()),
-    "RAdam has no update rule": lambda m: LARC(torch.optim.RAdam(m.parameters(), lr=0.1)),
+    "Lion has no update rule": lambda m: LARC(Lion(m.parameters())),
     "Clipping has its own step()": lambda m: Clipping(m.parameters(), lr=0.1, momentum=0.9),
     "SGD has its own step()": patched,
     "SGD lists a parameter twice": twice,
     "SGD has step hooks": hooked,
-    "there are several optimizers": lambda m: [adagrad(m.body), SGD(m.head.parameters(), lr=0.1)],
+    "OwnAdagrad has its own": lambda m: [SGD(m.head.parameters(), lr=0.1), adagrad(m.body)],
+    "two optimizers share a parameter": lambda m: [SGD(m.parameters()), Adam(m.head.parameters())],
+    "SGD takes the norm of its own gradients": lambda m: [
+        Adam(m.head.parameters()),
+        poptorch.optim.SGD(m.body.parameters(), 1, max_grad_norm=0.01),
+    ],
 }
 
 
@@ -154,6 +207,21 @@ def test_the_optimizers_own_step_runs_once_for_each_update(reason, make, tmp_pat
             write(tmp_path / "step")
         assert reason in str(refusal.value)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("memory")
+@pytest.mark.parametrize("cls", [Lion, ScheduleFree])
+def test_published_kinds_of_optimizer_train_with_a_scheduler(cls):
+    run = Run(lambda model: cls(model.parameters()), accumulation=2)
+    schedulers = run.both(lambda _, own: torch.optim.lr_scheduler.StepLR(own, 1, 0.8))
+    for _ in range(4):
+        run.step(5)
+        for scheduler in schedulers:
+            scheduler.step()
+        if cls is ScheduleFree:
+            run.both(lambda _, own: own.eval())
+            run.check()
+            run.both(lambda _, own: own.train())
 
 
 def test_a_plain_subclass_a_scheduler_and_amp_leave_the_update_compiled(caplog):
@@ -307,7 +375,7 @@ def test_a_fault_or_an_interrupt_leaves_a_whole_update():
         def forward(self, x, y):
             return super().forward(x, y.gather(1, (y > 100).long() * 2))
 
-    run = Run(adagrad, Checked(), iterations=2)
+    run = Run(lambda model: Lion(model.parameters()), Checked(), iterations=2)
     x, y = run.batch()
     y[-1] = 1000
     with pytest.raises(IndexError):
@@ -354,7 +422,7 @@ class Choice(nn.Module):
 
 @pytest.mark.usefixtures("memory")
 @pytest.mark.parametrize("replicas", [1, 2])
-@pytest.mark.parametrize("cls", [AdamW, torch.optim.Adamax])
+@pytest.mark.parametrize("cls", [AdamW, torch.optim.ASGD, Lion])
 def test_a_branch_that_is_not_taken_gets_no_update_and_no_state(cls, replicas):
     options = poptorch.Options().useDevices(["cpu:0", "cpu:1"]).replicationFactor(replicas)
     run = Run(lambda m: cls(m.parameters(), 0.01, weight_decay=0.5), Choice(), options, 1, 2)
@@ -362,7 +430,7 @@ def test_a_branch_that_is_not_taken_gets_no_update_and_no_state(cls, replicas):
         x, y = run.batch()
         x[::4, 0] = torch.tensor(signs)
         run.step(1, (x, y))
-    assert ("own step" in run.trainer.summary()) == (cls is not AdamW)
+    assert ("own step" in run.trainer.summary()) == (cls is Lion)
 
 
 def test_a_saved_step_keeps_track_of_the_weights_that_have_no_state_yet(tmp_path):
