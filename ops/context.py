@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -24,6 +24,9 @@ class TraceContext(Protocol):
         """The user's line that is running."""
 
     def is_in_backward(self) -> bool: ...
+
+    unrolled: Container[SourceLine | None]
+    """The user's lines whose loops have to be unrolled."""
 
     def looking_at(self, tensor: torch.Tensor) -> AbstractContextManager[torch.Tensor | None]:
         """Pause the trace, with the tensor's real value. None if it changes from run to run."""

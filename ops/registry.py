@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from poptorch_like.ops.ir import Builder, Origin, TensorType, Value
+from poptorch_like.ops.ir import Origin, TensorType, Value
+from poptorch_like.ops.ir.loop_builder import LoopBuilder
 from poptorch_like.options.errors import SourceLine
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +31,7 @@ class Check(NamedTuple):
     is_index: bool
 
 
-class Lowering(Builder):
+class Lowering(LoopBuilder):
     """The builder that rules receive. It also knows the call that is being lowered."""
 
     def __init__(self) -> None:

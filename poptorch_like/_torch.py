@@ -84,7 +84,8 @@ USED_LATER = """
     _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
     _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
     _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward
-    nn.modules.transformer._detect_is_causal_mask
+    nn.modules.transformer._detect_is_causal_mask _C._will_engine_execute_node
+    _C._are_functorch_transforms_active autograd.forward_ad._current_level
 """
 """What the functions below use. It is looked up now, so that a torch without it fails at once."""
 operator.attrgetter(*USED_LATER.split())(torch)
@@ -179,6 +180,10 @@ def _is_inside(function: Callable[..., Any]) -> bool:
 def is_guessing_causality() -> bool:
     """Whether `nn.Transformer` asks if its mask is causal. That is a hint: no is always right."""
     return _is_inside(torch.nn.modules.transformer._detect_is_causal_mask)
+
+
+def is_unpacking() -> bool:
+    return _is_inside(torch.nn.utils.rnn.pad_packed_sequence)
 
 
 def needs_true_device() -> bool:
@@ -383,6 +388,17 @@ def forward_number() -> int:
 def number_of(node: Any) -> int:
     """Autograd numbers its nodes in the order in which it makes them."""
     return int(node._sequence_nr())
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass comes to this autograd node."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def is_transforming() -> bool:
+    """Whether `vmap`, `torch.func.grad` or forward-mode differentiation is on."""
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return is_forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def result_shape(node: Any, number: int) -> Sequence[int]:

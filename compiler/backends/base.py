@@ -120,7 +120,7 @@ def serialized(name: str, graph: Graph, manager: PassManager, **fields: Any) -> 
     """The program that the runtime gets for a finished graph, with these further fields."""
     if manager.dump:
         manager.dump.final(name, graph)
-    ops = {node: node.op.rpartition("::")[2] for node in graph.nodes if node.op != "Constant"}
+    ops = {n: n.op.rpartition("::")[2] for n in graph.all_nodes() if n.op != "Constant"}
     writer = Writer(graph, name)
     return OptimizedProgram(
         model=writer.model.SerializeToString(),

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class Calls(TorchFunctionMode):
         self.recorder, self.weights, self.settings = recorder, weights, settings
         self._devices = devices
         self.marks: list[LossMark] = []
+        self.unrolled: Container[SourceLine | None] = ()
         self.refusal: Exception | None = None
         """The first error that the model got because it is traced."""
         self._slices = DynamicSlices(recorder, weights)

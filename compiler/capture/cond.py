@@ -24,6 +24,7 @@ from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.recorder import tensors_in
 from poptorch_like.ops import context
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
+from poptorch_like.ops.loops import autograd_nodes
 from poptorch_like.ops.poptorch.arguments import misuse, require_alike
 from poptorch_like.ops.registry import aten
 
@@ -82,7 +83,7 @@ def _trace_branch(taken: Tensor, body: Callable[[], list[Tensor]]) -> list[Tenso
             "A branch of cond writes in place to a tensor from outside it that has a gradient.",
             "Pass the tensor among the branch's inputs, and return its new value.",
         )
-    for node in _autograd_nodes(results, start):
+    for node in autograd_nodes(results, range(start + 1, _torch.forward_number() + 1)):
         _guard_backward(node, taken)
     return results
 
@@ -138,19 +139,6 @@ def _written(op: Any) -> Sequence[str]:
     if op is aten.native_batch_norm.default:  # Its schema does not say so.
         return ("running_mean", "running_var")
     return () if torch.Tag.inplace_view in op.tags else schemas.written(op)
-
-
-def _autograd_nodes(results: Sequence[Tensor], start: int) -> Iterator[Any]:
-    """The nodes that `results` depend on and that were made after node number `start`."""
-    numbers = range(start + 1, _torch.forward_number() + 1)
-    pending: list[Any] = [tensor.grad_fn for tensor in results]
-    seen = {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen and _torch.number_of(node) in numbers:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-            yield node
 
 
 def _guard_backward(node: Any, taken: Tensor) -> None:

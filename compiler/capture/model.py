@@ -41,7 +41,8 @@ from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType, symints
 from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.ops.ir.variables import Variables
-from poptorch_like.options.errors import Error, MissingOp
+from poptorch_like.ops.loops import MustUnroll
+from poptorch_like.options.errors import Error, MissingOp, SourceLine
 from poptorch_like.options.settings import Settings
 
 
@@ -82,6 +83,8 @@ class TraceRequest:
     """The symbols in the shapes of `inputs`, if there are any."""
     specs: Sequence[pytree.TreeSpec] = ()
     """The structure of the arguments. A result that is one of their containers refers to it."""
+    unrolled: frozenset[SourceLine | None] = frozenset()
+    """The user's lines whose loops have to be unrolled."""
 
 
 @dataclass(frozen=True)
@@ -107,10 +110,17 @@ class Capture:
 @contextlib.contextmanager
 def tracing(request: TraceRequest, settings: Settings) -> Iterator["Trace"]:
     """Run forward once without data. On leaving, the model and the globals are as they were."""
-    with clean_slate(), contextlib.ExitStack() as undo:
-        if request.variables:
-            undo.enter_context(symints.passing_for_ints())
-        yield Trace(request, settings, undo)
+    while True:
+        with clean_slate(), contextlib.ExitStack() as undo:
+            if request.variables:
+                undo.enter_context(symints.passing_for_ints())
+            try:
+                trace = Trace(request, settings, undo)
+            except MustUnroll as loop:
+                request = dataclasses.replace(request, unrolled=request.unrolled | {loop.source})
+                continue
+            yield trace
+            return
 
 
 class Trace:
@@ -141,6 +151,7 @@ class Trace:
         _refuse_shared_statistics(request.root, settings)
         devices = Devices(request.weights.values(), request.targets_cuda, undo)
         self._calls = Calls(recorder, self._weights, devices, settings)
+        self._calls.unrolled = request.unrolled
         self._effects = Effects(recorder, self._weights)
         self.weight_types = self._weights.types
         self.external, self.host_functions = self._weights.external, self._effects.functions
@@ -406,6 +417,13 @@ def _gradients(
         needed = cond.guard_sources(loss.edge.node)
         leaves = {name: needed.get(id(weights.fake(name))) for name in trained}
         uses = {names.uses(k): x.to(torch.float32) for k, x in leaves.items() if x is not None}
-    _torch.run_backward(loss.edge, seed)
+    try:
+        _torch.run_backward(loss.edge, seed)
+    except MustUnroll as loop:
+        raise Error(
+            "A custom backward differentiates this loop twice, or for some of its weights alone.",
+            loop.source,
+            "Write the loop in Python, with a cell such as nn.LSTMCell for a recurrent layer.",
+        ) from None
     found = {names.gradient(name): weights.gradient(name) for name in trained} | uses
     return {slot: recorder.node(value) for slot, value in found.items() if value is not None}

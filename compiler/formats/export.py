@@ -46,8 +46,7 @@ def export_step(
     whole = with_own_outputs(Graph(inputs, graph.nodes, graph.outputs))
     guarded = [*dict.fromkeys(filter(None, (executable.variables, traced)))]
     model = SizingWriter(whole, guarded).model if guarded else to_onnx(whole)
-    for node in model.graph.node:
-        node.ClearField("doc_string")  # It holds a path of this machine.
+    _clear_sources(model.graph)
     state = (name for name in inputs if name not in data)
     manifest = {
         "format": FORMAT,
@@ -61,13 +60,22 @@ def export_step(
     return model, manifest
 
 
+def _clear_sources(graph: onnx.GraphProto) -> None:
+    """They hold paths of this machine."""
+    for node in graph.node:
+        node.ClearField("doc_string")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _clear_sources(attribute.g)
+
+
 def _lowered(graph: Graph, backend: Backend) -> Graph:
     """The last pass binds by address, and may leave an output in another shape."""
     lowered, g = PassManager().run("step", graph, backend.standard_passes()), Builder()
     inputs = {name: g.input(name, x.dtype, x.shape) for name, x in lowered.inputs.items()}
     results = g.inline(lowered, inputs, lambda _, node, x: x if node.op == "Identity" else None)
     graph = g.finish({port: g.reshape(results[port], x.shape) for port, x in graph.outputs.items()})
-    for node in graph.nodes:
+    for node in graph.all_nodes():
         require_standard(node)
     return graph
 

@@ -46,7 +46,7 @@ class SizingWriter(Writer):
             compared = self._node(op, self._number(size), self._number(0))
             yield self._node("Not", compared) if relation == "!=" else compared
 
-    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> None:
+    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> str:
         if type(sizes) is tuple:
             computed = self._node("Concat", *map(self._number, sizes), axis=0)
         else:
@@ -54,6 +54,7 @@ class SizingWriter(Writer):
         self._proto.node.append(
             helper.make_node("Cast", [computed], [name], to=ELEMENT_TYPES[dtype])
         )
+        return name
 
     def _number(self, size: Any) -> str:
         """The name of an int64 vector that holds this one size."""

@@ -16,6 +16,7 @@ from poptorch_like.ops.ir.onnx import ELEMENT_TYPES, OPSET, Writer, constant_of,
 from poptorch_like.ops.ir.opset import REDUCTIONS
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.variables import Variables
+from poptorch_like.ops.ir.scan import CARRIED, OUTER, SLICE, Scan, result_ports, with_bodies
 from poptorch_like.ops.ir.verify import verify
 
 DOMAIN = "poptorch_like"
@@ -29,6 +30,7 @@ def write_graph(graph: Graph, name: str, number_of: Callable[[Origin], int]) -> 
 
 def with_own_outputs(graph: Graph) -> Graph:
     """Afterwards the last nodes are an Identity for each output, since ONNX names a value once."""
+    graph = with_bodies(graph, with_own_outputs)
     copies = {port: Node("Identity", [x], {}, Origin()) for port, x in graph.outputs.items()}
     for node in copies.values():
         node.outputs = (Value(node.inputs[0].g, *TensorType.of(node.inputs[0]), node),)
@@ -45,11 +47,13 @@ class _StoringWriter(Writer):
     def __init__(self, graph: Graph, name: str, number_of: Callable[[Origin], int]) -> None:
         self._number_of = number_of
         self._overloads: dict[object, str] = {}
-        self._ports = set(graph.outputs)
-        super().__init__(with_own_outputs(graph), name)
+        graph = with_own_outputs(graph)
+        graphs = [graph, *(body for node in graph.all_nodes() for body in node.bodies.values())]
+        self._outputs = {value for each in graphs for value in each.outputs.values()}
+        super().__init__(graph, name)
 
     def add(self, node: Node) -> None:
-        nodes, outputs = self.model.graph.node, [self.names[value] for value in node.outputs]
+        nodes, outputs = self._proto.node, [self.names[value] for value in node.outputs]
         if node.op == "Constant":
             value = tensor_proto("", constant_of(node))
             nodes.append(helper.make_node("Constant", [], outputs, value=value))
@@ -70,13 +74,14 @@ class _StoringWriter(Writer):
             nodes[-1].ClearField("doc_string")
         nodes[-1].metadata_props.add(key="origin", value=str(self._number_of(node.origin)))
         if node.op != "Constant":
-            inner = (value for value in node.outputs if self.names[value] not in self._ports)
-            self.model.graph.value_info.extend(map(self.info, inner))
+            inner = (value for value in node.outputs if value not in self._outputs)
+            self._proto.value_info.extend(map(self.info, inner))
 
-    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> None:
+    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> str:
         shape = [len(sizes)] if type(sizes) is tuple else []
         info = helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], shape, str(sizes))
         self.model.graph.input.append(info)
+        return name
 
     def _function(self, node: Node) -> str:
         """A body has static shapes, so each use of a composite on other types is an overload."""
@@ -118,10 +123,11 @@ def read_graph(data: bytes, origins: Sequence[Origin], variables: Variables | No
     """Only known operators pass, with attributes of the types that their schemas give."""
     try:
         model = onnx.load_model_from_string(data)
-        graph = _Reader(model.graph, origins, variables).graph
+        graph = _Reader(model.graph, origins, variables).read()
         # Generated kernels rely on the shapes.
         onnx.shape_inference.infer_shapes(model, strict_mode=True)
-        if variables:  # ONNX cannot follow symbolic sizes. This guards what it cannot prove.
+        # ONNX cannot follow symbolic sizes, and is lenient with bodies.
+        if variables or any(node.bodies for node in graph.nodes):
             verify(graph)
     except (FormatError, MemoryError):
         raise
@@ -131,38 +137,73 @@ def read_graph(data: bytes, origins: Sequence[Origin], variables: Variables | No
 
 
 class _Reader:
+    """Reads the model's own graph, or a body within `outer`."""
+
     def __init__(
-        self, proto: onnx.GraphProto, origins: Sequence[Origin], variables: Variables | None
+        self,
+        proto: onnx.GraphProto,
+        origins: Sequence[Origin],
+        variables: Variables | None,
+        outer: "_Reader | None" = None,
     ) -> None:
-        self._g = g = Builder()
-        self._variables = variables
+        self._g, self._proto, self._origins = Builder(), proto, origins
+        self._variables, self._outer = variables, outer
         self._literals = {tensor.name: _tensor(tensor).tolist() for tensor in proto.initializer}
         sizes = {x.name: parse_sizes(x.doc_string, variables) for x in proto.input if x.doc_string}
-        self._literals |= sizes
+        self._literals |= sizes | (outer._literals if outer else {})
         described = itertools.chain(proto.input, proto.value_info)
         self._types = {x.name: _type(x, variables) for x in described}
-        names = (x.name for x in proto.input if x.name not in sizes)
-        inputs = {name: g.input(name, *self._types[name]) for name in names}
-        self._values = dict(inputs)
-        ports = {x.name for x in proto.output}
+        self._names = [x.name for x in proto.input if x.name not in sizes]
+        self._values: dict[str, Value] = {}
+        self._inputs: dict[str, Value] = {}
+        self._captured: list[Value] = []
+        """The values of the graph around a body that it reads."""
+
+    def read(self, ports: Sequence[str] | None = None) -> Graph:
+        """The graph, whose inputs have these names in place of their own."""
+        for name, port in zip(self._names, ports or self._names, strict=True):
+            self._values[name] = self._inputs[port] = self._g.input(port, *self._types[name])
+        results = {x.name for x in self._proto.output}
         outputs: dict[str, Value] = {}
         nodes: dict[Node, None] = {}
-        for node in proto.node:
-            if node.op_type == "Identity" and node.output[0] in ports:
-                outputs[node.output[0]] = self._values[node.input[0]]
+        for node in self._proto.node:
+            if node.op_type == "Identity" and node.output[0] in results:
+                outputs[node.output[0]] = self._find(node.input[0])
                 continue
             metadata = {item.key: item.value for item in node.metadata_props}
-            g.origin = origins[int(metadata["origin"])]
-            results = self._verbatim(node) if "verbatim" in metadata else self._read(node)
-            self._values.update(zip(node.output, results, strict=True))
-            nodes.update(dict.fromkeys(x.node for x in results if x.node))
-        self.graph = Graph(inputs, list(nodes), outputs)
+            self._g.origin = self._origins[int(metadata["origin"])]
+            made = self._verbatim(node) if "verbatim" in metadata else self._read(node)
+            self._values.update(zip(node.output, made, strict=True))
+            nodes.update(dict.fromkeys(x.node for x in made if x.node))
+        if self._outer:
+            outputs = result_ports(outputs[x.name] for x in self._proto.output)
+        return Graph(self._inputs, list(nodes), outputs)
+
+    def _find(self, name: str) -> Value:
+        if name not in self._values and self._outer:
+            port, value = f"{OUTER}{len(self._captured)}", self._outer._find(name)
+            self._captured.append(value)
+            self._values[name] = self._inputs[port] = self._g.input(port, *TensorType.of(value))
+        return self._values[name]
+
+    def _scan(self, node: onnx.NodeProto) -> Sequence[Value]:
+        attrs = {attribute.name: attribute for attribute in node.attribute}
+        operands, sliced = [*map(self._find, node.input)], attrs["num_scan_inputs"].i
+        carried, reverse = len(operands) - sliced, "scan_input_directions" in attrs
+        ports = [f"{CARRIED}{i}" for i in range(carried)] + [f"{SLICE}{i}" for i in range(sliced)]
+        inner = _Reader(attrs["body"].g, self._origins, self._variables, self)
+        body = inner.read(ports)
+        scan = Scan(body, operands[:carried], operands[carried:], inner._captured, reverse)
+        results = scan.emit(self._g)
+        if [*map(TensorType.of, results)] != [self._types[name] for name in node.output]:
+            raise FormatError("the results of a Scan do not fit its body")
+        return results
 
     def _verbatim(self, node: onnx.NodeProto) -> Sequence[Value]:
         """An operator that the user named. No pass looks into it, and no kernel takes it."""
         if node.domain.startswith(DOMAIN):
             raise FormatError(f"it calls into the domain {node.domain:.100}")
-        inputs = [self._values[name] for name in node.input]
+        inputs = [self._find(name) for name in node.input]
         tensor_types = [self._types[name] for name in node.output]
         attrs = {attribute.name: _value(attribute) for attribute in node.attribute}
         return self._g.emit(f"{node.domain}::{node.op_type}", inputs, tensor_types, **attrs)
@@ -175,9 +216,11 @@ class _Reader:
                 return [g.scalar(tensor.item(), tensor.dtype)]
             content = {"value": tensor} if tensor.numel() else {}
             return g.emit(op, (), [TensorType.of(tensor)], **content)
+        if (op, node.domain) == ("Scan", ""):
+            return self._scan(node)
         attrs = _attributes(node, self._variables)
         tensor_types = [self._types[name] for name in node.output]
-        inputs = [self._values[name] for name in node.input if name not in self._literals]
+        inputs = [self._find(name) for name in node.input if name not in self._literals]
         literals = [self._literals[name] for name in node.input if name in self._literals]
         if op in REDUCTIONS:
             attrs["axes"] = tuple(literals[0])

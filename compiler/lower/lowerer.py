@@ -94,6 +94,7 @@ class Lowerer:
         result_types = [result_type] if isinstance(result_type, TensorType) else result_type
         g.origin, g.results, g.rng_stream = origin, tuple(result_types), rng_stream
         try:
+            args = map_tensors(self._visible, args, Value) if g.open_loops else args
             if any(isinstance(arg, torch.Generator) for arg in args):
                 raise Unsupported("it is given a generator, but Options.randomSeed seeds each draw")
             results = (
@@ -117,6 +118,11 @@ class Lowerer:
             for value, t in zip(results, result_types, strict=bool(result_types))
         ]
         return conformed[0] if isinstance(result_type, TensorType) else conformed
+
+    def _visible(self, value: Value) -> Value:
+        if (found := self.g.visible(value)) is None:
+            raise Unsupported("it reads a value from within a loop that has ended")
+        return found
 
     def _conform(self, value: Value | None, result_type: TensorType | None) -> Value | None:
         if value is None or result_type is None:

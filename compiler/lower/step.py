@@ -185,6 +185,8 @@ def _fault(g: Lowering) -> Value:
     g.origin = Origin()
     code = g.scalar(0, torch.int32)
     for number, failed in reversed(list(enumerate(g.checks, start=1))):
+        while loop := g.loop_of(failed):
+            failed = g.reshape(g.any(g.stacked(loop, failed), [0]), ())
         code = g.where(failed, number, code)
     earlier = g.input(names.FAULT, torch.int32)
     return g.where(earlier.eq(0), code, earlier)

@@ -104,7 +104,7 @@ def _retyped(
     index_inputs, index_outputs = (op.index_inputs, op.index_outputs) if op else ((), ())
     typed = [i for i in range(len(inputs)) if i not in index_inputs]
     supported = provider.kernel_types.get(node.op)
-    if not typed or supported is None or node.op == "Cast":
+    if not typed or supported is None or node.op == "Cast" or node.bodies:
         return None
     dtype = inputs[typed[0]].dtype
     avoided = provider.avoids_half and dtype in HALF_TYPES and node.op not in _COPIES

@@ -5,17 +5,19 @@ A pass is a pure function from a graph to a graph. Its docstring says what holds
 
 import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from poptorch_like.compiler.dump import Dump
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.scan import with_bodies
 from poptorch_like.ops.ir.verify import InvalidGraphError, verify
 
 Pass = Callable[[Graph], Graph]
 Passes = Mapping[str, Pass]
 """Passes by name, in running order."""
-Rule = Callable[[Builder, Node, list[Value]], Value | None]
+Rule = Callable[[Builder, Node, list[Value]], Value | Sequence[Value] | None]
 
 
 def named(*passes: Pass) -> dict[str, Pass]:
@@ -34,8 +36,14 @@ class PassManager:
         self.verifies = os.environ.get("POPTORCH_VERIFY") == "1"
 
     def run(self, program: str, graph: Graph, passes: Passes, *, frees: bool = True) -> Graph:
-        """Apply each pass to the result of the one before. `frees` drops the graphs between."""
-        first = graph
+        """Apply each pass to the result of the one before. `frees` drops the graphs between.
+
+        The bodies of loops go through all the passes first, each as a graph of its own.
+        """
+        first, numbers = graph, itertools.count()
+        graph = with_bodies(
+            graph, lambda body: self.run(f"{program}.body{next(numbers)}", body, passes, frees=frees)
+        )
         for name, apply in passes.items():
             with _blaming(program, name):
                 before, graph = graph, apply(graph)

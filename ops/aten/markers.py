@@ -5,17 +5,19 @@ import weakref
 import torch
 
 from poptorch_like.ops.ir import Value
-from poptorch_like.ops.registry import Check, Lowering, lowers
+from poptorch_like.ops.registry import Check, Lowering, Unsupported, lowers
 
 _library = torch.library.Library("poptorch_like", "FRAGMENT")
 for _schema, _kernel in {
     "nop(Tensor x) -> Tensor": torch.clone,
+    "packed(Tensor x) -> Tensor": torch.clone,
     "enter_branch() -> ()": lambda: None,
     "leave_branch(Tensor taken) -> ()": lambda taken: None,
 }.items():
     _library.impl(_library.define(_schema), _kernel, "CompositeExplicitAutograd")
 
 NOP = torch.ops.poptorch_like.nop.default
+PACKED = torch.ops.poptorch_like.packed.default
 ENTER_BRANCH = torch.ops.poptorch_like.enter_branch.default
 LEAVE_BRANCH = torch.ops.poptorch_like.leave_branch.default
 torch.library.register_autograd(NOP, lambda context, grad: grad, lib=_library)
@@ -27,6 +29,13 @@ _outer_checks = weakref.WeakKeyDictionary()
 @lowers(NOP)
 def nop(g: Lowering, x: Value) -> Value:
     return g.op("Identity", [x], x.shape)
+
+
+@lowers(PACKED)
+def packed(_g: Lowering, _x: Value) -> Value:
+    raise Unsupported(
+        "the lengths of a packed sequence come from the data; call pad_packed_sequence on it first"
+    )
 
 
 @lowers(ENTER_BRANCH)

@@ -8,6 +8,7 @@ import math
 import torch
 
 from poptorch_like.ops.ir import Builder, Shape, Value
+from poptorch_like.ops.ir.loop_builder import LoopBuilder
 
 RANDOM = "random"
 """The input that holds the seed and the number of steps taken."""
@@ -29,11 +30,13 @@ def _mix(x: Value) -> Value:
 
 
 def key_of(g: Builder, rng_stream: int) -> tuple[Value, Value]:
-    """The two uint32 words from which all of a stream's numbers in this micro-batch follow."""
+    """The two uint32 words from which all of a stream's numbers follow, here and now."""
     seed, step = (g.reshape(g.slice(random_state(g), 0, i, 1), ()) for i in range(2))
     key = g.scalar(_GOLDEN, torch.uint32)
     for word in (seed / 2**32, seed, step, g.input(POSITION, torch.int64)):
         key = _mix(key + g.cast(word, torch.uint32))
+    for loop in g.open_loops if isinstance(g, LoopBuilder) else ():
+        key = _mix(key + g.cast(g.step_number(loop), torch.uint32))
     offset = _mix(key + rng_stream)
     return offset, _mix((offset ^ g.cast(seed, torch.uint32)) + _GOLDEN)
 

@@ -32,7 +32,7 @@ _RECURRENT = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 }
-"""These are unrolled before they reach the dispatcher, so they are cast as functions."""
+"""These are taken apart before they reach the dispatcher, so they are cast as functions."""
 
 acting_dtype = contextvars.ContextVar[torch.dtype | None]("acting_dtype", default=None)
 """Set during a call that this autocast acts on, for an override that bypasses a listed operator."""

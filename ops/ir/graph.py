@@ -7,6 +7,7 @@ inputs; and a node may be a composite, which has a standard body (see `composite
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,6 +26,7 @@ Shape = tuple[int, ...]
 
 NEXT = "next/"
 """An output named `next/x` is the new content of `x`, and may share the memory of input `x`."""
+_BODIES = {"Scan": ("body",)}
 
 
 class TensorType(NamedTuple):
@@ -203,10 +205,16 @@ class Node:
     @property
     def varies(self) -> bool:
         """Whether its shape or an attribute is symbolic, so that its operands do not decide it."""
-        return varies((*(value.shape for value in self.outputs), *self.attrs.values()))
+        is_own = varies((*(value.shape for value in self.outputs), *self.attrs.values()))
+        return is_own or any(node.varies for body in self.bodies.values() for node in body.nodes)
+
+    @property
+    def bodies(self) -> dict[str, Graph]:
+        """The attributes that are graphs, such as a loop's step."""
+        return {name: self.attrs[name] for name in _BODIES.get(self.op, ())}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in running order, between named inputs and outputs."""
 
@@ -222,6 +230,13 @@ class Graph:
                 users[value].append(node)
         return users
 
+    def all_nodes(self) -> Iterator[Node]:
+        """Its own nodes, and those in their bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
     def values(self) -> Iterator[Value]:
         yield from self.inputs.values()
         for node in self.nodes:
@@ -234,9 +249,11 @@ class Graph:
             for value in node.outputs:
                 names[value] = f"%{len(names)}"
             results = ", ".join(f"{names[v]}: {TensorType.of(v)}" for v in node.outputs)
-            attrs = [f"{k}={v}" for k, v in node.attrs.items() if not torch.is_tensor(v)]
+            plain = (x for x in node.attrs.items() if not isinstance(x[1], torch.Tensor | Graph))
+            attrs = [f"{name}={value}" for name, value in plain]
             arguments = ", ".join([*map(names.__getitem__, node.inputs), *attrs])
             lines.append(f"{results} = {node.op}({arguments})")
+            lines += (textwrap.indent(str(body), "    ") for body in node.bodies.values())
         lines += [f"output {name} = {names[value]}" for name, value in self.outputs.items()]
         return "\n".join(lines)
 

@@ -1,13 +1,17 @@
 """Writes a graph as an ONNX model of opset 21."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 import torch
 from onnx import TensorProto, helper
 
-from poptorch_like.ops.ir import Graph, Node, Value
+from poptorch_like.ops.ir import Graph, Node, Shape, TensorType, Value
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.scan import Scan
 from poptorch_like.ops.ir.size import varies
 
 OPSET = 21
@@ -54,15 +58,22 @@ def tensor_proto(name: str, tensor: torch.Tensor) -> TensorProto:
     )
 
 
+def _info(name: str, tensor_type: TensorType) -> onnx.ValueInfoProto:
+    dims = [str(size) if varies(size) else size for size in tensor_type.shape]
+    return helper.make_tensor_value_info(name, ELEMENT_TYPES[tensor_type.dtype], dims)
+
+
 class Writer:
     """Builds `model`, one node after the other."""
 
     def __init__(self, graph: Graph, name: str) -> None:
         self.model = onnx.ModelProto(ir_version=10, producer_name="poptorch_like")
         self._proto = self.model.graph
+        """The graph that is being written: the model's own, or a body."""
         self._proto.name = name
         self.names = {value: f"v{i}" for i, value in enumerate(graph.values())}
         self._literals: dict[object, str] = {}
+        self._body_numbers = itertools.count()
         self.size_inputs: dict[str, Any] = {}
         """The int64 inputs that hold symbolic sizes: one, or a tuple of them."""
         self.domains = {"": OPSET}
@@ -78,9 +89,7 @@ class Writer:
         self.model.opset_import.extend(helper.make_opsetid(*item) for item in self.domains.items())
 
     def info(self, value: Value) -> onnx.ValueInfoProto:
-        element_type = ELEMENT_TYPES[value.dtype]
-        dims = [str(size) if varies(size) else size for size in value.shape]
-        return helper.make_tensor_value_info(self.names[value], element_type, dims)
+        return _info(self.names[value], TensorType.of(value))
 
     def add(self, node: Node) -> None:
         if node.op == "Constant":
@@ -106,26 +115,79 @@ class Writer:
         self._proto.initializer.append(tensor_proto(name, tensor))
 
     def _literal(self, numbers: int | tuple[int, ...], dtype: torch.dtype = torch.int64) -> str:
-        if (numbers, dtype) not in self._literals:
-            name = self._literals[numbers, dtype] = f"c{len(self._literals)}"
+        """Each graph has its own constants, but symbolic sizes come from the outermost one."""
+        home = self.model.graph if varies(numbers) else self._proto
+        if (key := (numbers, dtype, home.name)) not in self._literals:
+            name = f"c{len(self._literals)}"
+            self._literals[key] = name
             if varies(numbers):
-                self._size_input(name, numbers, dtype)
+                with self._writing(home):
+                    self._literals[key] = self._size_input(name, numbers, dtype)
             else:
                 self._initialize(name, torch.tensor(numbers, dtype=dtype))
-        return self._literals[numbers, dtype]
+        return self._literals[key]
 
-    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> None:
+    @contextlib.contextmanager
+    def _writing(self, proto: onnx.GraphProto) -> Iterator[None]:
+        outer, self._proto = self._proto, proto
+        yield
+        self._proto = outer
+
+    def _size_input(self, name: str, sizes: Any, dtype: torch.dtype) -> str:
+        """The name of a tensor that holds `sizes`. `name` is free for it."""
         port, shape = f"sizes/{len(self.size_inputs)}", [len(sizes)] if type(sizes) is tuple else []
         self.size_inputs[port] = sizes
         self._proto.input.append(helper.make_tensor_value_info(port, TensorProto.INT64, shape))
         if dtype == torch.int64:
-            self._literals[sizes, dtype] = port
-        else:
-            self._proto.node.append(
-                helper.make_node("Cast", [port], [name], to=ELEMENT_TYPES[dtype])
-            )
+            return port
+        self._proto.node.append(helper.make_node("Cast", [port], [name], to=ELEMENT_TYPES[dtype]))
+        return name
+
+    def _reshaped(self, name: str, source: Shape, shape: Shape, result: str) -> str:
+        """The name of this tensor in `shape`, which is `result` if it takes a node."""
+        if source == shape:
+            return name
+        self._proto.node.append(helper.make_node("Reshape", [name, self._literal(shape)], [result]))
+        return result
+
+    def _body(self, graph: Graph, given: Mapping[str, tuple[str, Shape]]) -> onnx.GraphProto:
+        """`given` has the name and the shape of the tensor that each input reads."""
+        proto = onnx.GraphProto(name=f"body{next(self._body_numbers)}")
+        self.names |= {value: f"{proto.name}.v{i}" for i, value in enumerate(graph.values())}
+        with self._writing(proto):
+            for port, value in graph.inputs.items():
+                self.names[value] = self._reshaped(*given[port], value.shape, self.names[value])
+            for node in graph.nodes:
+                self.add(node)
+        proto.output.extend(map(self.info, graph.outputs.values()))
+        return proto
+
+    def _write_scan(self, node: Node) -> None:
+        """ONNX wants exactly those shapes outside that the body has inside."""
+        scan, prefix = Scan.of(node), self.names[node.output]
+        given = {port: (self.names[x], x.shape) for port, x in scan.operands.items()}
+        shapes, count = [x.shape for x in scan.body.outputs.values()], len(scan.carried)
+        inputs, infos = [], []
+        for i, (port, x) in enumerate([*scan.operands.items()][: count + len(scan.sequences)]):
+            whole = shapes[i] if i < count else x.shape
+            inputs.append(self._reshaped(*given[port], whole, f"{prefix}.in{i}"))
+            given[port] = name, shape = f"{prefix}.{port}", whole if i < count else whole[1:]
+            infos.append(_info(name, TensorType(x.dtype, shape)))
+        body = self._body(scan.body, given)
+        body.input.extend(infos)
+        shapes[count:] = [(scan.steps, *shape) for shape in shapes[count:]]
+        pairs = list(zip(node.outputs, shapes, strict=True))
+        outputs = [self.names[x] + ".out" * (x.shape != shape) for x, shape in pairs]
+        attrs = {"body": body, "num_scan_inputs": len(scan.sequences)}
+        for side, number in (("input", len(scan.sequences)), ("output", len(outputs) - count)):
+            attrs |= {f"scan_{side}_directions": [1] * number} if scan.reverse and number else {}
+        self._add_proto(node, "Scan", "", inputs, outputs, attrs)
+        for name, (x, shape) in zip(outputs, pairs, strict=True):
+            self._reshaped(name, shape, x.shape, self.names[x])
 
     def write(self, node: Node) -> None:
+        if node.op == "Scan":
+            return self._write_scan(node)
         domain, _, op = node.op.rpartition("::")
         inputs = [self.names[value] for value in node.inputs]
         attrs, out = dict(node.attrs), node.output
@@ -157,12 +219,23 @@ class Writer:
             for k, v in attrs.items()
             if varies(v)
         }
+        self._add_proto(node, op, domain, inputs, [self.names[x] for x in node.outputs], attrs)
+
+    def _add_proto(
+        self,
+        node: Node,
+        op: str,
+        domain: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        attrs: Mapping[str, Any],
+    ) -> None:
         proto = self._proto.node.add(
             op_type=op,
             domain=domain,
             name=f"{node.origin.prefix}{op}_{len(self._proto.node)}",
             input=inputs,
-            output=[self.names[value] for value in node.outputs],
+            output=outputs,
             doc_string=str(node.origin.source or ""),
         )
         proto.attribute.extend(helper.make_attribute(*item) for item in attrs.items())

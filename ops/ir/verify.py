@@ -6,6 +6,7 @@ import torch
 
 from poptorch_like.ops.ir.graph import NEXT, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.opset import OPS, OpClass
+from poptorch_like.ops.ir.scan import SLICE, Scan
 
 
 class InvalidGraphError(Exception):
@@ -35,6 +36,10 @@ def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
             yield f"reads its operand {position}, {value!r}, before anything has computed it"
     if any(value in defined or value.node is not node for value in node.outputs):
         yield "has a result that another node also has"
+    for body in node.bodies.values():
+        verify(body)
+    if node.op == "Scan" and not _fits_its_body(node):
+        yield "does not fit its body"
     if (op := OPS.get(node.op)) is None:
         return
     if absent := [name for name in op.attrs if name not in node.attrs]:
@@ -52,3 +57,20 @@ def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
         yield "has operands of different dtypes"
     if node.inputs and 0 not in op.index_outputs and node.output.dtype not in expected:
         yield f"cannot give the dtype {node.output.dtype}"
+
+
+def _fits_its_body(node: Node) -> bool:
+    scan = Scan.of(node)
+    results, count = list(scan.body.outputs.values()), len(scan.carried)
+    if not scan.sequences or not count <= len(results) == len(node.outputs):
+        return False
+    operands = scan.operands
+    if not scan.body.inputs.keys() <= operands.keys():
+        return False
+    pairs = [(operands[k], x, k.startswith(SLICE)) for k, x in scan.body.inputs.items()]
+    pairs += [(x, results[i], i >= count) for i, x in enumerate(node.outputs)]
+    pairs += [(x, results[i], False) for i, x in enumerate(scan.carried)]
+    return all(x.shape[:1] == (scan.steps,) for x in scan.sequences) and all(
+        (whole.dtype, whole.numel) == (part.dtype, part.numel * (scan.steps if is_stack else 1))
+        for whole, part, is_stack in pairs
+    )

@@ -1,4 +1,8 @@
-"""Packed sequences. Their shapes follow from the lengths, so the lengths must be constants."""
+"""Packed sequences. Recurrent layers run on the padded batch, and skip the steps beyond a length.
+
+If the lengths come from the data, so would the shapes of a `PackedSequence`. Its tensors then only
+stand for the padded batch, and nothing but recurrent layers and unpacking can use them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,55 +12,127 @@ from torch import Tensor
 
 from poptorch_like import _torch
 from poptorch_like.ops import context
+from poptorch_like.ops.aten.markers import PACKED
 from poptorch_like.ops.registry import overrides
 from poptorch_like.options.errors import Error
 
-
-def known_lengths(lengths: Tensor) -> list[int]:
-    trace = context.running()
-    with trace.looking_at(lengths) as value:
-        if value is not None:
-            return value.tolist()
-    raise Error(
-        "The lengths of a packed sequence come from the data, and its shape would follow them.",
-        trace.source(),
-        "Run the layer on the padded batch and pick each row's last step with gather, or pass "
-        "the lengths as a Python list, which compiles once for each list.",
-    )
+_READERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, _torch.pad_packed_sequence)
+_QUERIES = ("dim", "dtype", "device", "is_cuda", "requires_grad")
+_LONGEST = -1
+"""What `pad_packed_sequence` is told of the longest length, and passes on unless it has a total."""
 
 
-def _longer_than(counts: list[int]) -> list[int]:
-    """Turns lengths into rows per step, and rows per step into lengths."""
-    return [sum(count > i for count in counts) for i in range(counts[0])]
+class _StandIn(Tensor):
+    """The `data` or the `batch_sizes` of a sequence whose lengths come from the data."""
+
+    padded: Tensor
+    is_valid: Tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        if name in ("__getitem__", "size") and args[1:] == (0,) and not args[0].dtype.is_floating_point:
+            if name == "__getitem__":
+                return args[0].is_valid.shape[1]
+            if _torch.is_unpacking():
+                return _LONGEST
+        elif function in _READERS or name in _QUERIES or (name == "size" and args[1:] == (-1,)):
+            with _torch.no_subclass_functions():
+                return function(*args, **kwargs or {})
+        raise Error(
+            "The lengths of this packed sequence come from the data, so only recurrent layers and "
+            "pad_packed_sequence can read it.",
+            context.running().source(),
+            "Compute on the padded batch, or pass the lengths as a Python list.",
+        )
+
+
+def _stand_in(like: Tensor, padded: Tensor, is_valid: Tensor) -> Tensor:
+    tensor = PACKED(like.detach()).as_subclass(_StandIn)
+    tensor.padded, tensor.is_valid = padded, is_valid
+    return tensor
+
+
+def _known(tensor: Tensor) -> list[int] | None:
+    with context.running().looking_at(tensor) as value:
+        return None if value is None else value.tolist()
+
+
+def _rows_per_step(batch_sizes: Tensor) -> list[int]:
+    if (sizes := _known(batch_sizes)) is None:
+        raise Error(
+            "The batch_sizes of a packed sequence come from the data, and shapes would follow them.",
+            context.running().source(),
+            "Pass the padded batch and its lengths, and call pack_padded_sequence in forward.",
+        )
+    return sizes
+
+
+def unpacked(data: Tensor, batch_sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """A batch `[steps, batch, ...]` with padding that means nothing, and where it is valid."""
+    if isinstance(data, _StandIn):
+        return data.padded, data.is_valid
+    sizes = _rows_per_step(batch_sizes)
+    rows, counts = torch.arange(sizes[0]), torch.tensor(sizes)[:, None]
+    return data[counts.cumsum(0) - counts + rows.minimum(counts - 1)], rows < counts
+
+
+def packed(padded: Tensor, batch_sizes: Tensor) -> Tensor:
+    """The `data` of a packed sequence."""
+    rows = padded.flatten(0, 1)
+    if isinstance(batch_sizes, _StandIn):
+        return _stand_in(rows, padded, batch_sizes.is_valid)
+    steps = enumerate(_rows_per_step(batch_sizes))
+    return rows[torch.tensor([t * padded.shape[1] + i for t, n in steps for i in range(n)])]
+
+
+def filled(padded: Tensor, is_valid: Tensor, padding: float) -> Tensor:
+    return padded.where(is_valid.reshape(*is_valid.shape, *[1] * (padded.ndim - 2)), padding)
 
 
 @overrides(_torch.pack_padded_sequence)
 def pack(_function: Callable[..., Any], x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    x, counts = x.transpose(0, 1) if batch_first else x, known_lengths(lengths)
-    ordered = counts == sorted(counts, reverse=True)
-    if not (ordered and len(counts) == x.shape[1] and 0 < counts[-1] <= counts[0] <= len(x)):
-        raise Error(
-            f"Cannot pack {x.shape[1]} sequences of {len(x)} steps by the lengths {counts}.",
-            context.running().source(),
-            "Give each a length from 1 to the number of steps, and pass enforce_sorted=False "
-            "unless the longest come first.",
-        )
-    sizes = _longer_than(counts)
-    steps = [step[:rows] for step, rows in zip(x.unbind(), sizes, strict=False)]
-    return torch.cat(steps), torch.tensor(sizes)
+    x, counts = x.transpose(0, 1) if batch_first else x, _known(lengths)
+    (steps, batch), fits = x.shape[:2], lengths.shape == x.shape[1:2]
+    fix = (
+        "Give each a length from 1 to the number of steps, and pass enforce_sorted=False unless "
+        "the longest come first."
+    )
+    if fits and counts:
+        fits = counts == sorted(counts, reverse=True) and 0 < counts[-1] <= counts[0] <= steps
+    if not fits:
+        shown = counts or f"of the shape {list(lengths.shape)}"
+        problem = f"Cannot pack {batch} sequences of {steps} steps by the lengths {shown}."
+        raise Error(problem, context.running().source(), fix)
+    if counts:
+        sizes = torch.tensor([sum(count > t for count in counts) for t in range(counts[0])])
+    else:
+        holds = (lengths == lengths.cummin(0).values) & (lengths > 0) & (lengths <= steps)
+        _torch.assert_async(holds.all(), f"The sequences cannot be packed. {fix.rstrip('.')}")
+        is_valid = torch.arange(steps)[:, None] < lengths
+        sizes = _stand_in(is_valid.sum(1), x, is_valid)
+    return packed(x, sizes), sizes
 
 
 @overrides(_torch.pad_packed_sequence)
 def unpack(
     _function: Callable[..., Any],
-    x: Tensor,
+    data: Tensor,
     batch_sizes: Tensor,
     batch_first: bool,
     padding: float,
     total_length: int,
 ) -> Any:
-    sizes = known_lengths(batch_sizes)
-    steps = x.split(sizes + [0] * (total_length - len(sizes)))
-    filler = x.new_full((sizes[0], *x.shape[1:]), padding)
-    padded = torch.stack([torch.cat([step, filler[len(step) :]]) for step in steps])
-    return padded.transpose(0, 1) if batch_first else padded, torch.tensor(_longer_than(sizes))
+    padded, is_valid = unpacked(data, batch_sizes)
+    padded, steps = filled(padded, is_valid, padding), padded.shape[0]
+    if isinstance(data, _StandIn) and total_length < 0:
+        message = "pad_packed_sequence needs total_length, since no sequence fills all the steps"
+        _torch.assert_async(is_valid[-1].any(), message)
+    elif total_length > steps:
+        filler = padded.new_full((total_length - steps, *padded.shape[1:]), padding)
+        padded = torch.cat([padded, filler])
+    elif 0 <= total_length < steps:
+        message = "The total_length of pad_packed_sequence is less than the longest length"
+        _torch.assert_async(~is_valid[total_length].any(), message)
+        padded = padded[:total_length]
+    return padded.transpose(0, 1) if batch_first else padded, is_valid.sum(0)

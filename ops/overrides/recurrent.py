@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM layers, unrolled. On the CPU torch hides them in one opaque kernel."""
+"""RNN, GRU and LSTM layers as loops. On the CPU torch hides them in one opaque kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from poptorch_like.ops.overrides.packing import known_lengths
+from poptorch_like.ops.loops import scan
+from poptorch_like.ops.overrides import packing
 from poptorch_like.ops.registry import overrides
 
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
@@ -44,48 +45,50 @@ _SINGLE_STEPS: dict[Any, Cell] = {
 def _sweep(
     cell: Cell,
     x: Tensor,
-    sizes: list[int] | None,
-    state: list[Tensor],
+    is_valid: Tensor | None,
+    initial: list[Tensor],
     weights: Sequence[Tensor],
     reverse: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One layer in one direction. `x` is batch first, or packed with `sizes` rows at each step."""
+    """One layer in one direction, on `[steps, batch, features]`. An invalid step is skipped."""
     w_input, w_hidden, *rest = weights
     projection = rest.pop() if len(rest) % 2 else None
     b_input, b_hidden = rest or (None, None)
     if rest and cell is not _gru:
         # Only the GRU keeps the two biases apart; together they are added once for all steps.
         b_input, b_hidden = rest[0] + rest[1], None
-    projected = functional.linear(x, w_input, b_input)
-    steps = projected.split(sizes) if sizes else projected.unbind(1)
-    transposed, outputs, batch = w_hidden.t(), [], len(state[0])
-    for from_input in reversed(steps) if reverse else steps:
-        rows = len(from_input)
-        live = state if rows == batch else [part[:rows] for part in state]
-        from_hidden = live[0].mm(transposed)
-        live = cell(from_input, from_hidden if b_hidden is None else from_hidden + b_hidden, live)
+
+    def step(state: list[Tensor], entries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        from_hidden = state[0].mm(w_hidden.t())
+        new = cell(entries[0], from_hidden if b_hidden is None else from_hidden + b_hidden, state)
         if projection is not None:
-            live[0] = functional.linear(live[0], projection)
-        outputs.append(live[0])
-        if rows < batch:
-            live = [torch.cat([new, old[rows:]]) for new, old in zip(live, state, strict=True)]
-        state = live
-    outputs = outputs[::-1] if reverse else outputs
-    return torch.cat(outputs) if sizes else torch.stack(outputs, 1), state
+            new[0] = functional.linear(new[0], projection)
+        if is_valid is not None:
+            new = [part.where(entries[1], old) for part, old in zip(new, state, strict=True)]
+        return new, new[:1]
+
+    projected = functional.linear(x, w_input, b_input)
+    sequences = [projected] if is_valid is None else [projected, is_valid[..., None]]
+    # Under autocast a step may give another dtype than it gets, and a carried one cannot change.
+    if projected.dtype != w_input.dtype or projected.dtype != initial[0].dtype:
+        first = step(initial, [each[0] for each in sequences])[0]
+        initial = [part.to(like.dtype) for part, like in zip(initial, first, strict=True)]
+    final, (outputs,) = scan(step, initial, sequences, reverse=reverse)
+    return outputs, final
 
 
 @overrides(*_CELLS)
 def recurrent(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
-    sizes = None
+    batch_sizes = is_valid = None
     if not isinstance(args[2], bool):
-        sizes, args = known_lengths(args[0]), (*args[1:], False)
+        batch_sizes, args = args[0], (*args[1:], False)
+        x, is_valid = packing.unpacked(x, batch_sizes)
+        x = packing.filled(x, is_valid, 0)
     initial, weights, _has_biases, layers, dropout, training, bidirectional, batch_first = args
     initial = [initial] if isinstance(initial, Tensor) else initial
     directions = 2 if bidirectional else 1
     each = len(weights) // (layers * directions)
-    # With the batch outermost, each thread can take its own rows through all the steps.
-    turns = not (batch_first or sizes)
-    x = x.transpose(0, 1) if turns else x
+    x = x.transpose(0, 1) if batch_first else x
     finals = []
     for layer in range(layers):
         x = functional.dropout(x, dropout, training) if layer else x
@@ -93,11 +96,12 @@ def recurrent(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
         for direction in range(directions):
             i = layer * directions + direction
             own, start = weights[i * each : (i + 1) * each], [part[i] for part in initial]
-            half, final = _sweep(_CELLS[function], x, sizes, start, own, reverse=direction == 1)
+            half, final = _sweep(_CELLS[function], x, is_valid, start, own, reverse=direction == 1)
             halves.append(half)
             finals.append(final)
         x = torch.cat(halves, -1)
-    x = x.transpose(0, 1).contiguous() if turns else x
+    x = x if batch_sizes is None else packing.packed(x, batch_sizes)
+    x = x.transpose(0, 1).contiguous() if batch_first else x
     return x, *map(torch.stack, zip(*finals, strict=True))
 
 

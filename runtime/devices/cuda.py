@@ -179,7 +179,8 @@ class CudaEngine(Engine):
         options.use_deterministic_compute = True  # Else its reductions add with atomics.
         settings = {
             "user_compute_stream": str(self.stream_handle),
-            "enable_cuda_graph": int(captured),
+            # It has ONNX Runtime refuse what it could not capture, but that takes in every loop.
+            "enable_cuda_graph": int(captured and "Scan" not in program.op_counts),
             "use_tf32": int(_allows_tf32(program)),
             "cudnn_conv_algo_search": "EXHAUSTIVE"
             if torch.backends.cudnn.benchmark

@@ -35,7 +35,7 @@ def batches(*shape):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layers(layer):
-    assert_trains_as_eager(Using(LAYERS[layer](), lambda layer, x: layer(x)), batches(3, 2, 3))
+    assert_trains_as_eager(Using(LAYERS[layer](), lambda layer, x: layer(x)), batches(4, 3, 3))
 
 
 def test_an_unbatched_sequence_goes_on_from_a_state():

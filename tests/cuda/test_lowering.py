@@ -43,7 +43,7 @@ MODELS = {
 def test_a_model_trains_as_eager(cuda_programs, name):
     net, batch = MODELS[name]
     assert_trains_as_eager(WithLoss(net()), [batch(), batch()], rtol=1e-4, atol=2e-5)
-    assert len(cuda_programs) == 2
+    assert len(cuda_programs) == (4 if name == "lstm" else 2)  # The body of a loop counts too.
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

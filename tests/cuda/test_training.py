@@ -72,7 +72,7 @@ def language_model(name):
 MODELS = {
     "mlp": lambda: classifying(mlp(12, 24, 5), 8, 12),
     "resnet": lambda: classifying(resnet(), 8, 3, 12, 12),
-    "lstm": lambda: classifying(Recurrent(), 4, 3, 6),
+    "lstm": lambda: classifying(Recurrent(), 4, 5, 6),
     "bert": lambda: language_model("bert"),
     "llama": lambda: language_model("llama"),
 }

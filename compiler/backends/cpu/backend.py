@@ -19,6 +19,7 @@ from poptorch_like.compiler.passes import (
     in_place,
     layout,
     legalize,
+    loops,
     matmul,
     reductions,
     sums,
@@ -26,6 +27,7 @@ from poptorch_like.compiler.passes import (
 from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.ir.scan import Scan
 from poptorch_like.ops.ir.size import hint
 
 _WORTH_FUSING, _NODE = 50_000, 250
@@ -54,6 +56,7 @@ class CpuBackend(Backend):
         """The passes to the forms from which the best kernels come."""
         return named(
             transposes.do_deferred_ops,
+            loops.hoist_invariants,
             matmul.keep_sums,
             matmul.transposed_as_plain,
             attention.forget_scores,
@@ -72,8 +75,7 @@ class CpuBackend(Backend):
         )
 
     def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
-        nodes = (node for graph in programs.values() for node in graph.nodes if node.inputs)
-        work = sum(_NODE + hint(node.output.numel * _steps_per_element(node)) for node in nodes)
+        work = sum(map(_work, programs.values()))
         # A program for sizes that vary serves many calls, and perhaps far larger ones.
         varying = (node.varies for graph in programs.values() for node in graph.nodes)
         return work >= _WORTH_FUSING or any(varying)
@@ -138,6 +140,12 @@ def _is_ready(node: Node) -> bool:
     return node.op == "Constant" or is_plain_matmul or fusible(node)
 
 
+def _work(graph: Graph) -> int:
+    own = (n.output.numel * _steps_per_element(n) for n in graph.nodes if n.inputs)
+    loops = (Scan.of(node) for node in graph.nodes if node.op == "Scan")
+    return sum(_NODE + hint(x) for x in own) + sum(hint(x.steps) * _work(x.body) for x in loops)
+
+
 def _steps_per_element(node: Node) -> int:
     if node.op == "Conv":
         return 2 * math.prod(node.inputs[1].shape[1:])
@@ -146,5 +154,5 @@ def _steps_per_element(node: Node) -> int:
 
 def _routines(programs: Mapping[str, Graph]) -> list[str]:
     """The hand-written C files that these programs will most likely need."""
-    ops = {node.op for graph in programs.values() for node in graph.nodes}
+    ops = {node.op for graph in programs.values() for node in graph.all_nodes()}
     return ["multiply.c", "transpose.c", "driver.c"] if ops & {"MatMul", "Conv"} else []

@@ -8,6 +8,7 @@ from poptorch_like.compiler.backends.cpu.c.library import DOMAIN
 from poptorch_like.compiler.backends.cpu.plan import Kernel, plan
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.scan import with_bodies
 
 
 def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
@@ -46,4 +47,4 @@ def reading_sizes(graph: Graph, sizes: tuple[int, ...]) -> Graph:
         attrs = {**node.attrs, "sizes": sizes} if node.op == f"{DOMAIN}::Kernel" else node.attrs
         return g.emit(node.op, inputs, map(TensorType.of, node.outputs), **attrs)
 
-    return Builder().rebuild(graph, rule)
+    return Builder().rebuild(with_bodies(graph, lambda body: reading_sizes(body, sizes)), rule)

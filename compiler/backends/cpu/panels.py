@@ -26,6 +26,7 @@ from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import VIEWS
+from poptorch_like.ops.ir.scan import OUTER, invariant_values
 from poptorch_like.ops.ir.size import always, ceiling_divide, hint, varies
 from poptorch_like.ops.registry import HALF_TYPES
 
@@ -117,6 +118,7 @@ def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
 def choose_matmuls(graph: Graph, target: Target) -> Graph:
     """Afterwards each float matmul that a kernel should compute is a PanelMatMul."""
     users, read_only, lanes = graph.users(), read_only_values(graph, target.read_only), target.lanes
+    invariant = invariant_values(graph) if any(x.startswith(OUTER) for x in graph.inputs) else ()
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
@@ -125,7 +127,7 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         left, right = (g.cast(x, torch.float32) for x in inputs)
         *batch, rows, columns = map(hint, out.shape)
         is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
-        if read_only.get(node.inputs[1]) or is_reused:
+        if read_only.get(node.inputs[1]) or is_reused or node.inputs[1] in invariant:
             return g.cast(_by_packed(g, left, right, lanes), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.
         straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2

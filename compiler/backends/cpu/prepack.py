@@ -47,7 +47,7 @@ def read_only_values(graph: Graph, weights: Collection[str]) -> dict[Value, int]
     sources = (value for name, value in graph.inputs.items() if name in weights)
     found = {value: value.numel if value.numel >= _WORTH_GUARDING else 0 for value in sources}
     for node in graph.nodes if any(found.values()) else ():
-        if all(x in found for x in node.inputs) and not node.varies:
+        if all(x in found for x in node.inputs) and not (node.varies or node.bodies):
             largest = max((found[x] for x in node.inputs), default=0)
             found |= dict.fromkeys(node.outputs, largest)
     return found

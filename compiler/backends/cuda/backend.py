@@ -16,6 +16,7 @@ from poptorch_like.compiler.backends.cuda.cudnn.calls import OfflinePlanner, Pla
 from poptorch_like.compiler.backends.cuda.cudnn.convolution import call_convolutions
 from poptorch_like.compiler.backends.cuda.cudnn.operands import prepare_attention
 from poptorch_like.compiler.backends.cuda.kernels import DeviceCode, launch_kernels
+from poptorch_like.compiler.backends.cuda.loops import align_entries
 from poptorch_like.compiler.backends.cuda.materialize import is_generated
 from poptorch_like.compiler.backends.cuda.reductions import tile_reductions
 from poptorch_like.compiler.backends.cuda.transposes import reorder_rows_last
@@ -48,8 +49,9 @@ class CudaBackend(Backend):
 
     def whole_step_passes(self) -> Passes:
         if not self._uses_cudnn("attention"):
-            return super().whole_step_passes()
-        return named(prepare_attention, partial(expand_refused_attention, planner=self.cudnn))
+            return {**super().whole_step_passes(), **named(align_entries)}
+        expanding = partial(expand_refused_attention, planner=self.cudnn)
+        return named(prepare_attention, expanding, align_entries)
 
     def standard_passes(self) -> Passes:
         """An export is legal on the CPU too, which has no bfloat16 matmul, for example."""

@@ -33,6 +33,7 @@ from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
 from poptorch_like.compiler.capture.tracer.seeded import TRACE_SEED
 from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
+from poptorch_like.ops.aten.loops import OPEN_LOOP
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.ir import Origin, TensorType
 from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded
@@ -375,6 +376,8 @@ class Recorder(_torch.DispatchMode):
         node.meta["autograd"] = _torch.forward_number() - self._first_autograd_node
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             node.meta.update(rng_stream=_next_rng_stream(self._origin.source), varies=True)
+        elif op is OPEN_LOOP:
+            node.meta["varies"] = True
         elif (symbolic or varying) and all("symbols" in source.meta for source in varying):
             symbols = [size.symbols() for size in symbolic]
             node.meta["symbols"] = set().union(*symbols, *(x.meta["symbols"] for x in varying))

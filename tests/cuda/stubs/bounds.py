@@ -14,8 +14,11 @@ from poptorch_like.compiler.executable import LAUNCH_DOMAIN, KernelLaunch
 def _sizes_by_launch(model):
     """The bytes of each input and output of the custom op's nodes, by their numbers."""
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model)).graph
-    layouts = {x.name: (x.data_type, x.dims) for x in graph.initializer}
-    for value in (*graph.input, *graph.value_info, *graph.output):
+    graphs = [graph]
+    for each in graphs:
+        graphs += (x.g for node in each.node for x in node.attribute if x.HasField("g"))
+    layouts = {x.name: (x.data_type, x.dims) for each in graphs for x in each.initializer}
+    for value in (x for each in graphs for x in (*each.input, *each.value_info, *each.output)):
         tensor = value.type.tensor_type
         layouts[value.name] = tensor.elem_type, [size.dim_value for size in tensor.shape.dim]
 
@@ -27,7 +30,8 @@ def _sizes_by_launch(model):
         onnx.helper.get_node_attr_value(node, "number"): [
             *map(size_of, (*node.input, *node.output))
         ]
-        for node in graph.node
+        for each in graphs
+        for node in each.node
         if node.domain == LAUNCH_DOMAIN
     }
 

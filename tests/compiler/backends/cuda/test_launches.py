@@ -140,8 +140,8 @@ def test_time_steps_share_their_kernels(sources):
 
     x, target = torch.zeros(40, 4, 8), torch.zeros(40, 4, 16)
     launches = programs_of(Loss(Recurrent(8, 16)), x, target)["gradient"].launches
-    assert len(launches) <= 2 * 40 + 10  # One for each step of forward, and of backward.
-    assert len(sources) <= 25
+    assert len(launches) <= 10
+    assert len(sources) <= 12
 
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
