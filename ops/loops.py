@@ -163,7 +163,9 @@ class _Enter(torch.autograd.Function):
             finals = {i: ops.FINAL(loop.name, x) for i, x in carried.items()}
             entries = grads[loop.count :]
             stacks = [x if x is None else ops.STACK(loop.name, x, loop.steps) for x in entries]
-            following = [torch.zeros_like(x) if grads[i] is None else grads[i] for i, x in carried.items()]
+            following = [
+                torch.zeros_like(x) if grads[i] is None else grads[i] for i, x in carried.items()
+            ]
             ops.CLOSE_LOOP(loop.name, list(carried.values()), following)
         initial = (None if grads[i] is None else finals.get(i) for i in range(loop.count))
         return None, None, *initial, *stacks

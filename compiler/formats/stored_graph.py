@@ -14,9 +14,9 @@ from poptorch_like.compiler.records import FormatError
 from poptorch_like.ops.ir import Builder, Graph, Node, Origin, TensorType, Value, opset
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES, OPSET, Writer, constant_of, tensor_proto
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.scan import CARRIED, OUTER, SLICE, Scan, result_ports, with_bodies
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.variables import Variables
-from poptorch_like.ops.ir.scan import CARRIED, OUTER, SLICE, Scan, result_ports, with_bodies
 from poptorch_like.ops.ir.verify import verify
 
 DOMAIN = "poptorch_like"

@@ -35,22 +35,25 @@ class PassManager:
         self.dump = dump
         self.verifies = os.environ.get("POPTORCH_VERIFY") == "1"
 
-    def run(self, program: str, graph: Graph, passes: Passes, *, frees: bool = True) -> Graph:
-        """Apply each pass to the result of the one before. `frees` drops the graphs between.
+    def run(self, program: str, graph: Graph, passes: Passes) -> Graph:
+        """Apply each pass to the result of the one before, and free the graphs between.
 
-        The bodies of loops go through all the passes first, each as a graph of its own.
+        Each body, such as a loop's, first goes through all the passes as a graph of its own.
         """
-        first, numbers = graph, itertools.count()
-        graph = with_bodies(
-            graph, lambda body: self.run(f"{program}.body{next(numbers)}", body, passes, frees=frees)
-        )
-        for name, apply in passes.items():
-            with _blaming(program, name):
-                before, graph = graph, apply(graph)
-            self.record(program, name, graph, is_new=graph is not before)
-            if frees and before is not first and before is not graph and before.nodes:
+        first, names = graph, (f"{program}.body{number}" for number in itertools.count())
+        graph = with_bodies(graph, lambda body: self.run(next(names), body, passes))
+        for name, each in passes.items():
+            before, graph = graph, self.apply(program, name, each, graph)
+            if before is not first and before is not graph and before.nodes:
                 before.nodes[0].output.g.discard()
         return graph
+
+    def apply(self, program: str, name: str, one_pass: Pass, graph: Graph) -> Graph:
+        """Apply a pass to this graph alone, and not to its bodies."""
+        with _blaming(program, name):
+            result = one_pass(graph)
+        self.record(program, name, result, is_new=result is not graph)
+        return result
 
     def record(self, program: str, step: str, graph: Graph, *, is_new: bool = True) -> None:
         """Verify and dump what a step has made, also one that works on several programs at once."""

@@ -29,9 +29,15 @@ class _StandIn(Tensor):
     is_valid: Tensor
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if name in ("__getitem__", "size") and args[1:] == (0,) and not args[0].dtype.is_floating_point:
+        if (
+            name in ("__getitem__", "size")
+            and args[1:] == (0,)
+            and not args[0].dtype.is_floating_point
+        ):
             if name == "__getitem__":
                 return args[0].is_valid.shape[1]
             if _torch.is_unpacking():

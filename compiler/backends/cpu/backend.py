@@ -113,12 +113,12 @@ class CpuBackend(Backend):
         graphs = prepack.split_off(graphs, read_only)
         for name, graph in graphs.items():
             manager.record(name, "split_off_prepack", graph)
-        last = named(
-            partial(in_place.own_outputs, copy_state=True),
-            partial(fuse, threads=self.threads, kernels=kernels),
-        )
-        # A kernel's plan refers to the graph that it was made from, so that one is not freed.
-        return {k: manager.run(k, graph, last, frees=False) for k, graph in graphs.items()}
+        owning = named(partial(in_place.own_outputs, copy_state=True))
+        fusing = partial(fuse, threads=self.threads, kernels=kernels)
+        return {
+            name: manager.apply(name, "fuse", fusing, manager.run(name, graph, owning))
+            for name, graph in graphs.items()
+        }
 
     def toolchain_identity(self) -> Hashable:
         """The C compiler. Its identity covers the processor's features."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from poptorch_like.compiler.backends.cpu.c.library import DOMAIN
 from poptorch_like.compiler.backends.cpu.plan import Kernel, plan
 from poptorch_like.compiler.passes.in_place import memory_of
@@ -26,17 +24,17 @@ def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
     scratch: list[Value] = []
     for step in plan(graph, threads):
         g.origin = step.origin
-        inputs = [find(value) for value in step.inputs]
-        result_types = [TensorType.of(value) for value in step.outputs]
         if isinstance(step, Kernel):
-            result_types += [TensorType(torch.uint8, (step.allocates,))] if step.allocates else []
+            inputs, old = [*map(find, step.operands), *scratch], step.results
             attrs = {"number": len(kernels), "work": step.op}
-            results = g.emit(f"{DOMAIN}::Kernel", inputs + scratch, result_types, **attrs)
+            results = g.emit(f"{DOMAIN}::Kernel", inputs, step.result_types, **attrs)
             scratch = scratch or [results[-1]]
             kernels.append(step)
         else:
-            results = g.emit(step.op, inputs, result_types, **step.attrs)
-        new.update(zip(step.outputs, results, strict=False))
+            inputs, old = [*map(find, step.inputs)], list(step.outputs)
+            bodies = {name: fuse(body, threads, kernels) for name, body in step.bodies.items()}
+            results = g.emit(step.op, inputs, map(TensorType.of, old), **{**step.attrs, **bodies})
+        new.update(zip(old, results, strict=False))
     return g.finish({port: new[value] for port, value in graph.outputs.items()})
 
 

@@ -8,7 +8,7 @@ its own partition of what the kernel writes; with a single task, any can.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.size import divides, factors, gcd, hint, varies
 
 # A rough cost model, in processor cycles. It only has to rank choices.
-_NODE, _FORK = 3_000, 12_000
+_NODE, _STEP, _FORK = 3_000, 10_000, 12_000
 _CACHE_BYTES, _BYTES_PER_CYCLE = 48 * 1024, 8
 _MAX_TASKS = 4096
 _WINDOW = 8
@@ -68,6 +68,10 @@ class Cost(NamedTuple):
             cycles = (s.cycles, s.cycles_per_task, s.shared_cycles)
             total = total.plus(cls(*cycles, hint(s.target.nbytes), s.partitions, levels))
         return total
+
+    def repeated(self, times: int) -> "Cost":
+        work = (self.cycles, self.cycles_per_task, self.shared_cycles)
+        return Cost(*(cycles * times for cycles in work), *self[len(work) :])  # type: ignore[arg-type]
 
     def best(self, threads: int) -> tuple[float, int]:
         """The least time, and the number of tasks that reaches it."""
@@ -148,6 +152,25 @@ def fuse_nodes(members: Sequence[FusionNode], threads: int) -> list[FusionGroup]
         for value in member.reads:
             readers.setdefault(value, set()).add(group)
     return groups
+
+
+def fuse_loop(
+    members: Sequence[FusionNode], carried: Container[Value], steps: int, threads: int
+) -> FusionGroup | None:
+    """One group whose tasks each run all steps of a loop, unless a node for each step is quicker.
+
+    The next step reads what this one writes, so a task may read only its part of what is `carried`.
+    """
+    if not all(member.statements for member in members):
+        return None
+    whole, made = FusionGroup(), {member.node.output for member in members}
+    for member in members:
+        loads = (access for statement in member.statements for access in statement.loads)
+        own = (a.partitions for a in loads if a.buffer in made or a.buffer in carried)
+        whole.add(member, set(), whole.cost.plus(Cost.of(member.statements), gcd(*own)))
+    whole.cost = whole.cost.repeated(steps)
+    apart = _STEP + sum(group.cost.best(threads)[0] for group in fuse_nodes(members, threads))
+    return whole if whole.cost.best(threads)[0] <= steps * apart else None
 
 
 def _dependents(groups: Sequence[FusionGroup]) -> list[FusionGroup]:

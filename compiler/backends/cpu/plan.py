@@ -3,17 +3,21 @@
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
+import torch
+
 from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.grouping import (
     FusionGroup,
     FusionNode,
+    fuse_loop,
     fuse_nodes,
     loop_nests_of,
 )
 from poptorch_like.compiler.backends.cpu.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
-from poptorch_like.ops.ir import Graph, Node, Origin, Value
-from poptorch_like.ops.ir.size import always, ceiling_divide, upper_bound, varies
+from poptorch_like.ops.ir import Graph, Node, Origin, TensorType, Value
+from poptorch_like.ops.ir.scan import CARRIED, Scan
+from poptorch_like.ops.ir.size import always, ceiling_divide, hint, upper_bound, varies
 
 _LINE = 64
 
@@ -36,6 +40,29 @@ class Kernel:
     allocates: int = 0
     """A program's first kernel makes the scratch of all as a last output, of this many bytes. The
     others take it as a last input: ONNX Runtime would keep an unread output to the end."""
+    loop: Node | None = None
+    """The `Scan` whose steps each task runs. The kernel's values are then those of its body."""
+
+    @property
+    def operands(self) -> list[Value]:
+        """What the program's graph has for each of the `inputs`."""
+        if self.loop is None:
+            return self.inputs
+        scan = Scan.of(self.loop)
+        given = {value: scan.operands[port] for port, value in scan.body.inputs.items()}
+        return [given.get(value, value) for value in self.inputs]
+
+    @property
+    def results(self) -> list[Value]:
+        """What the program's graph has for each of the `outputs`."""
+        return list(self.loop.outputs) if self.loop else self.outputs
+
+    @property
+    def result_types(self) -> list[TensorType]:
+        """After its results, a loop has a second buffer for each carried value."""
+        carried = self.results[: len(Scan.of(self.loop).carried)] if self.loop else []
+        scratch = [TensorType(torch.uint8, (self.allocates,))] if self.allocates else []
+        return [*map(TensorType.of, self.results + carried), *scratch]
 
     @property
     def owners(self) -> int:
@@ -46,11 +73,7 @@ class Kernel:
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     """Kernels, and the nodes that are left to ONNX Runtime, in running order."""
     materialized = materialized_values(graph)
-    members = [
-        _fusion_node(node, materialized)
-        for node in graph.nodes
-        if node.op != "Constant" and node.output in materialized
-    ]
+    members = _members(graph, materialized)
     by_value = {member.node.output: member for member in members}
     writers = {
         by_value[graph.outputs[port]]: old for port, old in in_place.overwritten(graph).items()
@@ -66,9 +89,31 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
         shared.update(
             value for member in group.members for value in member.reads if value not in own
         )
-    kernels = [_kernel(group, shared, materialized, threads) for group in groups if group.is_kernel]
-    ready = iter(_with_one_scratch(kernels))
-    return [next(ready) if group.is_kernel else group.members[0].node for group in groups]
+    steps = [
+        _kernel(group, shared, materialized, threads)
+        if group.is_kernel
+        else _loop_kernel(group.members[0].node, threads) or group.members[0].node
+        for group in groups
+    ]
+    ready = iter(_with_one_scratch([step for step in steps if isinstance(step, Kernel)]))
+    return [next(ready) if isinstance(step, Kernel) else step for step in steps]
+
+
+def _members(graph: Graph, materialized: set[Value]) -> list[FusionNode]:
+    nodes = (node for node in graph.nodes if node.op != "Constant" and node.output in materialized)
+    return [_fusion_node(node, materialized) for node in nodes]
+
+
+def _loop_kernel(node: Node, threads: int) -> Kernel | None:
+    if node.op != "Scan":
+        return None
+    scan = Scan.of(node)
+    materialized, outputs = materialized_values(scan.body), list(scan.body.outputs.values())
+    carried = {value for port, value in scan.body.inputs.items() if port.startswith(CARRIED)}
+    group = fuse_loop(_members(scan.body, materialized), carried, hint(scan.steps), max(threads, 2))
+    if group is None:
+        return None
+    return replace(_kernel(group, set(outputs), materialized, threads), outputs=outputs, loop=node)
 
 
 def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:

@@ -76,16 +76,37 @@ static void help(Run *run) {
     }
 }
 
-static void run_task(const Run *run, char *scratch, int task, JobQueue *queue) {
+static void run_nests(const Run *run, char *const *buffers, char *scratch, int task, JobQueue *queue) {
     const Pointer *pointer = run->kernel->pointers;
     for (int s = 0; s < run->kernel->nest_count; s++) {
         const LoopNest *nest = &run->kernel->nests[s];
         char *arguments[nest->pointers];
         for (int i = 0; i < nest->pointers; i++, pointer++) {
-            char *base = pointer->buffer < 0 ? scratch : run->buffers[pointer->buffer];
+            char *base = pointer->buffer < 0 ? scratch : buffers[pointer->buffer];
             arguments[i] = base + resolved(pointer->start, run->sizes) + task * resolved(pointer->per_task, run->sizes);
         }
         nest->run(arguments, task, resolved(nest->length, run->sizes), run->sizes, queue);
+    }
+}
+
+static void run_task(const Run *run, char *scratch, int task, JobQueue *queue) {
+    const Kernel *kernel = run->kernel;
+    const int64_t steps = resolved(kernel->steps, run->sizes);
+    if (steps == 1) return run_nests(run, run->buffers, scratch, task, queue);
+    char *buffers[kernel->inputs + kernel->outputs];
+    __builtin_memcpy(buffers, run->buffers, sizeof buffers);
+    for (int64_t done = 0; done < steps; done++) {
+        const int64_t left = steps - 1 - done, step = kernel->is_reversed ? left : done;
+        for (int i = 0; i < kernel->sequence_count; i++) {
+            const Sequence *x = &kernel->sequences[i];
+            buffers[x->buffer] = run->buffers[x->buffer] + step * resolved(x->entry_bytes, run->sizes);
+        }
+        for (int i = 0; i < kernel->carried_count; i++) {
+            const Carried *x = &kernel->carried[i];
+            if (done) buffers[x->input] = buffers[x->output];
+            buffers[x->output] = run->buffers[left % 2 ? x->spare : x->output];
+        }
+        run_nests(run, buffers, scratch, task, queue);
     }
 }
 

@@ -23,6 +23,11 @@ typedef struct {
     int64_t length;
 } LoopNest;
 
+/* A buffer of which each step of a loop has its own entry. */
+typedef struct { int buffer; int64_t entry_bytes; } Sequence;
+/* A value that a step hands to the next. Steps write to `output` and to `spare` in turn. */
+typedef struct { int input, output, spare; } Carried;
+
 typedef struct {
     int inputs, outputs;
     int scratch;             /* which of those it is, counting on from the inputs */
@@ -32,6 +37,12 @@ typedef struct {
     const LoopNest *nests;
     const Pointer *pointers; /* of all nests, in order */
     const int64_t *shapes;   /* of each output: rank, then sizes */
+    int64_t steps;           /* how often a task runs the nests: once, unless they are a loop's body */
+    int is_reversed;
+    int sequence_count;
+    const Sequence *sequences;
+    int carried_count;
+    const Carried *carried;
 } Kernel;
 
 extern const Kernel *const kernels[];

@@ -1,7 +1,7 @@
 """Collects kernels into the sources of one custom-op library."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
@@ -9,6 +9,8 @@ from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.dump import Dump
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.variables import Variables
+from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.scan import CARRIED, SLICE, Scan
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
@@ -96,9 +98,7 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeT
                 pointers.append(
                     f"{{{buffers[buffer]}, {sizes.encode(start * size, per_task * size)}}}"
                 )
-    shapes = [value.shape for value in kernel.outputs] + [(kernel.allocates,)] * bool(
-        kernel.allocates
-    )
+    shapes = [tensor_type.shape for tensor_type in kernel.result_types]
     scratch = inputs + len(shapes) - 1 if kernel.allocates else len(kernel.inputs)
     dims = sizes.encode(*(size for shape in shapes for size in (len(shape), *shape)))
     counts = (
@@ -110,10 +110,29 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeT
         kernel.tasks,
         kernel.scratch_bytes,
     )
+    loop = _loop_fields(Scan.of(kernel.loop), buffers, sizes) if kernel.loop else "1"
     return (
         f"static const LoopNest nests{number}[] = {{{', '.join(nests)}}};\n"
         f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
         f"static const int64_t shapes{number}[] = {{{dims}}};\n"
         f"static const Kernel kernel{number} = {{{sizes.encode(*counts)}, "
-        f"nests{number}, pointers{number}, shapes{number}}};"
+        f"nests{number}, pointers{number}, shapes{number}, {loop}}};"
     )
+
+
+def _loop_fields(scan: Scan, buffers: Mapping[Value, int], sizes: SizeTable) -> str:
+    """The last fields of a `Kernel` in `kernels.h`."""
+    read = {port: value for port, value in scan.body.inputs.items() if value in buffers}
+    results, count = list(scan.body.outputs.values()), len(scan.carried)
+    entries = [*(value for port, value in read.items() if port.startswith(SLICE)), *results[count:]]
+    sequences = [f"{{{buffers[value]}, {sizes.encode(value.nbytes)}}}" for value in entries]
+    carried = [
+        f"{{{buffers[read[port]]}, {buffers[value]}, {buffers[value] + len(results)}}}"
+        for i, value in enumerate(results[:count])
+        if (port := f"{CARRIED}{i}") in read
+    ]
+    tables = (
+        f"{len(rows)}, (const {row_type}[]){{{', '.join(rows) or '{0}'}}}"
+        for row_type, rows in (("Sequence", sequences), ("Carried", carried))
+    )
+    return f"{sizes.encode(scan.steps)}, {int(scan.reverse)}, {', '.join(tables)}"
