@@ -4,6 +4,8 @@ The trace has one step in line, between `open_loop` and `close_loop`. The other 
 tensor that `open_loop` returns, which only names the loop.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,7 @@ def _like(_loop: Tensor, x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_library = torch.library.Library("poptorch_like", "FRAGMENT")
-for _schema, _shape_rule in {
+_SHAPE_RULES: dict[str, Callable[..., Tensor | None]] = {
     "open_loop(SymInt steps, bool reverse, Tensor? forward) -> Tensor": lambda *_: torch.empty(()),
     "loop_carried(Tensor loop, Tensor initial) -> Tensor": _like,
     "loop_entry(Tensor loop, Tensor sequence) -> Tensor": lambda _, x: x.new_empty(x.shape[1:]),
@@ -27,7 +28,9 @@ for _schema, _shape_rule in {
     ),
     "loop_sum(Tensor loop, Tensor x) -> Tensor": _like,
     "close_loop(Tensor loop, Tensor[] carried, Tensor[] following) -> ()": lambda *_: None,
-}.items():
+}
+_library = torch.library.Library("poptorch_like", "FRAGMENT")
+for _schema, _shape_rule in _SHAPE_RULES.items():
     _name = _library.define(_schema)
     torch.library.register_fake(f"poptorch_like::{_name}", _shape_rule, lib=_library)
 

@@ -35,8 +35,8 @@ def key_of(g: Builder, rng_stream: int) -> tuple[Value, Value]:
     key = g.scalar(_GOLDEN, torch.uint32)
     for word in (seed / 2**32, seed, step, g.input(POSITION, torch.int64)):
         key = _mix(key + g.cast(word, torch.uint32))
-    for loop in g.open_loops if isinstance(g, LoopBuilder) else ():
-        key = _mix(key + g.cast(g.step_number(loop), torch.uint32))
+    for number in g.step_numbers() if isinstance(g, LoopBuilder) else ():
+        key = _mix(key + g.cast(number, torch.uint32))
     offset = _mix(key + rng_stream)
     return offset, _mix((offset ^ g.cast(seed, torch.uint32)) + _GOLDEN)
 

@@ -97,8 +97,9 @@ class LoopBuilder(Builder):
             return self.transpose(self.entry(loop, source), perm)
         return self.op("LoopSlice", [sequence], shape, loop=loop)
 
-    def step_number(self, loop: Loop) -> Value:
-        return self.entry(loop, self.iota(loop.steps))
+    def step_numbers(self) -> list[Value]:
+        """The entry that each open loop is at."""
+        return [self.entry(loop, self.iota(loop.steps)) for loop in self.open_loops]
 
     def visible(self, value: Value) -> Value | None:
         """`value` as the open loops can read it. None if it was left behind in a closed one."""
@@ -232,7 +233,7 @@ class _Nester:
     def _add_scan(self, g: Builder, loop: Loop, outside: dict[Value, Value]) -> None:
         own = [member for member in self._members[loop] if isinstance(member, Node)]
         carried, sliced = ([node for node in own if node.op == op] for op in _ENTERING)
-        body, new, outer = Builder(), {}, []
+        body, new, outer = Builder(), dict[Value, Value](), list[Value]()
         for kind, nodes in ((CARRIED, carried), (SLICE, sliced)):
             for i, node in enumerate(nodes):
                 new[node.output] = body.input(f"{kind}{i}", *TensorType.of(node.output))

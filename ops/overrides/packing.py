@@ -67,7 +67,7 @@ def _known(tensor: Tensor) -> list[int] | None:
 def _rows_per_step(batch_sizes: Tensor) -> list[int]:
     if (sizes := _known(batch_sizes)) is None:
         raise Error(
-            "The batch_sizes of a packed sequence come from the data, and shapes would follow them.",
+            "The batch_sizes of a packed sequence come from the data, and so would its shapes.",
             context.running().source(),
             "Pass the padded batch and its lengths, and call pack_padded_sequence in forward.",
         )

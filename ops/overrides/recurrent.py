@@ -55,12 +55,11 @@ def _sweep(
     projection = rest.pop() if len(rest) % 2 else None
     b_input, b_hidden = rest or (None, None)
     if rest and cell is not _gru:
-        # Only the GRU keeps the two biases apart; together they are added once for all steps.
-        b_input, b_hidden = rest[0] + rest[1], None
+        # Only the GRU keeps the two biases apart; together they spare a pass over all steps.
+        b_input, b_hidden = None, rest[0] + rest[1]
 
     def step(state: list[Tensor], entries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        from_hidden = state[0].mm(w_hidden.t())
-        new = cell(entries[0], from_hidden if b_hidden is None else from_hidden + b_hidden, state)
+        new = cell(entries[0], functional.linear(state[0], w_hidden, b_hidden), state)
         if projection is not None:
             new[0] = functional.linear(new[0], projection)
         if is_valid is not None:

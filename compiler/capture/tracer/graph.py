@@ -1,6 +1,7 @@
 """The form of a traced torch.fx graph: how calls are written as nodes, and how they are read.
 
-The graph is functional, and can be run unless it has loops (`ops/aten/loops.py`). Each node's `meta` holds:
+The graph is functional, and can be run unless it has loops (`ops/aten/loops.py`). Each node's
+`meta` holds:
 
 - `type`: a `TensorType`, or a list of them (and None) for several results;
 - `varies`: False if only constants lead to it;

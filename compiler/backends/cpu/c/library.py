@@ -7,10 +7,10 @@ from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.dump import Dump
-from poptorch_like.ops.ir.size import varies
-from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.scan import CARRIED, SLICE, Scan
+from poptorch_like.ops.ir.size import varies
+from poptorch_like.ops.ir.variables import Variables
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = ("multiply", "transpose")
