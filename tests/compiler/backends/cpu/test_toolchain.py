@@ -158,14 +158,31 @@ def test_generated_code_is_clean_under_address_sanitizer():
         "ASAN_OPTIONS": "detect_leaks=0",
         "POPTORCH_CFLAGS": "-fsanitize=address",
     }
-    folder = Path(__file__).parent
+    run_kernel_tests(__file__, **sanitized)
+
+
+@pytest.mark.slow
+def test_clang_builds_kernels_that_give_the_right_numbers():
+    run_kernel_tests(CC="clang")
+
+
+@pytest.mark.slow
+def test_kernels_for_aarch64_give_the_right_numbers():
+    run_kernel_tests("-p", "tests.compiler.backends.cpu.arm.plugin")
+
+
+def run_kernel_tests(*arguments, **environment):
+    """A kernel that cannot be built fails these, where a user would get a warning."""
     names = (
         "../../codegen/test_layers",
+        "test_convolutions",
+        "test_elementary",
         "test_matmuls",
         "../../codegen/test_random_programs",
         "../../../runtime/state/test_prepack",
     )
-    tests = [*(folder / f"{name}.py" for name in names), __file__]
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-m", "not slow", *map(str, tests)]
-    done = subprocess.run(command, env=os.environ | sanitized, capture_output=True, text=True)
+    tests = (str(Path(__file__).parent / f"{name}.py") for name in names)
+    options = ("-q", "-s", "-m", "not slow", "-W", "error:Running without fused kernels")
+    command = [sys.executable, "-m", "pytest", *options, *arguments, *tests]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
