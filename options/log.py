@@ -21,12 +21,12 @@ _FORMAT = logging.Formatter("[%(asctime)s] [%(name)s] [%(levelname)s] %(message)
 
 logger = logging.getLogger("poptorch::python")
 
-_HERE = Path(__file__).parent
-# In a checkout the layers are reached through symlinks, so both spellings name our files.
-OWN_FOLDERS = tuple(
-    {f"{_HERE.parent}{os.sep}"}
-    | {f"{(_HERE.parent / layer).resolve()}{os.sep}" for layer in ("ops", "compiler", "runtime")}
+PACKAGE = Path(sys.modules["poptorch_like"].__path__[0])
+LAYERS = tuple(
+    Path(__file__).resolve().parents[1] / name for name in ("options", "ops", "compiler", "runtime")
 )
+"""In a checkout they lie beside the package, and symlinks or an editable install lead there."""
+OWN_FOLDERS = tuple(f"{folder}{os.sep}" for folder in (PACKAGE, *LAYERS))
 
 
 def setLogLevel(level: str | int) -> None:

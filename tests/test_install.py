@@ -39,10 +39,14 @@ def sources(tmp_path_factory):
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
     python("-m", "build", "--no-isolation", cwd=clone)
     (wheel,), (sdist,) = clone.glob("dist/*.whl"), clone.glob("dist/*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
+    plain = tmp_path_factory.mktemp("plain")  # As Git on Windows checks it out.
+    subprocess.run(
+        ["git", "clone", "--quiet", "-c", "core.symlinks=false", ROOT, plain], check=True
+    )
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}", "no symlinks": plain}
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git", "no symlinks"])
 def test_installs_and_trains(sources, kind, tmp_path):
     site = tmp_path / "site"
     offline = ("--no-deps", "--no-index", "--no-build-isolation")

@@ -23,9 +23,11 @@ def cache_folder() -> Path:
         folder = Path(home) / "poptorch_like" / "kernels"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.lstat()
-        is_own = not hasattr(os, "getuid") or status.st_uid == os.getuid()
-        private = is_own and stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o077
-        if private and os.access(folder, os.W_OK):
+        # Windows reports open modes for any folder, and `mkdir` has restricted this one.
+        is_private = os.name == "nt" or (
+            status.st_uid == os.getuid() and not status.st_mode & 0o077
+        )
+        if is_private and stat.S_ISDIR(status.st_mode) and os.access(folder, os.W_OK):
             return folder
     except (OSError, RuntimeError):
         pass

@@ -21,9 +21,8 @@ from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.records import defaults_of
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import DECOMPOSITIONS, RULES
+from poptorch_like.options.log import LAYERS, PACKAGE
 from poptorch_like.options.settings import Settings
-
-_PACKAGE = Path(__file__).parents[2]
 
 
 def program_settings(settings: Settings) -> dict[str, Any]:
@@ -77,8 +76,10 @@ def versions() -> dict[str, str]:
 def source_digest() -> str:
     """A digest of every file of this package."""
     total = hashlib.sha256()
-    for folder, folders, files in os.walk(_PACKAGE, followlinks=True):
-        folders[:] = sorted(name for name in folders if name != "__pycache__")
-        for name in sorted(files):
-            total.update(name.encode() + Path(folder, name).read_bytes())
+    for root in (PACKAGE, *LAYERS):
+        skipped = {"__pycache__", *(layer.name for layer in LAYERS if root == PACKAGE)}
+        for folder, folders, files in os.walk(root):
+            folders[:] = sorted(set(folders) - skipped)
+            for name in sorted(files):
+                total.update(name.encode() + Path(folder, name).read_bytes())
     return total.hexdigest()
