@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends.base import Backend, Programs
@@ -14,6 +14,7 @@ from poptorch_like.compiler.lower.step import build_executable
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.passes.manager import PassManager
+from poptorch_like.options import progress
 from poptorch_like.options.errors import UnsupportedOpError
 from poptorch_like.options.settings import Settings
 
@@ -64,15 +65,13 @@ class Pipeline:
         self.settings, self.backend, self.devices = settings, backend, devices
         self._manager = PassManager(Dump.if_wanted(settings.model_name))
 
-    def compile(
-        self, captured: Capture, plan: OptimizerPlan, begin: Callable[[str], object] = str
-    ) -> Compiled:
-        """Take a captured graph through all steps. `begin` is told the name of each phase."""
+    def compile(self, captured: Capture, plan: OptimizerPlan) -> Compiled:
+        """Take a captured graph through all steps."""
         if self._manager.dump:
             self._manager.dump.captured(captured.module)
-        begin("lowering")
+        progress.begin("lowering")
         portable = self._lower(captured, plan)
-        begin("optimizing")
+        progress.begin("optimizing")
         return self.compile_lowered(portable)
 
     @quick_collections()

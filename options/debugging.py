@@ -86,7 +86,7 @@ class DebuggingOptions(OptionGroup):
         return self._store(log_cycle_count=checked("logCycleCount", log_cycle_count, bool))
 
     def showCompilationProgressBar(self, show: bool = True) -> Self:
-        """Show a compile's progress, where stderr is a terminal."""
+        """Show a compile's steps: as a bar on a terminal, and elsewhere once it proves slow."""
         checked("showCompilationProgressBar", show, bool)
         return self._store(show_compilation_progress_bar=show)
 

@@ -4,15 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.model import Capture, TraceRequest, present_autocast, tracing
@@ -33,7 +31,7 @@ from poptorch_like.files import export
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.ir.size import value_of, varies
 from poptorch_like.ops.ir.symints import TorchSymbols, shape_to_torch
-from poptorch_like.options import Options
+from poptorch_like.options import Options, progress
 from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
@@ -150,13 +148,11 @@ class Compilation:
             targets_cuda=self._devices[0].provider == "cuda",
         )
         self._pipeline = pipeline_for(self._devices, settings)
-        self._begin: Callable[[str], object] = str
         self._captured: Capture | None = None
 
-    @contextlib.contextmanager
-    def progress_bar(self) -> Iterator[None]:
-        with _progress(self._options.show_compilation_progress_bar) as self._begin:
-            yield
+    def progress_bar(self) -> contextlib.AbstractContextManager[None]:
+        is_wanted = self._options.show_compilation_progress_bar
+        return progress.showing() if is_wanted else contextlib.nullcontext()
 
     def trace(
         self,
@@ -221,7 +217,7 @@ class Compilation:
             self._symbols.take_guards()
 
     def _compile(self, captured: Capture) -> Compiled:
-        compiled = self._pipeline.compile(captured, self._snapshot.plan, self._begin)
+        compiled = self._pipeline.compile(captured, self._snapshot.plan)
         self._take_guards()  # Lowering traces some operators' decompositions.
         return compiled
 
@@ -242,19 +238,3 @@ class Compilation:
         entry.external, entry.rebound = traced.external, traced.rebound
         entry.follow(settings)
         return entry
-
-
-@contextlib.contextmanager
-def _progress(wanted: bool) -> Iterator[Callable[[str], object]]:
-    """Yields the function that begins the next phase. Only a terminal gets a bar."""
-    if not (wanted and sys.stderr and sys.stderr.isatty()):
-        yield lambda phase: None
-        return
-    layout = "Graph compilation: {bar:20} {desc} [{elapsed}]"
-    with tqdm(desc="tracing", total=3, leave=False, bar_format=layout) as bar:
-
-        def begin(phase: str) -> None:
-            bar.update()
-            bar.set_description_str(phase)
-
-        yield begin

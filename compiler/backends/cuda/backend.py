@@ -27,6 +27,7 @@ from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.manager import Passes, PassManager, as_pass, named
 from poptorch_like.ops.ir import Graph, Node
 from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.options import progress
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class CudaBackend(Backend):
         sources = {kernel: text for own in code.values() for kernel, text in own.sources.items()}
         if manager.dump:
             manager.dump.text("kernels.cu", nvrtc.PRELUDE + "".join(sources.values()))
+        progress.begin("building kernels")
         cubins = nvrtc.build(sources, self.architecture)
         return {
             name: self.finished(

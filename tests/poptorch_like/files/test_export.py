@@ -1,5 +1,4 @@
 import copy
-import io
 import json
 import re
 import runpy
@@ -148,15 +147,6 @@ def test_the_environment_asks_for_the_model_at_compile(tmp_path, monkeypatch):
     poptorch.trainingModel(models.linear()).compile(*models.batch())
     outputs = onnx.load(tmp_path / "new" / "model.onnx").graph.output
     assert "next/weight/net.bias" in [output.name for output in outputs]
-
-
-@pytest.mark.parametrize(("terminal", "wanted"), [(True, True), (True, False), (False, True)])
-def test_only_a_terminal_gets_a_progress_bar(monkeypatch, terminal, wanted):
-    stream = type("Stream", (io.StringIO,), {"isatty": lambda _: terminal})()
-    monkeypatch.setattr(sys, "stderr", stream)
-    options = poptorch.Options().showCompilationProgressBar(wanted)
-    poptorch.inferenceModel(torch.sin, options).compile(torch.ones(2))
-    assert ("optimizing" in stream.getvalue()) == (terminal and wanted)
 
 
 WITHOUT_TORCH = """

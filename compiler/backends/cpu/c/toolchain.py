@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from poptorch_like.compiler.backends import kernel_cache
 from poptorch_like.compiler.codegen.expressions import INTEGERS
+from poptorch_like.options import progress
 
 _HERE = Path(__file__).parent
 # No fast-math: loss scaling reads NaN and infinity. No contraction either, so that a value that
@@ -59,12 +60,21 @@ def find() -> Toolchain:
 def _probe(compiler: str, extra: str, _path: str) -> Toolchain | str:
     problem = ""
     for native in _NATIVE:
-        command = (*shlex.split(compiler), *_FLAGS, *native, *shlex.split(extra))
+        command = (*_words(compiler), *_FLAGS, *native, *_words(extra))
         try:
-            return Toolchain(command, _run([*command, "-dM", "-E", "-x", "c", "-"], ""))
+            macros = _run([*command, "-dM", "-E", "-x", "c", "-"], "")
         except CompilerError as error:
             problem = str(error)
+            continue
+        # GCC for Windows does not align vectors on the stack (its bug 54412).
+        is_misaligned = "__MINGW64__" in macros and "__clang__" not in macros
+        return Toolchain(command + ("-Wa,-muse-unaligned-vector-move",) * is_misaligned, macros)
     return problem
+
+
+def _words(command: str) -> list[str]:
+    """On Windows a backslash separates folders, and escapes nothing."""
+    return shlex.split(command.replace("\\", "/") if os.name == "nt" else command)
 
 
 def _run(command: Sequence[str], source: str = "") -> str:
@@ -103,6 +113,7 @@ def _cached(suffix: str, texts: Sequence[str], make: Callable[[], bytes]) -> byt
 
 
 def _linked(sources: Sequence[str], support: Sequence[str]) -> bytes:
+    progress.begin("building kernels")
     kernel_cache.evict()
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor() as pool:
         objects = itertools.chain(pool.map(_compiled, sources), pool.map(_support_object, support))
