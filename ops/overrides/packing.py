@@ -33,16 +33,17 @@ class _StandIn(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-        if (
-            name in ("__getitem__", "size")
-            and args[1:] == (0,)
-            and not args[0].dtype.is_floating_point
-        ):
-            if name == "__getitem__":
-                return args[0].is_valid.shape[1]
-            if _torch.is_unpacking():
-                return _LONGEST
-        elif function in _READERS or name in _QUERIES or (name == "size" and args[1:] == (-1,)):
+        own, given = args[0], args[1:]
+        is_sizes = isinstance(own, _StandIn) and own.padded is own.is_valid
+        if is_sizes and name == "__getitem__" and type(given[0]) is int and given == (0,):
+            return own.is_valid.shape[1]
+        if is_sizes and name == "size" and _torch.is_unpacking():
+            return _LONGEST
+        if name == "to" and isinstance(own, _StandIn) and not is_sizes:
+            padded = own.padded.to(*given, **kwargs or {})
+            return _stand_in(padded.flatten(0, 1), padded, own.is_valid)
+        is_width = name == "size" and given == (-1,) and own.padded.ndim > 2
+        if function in _READERS or name in _QUERIES or is_width:
             with _torch.no_subclass_functions():
                 return function(*args, **kwargs or {})
         raise Error(
@@ -54,6 +55,7 @@ class _StandIn(Tensor):
 
 
 def _stand_in(like: Tensor, padded: Tensor, is_valid: Tensor) -> Tensor:
+    """For `batch_sizes`, what is `padded` is the mask itself."""
     tensor = PACKED(like.detach()).as_subclass(_StandIn)
     tensor.padded, tensor.is_valid = padded, is_valid
     return tensor
@@ -116,7 +118,7 @@ def pack(_function: Callable[..., Any], x: Tensor, lengths: Tensor, batch_first:
         holds = (lengths == lengths.cummin(0).values) & (lengths > 0) & (lengths <= steps)
         _torch.assert_async(holds.all(), f"The sequences cannot be packed. {fix.rstrip('.')}")
         is_valid = torch.arange(steps)[:, None] < lengths
-        sizes = _stand_in(is_valid.sum(1), x, is_valid)
+        sizes = _stand_in(is_valid.sum(1), is_valid, is_valid)
     return packed(x, sizes), sizes
 
 

@@ -62,9 +62,39 @@ def test_packed_sequences(layer, lengths):
     assert_trains_as_eager(Using(LAYERS[layer](), use), batches(3, 4, 3))
 
 
-def test_lengths_from_the_data_are_refused():
-    runner = poptorch.inferenceModel(lambda x, lengths: rnn.pack_padded_sequence(x, lengths).data)
-    with pytest.raises(poptorch.Error, match="lengths of a packed sequence"):
+class Padded(Using):
+    def forward(self, x, lengths):
+        def use(layer, x):
+            y, state = layer(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+            y, found = rnn.pad_packed_sequence(y, True, 0.5, self.total_length)
+            return y * found[:, None, None], state
+
+        return Using(self.layer, use)(x)
+
+
+@pytest.mark.parametrize(("layer", "total_length"), [("gru", None), ("projected", 6)])
+def test_lengths_may_come_from_the_data(layer, total_length):
+    model, steps = Padded(LAYERS[layer](), None), []
+    model.total_length = total_length
+    for lengths in map(torch.tensor, ([2, 5, 1], [5, 5, 3], [4, 1, 2 if total_length else 5])):
+        is_padding = torch.arange(5)[:, None] >= lengths[:, None, None]
+        steps.append((torch.randn(3, 5, 3).masked_fill(is_padding, torch.nan), lengths))
+    trainer = assert_trains_as_eager(model, steps)
+    assert "1 of 1 kept" in trainer.summary()
+    for lengths in ([0, 5, 1], [6, 1, 1]):
+        with pytest.raises(poptorch.Error, match="a length from 1"):
+            trainer(steps[0][0], torch.tensor(lengths))
+    if total_length is None:
+        with pytest.raises(poptorch.Error, match="needs total_length"):
+            trainer(steps[0][0], torch.tensor([2, 4, 1]))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x, lambda x: x.data.sum(), lambda x: len(x.data), lambda x: x.batch_sizes[1]]
+)
+def test_what_depends_on_the_packed_shape_is_refused(use):
+    runner = poptorch.inferenceModel(lambda x, lengths: use(rnn.pack_padded_sequence(x, lengths)))
+    with pytest.raises(poptorch.Error, match="packed sequence come from the data"):
         runner(torch.ones(3, 2, 1), torch.tensor([3, 1]))
 
 
