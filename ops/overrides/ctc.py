@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from poptorch_like import _torch
+from poptorch_like.ops.loops import scan
 from poptorch_like.ops.registry import aten, overrides
 from poptorch_like.options.errors import Error
 
@@ -23,15 +24,22 @@ def _log(allowed: Tensor, like: Tensor) -> Tensor:
 def _arrivals(emitted: Tensor, labels: Tensor, entries: Tensor) -> Tensor:
     """For each `[time, sample, state]`, the log probability of all that is emitted before it."""
     # A path stays, takes the next state, or skips a blank that stands between unequal labels.
-    differs = labels != labels.roll(2, 1)
-    moves = functional.pad(_log(differs, emitted)[..., None], (0, 2))
-    steps: list[Tensor] = []
-    for time, entering in enumerate(_log(entries, emitted).expand_as(emitted).unbind()):
-        if time:
-            before = functional.pad(steps[-1] + emitted[time - 1], (2, 0), value=-math.inf)
-            entering = entering.maximum((before.unfold(1, 3, 1) + moves).logsumexp(-1))
-        steps.append(entering)
-    return torch.stack(steps)
+    skips = _log(labels != functional.pad(labels, (2, 0))[:, :-2], emitted)
+
+    def step(carried: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        before = functional.pad(carried[0], (2, 0), value=-math.inf)
+        ways = before[:, :-2] + skips, before[:, 1:-1], carried[0]
+        arrived = _log(rows[1], emitted).maximum(_log_sum_exp(*ways))
+        return [arrived + rows[0]], [arrived]
+
+    return scan(step, [emitted.new_full(emitted.shape[1:], -math.inf)], [emitted, entries])[1][0]
+
+
+def _log_sum_exp(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Element by element, which vectorizes along the states as a reduction over three would not."""
+    most = a.maximum(b).maximum(c)
+    most = most.where(most != -math.inf, 0)
+    return ((a - most).exp() + (b - most).exp() + (c - most).exp()).log() + most
 
 
 class _Loss(torch.autograd.Function):
