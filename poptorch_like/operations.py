@@ -3,7 +3,6 @@
 The bodies of `for_loop` and `cond` get their tensors by value, and may use outer ones.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -11,13 +10,16 @@ import torch
 from torch import Tensor, nn
 
 import poptorch_like.replica_groups  # noqa: F401
+from poptorch_like import _torch
 from poptorch_like.compiler.capture import effects
 from poptorch_like.compiler.capture.cond import trace_choice
+from poptorch_like.compiler.capture.for_loop import trace_loop
 from poptorch_like.compiler.capture.overlap import set_overlap_for_input, set_overlap_for_output
 from poptorch_like.compiler.executable import PrintFormat
 from poptorch_like.data import AsynchronousDataAccessor
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.loops import is_unrolled
 from poptorch_like.ops.poptorch import beam_search
 from poptorch_like.ops.poptorch.arguments import (
     listed,
@@ -72,24 +74,34 @@ _FLOAT_FORMATS = ("auto", "fixed", "scientific", "none")
 
 
 def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
-    """Apply `body` to its own results `count` times. A compiled loop is unrolled."""
+    """Apply `body` to its own results `count` times.
+
+    A compiled model holds the body once, unless it has side effects; then the loop is unrolled.
+    """
     _require_list("for_loop's inputs", inputs)
     for i, value in enumerate(inputs):
         if not isinstance(value, Tensor):
             raise ValueError(f"Object contained in inputs at index {i} is not torch.tensor.")
     require(checked("for_loop's count", count, int) >= 0, f"for_loop's count is negative: {count}")
     _note_training("for_loop")
-    if count > _LONG_LOOP and context.isRunningOnIpu():
+
+    def step(values: list[Tensor]) -> list[Tensor]:
+        values = _call("for_loop", body, values)
+        require_alike("for_loop's body must return tensors like its inputs", values, inputs)
+        return values
+
+    if not is_unrolled(count):
+        return trace_loop(count, step, inputs, body)
+    if context.isRunningOnIpu() and count > _LONG_LOOP:
         logger.warning(
-            "for_loop is unrolled, so compiling its %d iterations takes time and memory in "
-            "proportion. Consider a shorter loop that is called several times, with its values in "
-            "buffers.",
+            "This for_loop's body has side effects, so the loop is unrolled, and compiling its %d "
+            "iterations takes time and memory in proportion. Let the body return all that it "
+            "changes.",
             count,
         )
     values = list(inputs)
     for _ in range(count):
-        values = _call("for_loop", body, values)
-        require_alike("for_loop's body must return tensors like its inputs", values, inputs)
+        values = step(values)
     return [value.clone() for value in values]
 
 
@@ -265,19 +277,18 @@ def ctc_beam_search_decoder(
             f"{title} needs probs of floats [T, B, C] and lengths of integers [B], got "
             f"{TensorType.of(probs)} and {TensorType.of(lengths)}."
         )
-    frames, batch, classes = probs.shape
+    frames, _, classes = probs.shape
     require(0 <= checked("blank", blank, int) < classes, f"blank must be one of {classes} classes")
     require(
         positive("top_paths", top_paths) <= positive("beam_width", beam_width),
         f"top_paths ({top_paths}) cannot exceed beam_width ({beam_width})",
     )
-    decode = functools.partial(beam_search.decode, blank=blank, width=beam_width, count=top_paths)
-    if (trace := effects.current()) is None:
-        return decode(probs, lengths)
-    result_types = [
-        TensorType(probs.dtype, (batch, top_paths)),
-        TensorType(torch.int32, (batch, top_paths)),
-        TensorType(torch.int32, (batch, top_paths, frames)),
-    ]
-    scores, sizes, labels = trace.call(title, decode, [probs, lengths], result_types)
-    return scores, sizes, labels
+    probs, lengths = probs.detach(), lengths.to(probs.device, torch.int64)
+    fit = ((lengths >= 0) & (lengths <= frames)).all()
+    problem = f"A length is out of range for {title}: probs has {frames} frames"
+    if context.isRunningOnIpu():
+        _torch.assert_async(fit, problem)
+    elif not fit:
+        raise ValueError(f"{problem}, and the lengths are {lengths.tolist()}.")
+    with _torch.no_function_modes():  # No casting policy is meant for the search.
+        return beam_search.decode(probs, lengths, blank, beam_width, top_paths)

@@ -55,6 +55,11 @@ class Effects:
         self._prints: list[tuple[Print, fx.Node]] = []
         self._calls: list[tuple[HostFunction, fx.Node]] = []
 
+    @property
+    def requests(self) -> list[object]:
+        """The prints and the calls so far."""
+        return [*self._prints, *self._calls]
+
     @contextlib.contextmanager
     def collected(self) -> Iterator[None]:
         token = _current.set(self)

@@ -87,7 +87,7 @@ class DynamicSlices:
     def settle(self) -> None:
         """Pass on the writes since the last call, from copies to bases and back down."""
         memory = self._recorder.memory
-        if not self._windows or memory.writes == self._settled:
+        if not self._windows or len(memory.written) == self._settled:
             return
         for window in reversed(self._windows):
             if memory.version(window.copy) != window.copy_version:
@@ -99,7 +99,7 @@ class DynamicSlices:
                 window.copy.copy_(window.base[window.key])
             window.base_version = memory.version(window.base)
             window.copy_version = memory.version(window.copy)
-        self._settled = memory.writes
+        self._settled = len(memory.written)
 
     def _subscript(self, function: Callable[..., Any], x: Tensor, key: Any, *value: Any) -> Any:
         parts = list(key) if isinstance(key, tuple) else [key]

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like import _torch
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import activations, cond, fingerprint, overlap
+from poptorch_like.compiler.capture import activations, cond, fingerprint, for_loop, overlap
 from poptorch_like.compiler.capture.argument_gradients import (
     ArgumentGradients,
     RunningCall,
@@ -240,6 +240,7 @@ class Trace:
             self._python.running(),
         ):
             returned = request.root(*bound.args, **bound.kwargs)
+        for_loop.require_no_escapes(recorder.graph)
         self._python.note_result(returned)
         results: list[Tensor] = []
         given = {id(container): path for path, container in containers.items()}

@@ -38,6 +38,8 @@ class Lowerer:
         outputs = self._inline(trace, inputs, None, 0)
         if self._missing:
             raise UnsupportedOpError(list(self._missing.values()))
+        if self.g.has_loops:
+            map_tensors(self._require_outside_loops, outputs, Value)
         return outputs
 
     def call(
@@ -94,7 +96,7 @@ class Lowerer:
         result_types = [result_type] if isinstance(result_type, TensorType) else result_type
         g.origin, g.results, g.rng_stream = origin, tuple(result_types), rng_stream
         try:
-            args = map_tensors(self._visible, args, Value) if g.open_loops else args
+            args = map_tensors(self._visible, args, Value) if g.has_loops else args
             if any(isinstance(arg, torch.Generator) for arg in args):
                 raise Unsupported("it is given a generator, but Options.randomSeed seeds each draw")
             results = (
@@ -118,6 +120,14 @@ class Lowerer:
             for value, t in zip(results, result_types, strict=bool(result_types))
         ]
         return conformed[0] if isinstance(result_type, TensorType) else conformed
+
+    def _require_outside_loops(self, output: Value) -> None:
+        if loop := self.g.loop_of(output):
+            raise Error(
+                "A hook or an anchor keeps a tensor that differs in each step of this loop.",
+                loop.origin.source,
+                "Keep one of the loop's results instead, or write the loop in Python.",
+            )
 
     def _visible(self, value: Value) -> Value:
         if (found := self.g.visible(value)) is None:

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 
-from poptorch_like.ops.ir import Graph, Origin, Value
+from poptorch_like.ops.ir import Builder, Graph, Origin, Value
 from poptorch_like.ops.registry import Lowering
 
 _FIX = (
@@ -26,13 +26,14 @@ def trap_gradients(g: Lowering, grads: Mapping[str, Value]) -> None:
     """If a gradient is not finite, blame the first line whose backward pass yields such a value."""
     if not grads:
         return
-    graph = g.finish(grads)
+    graph = Builder.finish(g, grads)  # Its loops are not nested, so its values are those of `g`.
     bad = {name: _is_bad(g, value) for name, value in grads.items()}
     g.origin = Origin()
     any_bad = functools.reduce(operator.or_, bad.values())
     message = "Floating point exception: this line's backward pass yields NaN or infinity."
     for value in _passed_between_lines(graph):
-        g.check(_is_bad(g, value) & any_bad, message, _FIX)
+        if not g.loop_of(value):
+            g.check(_is_bad(g, value) & any_bad, message, _FIX)
     for name, value in grads.items():
         g.origin = _origin(value)
         g.check(bad[name], f"Floating point exception: the gradient of {name} is not finite.", _FIX)

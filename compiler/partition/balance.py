@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 
 from poptorch_like.ops.ir import Graph, Node
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention
+from poptorch_like.ops.ir.scan import Scan
 
 _MULTIPLICATIONS_PER_ELEMENT = 24
 """About as many multiply-adds take the time of one element's trip through memory."""
@@ -32,6 +33,9 @@ def suggest_split(graphs: Iterable[Graph], modules: Container[str], count: int) 
 def _cost(node: Node) -> int:
     if node.op in ("Reshape", "Transpose", "Expand", "Constant"):
         return 0
+    if node.op == "Scan":
+        scan = Scan.of(node)
+        return scan.steps * sum(_cost(each) for each in scan.body.nodes if each.inputs)
     values = (*node.inputs, node.output)
     if node.op == "MatMul":
         multiplications = node.output.numel * node.inputs[0].shape[-1]

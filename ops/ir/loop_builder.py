@@ -70,6 +70,10 @@ class LoopBuilder(Builder):
         assert self.open_loops.pop() is loop
         super().emit("LoopEnd", (), (), loop=loop)
 
+    @property
+    def has_loops(self) -> bool:
+        return bool(self._loops)
+
     def loop_of(self, value: Value) -> Loop | None:
         return self._loops.get(value)
 
@@ -156,9 +160,12 @@ class LoopBuilder(Builder):
 
     def finish(self, outputs: Mapping[str, Value]) -> Graph:
         """The graph that computes `outputs`, in which each loop is a `Scan`."""
-        if self._loops:
-            outputs = _Nester(list(self._nodes.values()), self._loops, outputs).nested(self)
-        return super().finish(outputs)
+        if not self._loops:
+            return super().finish(outputs)
+        g = Builder()
+        new = {x: g.input(name, *TensorType.of(x)) for name, x in self._inputs.items()}
+        _Nester(self._nodes.values(), self._loops, outputs.values()).copy(g, None, new)
+        return g.finish({port: new[value] for port, value in outputs.items()})
 
 
 def _is_outer_product(node: Node) -> bool:
@@ -171,12 +178,12 @@ class _Nester:
     """Copies what some outputs need, with the nodes of each loop in a graph of their own."""
 
     def __init__(
-        self, nodes: Sequence[Node], loops: Mapping[Value, Loop], outputs: Mapping[str, Value]
+        self, nodes: Iterable[Node], loops: Mapping[Value, Loop], outputs: Iterable[Value]
     ) -> None:
-        self._loops, self._outputs = loops, outputs
+        self._loops = loops
         self._members: dict[Loop | None, list[Node | Loop]] = defaultdict(list)
         self._results: dict[Loop, list[Node]] = defaultdict(list)
-        live = _live_nodes(outputs.values())
+        live = _live_nodes(outputs)
         for node in nodes:
             if node.op == "LoopEnd":
                 self._members[node.attrs["loop"].parent].append(node.attrs["loop"])
@@ -185,24 +192,19 @@ class _Nester:
             elif node in live:
                 self._members[loops.get(node.output)].append(node)
 
-    def nested(self, g: Builder) -> dict[str, Value]:
-        new: dict[Value, Value] = {}
-        self._copy(g, None, new)
-        return {port: new.get(value, value) for port, value in self._outputs.items()}
-
-    def _copy(self, g: Builder, loop: Loop | None, new: dict[Value, Value]) -> None:
+    def copy(self, g: Builder, loop: Loop | None, new: dict[Value, Value]) -> None:
         """Add the members of `loop` to `g`. `new` has their outer values, and gets their own."""
         waiting: list[Node | Loop] = []
 
         def attempt(member: Node | Loop) -> bool:
             reads = member.inputs if isinstance(member, Node) else self._reads(member)
-            if not all(x in new or x.node is None for x in reads):
+            if not all(x in new for x in reads):
                 return False
             g.origin = member.origin
             if isinstance(member, Loop):
                 self._add_scan(g, member, new)
             else:
-                results = g.copy(member, [new.get(x, x) for x in reads])
+                results = g.copy(member, [new[x] for x in reads])
                 new.update(zip(member.outputs, results, strict=True))
             return True
 
@@ -238,7 +240,7 @@ class _Nester:
             for i, node in enumerate(nodes):
                 new[node.output] = body.input(f"{kind}{i}", *TensorType.of(node.output))
         for value in self._reads(loop, with_entering=False):
-            source = outside.get(value, value)
+            source = outside[value]
             source = expand.inputs[0] if (expand := source.made_by("Expand")) else source
             if source.number is None:
                 inner = body.input(f"{OUTER}{len(outer)}", *TensorType.of(source))
@@ -246,12 +248,11 @@ class _Nester:
             else:
                 inner = body.scalar(source.number, source.dtype)
             new[value] = body.expand(inner, value.shape)
-        self._copy(body, loop, new)
+        self.copy(body, loop, new)
         stacks = [node for node in self._results[loop] if node.op == "LoopStack"]
         given = [loop.following[node.output] for node in carried] + [n.inputs[0] for n in stacks]
         initial, sequences = (
-            [outside.get(node.inputs[0], node.inputs[0]) for node in nodes]
-            for nodes in (carried, sliced)
+            [outside[node.inputs[0]] for node in nodes] for nodes in (carried, sliced)
         )
         graph = body.finish(result_ports(new[value] for value in given))
         sequences = sequences or [g.iota(loop.steps, torch.int32)]

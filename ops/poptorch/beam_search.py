@@ -1,58 +1,81 @@
-"""CTC prefix beam search, on real tensors."""
+"""CTC prefix beam search, as one loop over the frames and one that follows the best paths back."""
 
-import numpy as np
+import functools
+import math
+
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Path = tuple[int, ...]
+from poptorch_like.ops.loops import scan
+from poptorch_like.ops.registry import compute_type
+
+_ODD = 0x2545F4914F6CDD1D
 
 
 def decode(
     probs: Tensor, lengths: Tensor, blank: int, width: int, count: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each sample's `count` best paths: log probabilities, lengths and zero-padded labels."""
-    frames, batch, _ = probs.shape
-    scores = torch.full((batch, count), -torch.inf, dtype=probs.dtype)
-    sizes = torch.zeros(batch, count, dtype=torch.int32)
-    labels = torch.zeros(batch, count, frames, dtype=torch.int32)
-    table = probs.detach().cpu().double().numpy()
-    for sample, length in enumerate(lengths.tolist()):
-        if not 0 <= length <= frames:
-            raise ValueError(f"lengths[{sample}] is {length}, but probs has {frames} frames")
-        with np.errstate(invalid="ignore"):  # NaN in the input gives NaN scores.
-            found = _search(table[:length, sample], blank, width)
-        for rank, (path, score) in enumerate(found[:count]):
-            scores[sample, rank], sizes[sample, rank] = score, len(path)
-            labels[sample, rank, : len(path)] = torch.tensor(path)
-    return scores, sizes, labels
+    (frames, batch, classes), upto = (
+        probs.shape,
+        functools.partial(torch.arange, device=probs.device),
+    )
+    dtype = compute_type(probs.dtype)
+    # A certain blank changes no path, so it stands for the frames beyond a length, and one more.
+    nothing = torch.where(upto(classes) == blank, 0, -math.inf).to(dtype).expand(1, batch, classes)
+    is_given = upto(frames)[:, None, None] < lengths[:, None]
+    table = torch.cat([probs.to(dtype).where(is_given, nothing), nothing])
+
+    empty = torch.where(upto(width) == 0, 0, -math.inf).to(dtype).expand(batch, width)
+    ones = torch.ones_like(empty, dtype=torch.int64)
+    beams = [empty, torch.full_like(empty, -math.inf), ones * blank, ones, ones * 0]
+    (closed, *_), choices = scan(functools.partial(_advance, blank), beams, [table])
+    best = upto(count).expand(batch, count)
+    (chosen,) = scan(_step_back, [best], choices, reverse=True)[1]
+
+    scores, chosen = closed[:, :count], chosen.permute(1, 2, 0)
+    is_label = (chosen != blank) & (scores != -math.inf)[..., None]
+    positions = (is_label.cumsum(2) - 1).where(is_label, frames)
+    labels = torch.zeros_like(chosen).scatter(2, positions, chosen)[..., :frames]
+    return scores.to(probs.dtype), is_label.sum(2).int(), labels.int()
 
 
-def _search(frames: NDArray[np.float64], blank: int, width: int) -> list[tuple[Path, float]]:
-    """The surviving paths, best first. A path has two scores: ending in a blank, and not."""
-    paths: list[Path] = [()]
-    closed, open_ = np.zeros(1), np.full(1, -np.inf)
-    for frame in frames:
-        total, rows = np.logaddexp(closed, open_), np.arange(len(paths))
-        last = np.array([path[-1] if path else blank for path in paths])
-        longer = total[:, None] + frame
-        longer[rows, last] = closed + frame[last]  # A repeat counts only after a blank.
-        longer[:, blank] = -np.inf
-        closed, open_ = total + frame[blank], open_ + frame[last]
-        row_of = {path: row for row, path in enumerate(paths)}
-        for row, path in enumerate(paths):
-            if path and (parent := row_of.get(path[:-1])) is not None:
-                open_[row] = np.logaddexp(open_[row], longer[parent, path[-1]])
-                longer[parent, path[-1]] = -np.inf
-        closed = np.concatenate([closed, np.full(longer.size, -np.inf)])
-        open_ = np.concatenate([open_, longer.ravel()])
-        total = np.logaddexp(closed, open_)
-        best = np.argsort(-total, kind="stable")[:width]
-        best = best[(total[best] != -np.inf) | (best == best[0])]
-        grown = [divmod(i - len(paths), len(frame)) for i in best.tolist()]
-        paths = [
-            paths[i] if row < 0 else (*paths[row], label)
-            for i, (row, label) in zip(best, grown, strict=True)
-        ]
-        closed, open_ = closed[best], open_[best]
-    return list(zip(paths, np.logaddexp(closed, open_).tolist(), strict=True))
+def _advance(
+    blank: int, beams: list[Tensor], entries: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The best paths after one more frame, and for each its source and its new label or a blank.
+
+    A path has two scores: ending in a blank, and not. It is known by a hash of 64 bits, and so is
+    its parent, which lacks the last label.
+    """
+    (closed, open_, last, own, parent), (frame,) = beams, entries
+    width, classes = closed.shape[1], frame.shape[1]
+    total, labels = closed.logaddexp(open_), torch.arange(classes, device=frame.device)
+    # A repeat counts only after a blank.
+    longer = torch.where(labels == last[..., None], closed[..., None], total[..., None])
+    longer = (longer + frame[:, None]).where(labels != blank, -math.inf).flatten(1)
+    closed, open_ = total + frame[:, blank, None], open_ + frame.gather(1, last)
+
+    # A path that its parent also leads to takes over that score.
+    is_alive = total != -math.inf
+    is_parent = (parent[..., None] == own[:, None]) & is_alive[..., None] & is_alive[:, None]
+    rows = torch.arange(width, device=frame.device).where(is_parent, -1).amax(2)
+    twins = (rows * classes + last).where(rows >= 0, blank)
+    open_, longer = open_.logaddexp(longer.gather(1, twins)), longer.scatter(1, twins, -math.inf)
+
+    totals = torch.cat([closed.logaddexp(open_), longer], 1)
+    scores, best = (x[:, :width] for x in totals.sort(dim=1, descending=True, stable=True))
+    stays = best < width
+    source = best.where(stays, (best - width) // classes)
+    label = ((best - width) % classes).where(~stays, blank)
+    closed, open_, last, own, parent = (
+        x.gather(1, source) for x in (closed, open_, last, own, parent)
+    )
+    kept = closed, open_, last, own, parent
+    grown = -math.inf, scores, label, (own ^ (own >> 29)) * _ODD + label, own
+    return [x.where(stays, y) for x, y in zip(kept, grown, strict=True)], [source, label]
+
+
+def _step_back(rows: list[Tensor], choices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    source, label = (x.gather(1, rows[0]) for x in choices)
+    return [source], [label]

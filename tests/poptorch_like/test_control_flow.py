@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
@@ -153,12 +154,102 @@ def test_a_very_long_loop_is_announced_before_it_is_unrolled(caplog):
     assert "compiling its 1000000 iterations" in caplog.text
 
 
-@pytest.mark.slow
-def test_a_loop_of_a_thousand_iterations():
-    layer = nn.Linear(3, 3)
-    assert_infers_as_eager(
-        lambda x: for_loop(1000, lambda y: layer(y).tanh() + x, [x]), torch.randn(2, 3)
-    )
+def test_a_long_loop_compiles_its_body_once(caplog):
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3)
+
+    def model(x):
+        return for_loop(2000, lambda y: layer(y).tanh() / 2 + x, [x])
+
+    runner = poptorch.inferenceModel(model)
+    assert_close(runner(x), model(x))
+    assert len(list(runner._latest.portable.programs["forward"].all_nodes())) < 20
+    assert "unrolled" not in caplog.text
+
+
+class Effects(nn.Module):
+    """Each method loops with a body that does something other than compute its results."""
+
+    def __init__(self, method):
+        super().__init__()
+        self.method, self.norm = method, nn.BatchNorm1d(3)
+        self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(4))
+        self.tied = parametrize.register_parametrization(nn.Linear(3, 3), "weight", nn.Tanh())
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return getattr(self, self.method)(x)
+
+    def counting(self, x):
+        i = 0
+
+        def body(y):
+            nonlocal i
+            i += 1
+            return self.layers[0](y) / i
+
+        return for_loop(4, body, [x])[0]
+
+    def iterating(self, x):
+        layers = iter(self.layers)
+        return for_loop(4, lambda y: next(layers)(y), [x])[0]
+
+    def collecting(self, x):
+        seen = []
+        for_loop(4, lambda y: seen.append(y) or self.layers[0](y), [x])
+        return sum(seen)
+
+    def normalizing(self, x):
+        return for_loop(4, lambda y: self.layers[0](self.norm(y)), [x])[0]
+
+    def writing(self, x):
+        total = torch.zeros(())
+        return for_loop(4, lambda y: self.layers[0](y) * total.add_(1).clone(), [x])[0]
+
+    def assigning(self, x):
+        def body(y):
+            self.calls = self.calls + 1
+            return self.layers[0](y)
+
+        return for_loop(4, body, [x])[0]
+
+    def reading_a_counter(self, x):
+        return for_loop(4, lambda y, i: (self.layers[i](y), i + 1), [x, torch.tensor(0)])[0]
+
+    def caching(self, x):
+        with parametrize.cached():
+            return self.tied(for_loop(4, self.tied, [x])[0])
+
+    def branching(self, x):
+        return for_loop(4, lambda y: cond(y.sum() > 0, self.layers[0], [y], self.tied, [y]), [x])[0]
+
+
+@pytest.mark.parametrize("method", [name for name in vars(Effects) if "ing" in name])
+def test_a_body_with_side_effects_acts_in_every_step(method):
+    assert_trains_as_eager(Loss(Effects(method)), [(torch.randn(4, 3), torch.randn(4, 3))] * 2)
+
+
+def test_each_step_draws_its_own_numbers_and_backward_sees_the_same():
+    class Dropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4000))
+
+        def forward(self, x):
+            (y,) = for_loop(4, lambda y: y + nn.functional.dropout(self.weight), [x])
+            return y, poptorch.identity_loss(y, "sum")
+
+    model = Dropping()
+    y, _ = poptorch.trainingModel(model, optimizer=plain_sgd(model.parameters()))(torch.zeros(4000))
+    assert y.unique().tolist() == [0, 2, 4, 6, 8]
+    assert_close(model.weight.detach(), 1 - 0.05 * y)
+
+
+def test_a_bad_index_in_any_step_is_reported():
+    table = torch.tensor([1, 0, 3, 9])
+    runner = poptorch.inferenceModel(lambda i: for_loop(5, lambda i: table[i], [i])[0])
+    assert runner(torch.tensor([0])).item() == 1
+    with pytest.raises(IndexError):
+        runner(torch.tensor([2]))
 
 
 def test_a_branch_not_taken_may_divide_by_zero_and_overrun():

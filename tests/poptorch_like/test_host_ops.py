@@ -121,6 +121,32 @@ def test_the_decoder_finds_the_most_likely_labellings():
         model(probs, lengths + 1)
 
 
+def prefix_search(frames, width):
+    """For each path that survives, its probabilities of ending in a blank and of not doing so."""
+    beam = {(): (1, 0)}
+    for frame in frames.double().exp().tolist():
+        grown = collections.defaultdict(lambda: [0, 0])
+        for path, (closed, open_) in beam.items():
+            grown[path][0] += (closed + open_) * frame[0]
+            for label, p in enumerate(frame[1:], start=1):
+                repeats = path[-1:] == (label,)
+                grown[path][1] += open_ * p * repeats
+                grown[*path, label][1] += (closed + open_ * (not repeats)) * p
+        beam = dict(sorted(grown.items(), key=lambda item: -sum(item[1]))[:width])
+    return beam
+
+
+def test_paths_that_leave_a_narrow_beam_and_return_are_merged(fusion, tmp_path):
+    probs, lengths = torch.randn(30, 6, 3).log_softmax(2), torch.tensor([30, 30, 30, 30, 17, 0])
+    model = poptorch.inferenceModel(lambda *x: poptorch.ctc_beam_search_decoder(*x, 0, 4, 4))
+    scores, sizes, labels = model(probs, lengths)
+    for i, length in enumerate(lengths):
+        for rank, (path, parts) in enumerate(prefix_search(probs[:length, i], 4).items()):
+            assert labels[i, rank, : sizes[i, rank]].tolist() == list(path)
+            assert_close(scores[i, rank], torch.tensor(float(sum(parts))).log())
+    model.exportStep(tmp_path)
+
+
 def test_a_narrow_beam_follows_a_clear_signal():
     probs = (functional.one_hot(torch.tensor([2, 2, 0, 2, 1]), 3) * 9.0).log_softmax(1)
     _, sizes, labels = poptorch.ctc_beam_search_decoder(probs[:, None], torch.tensor([5]), 0, 1)

@@ -117,10 +117,14 @@ class Monitor:
         """By the id of each code that has run, what to do at each of its events."""
         self._codes: list[CodeType] = []  # Holds them, so that no id is used twice.
         self._frames_with_eager_type: set[int] = set()
+        self._outer: Monitor | None = None
+        """The monitor that was running before this one, which goes on seeing every event."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         profiler = sys.getprofile()
+        owner = getattr(profiler, "__self__", None)
+        self._outer = owner if isinstance(owner, Monitor) and owner is not self else None
         sys.setprofile(self._on_event)
         try:
             yield
@@ -130,6 +134,8 @@ class Monitor:
                 profiler.enable()  # type: ignore[union-attr]
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._outer:
+            self._outer._on_event(frame, event, function)
         try:
             handler = self._handlers[id(frame.f_code)]
         except KeyError:

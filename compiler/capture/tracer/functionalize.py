@@ -50,6 +50,8 @@ class _Storage:
     node: fx.Node
     layout: Layout
     size: int
+    number: int
+    """How many storages the trace had before it."""
     version: int = 0
     given: list[Layout] = field(default_factory=list)
     """If it holds inputs, where they lie. The rest of the real storage is not known."""
@@ -72,7 +74,12 @@ class Memory:
         self._nodes: dict[int, tuple[Tensor, fx.Node, int]] = {}
         self._storages: dict[int, _Storage] = {}
         self._kept: list[Any] = []
-        self.writes = 0
+        self.written: list[int] = []
+        """For each write in place, the number of its storage."""
+
+    @property
+    def storages(self) -> int:
+        return len(self._storages)
 
     def track(self, tensor: Tensor, node: fx.Node) -> None:
         """`node` is the value of `tensor`, which is new or a view."""
@@ -80,7 +87,7 @@ class Memory:
         if key not in self._storages:
             self._kept.append(memory := tensor.untyped_storage())
             size = from_torch(memory.nbytes()) // tensor.element_size()
-            self._storages[key] = _Storage(node, Layout.of(tensor), size)
+            self._storages[key] = _Storage(node, Layout.of(tensor), size, self.storages)
         self._nodes[id(tensor)] = (tensor, node, self._storages[key].version)
 
     def track_input(self, tensor: Tensor, node: fx.Node) -> None:
@@ -115,6 +122,8 @@ class Memory:
     def forget(self, tensor: Tensor) -> None:
         """After `t_`, `resize_`, `set_` and their like, the tensor is read by its new strides."""
         self._nodes.pop(id(tensor), None)
+        if storage := self._storages.get(_torch.storage_id(tensor)):
+            self.written.append(storage.number)
 
     def version(self, tensor: Tensor) -> int:
         """How often the tensor's storage has been written."""
@@ -164,7 +173,7 @@ class Memory:
             )
         self._store(storage, value, layout)
         storage.version += 1
-        self.writes += 1
+        self.written.append(storage.number)
         self._nodes[id(tensor)] = (tensor, value, storage.version)
 
     def _store(self, storage: _Storage, value: fx.Node, layout: Layout) -> None:
