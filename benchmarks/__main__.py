@@ -10,7 +10,7 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import fresh, launches, loading, pipeline, report, speed
+from benchmarks import fresh, launches, loading, loops, pipeline, report, speed
 from benchmarks.section import Job, Result, Section
 from benchmarks.workloads import DEFAULTS, checked_name
 from poptorch_like.runtime.devices import cuda
@@ -21,6 +21,7 @@ SECTIONS = {
     "training": speed.TRAINING,
     "inference": speed.INFERENCE,
     "memory": fresh.MEMORY,
+    "loops": loops.LOOPS,
     "pipeline": pipeline.PIPELINE,
     "loading": loading.LOADING,
     "launches": launches.LAUNCHES,
@@ -67,7 +68,8 @@ def _measured(key: str, section: Section, job: Job) -> Result:
 def main() -> int:
     args = _arguments()
     args.out.mkdir(parents=True, exist_ok=True)
-    results: dict[str, dict[str, Result]] = {key: {} for key in SECTIONS if key in args.sections}
+    keys = (key for key, each in SECTIONS.items() if not (args.workloads and each.has_own_models))
+    results: dict[str, dict[str, Result]] = {key: {} for key in keys if key in args.sections}
     chosen = {
         key: args.workloads or SECTIONS[key].workloads or DEFAULTS[args.device] for key in results
     }

@@ -27,12 +27,20 @@ def _gpu_memory() -> int:
     return total - free
 
 
+def used_memory(device: str) -> int | None:
+    return _memory("VmRSS") if device == "cpu" else _gpu_memory()
+
+
+def peak_memory(device: str) -> int | None:
+    return _memory("VmHWM") if device == "cpu" else _gpu_memory()
+
+
 def main(name: str, device: str, contestant: str, scale: str, steps: str) -> None:
     adam(nn.Linear(1, 1))  # The first optimizer imports more of torch.
     if int(steps) > 1:
         # Memory is counted above the imports. The first step's time includes the deferred ones.
         importlib.import_module("poptorch_like.executor.executor")
-    imports = _memory("VmRSS") if device == "cpu" else _gpu_memory()
+    imports = used_memory(device)
     workload = named(name, device)
     model, batch = workload.model(), workload.batch(int(scale))
     optimizer = adam(model)
@@ -42,7 +50,7 @@ def main(name: str, device: str, contestant: str, scale: str, steps: str) -> Non
     seconds = time.perf_counter() - start
     for _ in range(int(steps) - 1):
         step()
-    peak = _memory("VmHWM") if device == "cpu" else _gpu_memory()
+    peak = peak_memory(device)
     print(json.dumps({"seconds": seconds, "bytes": peak - imports if peak and imports else None}))
 
 

@@ -41,6 +41,8 @@ class Section(NamedTuple):
     """A result as table cells, by column."""
     workloads: Sequence[str] = ()
     """What it runs unless workloads are named, if not the device's defaults."""
+    has_own_models: bool = False
+    """Whether its `workloads` are all that it can run. It is left out if others are named."""
 
 
 def in_fresh_process(module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Any:
