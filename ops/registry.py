@@ -65,12 +65,12 @@ def lowers(*ops: Any) -> Callable[[F], F]:
     The rule gets every argument of the schema by position, defaults filled in, with a `Value`
     for each tensor. Its results are cast to the dtypes and reshaped to the shapes that torch gives.
     """
-    return _registers(RULES, list(_overloads(ops)))
+    return registers(RULES, ops)
 
 
 def decomposes(*ops: Any) -> Callable[[F], F]:
     """Register a torch function that computes an operator from others, below autograd."""
-    return _registers(DECOMPOSITIONS, list(_overloads(ops)))
+    return registers(DECOMPOSITIONS, ops)
 
 
 def overrides(*functions: Any) -> Callable[[F], F]:
@@ -79,6 +79,11 @@ def overrides(*functions: Any) -> Callable[[F], F]:
     It runs above autograd, so its gradient comes from the operators that it calls.
     """
     return _registers(OVERRIDES, functions)
+
+
+def registers(table: dict[Any, Callable[..., Any]], ops: Iterable[Any]) -> Callable[[F], F]:
+    """Enter a function in `table`, for these operators. A packet stands for all its overloads."""
+    return _registers(table, list(_overloads(ops)))
 
 
 def _registers(table: dict[Any, Callable[..., Any]], keys: Sequence[Any]) -> Callable[[F], F]:

@@ -38,7 +38,7 @@ SPOILERS = {
     "text": str,
     "nothing": lambda x: None,
 }
-UNSUPPORTED = {"complex", "meta", "sparse", "nested", "jagged"}
+UNSUPPORTED = {"meta", "sparse", "nested", "jagged"}
 
 
 def batch():

@@ -109,7 +109,10 @@ class _Step:
         return name == names.FAULT or self._slots[name].role not in _PASSING
 
     def _feed(self, name: str, iterations: int) -> Value:
-        (dtype, shape), count = self._slots[name].type, self._slots[name].rows // iterations
+        (dtype, shape), count = (
+            self._slots[name].type.as_reals,
+            self._slots[name].rows // iterations,
+        )
         whole = self.g.input(name, dtype, shape if count == 1 else (count * shape[0], *shape[1:]))
         for row in range(count):
             part = whole if count == 1 else self.g.slice(whole, 0, row * shape[0], shape[0])
@@ -117,7 +120,7 @@ class _Step:
         return whole
 
     def _read(self, slot_ref: SlotRef) -> Value:
-        dtype, shape = self._slots[slot_ref.slot].type
+        dtype, shape = self._slots[slot_ref.slot].type.as_reals
         if slot_ref in self._memory:
             return self._memory[slot_ref]
         if self._is_state(slot_ref.slot):
@@ -136,7 +139,8 @@ class _Step:
         rows = rows[: result.micro_batches]
         if len(rows) == 1:
             return rows[0]
-        return self.g.concat([self.g.reshape(row, row.shape or (1,)) for row in rows], 0)
+        shape = slot.type._replace(shape=slot.type.shape or (1,)).as_reals.shape
+        return self.g.concat([self.g.reshape(row, shape) for row in rows], 0)
 
 
 def _fold_comparison(g: Builder, node: Node, inputs: list[Value]) -> Value | None:

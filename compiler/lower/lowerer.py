@@ -13,6 +13,7 @@ from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.graph import call_of, outputs_of
 from poptorch_like.compiler.capture.tracer.recorder import map_tensors, trace_function
 from poptorch_like.ops.aten.unsupported import why_missing
+from poptorch_like.ops.complex import COMPLEX_RULES, Complex, as_reals, involves_complex
 from poptorch_like.ops.ir import Origin, TensorType, Value
 from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded
 from poptorch_like.ops.ir.symints import to_torch
@@ -46,12 +47,15 @@ class Lowerer:
         self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
     ) -> Any:
         """Lower a torch function of a dict of tensors. Calls of equal `key` share one trace."""
-        return self.lower(self._traced(key, function, inputs), lambda name, _: inputs[name])
+        input_types = {name: TensorType.of(value) for name, value in inputs.items()}
+        return self.lower(self._traced(key, function, input_types), lambda name, _: inputs[name])
 
     def _traced(
-        self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
+        self,
+        key: Hashable,
+        function: Callable[[dict[str, Any]], Any],
+        input_types: Mapping[str, TensorType],
     ) -> fx.GraphModule:
-        input_types = {name: TensorType.of(value) for name, value in inputs.items()}
         key = (key, *input_types.items())
         if key not in self._traces:
             self._traces[key] = trace_function(function, input_types, self._variables)
@@ -63,6 +67,12 @@ class Lowerer:
         self, trace: fx.GraphModule, inputs: Inputs, origin: Origin | None, rng_stream: int
     ) -> Any:
         values: dict[fx.Node, Any] = {}
+
+        def operand(node: fx.Node) -> Any:
+            if not (isinstance(of := node.meta["type"], TensorType) and of.dtype.is_complex):
+                return values[node]
+            return Complex.split(self._visible(values[node]))
+
         kept = {_source(node.args[0]) for node in trace.graph.nodes if node.target is KEEP}
         for node in trace.graph.nodes:
             if (
@@ -73,13 +83,14 @@ class Lowerer:
                 continue
             result_type = node.meta["type"]
             if isinstance(result_type, TensorType) and 0 in result_type.shape:
-                values[node] = self.g.full(result_type.shape, 0, result_type.dtype)
+                values[node] = self._zeros(result_type)
             elif node.op == "placeholder":
-                values[node] = inputs(node.meta["slot"], result_type)
+                values[node] = inputs(node.meta["slot"], result_type.as_reals)
             elif node.op == "get_attr":
-                values[node] = self.g.constant(node.meta["value"])
+                values[node] = self.g.constant(as_reals(node.meta["value"]))
             else:
-                args = map_tensors(values.__getitem__, call_of(node)[1], fx.Node)
+                self.g.origin = origin or node.meta["origin"]
+                args = map_tensors(operand, call_of(node)[1], fx.Node)
                 if node.target is operator.getitem:
                     value = args[0][args[1]]
                 else:
@@ -99,11 +110,11 @@ class Lowerer:
             args = map_tensors(self._visible, args, Value) if g.has_loops else args
             if any(isinstance(arg, torch.Generator) for arg in args):
                 raise Unsupported("it is given a generator, but Options.randomSeed seeds each draw")
-            results = (
-                RULES[op](g, *args)
-                if op in RULES
-                else self._decompose(op, args, origin, rng_stream)
-            )
+            rules = COMPLEX_RULES if involves_complex(args, result_types) else RULES
+            if op in rules:
+                results = rules[op](g, *args)
+            else:
+                results = self._decompose(op, args, origin, rng_stream, rules is COMPLEX_RULES)
         except SizeNeeded as needed:
             needed.source = origin.source
             raise
@@ -113,7 +124,7 @@ class Lowerer:
             name = str(outer.overloadpacket)
             reason = str(refusal) if outer is op else f"it needs {op}, and {refusal}"
             self._missing.setdefault(name, MissingOp(name, reason, origin.source))
-            results = [t and g.full(t.shape, 0, t.dtype) for t in result_types]
+            results = [t and self._zeros(t) for t in result_types]
         results = results if isinstance(results, list | tuple) else [results]
         conformed = [
             self._conform(value, t)
@@ -134,26 +145,47 @@ class Lowerer:
             raise Unsupported("it reads a value from within a loop that has ended")
         return found
 
-    def _conform(self, value: Value | None, result_type: TensorType | None) -> Value | None:
+    def _zeros(self, tensor_type: TensorType) -> Value:
+        dtype, shape = tensor_type.as_reals
+        return self.g.full(shape, 0, dtype)
+
+    def _conform(
+        self, value: Value | Complex | None, result_type: TensorType | None
+    ) -> Value | None:
         if value is None or result_type is None:
             return None
         if 0 in result_type.shape:
-            return self.g.full(result_type.shape, 0, result_type.dtype)
-        return self.g.reshape(self.g.cast(value, result_type.dtype), result_type.shape)
+            return self._zeros(result_type)
+        g, (dtype, shape) = self.g, result_type.as_reals
+        if isinstance(value, Complex):
+            whole = Complex.of(g, value, dtype).whole_parts()
+            value = Complex(*(g.reshape(x, result_type.shape) for x in whole)).joined()
+        return g.reshape(g.cast(value, dtype), shape)
 
-    def _decompose(self, op: Any, args: list[Any], origin: Origin, rng_stream: int) -> Any:
-        decomposition = DECOMPOSITIONS.get(op) or _torch.torch_decomposition(op)
+    def _decompose(
+        self, op: Any, args: list[Any], origin: Origin, rng_stream: int, is_complex: bool
+    ) -> Any:
+        # Our own decompositions of torch's operators take their tensors for real.
+        own = None if is_complex and op.namespace == "aten" else DECOMPOSITIONS.get(op)
+        decomposition = own or _torch.torch_decomposition(op)
         inputs: dict[str, Value] = {}
+        input_types: dict[str, TensorType] = {}
 
-        def name(value: Value) -> _Argument:
-            inputs[str(len(inputs))] = value
+        def name(value: Value | Complex) -> _Argument:
+            key = str(len(inputs))
+            if isinstance(value, Complex):
+                inputs[key], input_types[key] = value.joined(), value.type
+            else:
+                inputs[key], input_types[key] = value, TensorType.of(value)
             return _Argument(len(inputs) - 1)
 
-        template = map_tensors(name, args, Value)
+        template = map_tensors(name, args, Value | Complex)
         key = (op, repr(template))
-        call = (op, (key, *map(TensorType.of, inputs.values())))
+        call = (op, (key, *input_types.values()))
         if decomposition is None or call in self._open:
-            raise Unsupported(why_missing(op) or "there is no lowering or decomposition for it")
+            lacking = " on complex tensors" if is_complex else ""
+            reason = f"there is no lowering or decomposition for it{lacking}"
+            raise Unsupported(why_missing(op) or reason)
 
         def run(tensors: dict[str, torch.Tensor]) -> Any:
             filled = map_tensors(lambda at: tensors[str(at.index)], template, _Argument)
@@ -165,7 +197,7 @@ class Lowerer:
             return result
 
         try:
-            trace = self._traced(key, run, inputs)
+            trace = self._traced(key, run, input_types)
         except UnsupportedOpError as error:
             raise Unsupported(f"it needs {error.ops[0].name}, and {error.ops[0].reason}") from error
         except Error as error:

@@ -32,6 +32,7 @@ from poptorch_like.ops.ir import Graph, Origin, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.registry import Check, Lowering, compute_type
 from poptorch_like.options.enums import OutputMode
+from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 
 
@@ -45,14 +46,18 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     gradients = _output_types(first, names.gradient, captured.weights)
     conditional = _output_types(first, names.uses, gradients)
     uses_rng = names.RANDOM in first.inputs
-    update = update_program(
-        plan, settings, captured.weights, gradients, conditional, written, uses_rng
-    )
+    weights = {name: each.as_reals for name, each in captured.weights.items()}
+    if refused := [name for name in plan.averaged if weights[name] != captured.weights[name]]:
+        raise Error(
+            f"A moving average of the complex weight {refused[0]} cannot be kept.",
+            fix="Store it as real pairs, and call torch.view_as_complex in forward.",
+        )
+    update = update_program(plan, settings, weights, gradients, conditional, written, uses_rng)
     programs = {schedule.GRADIENT if settings.training else schedule.FORWARD: first}
     if update.outputs:
         programs[schedule.UPDATE] = anchors.in_update(update)
 
-    slots = state_slots(programs, captured.weights, written, plan, settings)
+    slots = state_slots(programs, weights, written, plan, settings)
     rows: dict[str, list[int]] = {}
     inputs = [names.input_(i) for i in range(len(captured.inputs))]
     for slot, tensor_type in zip(inputs, captured.inputs, strict=True):

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 _REASONS = {
-    "FFTs are left out": r"_?fft_.*|i?stft",
     "matrix factorisations, and what rests on them, are left out": r"_?linalg_.*|cholesky.*"
     r"|_cholesky_solve_helper|geqrf|ormqr|lu_unpack|triangular_solve|svd",
     "exotic special functions are left out": r"special_.*|igammac?|.*bessel.*",

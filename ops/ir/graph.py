@@ -44,6 +44,11 @@ class TensorType(NamedTuple):
         return TensorType(self.dtype, tuple([value_of(size, values) for size in self.shape]))
 
     @property
+    def as_reals(self) -> TensorType:
+        """The type in a graph, where a complex number is a last axis of two reals."""
+        return TensorType(self.dtype.to_real(), (*self.shape, 2)) if self.dtype.is_complex else self
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

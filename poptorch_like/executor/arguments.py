@@ -151,11 +151,6 @@ def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
     tensor_types = []
     replicas = "replicationFactor" if groups == settings.replication_factor else "input groups"
     for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):
-        if dtype.is_complex:
-            raise Error(
-                f"Argument {path} is complex, which is not supported.",
-                fix="Pass its real and imaginary parts.",
-            )
         if count > 1 and (not size or size[0] % count):
             raise AssertionError(
                 f"Invalid batch dimension: argument {path} has shape {list(size)}, but dimension 0 "

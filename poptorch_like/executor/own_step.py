@@ -11,6 +11,7 @@ from torch import Tensor
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.update import OptimizerPlan, keeps_running_mean
+from poptorch_like.ops.complex import as_reals
 from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.masters import MasterWeights, unrounded
 from poptorch_like.optim.recipes import has_rule, innermost, plain_step, reader_for, steps_by_rule
@@ -111,7 +112,7 @@ class OwnStep:
                     total.zero_()
                 else:
                     self._consumed.discard(name)
-                    total.copy_(weight.grad.to(true_size.dtype) / factor)
+                    total.copy_(as_reals(weight.grad).to(true_size.dtype) / factor)
 
     def step(self, slots: Mapping[str, Tensor]) -> bool:
         """Update the weights, unless a fault or an overflow skips this update. True if it did."""
@@ -165,7 +166,9 @@ def _gradients_set(grads: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
     with torch.inference_mode(False):
         try:
             for weight, grad in grads.items():
-                weight.grad = None if grad is None else torch.empty_like(weight).copy_(grad)
+                weight.grad = None if grad is None else torch.empty_like(weight)
+                if weight.grad is not None and grad is not None:
+                    as_reals(weight.grad).copy_(grad)
             yield
         finally:
             for weight, grad in before.items():

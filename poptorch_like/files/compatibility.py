@@ -82,5 +82,7 @@ def mismatches(saved: Mapping[str, Any], present: Mapping[str, Any]) -> Iterator
 def mismatched_weights(executable: Executable, snapshot: StateSnapshot) -> Iterator[str]:
     weights = {names.weight(name): TensorType.of(w) for name, w in snapshot.weights.items()}
     for name, slot in executable.slots.items():
-        if slot.role == Role.WEIGHT and weights.get(name) != slot.type:
+        if slot.role == Role.WEIGHT and (
+            name not in weights or weights[name].as_reals != slot.type
+        ):
             yield f"{name} is {slot.type} in the file, but {weights.get(name, 'absent')} here"

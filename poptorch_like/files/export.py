@@ -20,6 +20,7 @@ from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import backend_for
 from poptorch_like.files import state_file
 from poptorch_like.files.state_file import STATE_FILE
+from poptorch_like.ops.complex import as_reals
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES
 from poptorch_like.optim.recipes import PAIRS
@@ -50,7 +51,7 @@ def export_step(
 ) -> None:
     folder, backend = Path(folder), backend_for(entry.devices)
     snapshot = entry.with_external(snapshot)
-    weights = {names.weight(name): weight for name, weight in snapshot.weights.items()}
+    weights = {names.weight(name): as_reals(weight) for name, weight in snapshot.weights.items()}
     types = {k: TensorType.of(w) for k, w in weights.items() if w.dtype in ELEMENT_TYPES}
     with writing(folder), contextlib.ExitStack() as files:
         traced = entry.pattern.variables if entry.pattern else None
@@ -61,7 +62,7 @@ def export_step(
         if names.RANDOM in values:
             values[names.RANDOM] = torch.tensor(state.random.state())
         values[names.FAULT] = torch.zeros((), dtype=torch.int32)
-        listed = {name: values[name] for name in manifest["state"]}
+        listed = {name: as_reals(values[name]) for name in manifest["state"]}
         contents = {
             _MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n",
             "step.onnx": model.SerializeToString(),
@@ -149,12 +150,14 @@ def _require_weights(
 
 def assign(values: Mapping[str, Tensor], state: LiveState, snapshot: StateSnapshot) -> None:
     """Give these slots these values, or none of them if one does not fit."""
-    weights = {names.weight(name): weight for name, weight in snapshot.weights.items()}
+    values = {name: as_reals(value) for name, value in values.items()}
+    weights = {names.weight(name): as_reals(weight) for name, weight in snapshot.weights.items()}
     _require_compatible({k: v for k, v in values.items() if k.startswith("weight/")}, weights)
     slots = {name: _slot(name, value, weights) for name, value in values.items()}
     for name, weight in snapshot.weights.items():
         slots[names.gradient(name)] = Slot(Role.SCRATCH, TensorType.of(weight))
     targets = present_state(state, snapshot, Executable({}, slots, (), (), (), {}, ()))
+    targets = {name: as_reals(target) for name, target in targets.items()}
     _require_compatible(values, targets)
     with torch.inference_mode():
         for name, value in values.items():

@@ -193,13 +193,16 @@ def state_for(state: dict[str, Any], weight: torch.Tensor, recipe: Recipe) -> di
     """Complete a weight's entry in `optimizer.state`, and return what `recipe` needs of it."""
     # torch's SGD has no counter: that a velocity exists says that the first step is past.
     started = state.get("momentum_buffer") is not None
-    state_types = recipe.update.state_types(TensorType.of(weight))
+    state_types = recipe.update.state_types(TensorType.of(weight).as_reals)
     with torch.inference_mode(False):
         for key, (dtype, shape) in state_types.items():
+            if is_complex := weight.is_complex() and shape == (*weight.shape, 2):
+                dtype, shape = dtype.to_complex(), shape[:-1]
             value = state.get(key)
             if value is None:
-                initial = float(started) if key == "step" else recipe.state[key].initial
+                initial: Any = float(started) if key == "step" else recipe.state[key].initial
                 initial = recipe.numbers[initial] if isinstance(initial, str) else initial
+                initial = complex(initial, initial) if is_complex else initial
                 # A moment has its weight's strides, which torch's fused steps rely on.
                 like = torch.empty(()) if recipe.state[key].scalar else weight
                 like = like if like.shape == shape else weight.new_empty(shape)

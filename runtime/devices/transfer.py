@@ -34,7 +34,9 @@ def joined(rows: Tensor) -> Tensor:
 
 def contiguous_address(tensor: Tensor) -> int:
     """Where the elements lie, if they can be copied byte by byte; else 0."""
-    is_plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_neg()
+    is_plain = (
+        type(tensor) is Tensor and tensor.is_cpu and not (tensor.is_neg() or tensor.is_conj())
+    )
     return tensor.data_ptr() if is_plain and tensor.is_contiguous() else 0
 
 

@@ -25,7 +25,7 @@ class DeviceBuffer:
         self._host_writes.storage.leave_checkpoint_file(self.host)
         self._owner = weakref.ref(host)
         self._is_far = host.device != device or device_copies_forced()
-        self.is_device_copy = self._is_far or not host.is_contiguous()
+        self.is_device_copy = self._is_far or not host.is_contiguous() or host.is_conj()
         self.tensor = self.host
         if self.is_device_copy:
             self.tensor = torch.empty(host.shape, dtype=host.dtype, device=device)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 import poptorch_like as poptorch
+from poptorch_like.ops.complex import as_reals
 from tests.sweep import symbolic
 
 # (rtol, atol). Other dtypes must be equal.
@@ -20,6 +21,7 @@ TOLERANCES = {
     torch.float16: (2e-3, 1e-3),
     torch.bfloat16: (1.6e-2, 1e-2),
 }
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 DRAWS = 300
 RESIZED = "also at other sizes"
 
@@ -86,7 +88,8 @@ def _is_size(value):
 def _seed(result):
     """An uneven gradient, so that one which lands in the wrong place shows."""
     steps = (torch.arange(result.numel()) * 7 + 3) % 11
-    return ((steps - 4.5) / 4).reshape(result.shape).to(result.dtype)
+    seed = ((steps - 4.5) / 4).reshape(result.shape).to(result.dtype)
+    return seed + 1j * seed * seed if result.is_complex() else seed
 
 
 def compare(function, args, kwargs=None, *, backward=False, values=True, varying=False):
@@ -141,6 +144,7 @@ def _judge(compiled, model, values):
 
 def _assert_same_values(actual, expected, model):
     for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        ours, theirs = as_reals(ours), as_reals(theirs)
         rtol, atol = TOLERANCES.get(theirs.dtype, (0, 0))
         if theirs.dtype == torch.float32 and not torch.allclose(ours, theirs, rtol, atol, True):
             atol += 4 * _rounding_error(model, i, theirs)
@@ -151,7 +155,7 @@ def _assert_same_values(actual, expected, model):
 def _rounding_error(model, i, result):
     """How far eager's float32 result lies from its float64 one, where sums cancel."""
     try:
-        exact = model(*[x.double() if x.dtype == torch.float32 else x for x in model.inputs()])[i]
+        exact = as_reals(model(*[x.to(_WIDER.get(x.dtype, x.dtype)) for x in model.inputs()])[i])
     except RuntimeError:
         return 0
     return (result - exact).abs().nan_to_num(0, 0, 0).max().item()
@@ -174,6 +178,6 @@ def _assert_same_distribution(compiled, model):
 def _features(results):
     """A few elements of each result, its mean and its mean square."""
     features = [torch.zeros(0, dtype=torch.float64)]
-    for x in (result.double().flatten() for result in results if result.numel()):
+    for x in (as_reals(result).double().flatten() for result in results if result.numel()):
         features += [x[:4], x[-4:], x.mean()[None], x.square().mean()[None]]
     return torch.cat(features).nan_to_num(1e300, 1e301, -1e301)

@@ -28,7 +28,8 @@ def applies(name, dtype):
 def run_entry(name, dtype, limit=None, varying=False):
     """The first of the worst outcomes among an entry's samples, or among `limit` seeded ones."""
     op, worst = ENTRIES[name], Outcome(Status.SKIPPED, "no samples")
-    backward = dtype == "float32" and torch.float32 in op.supported_backward_dtypes("cpu")
+    backward = dtype in ("float32", "complex64")
+    backward &= getattr(torch, dtype) in op.supported_backward_dtypes("cpu")
     backward &= op.supports_autograd
     # OpInfo reseeds torch around each random op, which would make every draw the same.
     unseeded = mock.patch.object(opinfo, "wrapper_set_seed", lambda f, *a, **k: f(*a, **k))

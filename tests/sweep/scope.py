@@ -4,9 +4,7 @@ import re
 
 # Patterns for the whole of an entry's name, `name` or `name@variant`.
 _LEFT_OUT = {
-    "complex tensors": r"view_as_(real|complex)|complex|polar|imag|c(double|float|half)|.*@complex",
     "sparse tensors": r"sparse\..*|to_sparse",
-    "FFT": r"fft\.i?[rh]?fft[2n]?|i?stft",
     "matrix factorisations": r"cholesky.*|geqrf|lu.*|ormqr|qr|svd.*|pca_lowrank|pinverse|logdet"
     r"|triangular_solve|matrix_exp|norm@nuc|linalg\.(det|cholesky|cond|eig|householder|ldl|lstsq"
     r"|qr|slogdet|lu|inv|solve(?!_triangular)|matrix_rank|pinv|svd|tensorinv|tensorsolve"

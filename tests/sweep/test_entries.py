@@ -21,8 +21,6 @@ def test_entry_follows_eager(name, dtype):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("polar", "complex"),
-        ("fft.rfft", "complex"),
         ("linalg.inv", "factorisations"),
         ("special.bessel_j0", "exotic special functions"),
         ("nonzero", "depends on the data"),

@@ -141,6 +141,7 @@ class Memory:
             if Layout.of(tensor) != storage.layout:
                 inputs = self.as_strided_inputs(tensor)
                 node = self._add(aten.as_strided.default, inputs, TensorType.of(tensor))
+            node = self._with_signs(tensor, node)
             self._nodes[id(tensor)] = (tensor, node, storage.version)
         return node
 
@@ -171,10 +172,16 @@ class Memory:
                 self._source(),
                 "clone() the view first, or write to the tensor that it was taken from.",
             )
-        self._store(storage, value, layout)
+        self._store(storage, self._with_signs(tensor, value), layout)
         storage.version += 1
         self.written.append(storage.number)
         self._nodes[id(tensor)] = (tensor, value, storage.version)
+
+    def _with_signs(self, view: Tensor, node: fx.Node) -> fx.Node:
+        """From what a lazy conjugate or negation shows to what its memory holds, or back."""
+        for op, is_lazy in ((aten._conj, view.is_conj()), (aten._neg_view, view.is_neg())):
+            node = self._add(op.default, [node], node.meta["type"]) if is_lazy else node
+        return node
 
     def _store(self, storage: _Storage, value: fx.Node, layout: Layout) -> None:
         if _fills(storage, layout):
@@ -227,8 +234,26 @@ class Memory:
         storage.size = max(size, storage.size)
         return storage
 
+    def _switch_pairs(self, storage: _Storage) -> None:
+        """Hold a storage of complex numbers as reals, or one of reals as complex numbers."""
+        flat = self._flat(storage)
+        dtype, (size,) = whole = flat.meta["type"]
+        if dtype.is_complex:
+            pairs, size = self._add(aten.view_as_real.default, [flat], whole.as_reals), 2 * size
+            node = self._add(
+                aten.view.default, [pairs, [size]], TensorType(dtype.to_real(), (size,))
+            )
+        else:
+            whole = TensorType(dtype.to_complex(), (size := size // 2,))
+            pairs = self._add(aten.view.default, [flat, [size, 2]], whole.as_reals)
+            node = self._add(aten.view_as_complex.default, [pairs], whole)
+        storage.node, storage.size, storage.layout = node, size, Layout((size,), (1,), 0)
+
     def _require_same_dtype(self, tensor: Tensor, storage: _Storage) -> None:
-        if tensor.dtype != storage.node.meta["type"].dtype:
+        held = storage.node.meta["type"].dtype
+        if tensor.dtype != held and tensor.dtype.to_real() == held.to_real():
+            self._switch_pairs(storage)
+        elif tensor.dtype != held:
             raise Error(
                 "Memory that is written in place is also viewed as another dtype.",
                 self._source(),

@@ -261,6 +261,8 @@ class Recorder(_torch.DispatchMode):
             inputs = self._inputs(schemas.by_name(op, *schemas.as_call(op, named)))
         if isinstance(result, Tensor):
             self._track(result, self._add(op, inputs, TensorType.of(result)))
+            if op is aten.as_strided.default and (result.is_conj() or result.is_neg()):
+                self.memory.forget(result)
         elif isinstance(result, list | tuple) or result is None:
             for tensor, node in self._add_several(op, inputs, result or ()):
                 self._track(tensor, node)
@@ -342,10 +344,10 @@ class Recorder(_torch.DispatchMode):
             self.tensors.append(tensor)
 
     def _require_supported(self, tensor: Tensor, node: fx.Node) -> None:
-        if tensor.is_complex() or tensor.layout != torch.strided or tensor.is_quantized:
+        if tensor.layout != torch.strided or tensor.is_quantized:
             self._note_missing(
                 node.meta.get("slot", node.target),
-                "complex, sparse and quantized tensors are left out",
+                "sparse and quantized tensors are left out",
             )
             raise self.refusal()
         if tensor.is_floating_point() and tensor.itemsize == 1:

@@ -107,9 +107,13 @@ def _depends_only_on_layouts(op: Any) -> bool:
     return op.namespace == "aten" and op is not aten.as_strided.default and not schemas.written(op)
 
 
+def _has_lazy_sign(tensor: Tensor) -> bool:
+    return tensor.is_neg() or tensor.is_conj()
+
+
 def _describe(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return value.dtype, Layout.of(value)
+        return value.dtype, Layout.of(value), _has_lazy_sign(value)
     if isinstance(value, list | tuple):
         return tuple([_describe(item) for item in value])
     return type(value), from_torch(value)
@@ -126,7 +130,7 @@ def _plan(result: Any, arguments: list[Any]) -> Any:
         if part is None and parts is result:
             plans.append(None)
             continue
-        if not isinstance(part, Tensor) or part.layout != torch.strided or part.is_neg():
+        if not isinstance(part, Tensor) or part.layout != torch.strided or _has_lazy_sign(part):
             return None
         storage = _torch.storage_id(part)
         is_view = first is not None and storage == _torch.storage_id(first)
