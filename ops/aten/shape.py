@@ -230,4 +230,7 @@ def unfold(g: Lowering, x: Value, *windows: int) -> Value:
 @lowers(aten.unfold_backward.default)
 def unfold_backward(g: Lowering, grad: Value, sizes: list[int], *windows: int) -> Value:
     grad = g.cast(grad, compute_type(grad.dtype))
+    # `istft` relies on this to broadcast.
+    shape = [grad.shape[i] if i == windows[0] % len(sizes) else n for i, n in enumerate(sizes)]
+    grad = g.expand(grad, (*shape, *grad.shape[len(sizes) :]))
     return g.fold(grad, sizes, _window_strides(sizes, *windows), 0)

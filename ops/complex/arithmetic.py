@@ -154,7 +154,7 @@ for _name, _function in _FUNCTIONS.items():
 @_promoted(aten.pow)
 def power(g: Lowering, z: Complex, exponent: Complex) -> Complex:
     number = exponent.re.number if exponent.is_real else None
-    if number in range(-_LARGEST_MULTIPLIED, _LARGEST_MULTIPLIED + 1):
+    if number is not None and number in range(-_LARGEST_MULTIPLIED, _LARGEST_MULTIPLIED + 1):
         one = Complex(g.full(z.shape, 1, z.re.dtype))
         product = functools.reduce(Complex.__mul__, [z] * int(abs(number)), one)
         return one / product if number < 0 else product

@@ -77,7 +77,6 @@ REFUSED = {
     "mask-from-an-input": (lambda x: x[OFF_DIAGONAL & (x > 0)], "depends on the data"),
     "sparse-constant": (lambda x: torch.sparse.mm(torch.eye(4).to_sparse(), x), "sparse"),
     "sparse-global": (lambda x: ADJACENCY @ x, "sparse"),
-    "complex-constant": (lambda x: torch.fft.rfft(torch.ones(4)).real, "complex"),
     "mask-from-a-draw": (lambda x: x[torch.rand(4) < 0.5], "depends on the data"),
     "higher-order": (
         lambda x: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),

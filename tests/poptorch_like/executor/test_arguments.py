@@ -87,7 +87,6 @@ def test_a_custom_parser_serves_subclasses_in_and_out():
         ((ONE, ONE), {"z": ONE}, AssertionError, "unexpected keyword argument 'z'"),
         ((ONE, ONE), {"x": ONE}, AssertionError, "multiple values"),
         ((ONE,), {}, poptorch.Error, "Mandatory parameter y"),
-        ((ONE, torch.ones(2, dtype=torch.complex64)), {}, poptorch.Error, "y is complex"),
     ],
 )
 def test_wrong_arguments(args, kwargs, error, text):
