@@ -146,3 +146,12 @@ def test_a_lazy_conjugate_is_read_by_its_values():
 def test_an_operator_without_a_complex_rule_is_refused():
     with pytest.raises(poptorch.UnsupportedOpError, match="on complex tensors"):
         poptorch.inferenceModel(lambda z: z.cumprod(0))(torch.randn(4, dtype=torch.complex64))
+
+
+def test_a_loop_carries_a_complex_state():
+    def rotate(z, turn):
+        return poptorch.for_loop(6, lambda state: [state * turn + 1j], [z])[0]
+
+    z, turn = torch.randn(2, 4, dtype=torch.complex64).unbind()
+    outcome = compare(rotate, (z.requires_grad_(), turn.requires_grad_()), backward=True)
+    assert outcome.status == Status.PASS, outcome.detail
