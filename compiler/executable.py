@@ -15,6 +15,7 @@ __all__ = [
     "FAULT",
     "NEXT",
     "POSITION",
+    "Check",
     "Executable",
     "OptimizedProgram",
     "Role",
@@ -33,6 +34,8 @@ GRADIENT_HOOKS = "gradient_hooks"
 """The host step that runs post-accumulate-grad hooks, after each micro-batch."""
 PREPACK, PREPACKED = "prepack", "prepacked/"
 """The program that works on weights alone, and how the names of its outputs start."""
+JOINT, FORWARD, BACKWARD = "joint", "forward", "backward"
+"""A region of `torch.compile` is lowered to one program, which a back end splits in two."""
 PROCESS = "process"
 """The slot that holds this process's number."""
 

@@ -7,6 +7,9 @@ __all__ = ["FAULT", "LOSS_SCALE", "MAX_GRAD_NORM", "POSITION", "RANDOM"]
 FAULT = "fault"
 """0, or the number of the first check that failed since the host last cleared it."""
 INPUT = "input/"
+WRITTEN = "written/"
+HAS_GRADIENTS = "gradient/<flags>"
+"""Tells the backward program of a region which outputs have gradients."""
 ACTIVATION = "activation/"
 """Starts the names of the slots through which a micro-batch's programs hand values on."""
 LOSS_SCALE = "hyper/loss_scaling"
@@ -33,7 +36,7 @@ def output(index: int) -> str:
 
 def written_input(index: int) -> str:
     """An input after forward wrote to it."""
-    return f"written/{index}"
+    return f"{WRITTEN}{index}"
 
 
 def stored(index: int) -> str:
@@ -77,6 +80,15 @@ def working(name: str) -> str:
 
 def gradient(name: str) -> str:
     return f"gradient/{name}"
+
+
+def output_gradient(index: int) -> str:
+    return gradient(output(index))
+
+
+def is_of_backward(slot: str) -> bool:
+    """Whether only the backward program of a region has this slot."""
+    return slot.startswith(gradient(""))
 
 
 def uses(name: str) -> str:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from poptorch_like.compiler.backends.base import Backend, Programs
 from poptorch_like.compiler.capture.model import Capture
+from poptorch_like.compiler.capture.region.trace import RegionCapture
 from poptorch_like.compiler.dump import Dump
 from poptorch_like.compiler.executable import Executable
+from poptorch_like.compiler.lower.region import build_region
 from poptorch_like.compiler.lower.step import build_executable
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.partition.placement import place
@@ -73,6 +75,15 @@ class Pipeline:
         portable = self._lower(captured, plan)
         progress.begin("optimizing")
         return self.compile_lowered(portable)
+
+    def compile_region(self, captured: RegionCapture) -> Compiled:
+        """Take a region of `torch.compile` through all steps. It stays on its one device."""
+        if self._manager.dump:
+            self._manager.dump.captured(captured.module)
+        portable = build_region(captured)
+        self._record("lower", portable)
+        whole = self._after_whole_step_passes(portable)
+        return Compiled(whole, whole, self.optimize(whole))
 
     @quick_collections()
     def compile_lowered(self, portable: Executable) -> Compiled:

@@ -16,6 +16,12 @@ with contextlib.suppress(ImportError):
     import onnxruntime
 
 
+def device(device_type: str, ordinal: int) -> Any:
+    """As the C++ object inside an `IOBinding` takes it."""
+    with private_names_of("onnxruntime"):
+        return onnxruntime.OrtDevice.make(device_type, ordinal)._get_c_device()
+
+
 def native(wrapper: Any) -> Any:
     """The C++ object inside an `InferenceSession` or an `IOBinding`."""
     with private_names_of("onnxruntime"):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
+from torch.nn import attention
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.hooks import RemovableHandle
@@ -81,6 +82,7 @@ USED_LATER = """
     _C._autograd._top_saved_tensors_default_hooks _C._current_autograd_node
     _C._disabled_torch_function_impl _C._dispatch_get_registrations_for_dispatch_key
     _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
+    _C._functorch.peek_interpreter_stack
     _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
     _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
     _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward
@@ -418,10 +420,12 @@ def backward_number() -> int | None:
     return None if node is None else number_of(node)
 
 
-def run_backward(edge: torch.autograd.graph.GradientEdge, seed: torch.Tensor) -> None:
+def run_backward(
+    edges: Sequence[torch.autograd.graph.GradientEdge], seeds: Sequence[Tensor]
+) -> None:
     """`backward`, with function modes left on, so that a recomputed forward is traced alike."""
     torch.autograd.graph._engine_run_backward(
-        (edge,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        (*edges,), (*seeds,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
@@ -513,6 +517,42 @@ def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
 def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The tables of the hooks that run with `module`."""
     return [vars(module)[name] for name in _HOOKS]
+
+
+def is_inside_transform() -> bool:
+    """Whether `vmap`, `torch.func.grad` or their like is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values are in its memory, where its strides say."""
+    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    return tensor.layout is torch.strided and not (is_lazy or has_own_dispatch(type(tensor)))
+
+
+# What Dynamo puts into the graphs that it hands to a backend.
+
+EXAMPLE = "example_value"
+"""The key in a node's `meta` of the fake tensors or numbers that it returns."""
+choose_attention_kernels = attention._sdpa_kernel
+
+
+def checkpoint_operator() -> Any:
+    return torch.ops.higher_order.tag_activation_checkpoint
+
+
+def stands_for_float(node: Any) -> bool:
+    """Whether it is the placeholder of a tensor that Dynamo makes from a Python float."""
+    argument = node.meta.get("grapharg")
+    return bool(argument and argument.pass_arg_as_tensor)
+
+
+def graph_break_after(module: Any) -> tuple[str, Any] | None:
+    """If a graph ends at a graph break, the first line of the reason, and the user's frame."""
+    why = getattr(module, "compile_subgraph_reason", None)
+    if not (why and why.graph_break and why.user_stack):
+        return None
+    return str(why.reason).partition("\n")[0], why.user_stack[-1]
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

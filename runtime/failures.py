@@ -2,9 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from poptorch_like.options.errors import Error, RecoverableError, UnrecoverableError
+from poptorch_like.compiler.executable import Check
+from poptorch_like.options.errors import (
+    Error,
+    IndexOutOfRangeError,
+    RecoverableError,
+    UnrecoverableError,
+)
 
 _NO_MEMORY = re.compile(r"allocate|bad_alloc|out of memory", re.IGNORECASE)
 _USERS = "A training step got this from "
@@ -20,6 +26,14 @@ def translated(error: Exception, doing: str = "running the model") -> Error:
     if re.search(r"CUDA (failure|error)", text):
         return UnrecoverableError(f"The GPU failed: {text}", fix="Start the program again.")
     return Error(f"ONNX Runtime failed while {doing}: {text}")
+
+
+def of_check(check: Check, values: Sequence[int], outcome: str = "") -> Error:
+    """The error for a check that has failed in a call whose variables have these `values`."""
+    error_type, message = IndexOutOfRangeError if check.is_index else Error, check.message
+    if values:
+        message = re.sub(r"\bs(\d+)\b", lambda name: str(values[int(name[1])]), message)
+    return error_type(message, check.source, f"{check.fix} {outcome}".strip())
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
@@ -30,7 +29,7 @@ from poptorch_like.compiler.executable import (
     TaskKind,
 )
 from poptorch_like.ops.ir.size import hint
-from poptorch_like.options.errors import Error, IndexOutOfRangeError
+from poptorch_like.options.errors import Error
 from poptorch_like.runtime import failures
 from poptorch_like.runtime.binding import Binder, HostCall, Sessions
 from poptorch_like.runtime.collectives import Peers
@@ -301,15 +300,9 @@ class Runner:
         if not number:
             return None
         self._memory[FAULT].zero_()
-        check = self._executable.checks[number - 1]
-        error_type = IndexOutOfRangeError if check.is_index else Error
-        message, variables = check.message, self._executable.variables
-        if variables:
-            values = variables.values(self._symbols)
-            message = re.sub(r"\bs(\d+)\b", lambda name: str(values[int(name[1])]), message)
-        return error_type(
-            message, check.source, f"{check.fix} The model stands at its last whole update."
-        )
+        check, variables = self._executable.checks[number - 1], self._executable.variables
+        values = variables.values(self._symbols) if variables else ()
+        return failures.of_check(check, values, "The model stands at its last whole update.")
 
     def _allocated(self, name: str, gradients: MutableMapping[Hashable, Tensor]) -> Tensor:
         slot, home = self._executable.slots[name], self._home(name)

@@ -12,6 +12,7 @@ import torch
 
 from poptorch_like.compiler.backends.memory import peak_bytes, require_room
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, Slot
+from poptorch_like.compiler.partition.backward import all_but_views, split_joint
 from poptorch_like.compiler.passes.attention import expand_attention
 from poptorch_like.compiler.passes.legalize import Provider
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
@@ -96,7 +97,7 @@ class Backend(abc.ABC):
             name: self.finished(
                 name, manager.run(name, graph, passes), manager, is_fallback=has_failed
             )
-            for name, graph in programs.items()
+            for name, graph in split_joint(programs, all_but_views).items()
         }
 
     def finished(

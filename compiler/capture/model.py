@@ -236,7 +236,7 @@ class Trace:
         self._python.start(request.root, request.weights, request.trained, bound.arguments)
         with (
             torch.set_grad_enabled(request.has_gradients),
-            _autocast(request.autocast),
+            autocast_as(request.autocast),
             self._python.running(),
         ):
             returned = request.root(*bound.args, **bound.kwargs)
@@ -316,7 +316,7 @@ class Trace:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         try:
-            with _modes(self._calls), self._effects.collected():
+            with tracing_modes(self._calls), self._effects.collected():
                 yield
                 # The model has caught it, and gone on in a way that eager would not.
                 if self._calls.refusal:
@@ -349,10 +349,11 @@ def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _modes(calls: Calls) -> Iterator[None]:
+def tracing_modes(calls: Calls) -> Iterator[None]:
+    """Inside, torch's calls go to `calls` and its recorder."""
     with (
         torch.enable_grad(),
-        _autocast({}),
+        autocast_as({}),
         # The CPU's fused attention decomposes to wrong gradients.
         sdpa_kernel(SDPBackend.MATH),
         _without_fast_path(),
@@ -373,7 +374,7 @@ def present_autocast() -> dict[str, torch.dtype]:
 
 
 @contextlib.contextmanager
-def _autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+def autocast_as(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
     """Turn `torch.autocast` on for these device types alone, even in a build without them."""
     with contextlib.ExitStack() as undo:
         # Its cache would keep fake tensors until the caller leaves their own region.
@@ -419,7 +420,7 @@ def _gradients(
         leaves = {name: needed.get(id(weights.fake(name))) for name in trained}
         uses = {names.uses(k): x.to(torch.float32) for k, x in leaves.items() if x is not None}
     try:
-        _torch.run_backward(loss.edge, seed)
+        _torch.run_backward([loss.edge], [seed])
     except MustUnroll as loop:
         raise Error(
             "A custom backward differentiates this loop twice, or for some of its weights alone.",

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import (
+    FORWARD,
     GRADIENT_HOOKS,
     OPTIMIZER_STEP,
     Result,
@@ -14,7 +15,7 @@ from poptorch_like.compiler.executable import (
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.settings import Settings
 
-GRADIENT, FORWARD, UPDATE = "gradient", "forward", "update"
+GRADIENT, UPDATE = "gradient", "update"
 
 
 def output_layout(

@@ -1,6 +1,6 @@
 """Joins a capture, the optimizer and the batching options into an `Executable`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -8,6 +8,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.model import Capture
 from poptorch_like.compiler.capture.tracer.graph import outputs_of
 from poptorch_like.compiler.executable import (
+    FORWARD,
     GRADIENT_HOOKS,
     OPTIMIZER_STEP,
     Executable,
@@ -53,7 +54,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
             fix="Store it as real pairs, and call torch.view_as_complex in forward.",
         )
     update = update_program(plan, settings, weights, gradients, conditional, written, uses_rng)
-    programs = {schedule.GRADIENT if settings.training else schedule.FORWARD: first}
+    programs = {schedule.GRADIENT if settings.training else FORWARD: first}
     if update.outputs:
         programs[schedule.UPDATE] = anchors.in_update(update)
 
@@ -185,13 +186,19 @@ def _accumulated(
     return g.cast(g.where(position.eq(0), grad, total), stored)
 
 
-def _fault(g: Lowering) -> Value:
-    """The number of the earliest check that has failed, in this micro-batch or before it."""
+def first_failure(g: Lowering, checks: Mapping[int, Value]) -> Value:
+    """The first number whose check has failed, or 0."""
     g.origin = Origin()
     code = g.scalar(0, torch.int32)
-    for number, failed in reversed(list(enumerate(g.checks, start=1))):
+    for number, failed in reversed([*checks.items()]):
         while loop := g.loop_of(failed):
             failed = g.reshape(g.any(g.stacked(loop, failed), [0]), ())
         code = g.where(failed, number, code)
+    return code
+
+
+def _fault(g: Lowering) -> Value:
+    """The number of the earliest check that has failed, in this micro-batch or before it."""
+    code = first_failure(g, dict(enumerate(g.checks, start=1)))
     earlier = g.input(names.FAULT, torch.int32)
     return g.where(earlier.eq(0), code, earlier)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from poptorch_like.compiler.capture.model import Trace
+from poptorch_like.compiler.capture.region.trace import RegionCapture
 from poptorch_like.compiler.dump import dump_folder
 from poptorch_like.compiler.executable import Executable, OptimizedProgram
 from poptorch_like.compiler.formats import schema
@@ -32,7 +33,7 @@ class CachedCompilation:
         self._symbols: tuple[int, ...] = ()
         self._found: Compiled | None = None
 
-    def find(self, trace: Trace) -> bool:
+    def find(self, trace: Trace | RegionCapture) -> bool:
         """Whether the cache has this trace's entry. It takes no lock: the tracer holds one."""
         pipeline = self._pipeline
         if not pipeline.settings.cache_dir:

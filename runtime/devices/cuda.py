@@ -129,6 +129,7 @@ class CudaEngine(Engine):
     """Programs and torch share one stream. A second one brings the inputs."""
 
     device_type, is_queued = "cuda", True
+    alignment = 16  # Generated kernels and cuDNN rely on it.
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.memory = ordinal, torch.device("cuda", ordinal)

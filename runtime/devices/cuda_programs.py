@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
@@ -14,16 +14,16 @@ from torch import Tensor
 from poptorch_like.compiler.executable import NEXT, OptimizedProgram
 from poptorch_like.options.errors import Error
 from poptorch_like.runtime.devices import driver
-from poptorch_like.runtime.devices.engine import Loaded, Run
+from poptorch_like.runtime.devices.engine import AddressBinding, Loaded, Run, Shapes
 from poptorch_like.runtime.signals import signals_deferred
 
 if TYPE_CHECKING:
     from poptorch_like.runtime.devices.cuda import CudaEngine
 
-_ALIGNMENT = 16
-"""Generated kernels and cuDNN rely on every tensor starting at a multiple of this many bytes."""
 _CAPTURE_ATTEMPTS = 3
 """A capture can fail by chance: the arena had to grow, or another thread waited for the GPU."""
+_ADDRESSES_KEPT = 64
+"""Each layer that shares a program, and each live forward pass, has addresses of its own."""
 
 
 class _CudaProgram(Loaded):
@@ -36,12 +36,24 @@ class _CudaProgram(Loaded):
         self._read_on_the_host = [port.name for port, info in infos if info.name.lower() != "cuda"]
         """ONNX Runtime copies these inputs to the host when they are bound, and not on each run."""
 
+    def by_address(self, shapes: Shapes, sizes: Shapes) -> Callable[[list[int]], None]:
+        return functools.partial(self._launch_at, AddressBinding(self, shapes, sizes))
+
+    def _launch_at(self, binding: AddressBinding, addresses: list[int]) -> None:
+        if self._read_on_the_host:
+            self._engine.wait()
+            binding.forget()
+        binding.move(addresses)
+        with signals_deferred():
+            self.session.run_with_iobinding(binding.binding, _QUEUE)
+
     def _bind_directly(self, tensors: Mapping[str, Tensor]) -> Run:
         raise NotImplementedError
 
     def _bind_through_buffers(self, tensors: Mapping[str, Tensor], streamed: Container[str]) -> Run:
         """The `streamed` ports, and those that are not aligned, pass through fixed buffers."""
-        buffered = [x for x in tensors if x in streamed or tensors[x].data_ptr() % _ALIGNMENT]
+        alignment = self._engine.alignment
+        buffered = [x for x in tensors if x in streamed or tensors[x].data_ptr() % alignment]
         fixed, copies_in, copies_out = dict(tensors), [], []
         for port in buffered:
             slot, given = port.removeprefix(NEXT), tensors[port].view(-1)
@@ -118,6 +130,24 @@ class Replayed(_CudaProgram):
         capture = self._captures.get(addresses) or _Capture(self._binding(tensors))
         self._captures[addresses] = capture
         return functools.partial(self._run, capture)
+
+    def by_address(self, shapes: Shapes, sizes: Shapes) -> Callable[[list[int]], None]:
+        """A run is captured when its addresses come again, as they do from torch's allocator."""
+        binding = AddressBinding(self, shapes, sizes)
+        captures: dict[tuple[int, ...], _Capture] = {}
+
+        def run(addresses: list[int]) -> None:
+            known = captures.pop(key := tuple(addresses), None)
+            captures[key] = known or _Capture(binding.binding)
+            if len(captures) > _ADDRESSES_KEPT:
+                del captures[next(iter(captures))]
+            if known is None:
+                return self._launch_at(binding, addresses)
+            if not known.graph:
+                binding.move(addresses)
+            self._run(known)
+
+        return run
 
     def _run(self, capture: "_Capture") -> None:
         if capture.graph:

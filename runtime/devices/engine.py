@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import Any
 
+import numpy
 import onnxruntime as ort
 import torch
 from onnx import TensorProto
@@ -25,6 +26,7 @@ from poptorch_like.options.libraries import LIBRARIES
 Run = Callable[[], None]
 Move = Callable[[int], None]
 """Points a port of a run at an address."""
+Shapes = Mapping[str, Sequence[int]]
 
 _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 
@@ -124,6 +126,18 @@ class Loaded:
 
         return move
 
+    def by_address(self, shapes: Shapes, sizes: Shapes) -> Callable[[list[int]], None]:
+        """A run that takes an address for each port in `shapes`. `sizes` fill the size inputs."""
+        binding = AddressBinding(self, shapes, sizes)
+        run = _onnxruntime.native(self.session).run_with_iobinding
+        native = _onnxruntime.native(binding.binding)
+
+        def run_at(addresses: list[int]) -> None:
+            binding.move(addresses)
+            run(native, None)
+
+        return run_at
+
     def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
         binding = self.session.io_binding()
         assert all(tensor.is_contiguous() for tensor in tensors.values())
@@ -151,6 +165,37 @@ class Loaded:
         }
 
 
+class AddressBinding:
+    """A binding that holds no tensors. Only the ports that have moved are bound again."""
+
+    def __init__(self, loaded: Loaded, shapes: Shapes, sizes: Shapes) -> None:
+        self.binding = binding = loaded.session.io_binding()
+        self._sizes = {port: numpy.array(each, numpy.int64) for port, each in sizes.items()}
+        for port, array in self._sizes.items():
+            binding.bind_cpu_input(port, array.reshape(loaded._ports[port][2]))
+        native, device = _onnxruntime.native(binding), _onnxruntime.device(*loaded._device)
+        self._moves = [
+            functools.partial(bind, port, device, dtype, list(shape))
+            for port, shape in shapes.items()
+            for is_output, dtype, _ in [loaded._ports[port]]
+            for bind in [native.bind_output if is_output else native.bind_input]
+        ]
+        self.forget()
+
+    def forget(self) -> None:
+        """The next move binds each port."""
+        self._bound = [-1] * len(self._moves)
+
+    def move(self, addresses: list[int]) -> None:
+        if addresses != self._bound:
+            bound = self._bound
+            self.forget()  # In case of an interrupt.
+            for move, before, address in zip(self._moves, bound, addresses, strict=True):
+                if address != before:
+                    move(address)
+            self._bound = addresses
+
+
 def unwrapped(run: Run) -> Run:
     """`run` without the microsecond of ONNX Runtime's Python wrapper. It must be kept alive."""
     if not (isinstance(run, functools.partial) and isinstance(run.func, types.MethodType)):
@@ -167,6 +212,8 @@ class Engine:
     memory = torch.device("cpu")
     device_type = "cpu"
     """ONNX Runtime's name for the memory."""
+    alignment = 1
+    """Each port must start at a multiple of this many bytes."""
     is_queued = False
     """Whether work is only queued on return, and inputs and results travel by `pinned` memory."""
 

@@ -11,9 +11,10 @@ from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
-from poptorch_like.compiler.backends.cpu.fusibility import fusible
+from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.executable import PREPACK, Executable, SlotKind
+from poptorch_like.compiler.partition.backward import split_joint
 from poptorch_like.compiler.passes import (
     attention,
     in_place,
@@ -110,7 +111,7 @@ class CpuBackend(Backend):
         activations = executable.slots_of(SlotKind.ACTIVATION)
         passes = self.kernel_passes(target, Deferral(activations, lambda n: n.op == "Transpose"))
         graphs = {k: manager.run(k, graph, passes) for k, graph in executable.programs.items()}
-        graphs = prepack.split_off(graphs, read_only)
+        graphs = prepack.split_off(split_joint(graphs, materialized_values), read_only)
         for name, graph in graphs.items():
             manager.record(name, "split_off_prepack", graph)
         owning = named(partial(in_place.own_outputs, copy_state=True))

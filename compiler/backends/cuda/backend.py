@@ -17,10 +17,11 @@ from poptorch_like.compiler.backends.cuda.cudnn.convolution import call_convolut
 from poptorch_like.compiler.backends.cuda.cudnn.operands import prepare_attention
 from poptorch_like.compiler.backends.cuda.kernels import DeviceCode, launch_kernels
 from poptorch_like.compiler.backends.cuda.loops import align_entries
-from poptorch_like.compiler.backends.cuda.materialize import is_generated
+from poptorch_like.compiler.backends.cuda.materialize import is_generated, materialized_values
 from poptorch_like.compiler.backends.cuda.reductions import tile_reductions
 from poptorch_like.compiler.backends.cuda.transposes import reorder_rows_last
 from poptorch_like.compiler.executable import Executable, Slot, SlotKind
+from poptorch_like.compiler.partition.backward import split_joint
 from poptorch_like.compiler.passes import in_place, layout, legalize, matmul, reductions, sums
 from poptorch_like.compiler.passes.convolution import convolutions_as_matmuls
 from poptorch_like.compiler.passes.deferral import Deferral
@@ -92,7 +93,6 @@ class CudaBackend(Backend):
             as_pass(native.batched_matmul),
             tile_reductions,
             partial(legalize.legalize, provider=self.provider, skip=is_generated),
-            partial(in_place.own_outputs, copy_state=True),
         )
 
     def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
@@ -107,12 +107,13 @@ class CudaBackend(Backend):
             )
         # Under autocast, a gradient stays in half precision until the update reads it.
         programs, casts = executable.programs, Deferral(_private_gradients(executable), _widens)
-        code = {name: DeviceCode() for name in programs}
-        graphs = {}
-        for name, graph in programs.items():
-            launching = named(partial(launch_kernels, code=code[name]))
-            passes = {**self.kernel_passes(casts), **launching}
-            graphs[name] = manager.run(name, graph, passes)
+        graphs = {k: manager.run(k, x, self.kernel_passes(casts)) for k, x in programs.items()}
+        graphs = split_joint(graphs, materialized_values)
+        code = {name: DeviceCode() for name in graphs}
+        for name, graph in graphs.items():
+            owning = partial(in_place.own_outputs, copy_state=True)
+            launching = partial(launch_kernels, code=code[name])
+            graphs[name] = manager.run(name, graph, named(owning, launching))
         sources = {kernel: text for own in code.values() for kernel, text in own.sources.items()}
         if manager.dump:
             manager.dump.text("kernels.cu", nvrtc.PRELUDE + "".join(sources.values()))

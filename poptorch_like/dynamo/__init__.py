@@ -1,0 +1,1 @@
+"""The backend of `torch.compile`: regions as programs inside torch's autograd."""
