@@ -60,6 +60,8 @@ BOOKKEEPING = frozenset(
         # A recurrent layer makes these again whenever its weights are replaced.
         *("_flat_weights", "_flat_weight_refs"),
         *("_buffers", "_parameters", "_modules"),
+        # It computes what the module's own call does.
+        "_compiled_call_impl",
     }
 )
 """The attributes in which torch keeps what follows from others, or what is walked apart."""
@@ -487,6 +489,23 @@ def is_in_checkpoint() -> bool:
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own dict of its submodules, with repeated ones and None."""
     return module._modules
+
+
+def compiled_call(module: torch.nn.Module) -> Any:
+    """What a call of the module runs in place of `plain_call`, as after `compile()`; or None."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    if call is None:
+        del vars(module)["_compiled_call_impl"]
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """It runs the module's hooks and its `forward`."""
+    return module._call_impl
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:

@@ -85,6 +85,8 @@ class TraceRequest:
     """The structure of the arguments. A result that is one of their containers refers to it."""
     unrolled: frozenset[SourceLine | None] = frozenset()
     """The user's lines whose loops have to be unrolled."""
+    module: nn.Module | None = None
+    """The part of `root` that is called in its place."""
 
 
 @dataclass(frozen=True)
@@ -239,7 +241,8 @@ class Trace:
             autocast_as(request.autocast),
             self._python.running(),
         ):
-            returned = request.root(*bound.args, **bound.kwargs)
+            module = request.root if request.module is None else request.module
+            returned = module(*bound.args, **bound.kwargs)
         for_loop.require_no_escapes(recorder.graph)
         self._python.note_result(returned)
         results: list[Tensor] = []

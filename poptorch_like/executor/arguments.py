@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from poptorch_like._torch import FakeTensor, storage_address
 from poptorch_like.compiler import names
@@ -38,6 +38,8 @@ class CallShape(NamedTuple):
     """Its tensors that require gradients."""
     originals: tuple[int, ...] = ()
     """If forward can tell that a tensor is passed twice: for each, the index of its first place."""
+    module: nn.Module | None = None
+    """Set if `generate` makes the call: the model, or the part of it, that it calls."""
 
     @property
     def trains_through_arguments(self) -> bool:
@@ -52,7 +54,9 @@ class CallShape(NamedTuple):
 
 
 class Binder:
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], module: nn.Module | None = None) -> None:
+        self._module = module
+        self._others: dict[nn.Module, Binder] = {}
         try:
             self._signature = inspect.signature(forward)
         except (TypeError, ValueError):  # A builtin.
@@ -67,6 +71,14 @@ class Binder:
             if needed.issubset(names[:count]):
                 self._names_by_count[count] = names[:count]
 
+    def of(self, module: nn.Module | None) -> "Binder":
+        """The binder for the calls that have this `CallShape.module`."""
+        if module is None:
+            return self
+        if module not in self._others:
+            self._others[module] = Binder(module.forward, module)
+        return self._others[module]
+
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[CallShape, list[Tensor]]:
@@ -76,7 +88,7 @@ class Binder:
         for tensor in tensors:
             _require_data(tensor)
         types = tuple([(tensor.dtype, tensor.shape) for tensor in tensors])
-        return CallShape(tuple(given), specs, types), tensors
+        return CallShape(tuple(given), specs, types, module=self._module), tensors
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The caller's own objects, by the name of their parameter and in the signature's order."""

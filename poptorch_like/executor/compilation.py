@@ -133,7 +133,7 @@ class Compilation:
         self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
         self._request = TraceRequest(
             state.model.root,
-            functools.partial(binder.rebuild, passed),
+            functools.partial(binder.of(shape.module).rebuild, passed),
             arguments.micro_batch(sized, settings),
             snapshot.weights,
             snapshot.plan.trained,
@@ -145,6 +145,8 @@ class Compilation:
             present_autocast(),
             variables=pattern.variables if pattern else None,
             specs=shape.specs,
+            module=shape.module,
+            has_gradients=shape.module is None or torch.is_grad_enabled(),
             targets_cuda=self._devices[0].provider == "cuda",
         )
         self._pipeline = pipeline_for(self._devices, settings)

@@ -1,5 +1,6 @@
 """Takes each call of an executor to the executable for it, which it compiles if need be."""
 
+import dataclasses
 import itertools
 import operator
 import os
@@ -14,7 +15,7 @@ from poptorch_like import _executors, _torch
 from poptorch_like.compiler.capture import argument_gradients
 from poptorch_like.compiler.capture.python.pytree import TENSOR, IndexPath, TreeSpec, part_at
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
-from poptorch_like.executor import arguments, model, short_batch
+from poptorch_like.executor import arguments, generation, model, short_batch
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
@@ -83,18 +84,45 @@ class Dispatcher:
             entry = self._traces.latest_entry
             outputs = self._fast_path(args) if self._fast_path and not kwargs else None
             if entry is None or outputs is None:
-                return self._run(args, kwargs)
+                return self._run(None, args, kwargs)
             return _result(entry.result, outputs, {})
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        shape, tensors = self._binder.bind(args, kwargs)
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's `generate`, with each of its calls of the model compiled."""
+
+        def run(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            with self._lock:
+                return self._run(module, args, kwargs)
+
+        root: Any = self._model.root
+        before = self._latest.shape if self._latest else None
+        try:
+            with generation.detoured(root, run):
+                return root.generate(*args, **kwargs)
+        finally:
+            # `save`, strict mode and the rest go on to mean the user's own latest call.
+            if before and before.module is None:
+                with self._lock:
+                    self._traces.find(Request(before, self._prepare(), self._settings))
+
+    def _run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`module` is as in `CallShape`."""
+        binder = self._binder.of(module)
+        shape, tensors = binder.bind(args, kwargs)
         snapshot = self._prepare()
         require(
             not self._offline,
             "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
             "or compileAndExport(), or another connectionType.",
         )
-        if self._latest and short_batch.is_short(shape, self._latest.shape, self._settings):
+        full = self._latest.shape if self._latest else None
+        is_own = module is None
+        if (
+            is_own
+            and full
+            and full.module is None
+            and short_batch.is_short(shape, full, self._settings)
+        ):
             traced, outputs = self._run_short_batch(shape, tensors)
         else:
             before, request = self._latest, self._request(shape, tensors, snapshot)
@@ -106,11 +134,11 @@ class Dispatcher:
                 self._note_shape(traced.entry, changes)
             is_positional = not kwargs and len(args) == len(shape.names)
             is_repeated &= found is not None and traced.entry is before
-            if is_repeated and is_positional and not self._training:
+            if is_repeated and is_positional and is_own and not self._training:
                 self._fast_path = fast_path(traced, self._state, snapshot, args)
         returned = {}
         if not traced.is_plain:
-            given = self._binder.by_name(args, kwargs)
+            given = binder.by_name(args, kwargs)
             values = tuple(given.values())
             returned = {path: part_at(values, path) for path in traced.returned_arguments}
             outputs = write_to_arguments(traced, outputs, given)
@@ -156,7 +184,7 @@ class Dispatcher:
         self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
     ) -> Request:
         """The request for a call, with what its tensors have to do with the weights."""
-        settings, weights = self._settings, snapshot.weights
+        settings, weights = self._settings_for(shape), snapshot.weights
         if any(map(_requires_grad, tensors)):
             trained = {name: weights[name] for name in snapshot.plan.trained}
             sources = argument_gradients.find_sources(tensors, trained)
@@ -174,6 +202,13 @@ class Dispatcher:
                 return request._replace(shape=shape._replace(aliases=aliases, originals=originals))
         return request
 
+    def _settings_for(self, shape: CallShape) -> Settings:
+        """`generate` chooses its own batches, so each of its calls is one micro-batch."""
+        settings = self._settings
+        if shape.module is None or settings.micro_batches_per_call == 1:
+            return settings
+        return dataclasses.replace(settings, device_iterations=1, replication_factor=1, anchors=())
+
     def _entry(self, request: Request) -> CompiledEntry:
         return self._traced(request).entry
 
@@ -186,6 +221,8 @@ class Dispatcher:
     def _changes(self, request: Request) -> str:
         """How arguments that are new differ from the latest ones. Strict mode refuses them."""
         if self._latest is None or self._traces.has(request):
+            return ""
+        if (self._latest.shape.module, request.shape.module) != (None, None):
             return ""
         found = arguments.differences(self._latest.shape, request.shape)
         changes = "; ".join(itertools.islice(found, 3))
@@ -254,7 +291,8 @@ class Dispatcher:
 
     def _current(self) -> Request:
         """The latest call's request, for the model and the optimizer as they are now."""
-        return Request(self._compiled().shape, self._prepare(), self._settings)
+        shape = self._compiled().shape
+        return Request(shape, self._prepare(), self._settings_for(shape))
 
 
 def _result(spec: TreeSpec, outputs: list[Tensor], arguments: Mapping[IndexPath, Any]) -> Any:

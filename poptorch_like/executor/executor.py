@@ -3,6 +3,7 @@
 import abc
 import datetime
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
@@ -115,7 +116,9 @@ class PoplarExecutor(Dispatcher, Inspection):
         if name == "training":
             self._fast_path = None
             return self._model.modes()[self._model.root]
-        return getattr(self._model.root, name)
+        value = getattr(self._model.root, name)
+        is_loop = name == "generate" and inspect.isroutine(value) and not self._training
+        return self._generate if is_loop else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An attribute that the model has is set there."""
@@ -313,6 +316,11 @@ class PoplarExecutor(Dispatcher, Inspection):
     def _write_out(self, action: str, write: Callable[..., None]) -> None:
         """Call `write(state, snapshot, entry, settings)` for the latest call."""
         request = self._current()
+        if request.shape.module is not None:
+            raise Error(
+                f"Cannot {action}: the latest call is one of those that generate makes.",
+                fix="Call the executor itself, or compile(), first.",
+            )
         entry = self._traces.self_contained(request)
         self._require_compiled_update(action)
         try:

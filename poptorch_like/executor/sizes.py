@@ -25,7 +25,7 @@ def family_of(shape: CallShape) -> tuple[Hashable, Numbers]:
     specs, integers = _without_integers(shape.specs)
     ranks = tuple([(dtype, len(size)) for dtype, size in shape.tensors])
     sizes = [size for _, size in shape.tensors]
-    common = shape.names, specs, ranks, shape.aliases, shape.sources, shape.originals
+    common = shape.names, specs, ranks, shape.aliases, shape.sources, shape.originals, shape.module
     return common, (*itertools.chain.from_iterable(sizes), *integers)
 
 

@@ -19,7 +19,7 @@ from poptorch_like.compiler.capture.python.parameters import UnequalMicroBatches
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, guards_without_trace
 from poptorch_like.compiler.pipeline import quick_collections
-from poptorch_like.executor import arguments
+from poptorch_like.executor import arguments, generation
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import Compilation, TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
@@ -206,7 +206,8 @@ class Traces:
             return None
         family = self._families[request.family[0]]
         named = self._options.exists("varying_dimensions") and self._options.varying_dimensions
-        declared = declared_numbers(request.shape, named or {})
+        lengths = {} if request.shape.module is None else generation.LENGTHS
+        declared = declared_numbers(request.shape, {**lengths, **(named or {})})
         count = arguments.micro_batch_count(request.settings)
         pattern = family.pattern_for(request.shape, count, declared)
         while pattern:
@@ -307,10 +308,7 @@ class Traces:
                 outputs = traced.entry.run(self._state, request.snapshot, [*tensors, *extra])
             finally:
                 call.arguments, call.weights = (), {}
-            for i, rows in enumerate(outputs[len(outputs) - len(traced.python.stored) :]):
-                rows = rows.view(len(micro_batches), *traced.stored_types()[i].shape)
-                for micro_batch, row in zip(micro_batches, rows, strict=True):
-                    micro_batch.stored[i].data = row if len(rows) == 1 else row.clone()
+            _fill_stored(micro_batches, outputs)
             undo.pop_all()
         if traced.rebound:
             # What a trace leaves to the garbage collector would hide a reference of the user's.
@@ -340,10 +338,10 @@ class Traces:
                 python = traced.python
                 if unfilled.intersection(map(id, (*python.inputs, *python.constants))):
                     raise _refusal(request, micro_batches[0].traced, "reads what it has stored")
+                is_idle = not python.state_writes and request.settings.micro_batches_per_call == 1
+                types = () if is_idle else traced.stored_types()
                 with torch.inference_mode(False):
-                    stored = [
-                        torch.empty(shape, dtype=dtype) for dtype, shape in traced.stored_types()
-                    ]
+                    stored = [torch.empty(shape, dtype=dtype) for dtype, shape in types]
                 micro_batches.append(_MicroBatch(traced, list(python.inputs), stored))
                 writes.apply_to_state(python.state_writes, stored, undo)
                 unfilled.update(map(id, stored))
@@ -445,6 +443,15 @@ def write_to_arguments(
     computed = writes.Computed(outputs[count:], variables)
     writes.apply_to_arguments(traced.python.argument_writes, computed, given)
     return outputs[:count]
+
+
+def _fill_stored(micro_batches: Sequence[_MicroBatch], outputs: Sequence[Tensor]) -> None:
+    """Give the tensors that were put into Python's state their values, the last of `outputs`."""
+    last = micro_batches[-1].stored
+    for i, rows in enumerate(outputs[len(outputs) - len(last) :]):
+        rows = rows.view(len(micro_batches), *last[i].shape)
+        for micro_batch, row in zip(micro_batches, rows, strict=True):
+            micro_batch.stored[i].data = row if len(rows) == 1 else row.clone()
 
 
 def _serves_again(traced: TracedCall) -> bool:
