@@ -22,6 +22,8 @@ STARTED = "<started>"
 """The key of the flag that a weight has been updated, if only a branch of `cond` uses it."""
 APPLIES = "applies"
 """Tells the host whether an update is due: no check has failed, and no gradient overflowed."""
+GRADIENT_NORM = "gradient_norm"
+"""The joint norm of the last update's gradients, before they were clipped."""
 GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
 """What PopTorch puts before a tensor's name."""
 

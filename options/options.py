@@ -269,6 +269,7 @@ class Options(DebuggingOptions, ParallelOptions):
             anchors=anchors,
             synthetic_data=self.synthetic_data,
             module_namescope=self.module_namescope,
+            records_gradient_norm=training and group._values.get("record_gradient_norm", False),
             cache_dir=self.cache_dir,
             profile_dir=self._profile_dir(),
             model_name=self.model_name,

@@ -37,6 +37,7 @@ class Settings:
     anchors: tuple[Anchor, ...] = ()
     synthetic_data: bool = False
     module_namescope: bool = True
+    records_gradient_norm: bool = False
     cache_dir: str | None = field(default=None, compare=False)
     profile_dir: str | None = field(default=None, compare=False)
     """None turns profiling off."""

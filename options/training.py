@@ -48,6 +48,10 @@ class TrainingOptions(OptionGroup):
         """Scale the loss by a factor that adapts, and skip each update that overflows."""
         return self._store(automatic_loss_scaling=checked("setAutomaticLossScaling", enabled, bool))
 
+    def recordGradientNorm(self, enabled: bool = True) -> Self:
+        """Compute the joint norm of each update's gradients, for `PoplarExecutor.gradientNorm`."""
+        return self._store(record_gradient_norm=checked("recordGradientNorm", enabled, bool))
+
     @hint
     def setConvolutionDithering(self, enabled: bool) -> Self:
         """A hint about the IPU's tiles, which changes nothing here."""

@@ -109,13 +109,12 @@ class _Step:
         return name == names.FAULT or self._slots[name].role not in _PASSING
 
     def _feed(self, name: str, iterations: int) -> Value:
-        (dtype, shape), count = (
-            self._slots[name].type.as_reals,
-            self._slots[name].rows // iterations,
-        )
-        whole = self.g.input(name, dtype, shape if count == 1 else (count * shape[0], *shape[1:]))
+        slot = self._slots[name]
+        (dtype, shape), count = slot.type.as_reals, slot.rows // iterations
+        is_split = count > 1 and slot.type.shape
+        whole = self.g.input(name, dtype, (count * shape[0], *shape[1:]) if is_split else shape)
         for row in range(count):
-            part = whole if count == 1 else self.g.slice(whole, 0, row * shape[0], shape[0])
+            part = self.g.slice(whole, 0, row * shape[0], shape[0]) if is_split else whole
             self._memory[SlotRef(name, row)] = part
         return whole
 

@@ -96,7 +96,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
         output_mode="output_mode", output_period="output_period", reduction="reduction",
         mean_strategy="mean_strategy", devices="devices", precision="precision",
         parallel="parallel", anchors="anchors", synthetic_data="synthetic_data",
-        module_namescope="module_namescope",
+        module_namescope="module_namescope", records_gradient_norm="records_gradient_norm",
     ),
     PrecisionSettings: _row(
         autocast="autocast", casting="casting", mixing="mixing",
@@ -124,7 +124,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
         rule="rule", state="state", flags="flags", hyperparameters="numbers", shared="shared",
         before="before",
     ),
-    Moment: _row(initial="initial", dtype="dtype", scalar="scalar"),
+    Moment: _row(initial="initial", dtype="dtype", scalar="scalar", shape="shape"),
     ScaleRule: _row(
         dynamic="dynamic", growth="growth", backoff="backoff", interval="interval",
         min_scale="min_scale", max_scale="max_scale",

@@ -69,4 +69,4 @@ def _declared(
             yield names.moment(name, key), Role.MOMENT, other, name
     yield from ((name, Role.HYPER, other, None) for name in hyperparameters)
     yield from ((name, Role.MOMENT, other, None) for name in counters)
-    yield names.RANDOM, Role.PRIVATE, other, None
+    yield from ((name, Role.PRIVATE, other, None) for name in (names.RANDOM, names.GRADIENT_NORM))

@@ -104,6 +104,8 @@ def update_program(
     rule = scale_rule(plan, settings)
     if rule and rule.dynamic:
         update.check_for_overflow(grads, rule)
+    if settings.records_gradient_norm or plan.clips or plan.clipping == "norm":
+        update.record_norm(grads)
     if plan.clips:
         grads = update.clipped(grads, "norm", names.MAX_GRAD_NORM)
     if plan.clipping:
@@ -187,12 +189,14 @@ class _Update:
         for key, value in moved.items():
             self._commit(names.scaler(key), value, self._healthy)
 
+    def record_norm(self, grads: Mapping[str, Value]) -> None:
+        self._commit(names.GRADIENT_NORM, self._norm(grads), self._healthy)
+
     def clipped(self, grads: Mapping[str, Value], kind: str, slot: str) -> dict[str, Value]:
         g, call = self._g, self._lowerer.call
         threshold = g.input(slot, torch.float64)
         if kind == "norm":
-            norm = g.apply("Sqrt", self._total(grads, lambda x: x * x))
-            inputs = {"grads_norm": norm, "max_norm": threshold}
+            inputs = {"grads_norm": self._norm(grads), "max_norm": threshold}
             return self._times(grads, call(kind, lambda x: updates.clip_factor(**x), inputs))
         clipped = {}
         for name, grad in grads.items():
@@ -218,7 +222,7 @@ class _Update:
         """A scalar that the whole group's rules are given, as `Recipe.shared` names it."""
         g, slot = self._g, names.group_step(group)
         if key == "grads_norm":
-            return g.apply("Sqrt", self._total(grads, lambda x: x * x))
+            return self._norm(grads)
         g.origin = Origin()
         count = g.input(slot, torch.int64) + 1
         self._commit(slot, count, self._applies)
@@ -312,6 +316,9 @@ class _Update:
             self._set_origin(name)
             scaled[name] = g.cast(grad, dtype) * narrowed
         return scaled
+
+    def _norm(self, grads: Mapping[str, Value]) -> Value:
+        return self._g.apply("Sqrt", self._total(grads, lambda x: x * x))
 
     def _total(self, grads: Mapping[str, Value], term: Callable[[Value], Value]) -> Value:
         """The sum of `term` over every element of every gradient."""

@@ -145,9 +145,10 @@ def _has_tensors(value: Any) -> bool:
 
 
 def divides(shape: CallShape, micro_batches: int) -> bool:
-    """Whether every argument splits evenly into this many micro-batches."""
-    sizes = (size for _, size in shape.tensors)
-    return micro_batches == 1 or all(size and size[0] % micro_batches == 0 for size in sizes)
+    """Whether every argument splits evenly into this many micro-batches. A 0-d one is not split."""
+    return micro_batches == 1 or all(
+        size[0] % micro_batches == 0 for _, size in shape.tensors if size
+    )
 
 
 def micro_batch_count(settings: Settings) -> int:
@@ -163,7 +164,7 @@ def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
     tensor_types = []
     replicas = "replicationFactor" if groups == settings.replication_factor else "input groups"
     for path, (dtype, size) in zip(shape.paths(), shape.tensors, strict=True):
-        if count > 1 and (not size or size[0] % count):
+        if count > 1 and (size[0] % count if size else settings.parallel.strict):
             raise AssertionError(
                 f"Invalid batch dimension: argument {path} has shape {list(size)}, but dimension 0 "
                 f"must be a multiple of deviceIterations({settings.device_iterations}) * "
@@ -173,6 +174,20 @@ def micro_batch(shape: CallShape, settings: Settings) -> list[TensorType]:
             )
         tensor_types.append(TensorType(dtype, (size[0] // count, *size[1:]) if size else ()))
     return tensor_types
+
+
+def with_repeated_scalars(
+    shape: CallShape, tensors: Sequence[Tensor], executable: Executable
+) -> list[Tensor]:
+    """The inputs of a call, in which each 0-d argument has a row for every micro-batch."""
+    rows = [executable.slots[slot].rows for slot in executable.inputs]
+    for i in executable.written_inputs:
+        if rows[i] > 1 and not tensors[i].ndim:
+            raise Error(
+                f"forward writes to {shape.paths()[i]}, a 0-d tensor that all micro-batches share.",
+                fix="Write to a clone() of it, or keep it in the model with register_buffer.",
+            )
+    return [x if x.ndim or n == 1 else x.expand(n) for x, n in zip(tensors, rows, strict=True)]
 
 
 def refuse_shared_memory(

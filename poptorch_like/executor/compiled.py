@@ -89,7 +89,13 @@ class CompiledEntry:
     @property
     def is_plain(self) -> bool:
         """Whether a call is nothing but the runner's."""
-        return self.is_fed and not (self._hidden or self.external or self.profile)
+        has_extras = self._hidden or self.external or self.profile or self._repeats_scalars
+        return self.is_fed and not has_extras
+
+    @functools.cached_property
+    def _repeats_scalars(self) -> bool:
+        inputs = (self.executable.slots[slot] for slot in self.executable.inputs)
+        return any(slot.rows > 1 and not slot.type.shape for slot in inputs)
 
     def serve(
         self,
@@ -162,6 +168,8 @@ class CompiledEntry:
             arguments.refuse_shared_memory(
                 self.shape, tensors[: len(self.shape.tensors)], list(self.executable.written_inputs)
             )
+        if self._repeats_scalars:
+            tensors = arguments.with_repeated_scalars(self.shape, tensors, self.executable)
         if self.symbols:
             runner.resize(self.symbols)
         runner.set_hyperparameters(state.hyperparameters)

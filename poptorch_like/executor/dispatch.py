@@ -61,6 +61,11 @@ class Dispatcher:
         self._binder = arguments.Binder(self._model.root.forward)
         link = None
         if training:
+            if optimizer is None and self._model.is_function:
+                raise Error(
+                    "trainingModel cannot tell which parameters a function should train.",
+                    fix="Pass an optimizer that holds them.",
+                )
             if optimizer is None:
                 optimizer = torch.optim.SGD(self._model.root.parameters(), lr=0.01)
             link = LinkedOptimizer(self._model.root, optimizer, options.relax_optimizer_checks)

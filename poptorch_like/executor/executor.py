@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
 
+from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.executor import model
 from poptorch_like.executor.compiled import CompiledEntry
@@ -113,6 +114,8 @@ class PoplarExecutor(Dispatcher, Inspection):
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
+        if name in ("state_dict", "parameters", "named_parameters"):
+            self._require_module(name)
         if name == "training":
             self._fast_path = None
             return self._model.modes()[self._model.root]
@@ -127,6 +130,14 @@ class PoplarExecutor(Dispatcher, Inspection):
             super().__setattr__(name, value)
         else:
             setattr(self._model.root, name, value)
+
+    def _require_module(self, method: str) -> None:
+        """A checkpoint that is empty would lose the training without a word."""
+        if self._training and self._model.is_function:
+            raise Error(
+                f"This trainer wraps a function, which has no {method}().",
+                fix="Call it on the modules that the function uses.",
+            )
 
     def __repr__(self) -> str:
         return module_repr(self._model.root)
@@ -154,10 +165,26 @@ class PoplarExecutor(Dispatcher, Inspection):
         with self._lock:
             self._state.optimizer.replace(optimizer)
 
+    def gradientNorm(self) -> float:
+        """The joint norm of the last update's gradients: averaged and unscaled, before clipping.
+
+        It needs `Options.Training.recordGradientNorm(True)`, unless the update clips by that norm.
+        """
+        with self._lock:
+            if names.GRADIENT_NORM not in self._compiled().executable.slots:
+                raise Error(
+                    "This executor does not compute the norm of its gradients.",
+                    fix="Train with options.Training.recordGradientNorm(True).",
+                )
+            if (norm := self._state.gradient_norm.item()) < 0:
+                raise Error("There has been no update yet.", fix="Call the model first.")
+            return norm
+
     # Weights
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load the model's weights. The next call uses them."""
+        self._require_module("load_state_dict")
         with self._lock:
             return self._model.root.load_state_dict(state_dict, *args, **kwargs)
 
@@ -370,13 +397,14 @@ class PoplarExecutor(Dispatcher, Inspection):
 
 
 def trainingModel(
-    model: nn.Module | PoplarExecutor,
+    model: nn.Module | Callable[..., Any],
     options: Options | None = None,
     optimizer: Optimizers | None = None,
 ) -> PoplarExecutor:
     """Wrap `model` so that a call runs forward, backward and the update.
 
-    The loss is computed inside `forward`. The default optimizer is SGD with `lr=0.01`.
+    The loss is computed inside `forward`. The default optimizer is SGD with `lr=0.01`. `model` may
+    also be a function that returns a loss, if an optimizer is given.
     """
     return PoplarExecutor(_unwrapped(model), options, training=True, optimizer=optimizer)
 

@@ -100,9 +100,9 @@ class WrappedModel:
     """
 
     def __init__(self, model: nn.Module | Callable[..., Any], training: bool) -> None:
-        if not isinstance(model, nn.Module) and (training or not callable(model)):
-            wrapper = "trainingModel needs" if training else "inferenceModel needs a callable or"
-            raise Error(f"{wrapper} a torch.nn.Module, got {type(model).__name__}.")
+        if not callable(model):
+            wrapper, kind = "trainingModel" if training else "inferenceModel", type(model).__name__
+            raise Error(f"{wrapper} needs a callable or a torch.nn.Module, got {kind}.")
         self.root = model if isinstance(model, nn.Module) else _Function(model)
         _refuse_torchscript(self.root)
         self._training = training
@@ -113,6 +113,11 @@ class WrappedModel:
         self._copied: dict[str, Any] = {}
         """The attributes that the copy was last given."""
         self._renew()
+
+    @property
+    def is_function(self) -> bool:
+        """Whether it is a plain function, whose weights belong to modules that it only reaches."""
+        return isinstance(self.root, _Function) and self.root.owner is None
 
     def hand_out(self) -> nn.Module:
         """What `executor.model` is. A change of its mode is meant for this executor."""

@@ -13,7 +13,7 @@ from poptorch_like import _torch, optim
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.lower.update import OptimizerPlan, refuse_two_scalers
-from poptorch_like.executor import optimizer_state
+from poptorch_like.executor import leftover_step, optimizer_state
 from poptorch_like.executor.guards import contents_guards
 from poptorch_like.executor.model import FoundWeights
 from poptorch_like.executor.optimizer_notes import OptimizerNotes, settings_of
@@ -279,6 +279,8 @@ class LinkedOptimizer(UpdateExtras):
         if mixed := mixed_step_of(self.optimizer):
             mixed.masters.note_step()
         self._moments.publish()
+        while self._unwatched:
+            leftover_step.watch(self._unwatched.pop())
         if self.scaler:
             self.scaler.warn_if_low()
 
@@ -332,6 +334,7 @@ class LinkedOptimizer(UpdateExtras):
         self.optimizer, self._given, self._members = optimizer, given, members
         self._optimizers = [member.optimizer for member in members]
         """Those that hold groups and state: a list's members, without wrappers such as LARC."""
+        self._unwatched = list(self._optimizers)
         self._layers = [*members_of(given), *self._optimizers]
         self._outdate()
         # Schedulers warn if they step before `step` was called, which a compiled update never does.

@@ -11,6 +11,7 @@ from torch import Tensor
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.update import OptimizerPlan, keeps_running_mean
+from poptorch_like.executor import leftover_step
 from poptorch_like.ops.complex import as_reals
 from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.masters import MasterWeights, unrounded
@@ -131,6 +132,7 @@ class OwnStep:
         held = (weight for group in self._optimizer.param_groups for weight in group["params"])
         grads = dict.fromkeys(held) | grads
         with (
+            leftover_step.expected(),
             _gradients_set(grads),
             _in_place(grads, members_of(self._optimizer)),
             failures.from_user("the optimizer's step(), so this update may be partial"),

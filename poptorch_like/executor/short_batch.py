@@ -30,7 +30,7 @@ def is_short(shape: CallShape, full: CallShape, settings: Settings) -> bool:
     if arguments.structure_differences(full, shape):
         return False
     pairs = zip(shape.tensors, full.tensors, strict=True)
-    rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs}
+    rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs if new or old}
     return len(rows) == 1 and all(() < new < old for new, old in rows)
 
 
@@ -38,13 +38,17 @@ def steps(
     tensors: Sequence[Tensor], full: CallShape, settings: Settings
 ) -> Iterator[tuple[Sequence[Tensor], Settings]]:
     """The tensors and the settings of each call that a short batch runs as."""
-    micro_batch = full.tensors[0][1][0] // settings.micro_batches_per_call
+    micro_batch = (
+        next(size[0] for _, size in full.tensors if size) // settings.micro_batches_per_call
+    )
     replicas = settings.replication_factor if settings.training else 1
     one = dataclasses.replace(
         settings, device_iterations=1, replication_factor=replicas, anchors=()
     )
-    for parts in zip(*(x.split(micro_batch * one.micro_batches) for x in tensors), strict=True):
-        if (rows := len(parts[0])) % one.micro_batches == 0:
+    total, whole = next(len(x) for x in tensors if x.ndim), micro_batch * one.micro_batches
+    for start in range(0, total, whole):
+        parts = [x[start : start + whole] if x.ndim else x for x in tensors]
+        if (rows := min(whole, total - start)) % one.micro_batches == 0:
             yield parts, one
         else:
             count = next(n for n in range(1, rows + 1) if rows % n == 0 and rows <= n * micro_batch)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from poptorch_like import _torch
@@ -54,6 +55,9 @@ class LiveState:
         self.hyperparameters: Mapping[str, float] = {}
         """The hyperparameter slots, as of the last `snapshot`."""
         self.random = RandomStream()
+        with torch.inference_mode(False):
+            self.gradient_norm = torch.tensor(-1.0, dtype=torch.float64, device="cpu")
+            """Of the last update, if its program records that. It is negative before the first."""
         self.running_call = RunningCall()
         self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
@@ -96,7 +100,7 @@ class LiveState:
     def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
         """The host tensor for each of the executable's state slots."""
         found = {names.weight(name): weight for name, weight in snapshot.weights.items()}
-        found[names.RANDOM] = self.random.tensor
+        found |= {names.RANDOM: self.random.tensor, names.GRADIENT_NORM: self.gradient_norm}
         if self.optimizer:
             with TRACING:
                 # What forward has done to the weights since the snapshot must reach the next one.

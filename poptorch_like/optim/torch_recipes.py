@@ -72,6 +72,13 @@ def _read_rprop(optimizer: object, group: Group) -> Recipe:
     return Recipe(torch_updates.rprop, numbers, state, {"maximize": group["maximize"]})
 
 
+def _refuse_complex(optimizer: object, group: Group) -> None:
+    require(
+        not any(weight.dtype.is_complex for weight in group["params"]),
+        f"{type(optimizer).__name__} takes no complex parameters. Give those to Adam, say.",
+    )
+
+
 def _one_for_each_row(shape: Shape) -> Shape | None:
     return (*shape[:-1], 1) if len(shape) > 1 else None
 
@@ -86,6 +93,7 @@ def _unless_factored(shape: Shape) -> Shape | None:
 
 @register_update_rule(torch.optim.Adafactor)
 def _read_adafactor(optimizer: object, group: Group) -> Recipe:
+    _refuse_complex(optimizer, group)
     eps1, eps2 = group["eps"]
     if eps1 is None:  # torch's step takes that of the first parameter's dtype for them all.
         eps1 = torch.finfo(next((p.dtype for p in group["params"]), torch.float32)).eps
@@ -101,6 +109,7 @@ def _read_adafactor(optimizer: object, group: Group) -> Recipe:
 
 @register_update_rule(torch.optim.Muon)
 def _read_muon(optimizer: object, group: Group) -> Recipe:
+    _refuse_complex(optimizer, group)
     require(
         all(weight.ndim == 2 for weight in group["params"]),
         "Muon takes only matrices. Give the other parameters to another optimizer, such as AdamW, "

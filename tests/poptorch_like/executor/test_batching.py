@@ -92,10 +92,11 @@ def test_every_tensor_is_cut_by_its_own_size_and_constants_come_back_once():
     assert_close(scorer({"x": [torch.arange(6.0)]}), (torch.tensor([3.0, 13.0]), torch.ones(3)))
 
 
-def test_a_scalar_passes_only_if_nothing_is_cut():
-    assert poptorch.inferenceModel(torch.neg)(torch.tensor(2.0)) == -2
+def test_strict_mode_passes_a_scalar_only_if_nothing_is_cut():
+    options = poptorch.Options().strictMode()
+    assert poptorch.inferenceModel(torch.neg, options.clone())(torch.tensor(2.0)) == -2
     with pytest.raises(AssertionError, match="Invalid batch dimension"):
-        poptorch.inferenceModel(torch.neg, poptorch.Options().deviceIterations(2))(torch.tensor(2))
+        poptorch.inferenceModel(torch.neg, options.deviceIterations(2))(torch.tensor(2))
 
 
 def test_a_period_must_divide_the_iterations():

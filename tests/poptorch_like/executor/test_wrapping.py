@@ -85,7 +85,7 @@ def test_a_callable_follows_the_weights_of_the_modules_it_uses(make):
 def test_what_cannot_be_wrapped():
     with pytest.raises(poptorch.Error, match=r"poptorch\.Options"):
         poptorch.trainingModel(linear(), {"deviceIterations": 2})
-    with pytest.raises(poptorch.Error, match=r"nn\.Module"):
+    with pytest.raises(poptorch.Error, match="Pass an optimizer"):
         poptorch.trainingModel(torch.sin)
     options = poptorch.Options()
     options.Training.gradientAccumulation(2)
