@@ -110,7 +110,8 @@ def cond(
 ) -> list[Tensor]:
     """`then_body(*then_inps)` if `condition` is true when the model runs, else the other body.
 
-    A compiled model computes both, and keeps the results and the effects of the chosen one.
+    A compiled model has the results and the effects of the chosen body alone. On the CPU it skips
+    the work of the other; on a GPU it computes both.
     """
     _require_list("cond's then_inps", then_inps)
     _require_list("cond's else_inps", else_inps)

@@ -1,4 +1,4 @@
-"""Traces the branches of `cond`. Both always run, so the one not taken must leave no mark.
+"""Traces the branches of `cond`. Both may run, so the one not taken must leave no mark.
 
 Its checks do not fire, its writes to older tensors are undone, and its gradients are zero even
 where it computed NaN.
@@ -65,7 +65,7 @@ def guard_sources(loss: Any) -> dict[int, Tensor]:
         if hasattr(node, "variable"):
             leaves[id(node.variable)] = needed
         else:
-            _guard_backward(node, needed)
+            _guard_backward(node, needed, is_exclusive=True)
     return leaves
 
 
@@ -141,13 +141,16 @@ def _written(op: Any) -> Sequence[str]:
     return () if torch.Tag.inplace_view in op.tags else schemas.written(op)
 
 
-def _guard_backward(node: Any, taken: Tensor) -> None:
+def _guard_backward(node: Any, taken: Tensor, is_exclusive: bool = False) -> None:
+    """`is_exclusive` says that no gradient reaches the node unless `taken` holds."""
     # torch's formulas turn a zero into zero or NaN. Clearing only NaN keeps the gradient of a
     # value that the branch happened to make first, and that is cached and used outside it too.
-    is_linear = not isinstance(node, torch.autograd.function.BackwardCFunction)
+    may_be_shared = not (
+        is_exclusive or isinstance(node, torch.autograd.function.BackwardCFunction)
+    )
 
     def cleared(grad: Tensor) -> Tensor:
-        return grad.where(taken | ~grad.isnan() if is_linear else taken, 0)
+        return grad.where(taken | ~grad.isnan() if may_be_shared else taken, 0)
 
     def leave(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
         LEAVE_BRANCH(taken)

@@ -138,7 +138,7 @@ class Effects:
         for function, position in self._calls:
             if self._conditions(position):
                 raise Error(
-                    f"{function.title} cannot be in a branch of cond, since both branches run.",
+                    f"{function.title} cannot be in a branch of cond, since both branches may run.",
                     function.source,
                     "Call it before the cond, or branch inside the host function.",
                 )

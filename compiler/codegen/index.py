@@ -11,9 +11,8 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from poptorch_like.ops.ir import Node, Shape, Value
+from poptorch_like.ops.ir import Node, Shape
 from poptorch_like.ops.ir.graph import contiguous_strides
-from poptorch_like.ops.ir.opset import VIEWS
 from poptorch_like.ops.ir.size import always, by_magnitude, divides, is_zero
 
 T = TypeVar("T")
@@ -177,13 +176,6 @@ def broadcasting(source: Shape, shape: Shape) -> View:
     """From a position in `shape` to the one in `source` that broadcasts to it."""
     strides = [0 if n == 1 else s for n, s in zip(source, contiguous_strides(source), strict=True)]
     return View.of(shape, [0] * (len(shape) - len(source)) + strides)
-
-
-def source_of(value: Value) -> Value:
-    """The value whose memory a chain of views reads."""
-    while value.node is not None and value.node.op in VIEWS:
-        value = value.node.inputs[0]
-    return value
 
 
 def source_position(node: Node, position: Index) -> Index:

@@ -217,7 +217,9 @@ class Builder:
             return values[1] if first.number else last
         elif op == "Not" and (inner := first.made_by("Not")):
             return inner.inputs[0]
-        elif op in ("Mul", "Div", "And") and last.number == 1:
+        elif op == "Not" and first.number is not None:
+            return self.scalar(not first.number, dtype)
+        elif (op == "Or" and first.number) or (op in ("Mul", "Div", "And") and last.number == 1):
             return first
         elif op in ("Mul", "And") and first.number == 1:
             return last

@@ -26,7 +26,7 @@ Shape = tuple[int, ...]
 
 NEXT = "next/"
 """An output named `next/x` is the new content of `x`, and may share the memory of input `x`."""
-_BODIES = {"Scan": ("body",)}
+_BODIES = {"Scan": ("body",), "If": ("then_branch", "else_branch")}
 
 
 class TensorType(NamedTuple):

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from poptorch_like.ops.ir import Graph, Node, Shape, TensorType, Value
 from poptorch_like.ops.ir.opset import REDUCTIONS
-from poptorch_like.ops.ir.scan import Scan
+from poptorch_like.ops.ir.scan import OPERAND, Scan
 from poptorch_like.ops.ir.size import varies
 
 OPSET = 21
@@ -143,7 +143,7 @@ class Writer:
         self._proto.node.append(helper.make_node("Cast", [port], [name], to=ELEMENT_TYPES[dtype]))
         return name
 
-    def _reshaped(self, name: str, source: Shape, shape: Shape, result: str) -> str:
+    def _reshaped(self, name: str, source: Shape | None, shape: Shape, result: str) -> str:
         """The name of this tensor in `shape`, which is `result` if it takes a node."""
         if source == shape:
             return name
@@ -185,7 +185,18 @@ class Writer:
         for name, (x, shape) in zip(outputs, pairs, strict=True):
             self._reshaped(name, shape, x.shape, self.names[x])
 
+    def _write_if(self, node: Node) -> None:
+        given = {f"{OPERAND}{i}": (self.names[x], x.shape) for i, x in enumerate(node.inputs)}
+        bodies = {name: self._body(body, given) for name, body in node.bodies.items()}
+        outputs = [f"{self.names[x]}.out" for x in node.outputs]
+        self._add_proto(node, "If", "", [self.names[node.inputs[0]]], outputs, bodies)
+        for name, x in zip(outputs, node.outputs, strict=True):
+            # The two bodies may give the elements in different shapes.
+            self._reshaped(name, None, x.shape, self.names[x])
+
     def write(self, node: Node) -> None:
+        if node.op == "If":
+            return self._write_if(node)
         if node.op == "Scan":
             return self._write_scan(node)
         domain, _, op = node.op.rpartition("::")

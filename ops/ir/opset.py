@@ -231,3 +231,10 @@ MOVES_DATA = ops_of(OpClass.VIEW, OpClass.GATHER, OpClass.COPY)
 """The operators that do no arithmetic."""
 REDUCTIONS = {name: op.combiner for name, op in OPS.items() if op.combiner}
 """The binary operator of each reduction."""
+
+
+def source_of(value: Value) -> Value:
+    """The value whose memory a chain of views reads."""
+    while value.node is not None and value.node.op in VIEWS:
+        value = value.node.inputs[0]
+    return value

@@ -15,6 +15,8 @@ from poptorch_like.ops.ir.graph import Graph, Node, TensorType, Value
 
 CARRIED, SLICE, OUTER, RESULT = "carried/", "slice/", "outer/", "result/"
 """Each port of a body has one of these names and a number. It may leave an input out."""
+OPERAND = "operand/"
+"""The inputs of an `If`'s bodies have this name, and the position of their operand."""
 
 
 class Scan(NamedTuple):

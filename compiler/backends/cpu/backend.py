@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_libra
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
 from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.plan import Kernel
-from poptorch_like.compiler.executable import PREPACK, Executable, SlotKind
+from poptorch_like.compiler.executable import NEXT, PREPACK, Executable, Role, SlotKind
 from poptorch_like.compiler.partition.backward import split_joint
 from poptorch_like.compiler.passes import (
     attention,
@@ -25,6 +26,7 @@ from poptorch_like.compiler.passes import (
     reductions,
     sums,
 )
+from poptorch_like.compiler.passes.branches import skip_branches
 from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, Node
@@ -75,8 +77,17 @@ class CpuBackend(Backend):
             legalize_unfusible,
         )
 
+    def optimize(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
+        """An update chooses its new weights nearly always, so it is spared the branches."""
+        branching, programs = named(partial(skip_branches, work=_work)), dict(executable.programs)
+        weights = {NEXT + name for name, x in executable.slots.items() if x.role == Role.WEIGHT}
+        for name, graph in executable.programs.items():
+            if weights.isdisjoint(graph.outputs):
+                programs[name] = manager.run(name, graph, branching)
+        return super().optimize(replace(executable, programs=programs), training, manager)
+
     def gains_from_kernels(self, programs: Mapping[str, Graph]) -> bool:
-        work = sum(map(_work, programs.values()))
+        work = sum(_work(node) for graph in programs.values() for node in graph.nodes)
         # A program for sizes that vary serves many calls, and perhaps far larger ones.
         varying = (node.varies for graph in programs.values() for node in graph.nodes)
         return work >= _WORTH_FUSING or any(varying)
@@ -141,10 +152,11 @@ def _is_ready(node: Node) -> bool:
     return node.op == "Constant" or is_plain_matmul or fusible(node)
 
 
-def _work(graph: Graph) -> int:
-    own = (n.output.numel * _steps_per_element(n) for n in graph.nodes if n.inputs)
-    loops = (Scan.of(node) for node in graph.nodes if node.op == "Scan")
-    return sum(_NODE + hint(x) for x in own) + sum(hint(x.steps) * _work(x.body) for x in loops)
+def _work(node: Node) -> int:
+    if node.bodies:
+        inside = sum(_work(each) for body in node.bodies.values() for each in body.nodes)
+        return inside * (hint(Scan.of(node).steps) if node.op == "Scan" else 1)
+    return _NODE + hint(node.output.numel * _steps_per_element(node)) if node.inputs else 0
 
 
 def _steps_per_element(node: Node) -> int:

@@ -5,11 +5,10 @@ from collections.abc import Hashable
 import torch
 
 from poptorch_like.compiler.codegen.body import INLINABLE
-from poptorch_like.compiler.codegen.index import source_of
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.ops.ir import Graph, Node, Value
-from poptorch_like.ops.ir.opset import POINTWISE, VIEWS, OpClass, ops_of
+from poptorch_like.ops.ir.opset import POINTWISE, VIEWS, OpClass, ops_of, source_of
 from poptorch_like.ops.registry import HALF_TYPES
 
 _ACCUMULATING = ops_of(OpClass.REDUCTION, OpClass.SCATTER)

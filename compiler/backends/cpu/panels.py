@@ -12,20 +12,14 @@ from typing import NamedTuple
 import torch
 
 from poptorch_like.compiler.backends.cpu.prepack import read_only_values
-from poptorch_like.compiler.codegen.index import (
-    Index,
-    Loop,
-    source_of,
-    source_position,
-    with_splits,
-)
+from poptorch_like.compiler.codegen.index import Index, Loop, source_position, with_splits
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
-from poptorch_like.ops.ir.opset import VIEWS
+from poptorch_like.ops.ir.opset import VIEWS, source_of
 from poptorch_like.ops.ir.scan import OUTER, invariant_values
 from poptorch_like.ops.ir.size import always, ceiling_divide, hint, varies
 from poptorch_like.ops.registry import HALF_TYPES

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from poptorch_like.compiler.codegen.index import source_of
 from poptorch_like.compiler.passes.in_place import memory_of, overwritten
 from poptorch_like.ops.ir import Graph, Node, Value
-from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS
+from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS, source_of
 
 MOST_INSTRUCTIONS = 300
 """In the expression of one value."""

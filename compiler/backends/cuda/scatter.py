@@ -15,11 +15,11 @@ from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_so
 from poptorch_like.compiler.backends.cuda.printer import CUDA_C
 from poptorch_like.compiler.backends.cuda.tiling import ceil_div
 from poptorch_like.compiler.codegen.expressions import value_type
-from poptorch_like.compiler.codegen.index import source_of
 from poptorch_like.compiler.codegen.statements import COMBINERS
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.composites import fold
+from poptorch_like.ops.ir.opset import source_of
 
 _SCATTER = Path(__file__).with_name("scatter.cuh").read_text()
 _WARP = 32
