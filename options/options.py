@@ -109,6 +109,14 @@ class Options(DebuggingOptions, ParallelOptions):
             period = positive("The EveryN return period", output_return_period or 0)
         return self._store(output_mode=output_mode, output_return_period=period)
 
+    def returnOnly(self, *names: str | int) -> Self:
+        """Return only these keys, fields or positions of the result, and compute no others.
+
+        With `returnOnly("loss")`, a language model's logits never exist in full.
+        """
+        require(names, "returnOnly needs at least one name or position, such as 'loss'")
+        return self._store(outputs=[checked("returnOnly", name, str, int) for name in names])
+
     def anchorMode(self, anchor_mode: OutputMode, anchor_return_period: int | None = None) -> Self:
         """PopTorch 2.3's name for `outputMode`."""
         return self.outputMode(anchor_mode, anchor_return_period)
@@ -264,6 +272,7 @@ class Options(DebuggingOptions, ParallelOptions):
             mean_strategy=group.meanAccumulationAndReplicationReductionStrategy,
             devices=self._device_names(),
             source_excludes=tuple(self.source_location_excludes),
+            outputs=tuple(self.outputs) if self.exists("outputs") else (),
             precision=self.Precision._settings(group),
             parallel=self._parallel_settings(),
             anchors=anchors,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from tqdm import tqdm
 
 STEPS = ("tracing", "lowering", "optimizing", "building kernels")
-QUIET_SECONDS = 5.0
+QUIET_SECONDS = 10.0
 """A log or a notebook gets no line from a compilation that is quicker than this."""
 _TITLE = "Graph compilation"
 

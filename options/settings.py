@@ -32,6 +32,8 @@ class Settings:
     devices: tuple[str, ...] | None = None
     """None leaves the choice to the runtime."""
     source_excludes: tuple[str, ...] = field(default=(), compare=False)
+    outputs: tuple[str | int, ...] = field(default=(), compare=False)
+    """The parts of the result that are wanted, if not all. The traced graph shows which."""
     precision: PrecisionSettings = field(default_factory=PrecisionSettings)
     parallel: ParallelSettings = field(default_factory=ParallelSettings)
     anchors: tuple[Anchor, ...] = ()

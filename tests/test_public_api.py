@@ -80,7 +80,8 @@ assert added.isdisjoint(f"poptorch_like.{name}" for name in heavy.split()), adde
 # The rest must not mind what is switched on when it loads.
 with torch.inference_mode(), torch.device("meta"):
     poptorch.inferenceModel
-assert poptorch.inferenceModel(lambda x: x + 1)(torch.ones(1)) == 2
+quiet = poptorch.Options().showCompilationProgressBar(False)
+assert poptorch.inferenceModel(lambda x: x + 1, quiet)(torch.ones(1)) == 2
 """
 
 

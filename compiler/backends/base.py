@@ -1,6 +1,7 @@
 """`Backend`: what the pipeline needs of a target, and the steps that all targets share."""
 
 import abc
+import dataclasses
 import functools
 import os
 from collections import Counter
@@ -11,9 +12,10 @@ from typing import Any, ClassVar
 import torch
 
 from poptorch_like.compiler.backends.memory import peak_bytes, require_room
-from poptorch_like.compiler.executable import Executable, OptimizedProgram, Slot
+from poptorch_like.compiler.executable import JOINT, Executable, OptimizedProgram, Slot
 from poptorch_like.compiler.partition.backward import all_but_views, split_joint
 from poptorch_like.compiler.passes.attention import expand_attention
+from poptorch_like.compiler.passes.blocks import softmax_in_blocks
 from poptorch_like.compiler.passes.legalize import Provider
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, TensorType
@@ -50,6 +52,9 @@ class Backend(abc.ABC):
     provider: ClassVar[Provider]
     """The execution provider of ONNX Runtime that runs what is not generated."""
 
+    large_softmax: ClassVar[int]
+    """The elements from which a softmax is computed in blocks."""
+
     def whole_step_passes(self) -> Passes:
         """The passes before partitioning, when forward and backward still share one program."""
         return named(expand_attention)
@@ -79,6 +84,7 @@ class Backend(abc.ABC):
 
     def optimize(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
         """The executable's programs, ready to run on this target."""
+        executable = self._in_blocks(executable, manager)
         programs, has_failed = executable.programs, False
         is_worthwhile = self.fusion == "auto" and self.gains_from_kernels(programs)
         if is_worthwhile or self.fusion == "always":
@@ -99,6 +105,15 @@ class Backend(abc.ABC):
             )
             for name, graph in split_joint(programs, all_but_views).items()
         }
+
+    def _in_blocks(self, executable: Executable, manager: PassManager) -> Executable:
+        programs = {}
+        for name, graph in executable.programs.items():
+            blocking = functools.partial(
+                softmax_in_blocks, least_elements=self.large_softmax, joins_passes=name != JOINT
+            )
+            programs[name] = manager.apply(name, "softmax_in_blocks", blocking, graph)
+        return dataclasses.replace(executable, programs=programs)
 
     def finished(
         self, name: str, graph: Graph, manager: PassManager, **fields: Any

@@ -36,6 +36,7 @@ from poptorch_like.compiler.capture.tracer.aliasing import Alias
 from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
+from poptorch_like.compiler.capture.wanted import wanted_parts
 from poptorch_like.compiler.executable import Print
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType, symints
@@ -247,7 +248,8 @@ class Trace:
         self._python.note_result(returned)
         results: list[Tensor] = []
         given = {id(container): path for path, container in containers.items()}
-        result = pytree.flatten(returned, results, pytree.result_traits, given)
+        wanted = wanted_parts(returned, settings.outputs) if settings.outputs else returned
+        result = pytree.flatten(wanted, results, pytree.result_traits, given)
         self.result = result.map_integers(symints.from_torch)
         """The containers around the tensors that forward returns."""
         results = [self._weights.to_fake(tensor) for tensor in results]
@@ -261,8 +263,8 @@ class Trace:
             results = [self._weights.to_fake(tensor) for tensor in tensors_under(returned)]
             self._pending_loss = find_loss(recorder, self._calls.marks, returned, results)
         named = activations.named(recorder.graph)
-        wanted = (each.long_name for each in settings.anchors)
-        activations.anchor(recorder, named, wanted, self._outputs)
+        anchored = (each.long_name for each in settings.anchors)
+        activations.anchor(recorder, named, anchored, self._outputs)
         self._activations = list(named)
 
     def _containers(self, arguments: tuple[Any, ...]) -> dict[pytree.IndexPath, Any]:

@@ -6,7 +6,6 @@ import torch
 
 from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
-from poptorch_like.ops.ir.composites import unrounded
 from poptorch_like.ops.ir.opset import OpClass, ops_of
 
 
@@ -30,7 +29,7 @@ def keep_sums(graph: Graph) -> Graph:
 
 def round_sums(graph: Graph) -> Graph:
     """Afterwards each half matmul or convolution is rounded, as a library's kernel returns it."""
-    return rewritten(graph, {"Unrounded"}, unrounded)
+    return rewritten(graph, {"Unrounded"}, lambda g, node, x: g.cast(x[0], torch.float32))
 
 
 def transposed_as_plain(graph: Graph) -> Graph:

@@ -41,6 +41,7 @@ class CpuBackend(Backend):
     """Kernels are generated as C. ONNX Runtime keeps training's large plain matmuls."""
 
     provider = legalize.CPU
+    large_softmax = 2**20
     has_symbolic_sizes = True
 
     def standard_passes(self) -> Passes:

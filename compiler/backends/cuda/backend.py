@@ -48,6 +48,7 @@ class CudaBackend(Backend):
     cudnn: Planner = field(default_factory=OfflinePlanner)
 
     provider = legalize.CUDA
+    large_softmax = 10**8  # Below that, the launches of a loop cost more than the memory is worth.
 
     def whole_step_passes(self) -> Passes:
         if not self._uses_cudnn("attention"):
