@@ -32,10 +32,16 @@ def matmul(g: Lowering, a: Value, b: Value) -> Value:
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def addmm(g: Lowering, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     require_one_dtype(g, a, b)
-    dtype = compute_type(g.out.dtype)
-    product = sums_of(g, g.matmul(a, b)) * alpha
-    # With beta = 0 torch ignores the bias, even its NaNs.
+    dtype, shape = compute_type(g.out.dtype), (*a.shape[:-1], b.shape[-1])
+    # As in BLAS, a term whose factor is 0 is ignored, even its NaNs.
+    product = sums_of(g, g.matmul(a, b)) * alpha if alpha else g.full(shape, 0, dtype)
     return product + g.cast(bias, dtype) * beta if beta else product
+
+
+@lowers(aten.addmv.default)
+def addmv(g: Lowering, bias: Value, a: Value, x: Value, beta: float, alpha: float) -> Value:
+    column = g.reshape(bias, (bias.numel, 1))
+    return addmm(g, column, a, g.reshape(x, (x.numel, 1)), beta, alpha)
 
 
 @lowers(aten.addbmm.default)

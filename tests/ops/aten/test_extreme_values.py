@@ -186,3 +186,27 @@ def test_a_long_sum_does_not_drift(fusion, monkeypatch):
 
 def test_integer_products_are_exact():
     check(lambda x: x @ x.T, pairs(INTEGERS, torch.int64))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.addmv, [(), (40, 40), (40,)]),
+        (torch.addmm, [(40,), (40, 40), (40, 40)]),
+        (torch.addbmm, [(40, 40), (2, 40, 40), (2, 40, 40)]),
+        (torch.baddbmm, [(40, 1), (2, 40, 40), (2, 40, 40)]),
+    ],
+)
+def test_a_term_of_a_matmul_whose_factor_is_0_is_ignored(function, shapes):
+    def both(bias, a, b):
+        return [
+            function(bias * math.nan, a, b, beta=0, alpha=2),
+            function(bias, a * math.nan, b * math.inf, beta=2, alpha=0),
+            function(bias * math.nan, a * math.nan, b, beta=0, alpha=0),
+        ]
+
+    operands = [torch.randint(5, shape).float() for shape in shapes]
+    results = poptorch.inferenceModel(both)(*operands)
+    assert all(result.isfinite().all() for result in results)
+    assert_close(results[0], function(*operands, beta=0, alpha=2))
+    assert_close(results[1:], [2 * operands[0].expand_as(results[0]), 0 * results[0]])
