@@ -26,6 +26,11 @@ def index_fill(
     return _result(function, input, value.to(input.dtype).where(named, input))
 
 
+def _with_boolean_masks(parts: Any) -> tuple[Any, ...]:
+    """A tensor of uint8 is a mask too."""
+    return tuple(x.bool() if isinstance(x, Tensor) and x.dtype == torch.uint8 else x for x in parts)
+
+
 def _is_masked_write(key: Any, values: Any) -> bool:
     """Whether the gradient of `values` would select by a mask, whose count is data."""
     if not (isinstance(values, Tensor) and values.requires_grad and len(key) == 1):
@@ -54,6 +59,7 @@ def index_put(
     values: Tensor,
     accumulate: bool = False,
 ) -> Any:
+    indices = _with_boolean_masks(indices)
     if not _is_masked_write(indices, values):
         return function(input, indices, values, accumulate)
     changed = _masked_write(torch.zeros_like(input) if accumulate else input, indices[0], values)
@@ -66,7 +72,8 @@ def _is_whole(part: slice) -> bool:
 
 @overrides(Tensor.__setitem__)
 def set_item(function: Callable[..., Any], x: Tensor, key: Any, values: Any) -> None:
-    parts = key if isinstance(key, tuple) else (key,)
+    parts = _with_boolean_masks(key if isinstance(key, tuple) else (key,))
+    key = parts if isinstance(key, tuple) else parts[0]
     while parts and (parts[-1] is Ellipsis or (type(parts[-1]) is slice and _is_whole(parts[-1]))):
         parts = parts[:-1]
     if _is_masked_write(parts, values):

@@ -111,3 +111,18 @@ def test_a_mask_from_a_buffer_may_change_but_not_its_count():
     net.mask.zero_()
     with pytest.raises(poptorch.Error, match="selected 2 elements"):
         trainer(*batches[0])
+
+
+def test_a_mask_of_uint8_assigns_as_a_boolean_one():
+    """Today's eager takes it only for some values. PopTorch's programs are older."""
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            y, mask = super().forward(x), x > 0
+            mask = mask.to(torch.uint8) * 3 if poptorch.isRunningOnIpu() else mask
+            y[mask] = 3.0
+            y[:, mask[0]] = 4.0
+            y[mask[1]] = self.bias
+            return y.index_put((mask,), self.weight.sum(), accumulate=True)
+
+    assert_trains_as_eager(Loss(Net(4, 4)), torch.randn(2, 2, 4, 4))
