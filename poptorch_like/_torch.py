@@ -416,6 +416,13 @@ def saved_tensor_names(node_class: type) -> list[str]:
     return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
 
 
+def save_copy_of_result(tensor: Tensor) -> None:
+    """If the operation that made `tensor` has saved it for its gradient, let that keep a copy."""
+    saved = getattr(tensor.grad_fn, "_raw_saved_result", None)
+    if saved is not None and not saved.unpack_hook:
+        saved.register_hooks(Tensor.clone, lambda copy: copy)
+
+
 def backward_number() -> int | None:
     """The number of the autograd node that is running, or None in the forward pass."""
     node = torch._C._current_autograd_node()
