@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +18,9 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.outline import Outline
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
-from poptorch_like.compiler.executable import Executable, OptimizedProgram, PrintFormat, Result
+from poptorch_like.compiler.executable import Executable, OptimizedProgram, Result
 from poptorch_like.executor import arguments
+from poptorch_like.executor.printing import laid_out
 from poptorch_like.executor.rebound import Buffer
 from poptorch_like.executor.sizes import Pattern
 from poptorch_like.executor.state import LiveState, StateSnapshot
@@ -258,26 +258,4 @@ def print_all(
     for row in range(max(map(len, rows.values()), default=0)):
         for each in executable.prints:
             if all(rows[slot][row] for slot in each.conditions):
-                start = f"{each.title}: " if each.title else ""
-                print(start + _text(rows[each.slot][row], each.layout, start), file=sys.stderr)
-
-
-def _text(tensor: Tensor, layout: PrintFormat, start: str) -> str:
-    digits = layout.digits or None
-    formats = {
-        "fixed": lambda x: np.format_float_positional(x, digits, unique=not digits),
-        "scientific": lambda x: np.format_float_scientific(x, digits, unique=not digits),
-        "none": str,
-    }
-    chosen = formats.get(layout.float_format)
-    text = np.array2string(
-        (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(),
-        max_line_width=layout.max_line_width or sys.maxsize,
-        precision=digits,
-        separator=layout.separator,
-        prefix=start,
-        formatter={"float_kind": chosen} if chosen else None,
-        threshold=layout.summarise_threshold or sys.maxsize,
-        edgeitems=layout.edge_items,
-    )
-    return text.translate({ord("["): layout.open_bracket, ord("]"): layout.close_bracket})
+                print(laid_out(rows[each.slot][row], each.title, each.layout), file=sys.stderr)

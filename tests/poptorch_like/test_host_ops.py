@@ -211,6 +211,22 @@ def test_the_layout_of_a_printed_tensor_can_be_chosen(capsys):
     assert last.startswith("y: ")
 
 
+def test_each_row_is_printed_on_its_own_line_between_brackets_on_theirs(capsys):
+    def model(x):
+        poptorch.ipu_print_tensor(x.view(2, 2, 3), "cube")
+        poptorch.ipu_print_tensor(x.view(6, 2), "", True, 4, 1, 80, 4, "auto", " ", "[", "]")
+        poptorch.ipu_print_tensor(x[:5], "long", max_line_width=15)
+        return poptorch.ipu_print_tensor(x[:0], "empty")
+
+    poptorch.inferenceModel(model)(torch.arange(12))
+    assert capsys.readouterr().err.splitlines() == [
+        *("cube: (", " (", "  ( 0,  1,  2),", "  ( 3,  4,  5)", " ),"),
+        *(" (", "  ( 6,  7,  8),", "  ( 9, 10, 11)", " )", ")"),
+        *("[", " [ 0  1]", " ...", " [10 11]", "]"),
+        *("long: (0, 1, 2,", "       3, 4)", "empty: ()"),
+    ]
+
+
 def test_the_decoder_has_no_gradient():
     probs = torch.randn(3, 1, 2, requires_grad=True).log_softmax(2)
     found = poptorch.ctc_beam_search_decoder(probs, torch.tensor([3]))
