@@ -101,6 +101,7 @@ def _zero_positions(owner: nn.Module, name: str, length: int) -> nn.Module | Non
 def _convert_bert_embeddings(embeddings: Any, _index: int, length: int) -> nn.Module | None:
     if not isinstance(embeddings.position_embeddings, ZeroPositions):
         embeddings.register_forward_pre_hook(_check_embedded_length, with_kwargs=True)
+        embeddings.register_load_state_dict_pre_hook(_drop_constants)
     if _zero_positions(embeddings, "position_embeddings", length) is None:
         return None
     first_position = getattr(embeddings, "padding_idx", -1) + 1
@@ -133,10 +134,17 @@ def _install(attention: Any, bias: Tensor) -> nn.Module | None:
     _check_implementation(attention)
     if not hasattr(attention, "alibi"):
         attention.register_forward_pre_hook(_bias_the_mask, with_kwargs=True)
+        attention.register_load_state_dict_pre_hook(_drop_constants)
     elif attention.alibi.shape == bias.shape:
         return None
     attention.register_buffer("alibi", bias, persistent=False)
     return attention
+
+
+def _drop_constants(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Composer's checkpoints hold these buffers, which follow from the length."""
+    for name in {"alibi", "position_ids", "bias", "masked_bias"} - module.state_dict().keys():
+        state.pop(prefix + name, None)
 
 
 def _bias_the_mask(attention: Any, args: Any, kwargs: Any) -> tuple[tuple[()], dict[str, Any]]:

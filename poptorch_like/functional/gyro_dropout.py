@@ -1,5 +1,7 @@
 """Gyro dropout (Lee et al., 2022): dropout that trains a fixed bank of subnetworks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +31,7 @@ class GyroDropoutLayer(nn.Module):
         self.register_buffer("bank", torch.randint(_PRIME, (sigma, _COEFFICIENTS)))
         self.register_buffer("selection", torch.zeros(tau, dtype=torch.long))
         self.register_buffer("calls", torch.tensor(0))
+        self.register_load_state_dict_pre_hook(_keep_bank_if_absent)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
@@ -51,6 +54,13 @@ class GyroDropoutLayer(nn.Module):
         for coefficient in coefficients:
             numbers = (numbers * features + coefficient) % _PRIME
         return numbers >= int(self.p * _PRIME)
+
+
+def _keep_bank_if_absent(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Composer's checkpoints have nothing of this layer."""
+    own = layer.state_dict(prefix=prefix)
+    if own.keys().isdisjoint(state):
+        state.update(own)
 
 
 def _checked_period(steps: int, p: float, sigma: int, tau: int) -> int:

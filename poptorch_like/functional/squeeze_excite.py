@@ -1,14 +1,21 @@
 """Squeeze-and-excitation (Hu, Shen and Sun, 2018): each channel is gated by the whole image."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from poptorch_like.functional.checks import check_positive
 from poptorch_like.functional.optimizers import Optimizers
 from poptorch_like.functional.surgery import operate
 
+_COMPOSERS_NAMES = {"squeeze.": "pool_and_mlp.2.", "excite.": "pool_and_mlp.4."}
+
 
 class SqueezeExcite2d(nn.Module):
-    """`latent_channels` is the hidden width, or if below 1 its share of `num_features`."""
+    """`latent_channels` is the hidden width, or if below 1 its share of `num_features`.
+
+    A state dict has the layers under Composer's names, and loads under those or their own.
+    """
 
     def __init__(self, num_features: int, latent_channels: float = 0.125) -> None:
         super().__init__()
@@ -20,10 +27,27 @@ class SqueezeExcite2d(nn.Module):
             )
         self.squeeze = nn.Linear(num_features, hidden, bias=False)
         self.excite = nn.Linear(hidden, num_features, bias=False)
+        self.register_state_dict_post_hook(_to_composers_names)
+        self.register_load_state_dict_pre_hook(_from_composers_names)
 
     def forward(self, x: Tensor) -> Tensor:
         gates = self.excite(self.squeeze(x.mean((-2, -1))).relu()).sigmoid()
         return x * gates[..., None, None]
+
+
+def _to_composers_names(_layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for own, composers in _COMPOSERS_NAMES.items():
+        _rename(state, prefix + own, prefix + composers)
+
+
+def _from_composers_names(_layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for own, composers in _COMPOSERS_NAMES.items():
+        _rename(state, prefix + composers, prefix + own)
+
+
+def _rename(state: dict[str, Any], old: str, new: str) -> None:
+    for key in [key for key in state if key.startswith(old)]:
+        state[new + key.removeprefix(old)] = state.pop(key)
 
 
 class SqueezeExciteConv2d(nn.Module):

@@ -54,6 +54,22 @@ def assert_follows_eager(model, batches):
     assert_close(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("bert", ["bert.embeddings.position_ids", "bert.encoder.layer.0.attention.self.alibi"]),
+        ("gpt2", [f"transformer.h.0.attn.{key}" for key in ("alibi", "bias", "masked_bias")]),
+    ],
+)
+def test_alibi_loads_composers_checkpoint_which_has_the_constants_too(name, extra):
+    saved, model = build(name), build(name)
+    for each in (saved, model):
+        cf.apply_alibi(each, 2 * LENGTH)
+    model.load_state_dict(saved.state_dict() | dict.fromkeys(extra, torch.ones(1)))
+    batch = text(2 * LENGTH)
+    assert_close(model(**batch).logits, saved(**batch).logits)
+
+
 def test_slopes():
     assert head_slopes(8) == [1 / 2**h for h in range(1, 9)]
     assert head_slopes(6) == [1 / 4, 1 / 16, 1 / 64, 1 / 256, 1 / 2, 1 / 8]

@@ -53,6 +53,28 @@ def test_squeeze_excite(latent, hidden):
     assert model[1] is narrow
 
 
+@pytest.mark.parametrize("names", [("pool_and_mlp.2", "pool_and_mlp.4"), ("squeeze", "excite")])
+def test_squeeze_excite_loads_composers_keys_and_its_own_and_saves_composers(names):
+    model = cf.apply_squeeze_excite(nn.Sequential(nn.Conv2d(4, 4, 1, bias=False)), 2, 4)
+    values = [torch.randn(shape) for shape in ((4, 4, 1, 1), (2, 4), (4, 2))]
+    keys = ["0.conv.weight", *(f"0.se.{name}.weight" for name in names)]
+    checkpoint = dict(zip(keys, values, strict=True))
+    model.load_state_dict(checkpoint)
+    assert_close([*model.parameters()], values)
+    assert list(checkpoint) == keys
+    assert [*model.state_dict()][1:] == [f"0.se.pool_and_mlp.{i}.weight" for i in (2, 4)]
+
+
+def test_gyro_dropout_loads_composers_checkpoint_which_has_no_bank():
+    model, plain = (nn.Sequential(nn.Linear(2, 2), nn.Dropout()) for _ in range(2))
+    cf.apply_gyro_dropout(model, 4, 1, 0.5, 2, 1)
+    expected = {key: x.clone() for key, x in model.state_dict().items()} | plain.state_dict()
+    model.load_state_dict(plain.state_dict())
+    assert_close(model.state_dict(), expected)
+    with pytest.raises(RuntimeError, match=r"Missing key.*calls"):
+        model.load_state_dict({key: x for key, x in expected.items() if key != "1.calls"})
+
+
 FACTORS = {
     "share": (nn.Linear(8, 12), 0.25, [(2, 8), (12, 2), (12,)]),
     "at-least-1": (nn.Linear(8, 12, bias=False), 0.01, [(1, 8), (12, 1)]),
