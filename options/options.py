@@ -19,7 +19,7 @@ from poptorch_like.options.enums import (
 from poptorch_like.options.errors import Error
 from poptorch_like.options.group import checked, hint, positive, require
 from poptorch_like.options.hints import JitOptions, PopartOptions, TensorLocationOptions
-from poptorch_like.options.parallel import ParallelOptions
+from poptorch_like.options.parallel import ParallelOptions, ReplicaGroups
 from poptorch_like.options.precision import PrecisionOptions
 from poptorch_like.options.settings import Settings
 from poptorch_like.options.training import TrainingOptions
@@ -224,12 +224,19 @@ class Options(DebuggingOptions, ParallelOptions):
         """Norms are always computed in the stable way."""
         return self._store(stable_norm=checked("enableStableNorm", enabled, bool))
 
-    def _resolved(self, training: bool, running_mean: bool = False) -> Self:
+    def _resolved(
+        self,
+        training: bool,
+        running_mean: bool = False,
+        replica_groups: ReplicaGroups | None = None,
+    ) -> Self:
         """A frozen copy whose output mode and name are the wrapper's defaults, unless chosen.
 
-        An optimizer may force a `running_mean`.
+        An optimizer may force a `running_mean`, and `replica_groups` come from the executor.
         """
         resolved = self.clone()
+        if replica_groups or self._replica_groups():
+            resolved._store(replica_groups=replica_groups or {})
         if running_mean:
             resolved.Training.setMeanAccumulationAndReplicationReductionStrategy(
                 MeanReductionStrategy.Running

@@ -16,6 +16,9 @@ _TIMEOUT = 600.0
 _MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 _TORCHRUN_VARIABLES = ("WORLD_SIZE", "RANK")
 
+ReplicaGroups = dict[str, tuple[int, CommGroupType]]
+"""For each weight that differs between groups of replicas, their size and their type."""
+
 
 @dataclass(frozen=True)
 class ParallelSettings:
@@ -28,6 +31,8 @@ class ParallelSettings:
     strict: bool = False
     """Refuse the annotations that PopTorch would."""
     timeout: float = _TIMEOUT
+    replica_groups: tuple[tuple[str, int, int], ...] = ()
+    """Each weight's name, rows and stride: replica `r` has its row `r // stride % rows`."""
 
     def input_groups(self, replicas: int) -> list[int]:
         """For each replica, the group whose micro-batch it gets."""
@@ -68,7 +73,9 @@ class DistributedOptions(OptionGroup):
 
     def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> Self:
         """Read the count and the id from these environment variables. Unset means one process."""
-        return self.configureProcessId(_number(var_process_id, 0), _number(var_num_processes, 1))
+        return self.configureProcessId(
+            number_in(var_process_id, 0), number_in(var_num_processes, 1)
+        )
 
     def disable(self) -> Self:
         """Run alone."""
@@ -99,7 +106,8 @@ class DistributedOptions(OptionGroup):
             )
 
 
-def _number(variable: str, default: int) -> int:
+def number_in(variable: str, default: int) -> int:
+    """The number that an environment variable holds, if it is set."""
     text = os.environ.get(variable) or str(default)
     require(text.strip().isdigit(), f"The variable {variable} must be a number, got {text!r}")
     return int(text)
@@ -146,6 +154,19 @@ class ParallelOptions(OptionGroup):
             )
         return int(self.replication_factor // size)
 
+    def _replica_groups(self) -> ReplicaGroups:
+        """Only an executor's own options have any, so that its saved files keep them."""
+        return dict(self._values.get("replica_groups", {}))
+
+    def _rows_and_stride(self, name: str, size: int, kind: CommGroupType) -> tuple[int, int]:
+        replicas = self.replication_factor * self.Distributed.numProcesses
+        if replicas % size:
+            raise Error(
+                f"{name} has replica groups of {size}, but there are {replicas} replicas.",
+                fix="Pass replicaGrouping a number of shards that divides them.",
+            )
+        return replicas // size, size if kind == CommGroupType.Consecutive else 1
+
     def _parallel_settings(self) -> ParallelSettings:
         self._groups_of(self.input_group_size)
         return ParallelSettings(
@@ -155,4 +176,8 @@ class ParallelOptions(OptionGroup):
             processes=self.Distributed.numProcesses,
             strict=self.strict,
             timeout=self.Distributed.distributed_timeout,
+            replica_groups=tuple(
+                (name, *self._rows_and_stride(name, *grouping))
+                for name, grouping in sorted(self._replica_groups().items())
+            ),
         )

@@ -8,7 +8,16 @@ from poptorch_like._version import __version__, private_names_of
 with private_names_of("torch"):
     from poptorch_like import _torch
 
-from poptorch_like import _moved, _onnxruntime, enums, optim, poptorch_core, replica_groups, testing
+from poptorch_like import (
+    _moved,
+    _onnxruntime,
+    compat,
+    enums,
+    optim,
+    poptorch_core,
+    replica_groups,
+    testing,
+)
 from poptorch_like.compiler.capture.python.pytree import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import AsynchronousDataAccessor, DataLoader
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
@@ -134,10 +143,10 @@ __all__ = [
     "trainingModel",
 ]
 
-_COMPANIONS = ("apex", "compat", "functional", "profiling", "torch_core")
+_COMPANIONS = ("apex", "functional", "profiling", "torch_core")
 
 if TYPE_CHECKING:
-    from poptorch_like import apex, compat, functional, profiling, torch_core
+    from poptorch_like import apex, functional, profiling, torch_core
     from poptorch_like._deferred import *
 else:
 
@@ -145,6 +154,8 @@ else:
         """The compiler and the companion APIs load on first use, which keeps the import quick."""
         if name in _COMPANIONS:
             return importlib.import_module(f"{__name__}.{name}")
+        if name in compat.private.MODULES:
+            return importlib.import_module(f"{compat.private.__name__}.{name}")
         if name in __all__:
             globals()[name] = getattr(importlib.import_module(f"{__name__}._deferred"), name)
             return globals()[name]

@@ -1,5 +1,6 @@
 """The package's names that need the compiler or onnx. They load on first use."""
 
+from poptorch_like.compat.private import _poplar_executor
 from poptorch_like.executor.executor import PoplarExecutor, inferenceModel, trainingModel
 from poptorch_like.executor.hooks import registerPostCompileHook, registerPreCompileHook
 from poptorch_like.executor.model import module_repr

@@ -1,5 +1,6 @@
 """The executors that are alive, and the one way to find those of a model or an optimizer."""
 
+import threading
 import weakref
 from typing import Any
 
@@ -7,6 +8,18 @@ from torch import nn
 
 LIVE: weakref.WeakSet[Any] = weakref.WeakSet()
 """Every executor adds itself. The layers below `executor/` use it too, so it cannot be typed."""
+_asked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By thread."""
+
+
+def note_asked(executor: Any) -> None:
+    """A parameter is the model's own, so it cannot tell through which executor it was reached."""
+    _asked[threading.get_ident()] = executor
+
+
+def last_asked() -> Any:
+    """The executor that this thread last made or read a part of the model from, or None."""
+    return _asked.get(threading.get_ident())
 
 
 def trainers_of(module: nn.Module | None) -> list[Any]:

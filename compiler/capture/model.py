@@ -15,7 +15,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like import _torch
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture import activations, cond, fingerprint, for_loop, overlap
+from poptorch_like.compiler.capture import (
+    activations,
+    cond,
+    fingerprint,
+    for_loop,
+    overlap,
+    replica_groups,
+)
 from poptorch_like.compiler.capture.argument_gradients import (
     ArgumentGradients,
     RunningCall,
@@ -236,6 +243,7 @@ class Trace:
         self._argument_gradients = ArgumentGradients(request.sources, inputs, request.running_call)
         bound = request.arguments(inputs)
         containers = self._containers(tuple(bound.arguments.values()))
+        refuse_writes = replica_groups.select_rows(recorder, self._weights, settings)
         self._python.start(request.root, request.weights, request.trained, bound.arguments)
         with (
             torch.set_grad_enabled(request.has_gradients),
@@ -245,6 +253,7 @@ class Trace:
             module = request.root if request.module is None else request.module
             returned = module(*bound.args, **bound.kwargs)
         for_loop.require_no_escapes(recorder.graph)
+        refuse_writes()
         self._python.note_result(returned)
         results: list[Tensor] = []
         given = {id(container): path for path, container in containers.items()}

@@ -107,7 +107,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
     ParallelSettings: _row(
         strategy="strategy", input_group_size="input_group_size",
         input_group_type="input_group_type", processes="processes", strict="strict",
-        timeout="timeout",
+        timeout="timeout", replica_groups="replica_groups",
     ),
     Strategy: _row(mode="mode", auto_stage="auto_stage", stages="stages", liveness="liveness"),
     ListedStage: _row(blocks="blocks", ipu="ipu", phase="phase"),

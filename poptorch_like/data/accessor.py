@@ -24,11 +24,16 @@ class AsynchronousDataAccessor:
         miss_sleep_time_in_ms: float = 0.1,
         load_indefinitely: bool = True,
         early_preload: bool = False,
-        sharing_strategy: SharingStrategy = SharingStrategy.ForkServer,
+        sharing_strategy: SharingStrategy | str = SharingStrategy.ForkServer,
         rebatched_size: int | None = None,
     ) -> None:
         checked("miss_sleep_time_in_ms", miss_sleep_time_in_ms, float, int)
-        checked("sharing_strategy", sharing_strategy, SharingStrategy)
+        require(
+            checked("sharing_strategy", sharing_strategy, SharingStrategy, str)
+            in (*SharingStrategy, *SharingStrategy.__members__),
+            f"sharing_strategy must be one of {', '.join(SharingStrategy.__members__)}, "
+            f"got {sharing_strategy!r}",
+        )
         self._source = _source_of(dataset, rebatched_size)
         self._prefetcher = Prefetcher(positive("buffer_size", buffer_size))
         if _is_empty(dataset):

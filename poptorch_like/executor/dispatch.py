@@ -55,7 +55,8 @@ class Dispatcher:
         self._model = WrappedModel(model, training)
         self._training = training
         self._user_options = options
-        self._options: Options | None = None
+        self._frozen_options: Options | None = None
+        self._replica_groups = options._replica_groups()
         self._settings = Settings(training)
         self._offline = False
         self._binder = arguments.Binder(self._model.root.forward)
@@ -80,6 +81,7 @@ class Dispatcher:
         self._is_trainer = False
         """True for a training executor, except between `destroy` and its next call."""
         _executors.LIVE.add(self)
+        _executors.note_asked(self)
         options._mark_used()
         self._mark_model()
 
@@ -166,7 +168,7 @@ class Dispatcher:
     def _prepare(self) -> StateSnapshot:
         self._fast_path = None
         if self._latest is None:
-            self._options = options = self._resolved_options()
+            self._frozen_options = options = self._resolved_options()
             self._settings = options._settings(self._training)
             self._offline = options.connection_type == ConnectionType.Never
             if options.exists("random_seed") and options.random_seed != self._seed:
@@ -183,7 +185,7 @@ class Dispatcher:
     def _resolved_options(self) -> Options:
         link = self._state.optimizer
         running_mean = link is not None and link.forces_running_mean()
-        return self._user_options._resolved(self._training, running_mean)
+        return self._user_options._resolved(self._training, running_mean, self._replica_groups)
 
     def _request(
         self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
@@ -276,9 +278,9 @@ class Dispatcher:
     @property
     def options(self) -> Options:
         """The options in force, frozen, with the output mode resolved."""
-        if self._options is None:
+        if self._frozen_options is None:
             return self._resolved_options()
-        return self._options
+        return self._frozen_options
 
     def _check_named_buffers(self, options: Options) -> None:
         if options.exists("updatable_named_buffers"):

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
 
+from poptorch_like import _executors
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.executor import model
@@ -119,6 +120,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         if name == "training":
             self._fast_path = None
             return self._model.modes()[self._model.root]
+        _executors.note_asked(self)
         value = getattr(self._model.root, name)
         is_loop = name == "generate" and inspect.isroutine(value) and not self._training
         return self._generate if is_loop else value
@@ -146,6 +148,7 @@ class PoplarExecutor(Dispatcher, Inspection):
     def model(self) -> nn.Module:
         """The user's model for training; a shallow copy of it for inference."""
         self._fast_path = None
+        _executors.note_asked(self)
         return self._model.hand_out()
 
     def train(self, mode: bool = True) -> Self:
@@ -264,7 +267,7 @@ class PoplarExecutor(Dispatcher, Inspection):
         """Drop the executables. The executor stays usable: its next call compiles again."""
         with self._lock:
             self._traces.clear()
-            self._options = self._fast_path = None
+            self._frozen_options = self._fast_path = None
             self._shapes_seen = set()
             self._is_trainer = False
             model.unmark(self._model.root)

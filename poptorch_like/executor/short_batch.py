@@ -25,7 +25,8 @@ def is_short(shape: CallShape, full: CallShape, settings: Settings) -> bool:
     parallel = settings.parallel
     # PopTorch refuses it. Several processes would have to agree on the number of updates.
     is_refused = settings.training and (parallel.strict or parallel.processes > 1)
-    if is_refused or settings.output_mode not in modes or parallel.input_group_size > 1:
+    has_groups = parallel.input_group_size > 1 or parallel.replica_groups
+    if is_refused or has_groups or settings.output_mode not in modes:
         return False
     if arguments.structure_differences(full, shape):
         return False

@@ -125,6 +125,14 @@ class Weights:
     def fake(self, name: str) -> Tensor:
         return self._fakes[name]
 
+    def substitute(self, name: str, part: Tensor) -> None:
+        """Let the modules that hold this parameter hold `part` in its place."""
+        whole, self._names[id(part)] = self._fakes[name], name
+        _torch.pass_for_parameter(part)
+        for i, (path, holder, key, weight) in enumerate(self._references):
+            if weight is whole:
+                holder[key], self._references[i] = part, (path, holder, key, part)
+
     def gradient(self, name: str) -> Tensor | None:
         own = self._fakes[name].grad
         parts = self._stray_gradients.get(name, []) + ([] if own is None else [own])

@@ -43,7 +43,7 @@ class Origins:
         self._scopes.append((self._from_stack()[1] or "", name))
 
     def close_scope(self) -> None:
-        self._scopes.pop()
+        del self._scopes[-1:]
 
     def here(self) -> Origin:
         number = _torch.backward_number()

@@ -139,13 +139,6 @@ def test_only_new_shapes_count_toward_the_recompile_warning(recwarn):
         model(torch.ones(3))
 
 
-def test_weights_cannot_differ_between_replica_groups():
-    group = poptorch.inferenceModel(nn.Linear(2, 2)).weight.replicaGrouping
-    group(poptorch.CommGroupType.All, 1, poptorch.VariableRetrievalMode.OnePerGroup)
-    with pytest.raises(poptorch.Error, match="not supported"):
-        group(poptorch.CommGroupType.Consecutive, 2, poptorch.VariableRetrievalMode.OnePerGroup)
-
-
 def test_tracepoints_do_nothing_unless_tracing_is_on(monkeypatch):
     monkeypatch.delenv("PVTI_OPTIONS", raising=False)
     channel, layer = poptorch.profiling.Channel("mine"), nn.Identity()
