@@ -37,6 +37,7 @@ class Channel:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self.is_enabled = True
         options = json_variable("PVTI_OPTIONS")
         folder = Path(options.get("directory", ".")).absolute()
         self._events = _events_for(folder) if is_on(options.get("enable")) else None
@@ -48,11 +49,14 @@ class Channel:
         try:
             yield
         finally:
-            if self._events is not None:
-                span = {"ts": 1e6 * start, "dur": 1e6 * (time.perf_counter() - start)}
-                where = {"pid": os.getpid(), "tid": threading.get_native_id()}
-                label = {"name": f"{self._name}.{name}", "cat": self._name, "ph": "X"}
-                self._events.append(label | span | where)
+            self.record(name, "X", ts=1e6 * start, dur=1e6 * (time.perf_counter() - start))
+
+    def record(self, name: str, phase: str, **fields: Any) -> None:
+        """Add an event of the Chrome trace format. Its time is now, unless `fields` has `ts`."""
+        if self._events is not None and self.is_enabled:
+            label = {"name": f"{self._name}.{name}", "cat": self._name, "ph": phase}
+            where = {"pid": os.getpid(), "tid": threading.get_native_id()}
+            self._events.append(label | where | {"ts": 1e6 * time.perf_counter()} | fields)
 
     def instrument(self, obj: T, *methods: str) -> T:
         """Put a tracepoint around each of these methods of `obj`, and return `obj`."""

@@ -30,7 +30,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
     parser = _parser()
-    arguments = parser.parse_args(argv)
+    command_line = sys.argv[1:] if argv is None else argv
+    arguments = parser.parse_args(command_line, argparse.Namespace(command_line=command_line))
     try:
         return arguments.run(arguments) or 0
     except Error as error:

@@ -1,4 +1,4 @@
-"""Makes `poptorch`, `poptorch_core`, `popart` and `apex` resolve to this library, on request."""
+"""Makes `poptorch`, the rest of Graphcore's SDK and `apex` resolve to this library, on request."""
 
 import importlib
 import importlib.abc
@@ -10,13 +10,19 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from poptorch_like.compat import private
 from poptorch_like.options import log
 
 _ALIASES = {
     "poptorch": "poptorch_like",
     "poptorch_core": "poptorch_like.poptorch_core",
     "popart": "poptorch_like.compat.popart",
+    "popdist": "poptorch_like.compat.popdist",
+    "horovod": "poptorch_like.compat.horovod",
+    "libpvti": "poptorch_like.compat.libpvti",
     "apex": "poptorch_like.apex",
+    "amp_C": "poptorch_like.apex.amp_C",
+    **{f"poptorch.{name}": f"{private.__name__}.{name}" for name in private.MODULES},
 }
 _SHIMS = str(Path(__file__).with_name("shims"))
 
@@ -34,7 +40,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return real
         if rest and sys.modules[top].__name__ != _ALIASES[top]:
             return None
-        ours = _ALIASES[top] + dot + rest
+        ours = _ALIASES.get(name, _ALIASES[top] + dot + rest)
         return ModuleSpec(name, self, loader_state=ours) if importlib.util.find_spec(ours) else None
 
     def exec_module(self, module: ModuleType) -> None:

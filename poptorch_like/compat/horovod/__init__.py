@@ -1,0 +1,1 @@
+"""The part of Horovod that Graphcore's applications use: `horovod.torch`."""

@@ -1,0 +1,86 @@
+"""Trains and generates with Optimum Graphcore, and compares that with eager transformers."""
+
+import copy
+import tempfile
+
+import torch
+import transformers
+from optimum.graphcore import IPUConfig, IPUTrainer, IPUTrainingArguments
+from optimum.graphcore.modeling_utils import to_pipelined
+from torch.testing import assert_close
+
+ROWS, STEPS, WORDS = 8, 3, 64
+
+
+def ipu_config():
+    """Two stages, and one update for each pass over the data, whose order then does not matter."""
+    return IPUConfig(
+        ipus_per_replica=2,
+        layers_per_ipu=[1, 1],
+        gradient_accumulation_steps=ROWS // 2,
+        executable_cache_dir="",
+    )
+
+
+def trained(model, batch, folder):
+    """The model that `IPUTrainer` saves, once it has been checked against an eager loop."""
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        twin(**batch).loss.backward()
+        optimizer.step()
+
+    arguments = IPUTrainingArguments(
+        folder,
+        fp32=True,
+        num_train_epochs=STEPS,
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
+        lr_scheduler_type="constant",
+        report_to=[],
+    )
+    rows = [{key: x[i] for key, x in batch.items()} for i in range(ROWS)]
+    data = {"train_dataset": rows, "eval_dataset": rows}
+    trainer = IPUTrainer(model, ipu_config(), arguments, **data)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1, momentum=0.9)
+    trainer.train()
+    assert_close(trainer.evaluate()["eval_loss"], twin(**batch).loss.item(), rtol=1e-5, atol=0)
+    trainer.save_model()
+    saved = type(twin).from_pretrained(folder)
+    assert_close(saved.state_dict(), twin.state_dict())
+    return saved
+
+
+def check_bert(folder):
+    config = transformers.BertConfig(WORDS, 16, 2, 2, 32, "gelu", 0.0, 0.0, 16)
+    tokens = torch.randint(1, WORDS, (ROWS, 12))
+    lengths = torch.randint(6, 13, (ROWS, 1))
+    batch = {"input_ids": tokens, "attention_mask": (torch.arange(12) < lengths).long()}
+    batch |= {"token_type_ids": 0 * tokens, "labels": torch.randint(2, (ROWS,))}
+    trained(transformers.BertForSequenceClassification(config), batch, folder)
+
+
+def check_gpt2(folder):
+    dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
+    config = transformers.GPT2Config(WORDS, 16, 16, 2, 2, **dropout, **special)
+    config.initializer_range = 0.3
+    tokens = torch.randint(1, WORDS, (ROWS, 12))
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    model = trained(transformers.GPT2LMHeadModel(config), batch, folder)
+
+    pipelined = to_pipelined(copy.deepcopy(model), ipu_config().eval()).parallelize(
+        for_generation=True
+    )
+    for beams in (1, 2):
+        how = {"max_length": 12, "num_beams": beams}
+        assert_close(
+            pipelined.generate(tokens[:2, :4], **how), model.generate(tokens[:2, :4], **how)
+        )
+
+
+for check in (check_bert, check_gpt2):
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        check(folder)
