@@ -67,6 +67,14 @@ def lamb(
     return weight - lr * torch.where(adapts, trusted / length, 1.0) * direction, moved
 
 
+def lamb_on_master(
+    weight: Tensor, grad: Tensor, state: State, **hyper: Any
+) -> tuple[Tensor, State]:
+    """`lamb` on the state's `master_weight`."""
+    new, moved = lamb(_master_of(weight, state["master_weight"]), grad, state, **hyper)
+    return new, moved | {"master_weight": new}
+
+
 def novograd(
     weight: Tensor,
     grad: Tensor,

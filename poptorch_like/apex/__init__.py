@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["amp", "fp16_utils", "normalization", "optimizers", "parallel"]
+__all__ = ["amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -27,9 +27,12 @@ def convert(model: nn.Module, dtype: torch.dtype, *, spare_batch_norm: bool) -> 
     """Convert the floating parameters and buffers. The parameters keep their identity."""
     for module in model.modules():
         if not (spare_batch_norm and is_affine_batch_norm(module)):
-            _torch.convert_own_weights(
-                module, lambda x: x.to(dtype) if x.is_floating_point() else x
-            )
+            convert_module(module, dtype)
+
+
+def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
+    """Convert the module's own floating parameters and buffers, but not its children's."""
+    _torch.convert_own_weights(module, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
 
 def cast_batch(value: Any, dtype: torch.dtype) -> Any:

@@ -1,5 +1,6 @@
 """The tensor and module utilities of fastai v1's `torch_core`. Nothing in torch is patched."""
 
+from poptorch_like.torch_core.base import Module, PrePostInitMeta
 from poptorch_like.torch_core.batches import (
     ItemBase,
     batch_to_half,
@@ -13,8 +14,20 @@ from poptorch_like.torch_core.batches import (
     to_half,
 )
 from poptorch_like.torch_core.contexts import ModelOnCPU, NoneReduceOnCPU
-from poptorch_like.torch_core.draws import log_uniform, rand_bool, uniform, uniform_int
-from poptorch_like.torch_core.groups import AdamW, split_model, split_model_idx, split_no_wd_params
+from poptorch_like.torch_core.draws import (
+    log_uniform,
+    rand_bool,
+    set_all_seed,
+    uniform,
+    uniform_int,
+)
+from poptorch_like.torch_core.groups import (
+    AdamW,
+    get_param_groups,
+    split_model,
+    split_model_idx,
+    split_no_wd_params,
+)
 from poptorch_like.torch_core.layers import (
     ParameterModule,
     apply_leaf,
@@ -26,6 +39,7 @@ from poptorch_like.torch_core.layers import (
     flatten_model,
     get_model,
     in_channels,
+    is_pool_type,
     last_layer,
     no_wd_types,
     num_children,
@@ -35,6 +49,7 @@ from poptorch_like.torch_core.parameters import (
     apply_init,
     bn2float,
     cond_init,
+    has_params,
     init_default,
     model2half,
     one_param,
@@ -50,19 +65,31 @@ from poptorch_like.torch_core.tensors import (
     model_type,
     np2model_tensor,
     np_address,
+    np_func,
     tensor,
     tensor__array__,
     to_np,
     trange_of,
     try_int,
 )
+from poptorch_like.torch_core.training import (
+    add_metrics,
+    distrib_barrier,
+    num_distrib,
+    rank_distrib,
+    remove_module_load,
+    try_save,
+)
 
 __all__ = [
     "AdamW",
     "ItemBase",
     "ModelOnCPU",
+    "Module",
     "NoneReduceOnCPU",
     "ParameterModule",
+    "PrePostInitMeta",
+    "add_metrics",
     "apply_init",
     "apply_leaf",
     "batch_to_half",
@@ -74,13 +101,17 @@ __all__ = [
     "cond_init",
     "data_collate",
     "defaults",
+    "distrib_barrier",
     "first_layer",
     "flatten_check",
     "flatten_model",
     "get_model",
+    "get_param_groups",
     "grab_idx",
+    "has_params",
     "in_channels",
     "init_default",
+    "is_pool_type",
     "last_layer",
     "log_uniform",
     "logit",
@@ -90,11 +121,16 @@ __all__ = [
     "no_wd_types",
     "np2model_tensor",
     "np_address",
+    "np_func",
     "num_children",
+    "num_distrib",
     "one_param",
     "rand_bool",
     "range_children",
+    "rank_distrib",
+    "remove_module_load",
     "requires_grad",
+    "set_all_seed",
     "set_bn_eval",
     "split_model",
     "split_model_idx",
@@ -111,6 +147,7 @@ __all__ = [
     "trainable_params",
     "trange_of",
     "try_int",
+    "try_save",
     "uniform",
     "uniform_int",
 ]

@@ -4,10 +4,18 @@ import math
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 Size = int | Sequence[int] | None
+
+
+def set_all_seed(seed: int) -> None:
+    """Seed NumPy, torch and Python's `random`."""
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    random.seed(seed)
 
 
 def uniform(low: float, high: float | None = None, size: Size = None) -> float | Tensor:

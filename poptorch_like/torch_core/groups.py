@@ -29,8 +29,11 @@ def split_model_idx(model: nn.Module, idxs: Sequence[int]) -> list[nn.Sequential
 
 
 def split_model(model: nn.Module | None = None, splits: Any = None) -> list[nn.Sequential]:
-    """Start a group at each module of `splits`; or, if it holds lists, make a group of each."""
-    splits = [splits] if isinstance(splits, nn.Module) else list(splits or ())
+    """Start a group at each module of `splits`; or, if it holds lists, make a group of each.
+
+    A `Sequential` or a `ModuleList` counts as the list of its layers.
+    """
+    splits = list(splits) if isinstance(splits, Iterable) else [splits] if splits else []
     if splits and not isinstance(splits[0], nn.Module):
         return [nn.Sequential(*layers) for layers in splits]
     if model is None:
@@ -39,6 +42,14 @@ def split_model(model: nn.Module | None = None, splits: Any = None) -> list[nn.S
     if strangers := [split for split in splits if first_layer(split) not in leaves]:
         raise ValueError(f"Cannot split at {strangers[0]}: it is not part of the model.")
     return split_model_idx(model, [leaves.index(first_layer(split)) for split in splits])
+
+
+def get_param_groups(layer_groups: Iterable[nn.Module]) -> list[list[nn.Parameter]]:
+    """For each group, the trainable parameters of its layers."""
+    return [
+        list(dict.fromkeys(p for layer in group.children() for p in trainable_params(layer)))
+        for group in layer_groups
+    ]
 
 
 def split_no_wd_params(layer_groups: Iterable[nn.Module]) -> list[list[Tensor]]:

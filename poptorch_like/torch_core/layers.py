@@ -36,6 +36,11 @@ def get_model(model: nn.Module | PoplarExecutor) -> nn.Module:
     return get_model(model.module) if isinstance(model, parallel) else model
 
 
+def is_pool_type(l: object) -> bool:  # noqa: E741
+    """Whether the name of the layer's class ends like `MaxPool2d`."""
+    return type(l).__name__.endswith(("Pool1d", "Pool2d", "Pool3d"))
+
+
 def children(m: nn.Module) -> list[nn.Module]:
     return list(m.children())
 

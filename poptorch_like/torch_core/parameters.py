@@ -19,6 +19,10 @@ def one_param(m: nn.Module) -> nn.Parameter:
     raise ValueError(f"{type(m).__name__} has no parameters.")
 
 
+def has_params(m: nn.Module) -> bool:
+    return next(m.parameters(), None) is not None
+
+
 def trainable_params(m: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in m.parameters() if parameter.requires_grad]
 

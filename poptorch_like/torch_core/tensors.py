@@ -1,6 +1,7 @@
 """Making tensors, and small functions of them."""
 
-from collections.abc import Sized
+import functools
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,19 @@ def to_np(x: Tensor) -> np.ndarray:
 
 def tensor__array__(t: Tensor, dtype: Any = None) -> np.ndarray:
     return np.asarray(to_np(t), dtype=dtype)
+
+
+def np_func(f: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Make a function of arrays take tensors and return one. No gradient passes through it."""
+
+    def unwrapped(x: Any) -> Any:
+        return to_np(x) if isinstance(x, Tensor) else x
+
+    @functools.wraps(f)
+    def on_tensors(*args: Any, **kwargs: Any) -> Tensor:
+        return tensor(f(*map(unwrapped, args), **{k: unwrapped(x) for k, x in kwargs.items()}))
+
+    return on_tensors
 
 
 def np_address(x: np.ndarray) -> int:

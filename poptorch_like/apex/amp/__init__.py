@@ -1,5 +1,6 @@
 """Apex's automatic mixed precision, for eager loops and for `trainingModel`."""
 
+from poptorch_like.apex.amp import _amp_state  # noqa: F401
 from poptorch_like.apex.amp.frontend import initialize, load_state_dict, state_dict
 from poptorch_like.apex.amp.functions import (
     disable_casts,

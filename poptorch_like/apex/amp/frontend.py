@@ -1,9 +1,10 @@
 """`amp.initialize`, and the checkpoint of its scalers."""
 
 import collections
+import types
 import weakref
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -24,6 +25,8 @@ from poptorch_like.options.log import warn
 
 latest_scalers: list[LossScaler] = []
 """Those of the latest `initialize`, which `state_dict` addresses."""
+latest_choices: dict[str, Any] = {}
+"""What it was asked for, as `_amp_state` shows it."""
 disabled: weakref.WeakSet[Any] = weakref.WeakSet()
 """The optimizers that were initialized with `enabled=False`."""
 
@@ -33,7 +36,7 @@ def initialize(
     optimizers: Any = None,
     enabled: bool = True,
     opt_level: str = "O1",
-    cast_model_type: torch.dtype | None = None,
+    cast_model_type: torch.dtype | Literal[False] | None = None,
     patch_torch_functions: bool | None = None,
     keep_batchnorm_fp32: bool | str | None = None,
     master_weights: bool | None = None,
@@ -54,6 +57,7 @@ def initialize(
     all_optimizers = [] if optimizers is None else listed(optimizers)
     if not enabled:
         latest_scalers.clear()
+        latest_choices.clear()
         disabled.update(map(innermost, all_optimizers))
         return result
     chosen = levels.properties(
@@ -78,6 +82,8 @@ def initialize(
         levels.make_scaler(chosen.loss_scale, min_loss_scale, max_loss_scale)
         for _ in range(num_losses)
     ]
+    shown = types.SimpleNamespace(enabled=True, opt_level=opt_level, **chosen._asdict())
+    latest_choices.update(opt_properties=shown, verbosity=verbosity)
 
     casting = take_casting(policy)
     speaks = verbosity > 0 and _is_first_process()

@@ -38,14 +38,16 @@ def properties(level: str, **overrides: Any) -> Properties:
         if str(keep) not in ("True", "False"):
             raise RuntimeError(f"keep_batchnorm_fp32 is {keep!r}. Use True, False or None.")
         given["keep_batchnorm_fp32"] = str(keep) == "True"
-    if given.get("cast_model_type", torch.float32) not in (torch.float32, *HALF_TYPES):
+    if given.get("cast_model_type") is False:
+        given["cast_model_type"] = None
+    if given.get("cast_model_type") not in (None, torch.float32, *HALF_TYPES):
         raise RuntimeError(
             f"cast_model_type is {given['cast_model_type']!r}. Use torch.float16, torch.bfloat16 "
-            "or torch.float32."
+            "or torch.float32, or False to leave the model as it is."
         )
     if level == "O1":
-        if given.get("cast_model_type") == torch.float32:
-            del given["cast_model_type"]
+        if given.get("cast_model_type") not in HALF_TYPES:
+            given.pop("cast_model_type", None)
         for name in sorted(given.keys() - {"loss_scale", "patch_torch_functions"}):
             raise RuntimeError(
                 f"O1 casts each operation and keeps float32 weights, so {name} makes no sense "

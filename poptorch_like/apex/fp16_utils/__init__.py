@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
-from poptorch_like.apex.half_models import cast_batch, convert, is_affine_batch_norm
+from poptorch_like.apex.half_models import cast_batch, convert, convert_module, is_affine_batch_norm
 from poptorch_like.optim import scaler
 
 __all__ = [
@@ -17,12 +17,23 @@ __all__ = [
     "FP16Model",
     "FP16_Optimizer",
     "LossScaler",
+    "clip_grad_norm",
+    "convert_module",
     "convert_network",
     "master_params_to_model_params",
     "model_grads_to_master_grads",
     "network_to_half",
     "prep_param_lists",
+    "to_python_float",
+    "tofp16",
 ]
+
+clip_grad_norm = nn.utils.clip_grad_norm_
+
+
+def to_python_float(t: Any) -> Any:
+    """The number in a tensor of one element, or the first item of a sequence."""
+    return t.item() if hasattr(t, "item") else t[0]
 
 
 def convert_network(network: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -52,6 +63,10 @@ class FP16Model(nn.Module):
 class _ToHalf(nn.Module):
     def forward(self, x: Any) -> Any:
         return cast_batch(x, torch.float16)
+
+
+tofp16 = _ToHalf
+"""A layer that casts its input to float16."""
 
 
 def network_to_half(network: nn.Module) -> nn.Module:

@@ -14,7 +14,6 @@ MODULES = ("_impl", "_poplar_executor", "_utils")
 
 Options._popart = property(attrgetter("_Popart"))  # type: ignore[attr-defined]
 Options._execution_strategy = property(  # type: ignore[attr-defined]
-    attrgetter("execution_strategy"),
-    Options.setExecutionStrategy,  # type: ignore[arg-type]
+    attrgetter("execution_strategy"), Options.setExecutionStrategy
 )
 DataLoader._combined_batch_size = DataLoader.combinedBatchSize  # type: ignore[attr-defined]

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -52,12 +54,14 @@ def test_splitting(model, layers):
     for groups in (
         tc.split_model_idx(model, cuts),
         tc.split_model_idx(model, [0, -2, 4]),
-        tc.split_model(model, model[1]),
+        tc.split_model(model, [model[1]]),
+        tc.split_model(model, layers[2]),
         tc.split_model(model, [model[0], layers[2]]),
         tc.split_model(splits=halves),
     ):
         assert list(map(list, groups)) == halves
     assert cuts == [2]
+    assert [len(group) for group in tc.split_model(model, model[1])] == [2, 1, 1]
     with pytest.raises(ValueError, match="ascend"):
         tc.split_model_idx(model, [3, 1])
     with pytest.raises(ValueError, match="not part"):
@@ -141,3 +145,31 @@ def test_a_loss_without_its_reduction():
         assert_close(each(scores, labels), torch.tensor([2.0, 8]).log())
         assert_close(plain(scores, labels), torch.tensor([2.0, 2]).log())
     assert loss.reduction == "sum"
+
+
+def test_what_a_layer_has(model, layers):
+    assert [tc.has_params(layer) for layer in layers] == [True, True, False, True]
+    assert tc.is_pool_type(nn.AdaptiveAvgPool2d(1)) and not tc.is_pool_type(nn.MaxUnpool2d(2))
+    layers[0].requires_grad_(False)
+    assert_close(tc.get_param_groups(model), [[*layers[i].parameters()] for i in (1, 3)])
+
+
+class Doubled(tc.Module):
+    def __init__(self, width):
+        self.layer = nn.Linear(width, width)
+
+    def __post_init__(self):
+        self.factor = self.layer.in_features
+
+    def forward(self, x):
+        return self.layer(x) * self.factor
+
+
+def test_a_module_needs_no_call_of_super_and_keeps_its_layers_after_one():
+    class Child(Doubled):
+        def __init__(self):
+            self.first = nn.Linear(2, 2)
+            super().__init__(2)
+
+    assert [name for name, _ in copy.deepcopy(Child()).named_children()] == ["first", "layer"]
+    assert_trains_as_eager(Loss(Doubled(2)), torch.randn(2, 2, 3, 2))

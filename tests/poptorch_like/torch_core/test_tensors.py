@@ -125,3 +125,17 @@ def test_draws_of_tensors():
     assert_close(exponents.quantile(quartiles), quartiles, atol=0.03, rtol=0)
     assert tc.rand_bool(0.2, 4000).sum().item() == pytest.approx(800, abs=100)
     assert_close(tc.uniform_int(1, 3, [6, 10]).unique(), torch.tensor([1, 2, 3]))
+
+
+def test_np_func():
+    clipped = tc.np_func(np.clip)(torch.arange(4.0, requires_grad=True), 1, a_max=torch.tensor(2.0))
+    assert_close(clipped, torch.tensor([1.0, 1, 2, 2]))
+
+
+def test_set_all_seed():
+    def draws(seed):
+        tc.set_all_seed(seed)
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    assert draws(1) == draws(1)
+    assert all(a != b for a, b in zip(draws(1), draws(2), strict=True))
