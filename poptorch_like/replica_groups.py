@@ -23,7 +23,7 @@ def replicaGrouping(
     checked("replicaGrouping's shards", shards, int)
     checked("replicaGrouping's retrieval mode", variable_retrieval_mode, VariableRetrievalMode)
     executor, is_shared = _executors.last_asked(), comm_group_type == CommGroupType.All
-    weights = executor._model.weights(()) if executor else {}
+    weights = executor._model.weights(()).of_model if executor else {}
     name = next((name for name, weight in weights.items() if weight is self), None)
     if name is None:
         if is_shared:
