@@ -36,7 +36,7 @@ from poptorch_like.compiler.capture.loss import LossMark, find_loss, seed_for
 from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.python.guard_maker import AUTOCAST_DEVICES
 from poptorch_like.compiler.capture.python.parameters import Weights
-from poptorch_like.compiler.capture.python.sources import tensors_under
+from poptorch_like.compiler.capture.python.stand_ins import StandIn, left_unread
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, PythonTrace
 from poptorch_like.compiler.capture.tracer import subclasses
 from poptorch_like.compiler.capture.tracer.aliasing import Alias
@@ -165,6 +165,7 @@ class Trace:
         self._effects = Effects(recorder, self._weights)
         self.weight_types = self._weights.types
         self.external, self.host_functions = self._weights.external, self._effects.functions
+        self._stand_ins: list[StandIn] = []
         self._hooks_before = _torch.hooks_made()
         undo.callback(python.restore)
         with self._recording():
@@ -242,7 +243,7 @@ class Trace:
         request = self._request
         self._argument_gradients = ArgumentGradients(request.sources, inputs, request.running_call)
         bound = request.arguments(inputs)
-        containers = self._containers(tuple(bound.arguments.values()))
+        containers, unread = self._parts_of(tuple(bound.arguments.values()))
         refuse_writes = replica_groups.select_rows(recorder, self._weights, settings)
         self._python.start(request.root, request.weights, request.trained, bound.arguments)
         with (
@@ -256,9 +257,8 @@ class Trace:
         refuse_writes()
         self._python.note_result(returned)
         results: list[Tensor] = []
-        given = {id(container): path for path, container in containers.items()}
         wanted = wanted_parts(returned, settings.outputs) if settings.outputs else returned
-        result = pytree.flatten(wanted, results, pytree.result_traits, given)
+        result = pytree.flatten(wanted, results, pytree.result_traits, containers | unread)
         self.result = result.map_integers(symints.from_torch)
         """The containers around the tensors that forward returns."""
         results = [self._weights.to_fake(tensor) for tensor in results]
@@ -269,22 +269,28 @@ class Trace:
         """The loss, until its backward pass has been traced."""
         if settings.training:
             # The loss may be in a container of the arguments.
-            results = [self._weights.to_fake(tensor) for tensor in tensors_under(returned)]
+            pytree.flatten(returned, results := [], None, unread)
+            results = [self._weights.to_fake(tensor) for tensor in results]
             self._pending_loss = find_loss(recorder, self._calls.marks, returned, results)
         named = activations.named(recorder.graph)
         anchored = (each.long_name for each in settings.anchors)
         activations.anchor(recorder, named, anchored, self._outputs)
         self._activations = list(named)
 
-    def _containers(self, arguments: tuple[Any, ...]) -> dict[pytree.IndexPath, Any]:
-        """Those in the arguments that the caller gets back, if forward returns them.
-
-        Without the writes to them, or with several micro-batches, a result needs a copy.
-        """
-        if not self._request.does_writes or self._settings.micro_batches_per_call > 1:
-            return {}
-        parts = pytree.tuple_of(self._request.specs).walk()
-        return {path: pytree.part_at(arguments, path) for path, x in parts if x.is_mutable}
+    def _parts_of(self, arguments: tuple[Any, ...]) -> tuple[pytree.Parts, pytree.Parts]:
+        """The containers and the stand-ins for which a result has the caller's own objects."""
+        # Without the writes to a container, or with several micro-batches, it needs a copy.
+        is_shared = self._request.does_writes and self._settings.micro_batches_per_call == 1
+        containers, unread = {}, {}
+        for path, spec in pytree.tuple_of(self._request.specs).walk():
+            if spec.form == "unread":
+                self._stand_ins.append(part := pytree.part_at(arguments, path))
+                self._python.expect_stand_ins()
+                unread[id(part)] = path, part
+            elif spec.is_mutable and is_shared:
+                part = pytree.part_at(arguments, path)
+                containers[id(part)] = path, part
+        return containers, unread
 
     def _backward(self) -> None:
         loss, self._pending_loss = self._pending_loss, None
@@ -330,7 +336,8 @@ class Trace:
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         try:
-            with tracing_modes(self._calls), self._effects.collected():
+            unread = left_unread(self._stand_ins, explain_errors=self.variables is None)
+            with unread, tracing_modes(self._calls), self._effects.collected():
                 yield
                 # The model has caught it, and gone on in a way that eager would not.
                 if self._calls.refusal:

@@ -1,12 +1,13 @@
 """Takes each call of an executor to the executable for it, which it compiles if need be."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.traces import Request, Traces, write_to_arguments
+from poptorch_like.executor.unread import UnreadValues, with_values
 from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
 from poptorch_like.options.enums import ConnectionType
@@ -32,6 +34,7 @@ from poptorch_like.options.group import require
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 
+T = TypeVar("T")
 _SHAPES_BEFORE_WARNING = 6
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -74,6 +77,7 @@ class Dispatcher:
         self._state = LiveState(self._model, link)
         self._seed: int | None = None
         self._traces = Traces(self._state, self._binder, options)
+        self._unread = UnreadValues()
         self._fast_path: FastPath | None = None
         """For the latest executable."""
         self._shapes_seen: set[CallShape] = set()
@@ -122,27 +126,8 @@ class Dispatcher:
             "Trying to run a model on an offline device (ConnectionType.Never): use compile() "
             "or compileAndExport(), or another connectionType.",
         )
-        full = self._latest.shape if self._latest else None
-        is_own = module is None
-        if (
-            is_own
-            and full
-            and full.module is None
-            and short_batch.is_short(shape, full, self._settings)
-        ):
-            traced, outputs = self._run_short_batch(shape, tensors)
-        else:
-            before, request = self._latest, self._request(shape, tensors, snapshot)
-            is_repeated = before is not None and before.shape == shape
-            found = self._traces.find(request)
-            changes = "" if found else self._changes(request)
-            traced, outputs = self._traces.run(request, found, tensors)
-            if not found:
-                self._note_shape(traced.entry, changes)
-            is_positional = not kwargs and len(args) == len(shape.names)
-            is_repeated &= found is not None and traced.entry is before
-            if is_repeated and is_positional and is_own and not self._training:
-                self._fast_path = fast_path(traced, self._state, snapshot, args)
+        run = functools.partial(self._run_shape, tensors, snapshot, None if kwargs else args)
+        traced, outputs = self._without_unread(shape, snapshot, run)
         returned = {}
         if not traced.is_plain:
             given = binder.by_name(args, kwargs)
@@ -151,15 +136,53 @@ class Dispatcher:
             outputs = write_to_arguments(traced, outputs, given)
         return _result(traced.entry.result, outputs, returned)
 
+    def _run_shape(
+        self,
+        tensors: Sequence[Tensor],
+        snapshot: StateSnapshot,
+        positional: Sequence[Any] | None,
+        shape: CallShape,
+    ) -> tuple[TracedCall, list[Tensor]]:
+        """`positional` has the call's arguments, unless some were given by keyword."""
+        before = self._latest
+        is_own = before is not None and before.shape.module is shape.module is None
+        if before and is_own and short_batch.is_short(shape, before.shape, self._settings):
+            return self._run_short_batch(shape, tensors)
+        request = self._request(shape, tensors, snapshot)
+        is_repeated = before is not None and is_own and before.shape == shape
+        found = self._traces.find(request)
+        changes = "" if found else self._changes(request)
+        traced, outputs = self._traces.run(request, found, tensors)
+        if not found:
+            self._note_shape(traced.entry, changes)
+        is_repeated &= found is not None and traced.entry is before and not self._training
+        if is_repeated and positional is not None and len(positional) == len(shape.names):
+            self._fast_path = fast_path(traced, self._state, snapshot, positional)
+        return traced, outputs
+
+    def _without_unread(
+        self, shape: CallShape, snapshot: StateSnapshot, action: Callable[[CallShape], T]
+    ) -> T:
+        """Strict mode holds a call to all the values that were compiled, read or not."""
+
+        def recall(earlier: CallShape) -> None:
+            self._traces.recall(Request(earlier, snapshot, self._settings_for(earlier)))
+
+        return action(shape) if self.options.strict else self._unread.without(shape, action, recall)
+
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for these full-size inputs, without running a step."""
-        with self._lock:
-            request = self._request(*self._binder.bind(args, kwargs), self._prepare())
-            if self._traces.find(request):
+
+        def compiled(shape: CallShape) -> CompiledEntry:
+            if self._traces.find(Request(shape, snapshot, self._settings)):
                 logger.warning("Call to compile() ignored: the executable is already compiled.")
-            entry = self._entry(request)
+            return self._entry(self._request(shape, tensors, snapshot))
+
+        with self._lock:
+            (shape, tensors), snapshot = self._binder.bind(args, kwargs), self._prepare()
+            entry = self._without_unread(shape, snapshot, compiled)
             if self.options.connection_type == ConnectionType.Always:
-                entry.attach(self._state, request.snapshot)
+                entry.attach(self._state, snapshot)
 
     @property
     def _latest(self) -> CompiledEntry | None:
@@ -298,7 +321,7 @@ class Dispatcher:
 
     def _current(self) -> Request:
         """The latest call's request, for the model and the optimizer as they are now."""
-        shape = self._compiled().shape
+        shape = with_values(self._compiled().shape)
         return Request(shape, self._prepare(), self._settings_for(shape))
 
 

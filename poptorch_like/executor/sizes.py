@@ -111,6 +111,10 @@ class Family:
         self.notes: dict[int, str] = {}
         """For the index of a number that is fixed although it varies, why."""
 
+    def note(self, numbers: Numbers) -> None:
+        if numbers not in self._calls:
+            self._calls.append(numbers)
+
     def pattern_for(
         self, shape: CallShape, micro_batches: int, declared: Mapping[int, Hashable]
     ) -> Pattern | None:
@@ -120,8 +124,7 @@ class Family:
         numbers that are said to vary, each with a label. Equal labels promise equal numbers.
         """
         numbers = family_of(shape)[1]
-        if numbers not in self._calls:
-            self._calls.append(numbers)
+        self.note(numbers)
         ranks = [len(size) for _, size in shape.tensors]
         starts = itertools.accumulate(ranks, initial=0)
         batches = {start for start, rank in zip(starts, ranks, strict=False) if rank}

@@ -218,6 +218,11 @@ class Traces:
                 pattern = family.narrowed(request.shape, pattern, error)
         return None
 
+    def recall(self, request: Request) -> None:
+        """Count a call that was traced under another key towards the sizes that vary."""
+        key, numbers = request.family
+        self._families[key].note(numbers)
+
     def can_vary(self, request: Request) -> bool:
         arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.
         if (

@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import itertools
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -116,6 +117,17 @@ def locals_compared_by_identity(code: CodeType) -> set[str]:
             found.update(loaded[-2:])
         loaded = []
     return found
+
+
+def tests_identity(code: CodeType) -> bool:
+    """Whether `code` may ask which object or which exact class it has, unseen by that object."""
+    steps = _instructions(code)
+    return any(
+        step.opname in ("MATCH_SEQUENCE", "MATCH_MAPPING")
+        or (step.opname == "IS_OP" and before.opname not in _CONSTANTS)
+        or (step.opname == "LOAD_GLOBAL" and step.argval in ("type", "id"))
+        for before, step in itertools.pairwise(steps)
+    )
 
 
 def answer_that_does_not_raise(frame: FrameType) -> bool | None:

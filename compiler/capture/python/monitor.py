@@ -117,6 +117,8 @@ class Monitor:
         """By the id of each code that has run, what to do at each of its events."""
         self._codes: list[CodeType] = []  # Holds them, so that no id is used twice.
         self._frames_with_eager_type: set[int] = set()
+        self.on_identity_test: Callable[[FrameType], None] | None = None
+        """If it is set, it gets each frame that may test the identity of what it has at hand."""
         self._outer: Monitor | None = None
         """The monitor that was running before this one, which goes on seeing every event."""
 
@@ -167,11 +169,21 @@ class Monitor:
             may_ask = not (is_installed(code) and {"Tensor", "Parameter"}.isdisjoint(code.co_names))
             if "type" in names.globals and may_ask and not is_standard(code):
                 handler = functools.partial(self._with_eager_type, handler)
+            if self.on_identity_test and not is_standard(code) and bytecode.tests_identity(code):
+                handler = functools.partial(self._with_identity_tests, handler)
         self._handlers[id(code)] = handler
         return handler
 
     def _on_computed_names(self, frame: FrameType, _event: str) -> None:
         self._listener.on_computed_names(frame)
+
+    def _with_identity_tests(
+        self, handler: Callable[[FrameType, str], None] | None, frame: FrameType, event: str
+    ) -> None:
+        if handler:
+            handler(frame, event)
+        if event == "call" and self.on_identity_test:
+            self.on_identity_test(frame)
 
     def _with_eager_type(
         self, handler: Callable[[FrameType, str], None] | None, frame: FrameType, event: str

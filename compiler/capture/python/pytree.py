@@ -15,6 +15,7 @@ import torch
 
 from poptorch_like import _torch
 from poptorch_like._torch import FakeTensor
+from poptorch_like.compiler.capture.python.stand_ins import stand_in
 from poptorch_like.compiler.capture.tracer.aliasing import special_strides
 from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
 from poptorch_like.options.errors import Error
@@ -27,6 +28,8 @@ _BAGS = (collections.deque, set, frozenset, ValuesView, ItemsView)
 
 IndexPath = tuple[int, ...]
 """Leads from the root of a structure to a part of it, by the index of each child on the way."""
+Parts = dict[int, tuple[IndexPath, Any]]
+"""By id, parts of a structure with their paths. They are held, so that no id is used twice."""
 
 
 class Opaque:
@@ -83,6 +86,7 @@ class TreeSpec(NamedTuple):
 
     - shared, weak: a further reference, or a weak one, to the part whose path is in `keys`.
     - argument: a result's reference to the part of the arguments whose path is in `keys`.
+    - unread: a part of the arguments that is left out. It is built as a stand-in.
     """
     kind: type
     keys: Any = None
@@ -180,6 +184,8 @@ class _Builder:
             return weakref.ref(self._made[spec.keys])
         if form == "argument":
             return self._given[spec.keys]
+        if form == "unread":
+            return stand_in(kind, path)
         if form == "sequence" and kind is list:
             self._made[path] = items = []
             items += self._children(spec, path)
@@ -273,14 +279,14 @@ def flatten(
     value: Any,
     tensors: list[torch.Tensor],
     traits_of: Callable[[torch.Tensor], Traits | None] | None = None,
-    given: Mapping[int, IndexPath] = {},
+    given: Parts | None = None,
 ) -> TreeSpec:
     """Append the tensors in `value` to `tensors`, and return its structure.
 
     With `traits_of`, the structure includes what that says of each tensor, and each dict's order.
-    `given` has, by id, the parts of the arguments that it is to refer to and not look into.
+    `given` has the parts of the arguments that it is to refer to and not look into.
     """
-    return _Flattener(tensors, traits_of, given).spec(value, ())
+    return _Flattener(tensors, traits_of, given or {}).spec(value, ())
 
 
 class _Flattener:
@@ -288,13 +294,13 @@ class _Flattener:
         self,
         tensors: list[torch.Tensor],
         traits_of: Callable[[torch.Tensor], Traits | None] | None,
-        given: Mapping[int, IndexPath],
+        given: Parts,
     ) -> None:
         self._tensors, self._traits_of, self._given = tensors, traits_of, given
-        self._seen: dict[int, tuple[IndexPath, Any]] = {}
-        """By id, the containers that a later part can share, each with its path."""
-        self._links: list[IndexPath] = []
-        """The paths that the references so far lead to."""
+        self._seen: Parts = {}
+        """The containers that a later part can share."""
+        self._links: list[IndexPath | None] = []
+        """The paths that the references so far lead to, and None for each to an argument."""
         self._open_tensors: set[int] = set()
         """The ids of those whose attributes are being taken apart."""
 
@@ -307,7 +313,8 @@ class _Flattener:
         if issubclass(kind, torch.Tensor):
             return self._tensor(value, path)
         if id(value) in self._given:
-            return TreeSpec("argument", object, self._given[id(value)])
+            self._links.append(None)
+            return TreeSpec("argument", object, self._given[id(value)][0])
         if kind is torch.SymInt:
             return _integer(value)
         if kind in (torch.SymFloat, torch.SymBool):
@@ -324,7 +331,8 @@ class _Flattener:
             )
         tensors, seen, links = len(self._tensors), len(self._seen), len(self._links)
         spec = self._container(value, path)
-        if len(self._tensors) > tensors or any(x[: len(path)] != path for x in self._links[links:]):
+        leads_out = (link is None or link[: len(path)] != path for link in self._links[links:])
+        if len(self._tensors) > tensors or any(leads_out):
             return spec
         # Without tensors, it is compared by value wherever it turns up.
         while len(self._seen) > seen:

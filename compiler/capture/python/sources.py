@@ -8,7 +8,7 @@ import gc
 import pickle
 import random
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -200,19 +200,22 @@ def tensors_under(value: Any) -> list[Tensor]:
 
 
 def holds(value: Any, cls: type | tuple[type, ...]) -> bool:
-    """Whether an instance of `cls` is in `value`, its containers, objects or closures."""
+    return any(True for _ in instances_in(value, cls))
+
+
+def instances_in(value: Any, cls: type | tuple[type, ...]) -> Iterator[Any]:
+    """The instances of `cls` in `value`, its containers, objects or closures."""
     seen, pending = set(), [value]
     while pending:
         item = pending.pop()
         if issubclass(type(item), cls):
-            return True
-        if id(item) not in seen and not (isinstance(item, Tensor) or is_tracers(item)):
+            yield item
+        elif id(item) not in seen and not (isinstance(item, Tensor) or is_tracers(item)):
             seen.add(id(item))
             if isinstance(item, types.FunctionType):
                 pending += (*(item.__closure__ or ()), item.__defaults__)
             elif not pytree.is_opaque(item):
                 pending += gc.get_referents(item)
-    return False
 
 
 def is_tracers(value: Any) -> bool:

@@ -5,6 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -22,9 +23,11 @@ from poptorch_like.compiler.capture.python.sources import (
     Contents,
     Source,
     holds,
+    instances_in,
     items_of,
     tensors_under,
 )
+from poptorch_like.compiler.capture.python.stand_ins import StandIn, note_read
 from poptorch_like.compiler.capture.python.state import PythonState, Record, cached_values
 from poptorch_like.compiler.capture.python.write_maker import WriteMaker
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
@@ -128,6 +131,15 @@ class PythonTrace:
             self._changes = self.state.changes()
         self._refuse_needed_symbols()
 
+    def expect_stand_ins(self) -> None:
+        """A stand-in cannot notice `is` or `type`, so code that has those is taken to read it."""
+
+        def note_reads(frame: FrameType) -> None:
+            for each in instances_in(list(frame.f_locals.values()), StandIn):
+                note_read(each)
+
+        self._monitor.on_identity_test = note_reads
+
     def note_use(self, real: Tensor) -> None:
         self.tensors.note_use(real)
 
@@ -194,7 +206,7 @@ class PythonTrace:
         for record in self._changes:
             is_kept = record.has_only_grown() and not (record.path or self._numbers.is_needed)
             if not is_kept or holds(
-                record.source.read()[len(record.before) :], (Tensor, *SYMBOLIC)
+                record.source.read()[len(record.before) :], (Tensor, StandIn, *SYMBOLIC)
             ):
                 record.source.write(record.before)
         self._numbers.restore()

@@ -1,6 +1,7 @@
 import collections
 import copy
 import io
+import types
 import weakref
 
 import pytest
@@ -243,13 +244,13 @@ def test_a_container_that_is_returned_is_the_callers_own():
     def function(state, log):
         state["total"] = state["total"] + 1
         log.append("called")
-        return state, {"log": log}
+        return state, types.SimpleNamespace(log=log)
 
     scorer = poptorch.inferenceModel(function)
     for start in (ONE, TWO):
         state, log = {"total": start}, []
         result = scorer(state, log)
-        assert result[0] is state and result[1]["log"] is log and log == ["called"]
+        assert result[0] is state and result[1].log is log and log == ["called"]
         assert_close(state["total"], start + 1)
 
 
