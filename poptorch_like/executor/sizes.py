@@ -106,8 +106,10 @@ class Family:
     def __init__(self) -> None:
         self._calls: collections.deque[Numbers] = collections.deque(maxlen=_CALLS_KEPT)
         """The latest that needed a trace."""
-        self._fixed_at: dict[int, set[int]] = collections.defaultdict(set)
-        """For the index of a number, the values at which a compilation has had to fix it."""
+        self._fixed_at: dict[tuple[int, str], int] = {}
+        """For the index of a number and a line that has fixed it, its value then."""
+        self._needed: set[int] = set()
+        """The numbers that one line has fixed at two values. One may be a special case."""
         self.notes: dict[int, str] = {}
         """For the index of a number that is fixed although it varies, why."""
 
@@ -132,8 +134,7 @@ class Family:
         chosen: dict[int, tuple[Hashable, int]] = {}
         for i, history in enumerate(zip(*self._calls, strict=True)):
             factor = micro_batches if i in batches else 1
-            # One fixed value may be a special case in the model. Two show that it needs an int.
-            is_free = len(self._fixed_at[i]) < 2 and numbers[i] // factor >= SMALLEST
+            is_free = i not in self._needed and numbers[i] // factor >= SMALLEST
             if is_free and (i in declared or len(set(history)) > 1):
                 key = declared.get(i), *(number // factor for number in history)
                 hints[key], chosen[i] = numbers[i] // factor, (key, factor)
@@ -148,16 +149,19 @@ class Family:
         """The pattern to try after `error` has ended a compilation, or None for static sizes."""
         variables = pattern.variables
         if isinstance(error, SizeNeeded) and error.replacements:
-            replacements, cause = error.replacements, _cause("a plain integer", error.source)
+            replacements, line = error.replacements, error.source
+            cause = _cause("a plain integer", line)
         else:
             replacements = dict(enumerate(variables.symbol_hints))
             message = (str(error).strip() or type(error).__name__).splitlines()[0]
-            cause = _cause("static sizes", getattr(error, "location", "")) + f" ({message:.200})"
+            line = getattr(error, "location", None)
+            cause = _cause("static sizes", line) + f" ({message:.200})"
         narrow = pattern.without(replacements)
         changes = zip(_descriptions(shape), pattern.numbers, narrow.numbers, strict=True)
         for i, (description, before, now) in enumerate(changes):
             if isinstance(before, Size) and not isinstance(now, Size):
-                self._fixed_at[i].add(now)
+                if self._fixed_at.setdefault((i, str(line)), now) != now:
+                    self._needed.add(i)
                 self.notes[i] = f"{description} is fixed, since {cause}"
         return narrow if narrow.variables.symbol_count else None
 

@@ -59,7 +59,7 @@ def test_a_sliding_window_fills_and_moves(traces):
     model = hf.MistralForCausalLM(hf.MistralConfig(**DECODER, sliding_window=12)).eval()
     runner = poptorch.inferenceModel(model)
     assert_generates_as_eager(runner, model, prompts(1, 4), max_new_tokens=30, min_new_tokens=30)
-    assert len(runner._traces.entries) <= 6
+    assert len(traces) <= 10
 
 
 @pytest.mark.slow
