@@ -24,6 +24,8 @@ APPLIES = "applies"
 """Tells the host whether an update is due: no check has failed, and no gradient overflowed."""
 GRADIENT_NORM = "gradient_norm"
 """The joint norm of the last update's gradients, before they were clipped."""
+COUNTS = "counts"
+"""For each size that depends on the data: its value, whether it broke an assumption, its unit."""
 GRADIENT, UPDATED = "Gradient___", "UpdatedVar___"
 """What PopTorch puts before a tensor's name."""
 
@@ -34,6 +36,11 @@ def input_(index: int) -> str:
 
 def output(index: int) -> str:
     return f"output/{index}"
+
+
+def true_shape(slot: str) -> str:
+    """The shape of a result whose sizes depend on the data."""
+    return f"shape/{slot}"
 
 
 def written_input(index: int) -> str:

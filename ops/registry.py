@@ -31,6 +31,20 @@ class Check(NamedTuple):
     is_index: bool
 
 
+class Count(NamedTuple):
+    """A size that depends on the data."""
+
+    value: Value
+    is_broken: Value
+    """Whether it exceeds its capacity, or differs from the size that it was taken to equal."""
+    unit: int
+    """What its capacity is a multiple of, if it has no bound. Else 0."""
+    origin: Origin
+    number: int | None = None
+    """Of its variable, if it has one of its own."""
+    definition: Value | None = None
+
+
 class Lowering(LoopBuilder):
     """The builder that rules receive. It also knows the call that is being lowered."""
 
@@ -41,6 +55,7 @@ class Lowering(LoopBuilder):
         self.rng_stream = 0
         """Tells the call's random numbers from those of every other call."""
         self.checks: dict[Value, Check] = {}
+        self.counts: list[Count] = []
 
     @property
     def out(self) -> TensorType:

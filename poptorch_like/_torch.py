@@ -135,6 +135,44 @@ def symbolic_ints(
     return env, [env.create_symintnode(x, hint=n) for x, n in zip(symbols, hints, strict=True)]
 
 
+def unbacked_int(env: Any) -> Any:
+    """A `SymInt` that is not negative, of which torch assumes nothing else."""
+    size = env.create_unbacked_symint()
+    env.constrain_symbol_range(size.node.expr, 0, sys.maxsize - 1)
+    return size
+
+
+def refer_unbacked(
+    env: Any, answer: Callable[[Any, bool], bool | None], assume: Callable[[Any], None]
+) -> None:
+    """Have a `ShapeEnv` ask `answer(expression)` for a value. None leaves it to decide.
+
+    It calls `assume(condition)` with what it takes for granted. That includes each answer, unless
+    autograd's own formula has asked: `answer(expression, True)` must then guard it.
+    """
+    evaluate, defer = env.evaluate_sym_node, env.guard_or_defer_runtime_assert
+
+    def assuming(condition: Any, *args: Any, **kwargs: Any) -> Any:
+        assume(condition)
+        return defer(condition, *args, **kwargs)
+
+    def asking(node: Any, size_oblivious: bool = False, fallback_value: Any = None) -> Any:
+        is_formula = _is_called_by_autograd(sys._getframe(1))
+        if fallback_value is not None or (holds := answer(node.expr, is_formula)) is None:
+            return evaluate(node, size_oblivious, fallback_value)
+        if not is_formula:
+            assuming(node.expr if holds else ~node.expr, "")
+        return holds
+
+    vars(env).update(evaluate_sym_node=asking, guard_or_defer_runtime_assert=assuming)
+
+
+def _is_called_by_autograd(frame: FrameType) -> bool:
+    while frame.f_back and frame.f_globals.get("__name__") == "torch.fx.experimental.sym_node":
+        frame = frame.f_back
+    return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+
+
 def python_dispatcher() -> Any:
     """A context in which the kernels that torch has in Python take the place of those in C++."""
     return torch._C._EnablePythonDispatcher()

@@ -14,6 +14,7 @@ from poptorch_like import _torch
 from poptorch_like.compiler.capture.python.parameters import Weights
 from poptorch_like.compiler.capture.tracer.graph import call_of
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
+from poptorch_like.ops.ir.symints import depends_on_data
 from poptorch_like.ops.registry import OVERRIDES, aten
 from poptorch_like.options.errors import Error
 
@@ -24,7 +25,10 @@ _DEPTH = 8
 
 
 class FixedMasks:
-    """Traces `x[mask]` where no input or parameter leads to the mask, so its count is known."""
+    """Traces `x[mask]` where no input or parameter leads to the mask, so its count is known.
+
+    A buffer's count stays fixed until a run finds that it has changed.
+    """
 
     def __init__(self, recorder: Recorder, weights: Weights) -> None:
         self._recorder, self._weights = recorder, weights
@@ -44,11 +48,9 @@ class FixedMasks:
             count = int(value.sum())
             if is_constant:
                 return tuple(index.clone() for index in value.nonzero(as_tuple=True))
-        message = f"A mask from a buffer selected {count} elements when the model was compiled, "
-        _torch.assert_async(
-            mask.sum() == count, message + "and the compiled shapes need just as many"
-        )
-        return mask.nonzero_static(size=count, fill_value=0).unbind(1)
+        if self._recorder.size_of:
+            self._recorder.size_of(mask.sum(), bound=mask.numel(), likely=count)
+        return mask.nonzero(as_tuple=True)
 
     def masked_select(self, function: Callable[..., Any], input: Tensor, mask: Tensor) -> Any:
         x, wide = torch.broadcast_tensors(input, mask)
@@ -146,9 +148,9 @@ class DynamicSlices:
         return self._windows[-1].copy
 
     def _varies(self, index: Any) -> bool:
-        if not isinstance(index, Tensor) or index.is_floating_point() or index.numel() != 1:
+        if not isinstance(index, Tensor) or index.is_floating_point():
             return False
-        if _torch.is_wrapper(index):
+        if depends_on_data(*index.shape) or index.numel() != 1 or _torch.is_wrapper(index):
             return False
         return bool(self._recorder.node(self._to_fake(index)).meta["varies"])
 

@@ -40,6 +40,7 @@ from poptorch_like.compiler.capture.python.stand_ins import StandIn, left_unread
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, PythonTrace
 from poptorch_like.compiler.capture.tracer import subclasses
 from poptorch_like.compiler.capture.tracer.aliasing import Alias
+from poptorch_like.compiler.capture.tracer.counts import Counts
 from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
@@ -50,6 +51,7 @@ from poptorch_like.ops.ir import TensorType, symints
 from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.loops import MustUnroll
+from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.errors import Error, MissingOp, SourceLine
 from poptorch_like.options.settings import Settings
 
@@ -88,7 +90,9 @@ class TraceRequest:
     folds_buffers: bool = False
     """Whether buffers are constants. Such a trace is only compared with another, and never run."""
     variables: Variables | None = None
-    """The symbols in the shapes of `inputs`, if there are any."""
+    """The symbols in the shapes of `inputs`, and the counts, if there are any."""
+    counts: Counts | None = None
+    """Set if sizes may depend on the data."""
     specs: Sequence[pytree.TreeSpec] = ()
     """The structure of the arguments. A result that is one of their containers refers to it."""
     unrolled: frozenset[SourceLine | None] = frozenset()
@@ -144,6 +148,9 @@ class Trace:
         paths = {id(module): path for path, module in request.root.named_modules()}
         self._origins = Origins(paths, settings)
         self._recorder = recorder = Recorder(self._origins, request.variables)
+        if request.counts:
+            request.counts.begin(recorder)
+            recorder.size_of = request.counts.size
         recorder.keeps_tensors = bool(settings.anchors)
         self._python = python = PythonTrace(recorder, self.inputs, request.changing)
         recorder.aliases = {alias.slot: alias for alias in request.aliases}
@@ -258,8 +265,8 @@ class Trace:
         self._python.note_result(returned)
         results: list[Tensor] = []
         wanted = wanted_parts(returned, settings.outputs) if settings.outputs else returned
-        result = pytree.flatten(wanted, results, pytree.result_traits, containers | unread)
-        self.result = result.map_integers(symints.from_torch)
+        result = pytree.flatten(wanted, results, _result_traits, containers | unread)
+        self.result = result.map_integers(_returned_size)
         """The containers around the tensors that forward returns."""
         results = [self._weights.to_fake(tensor) for tensor in results]
         overlap.note_misplaced(recorder, placeholders, results)
@@ -313,7 +320,14 @@ class Trace:
             self._outputs.pop(names.uses(name), None)
 
     def _all_outputs(self) -> dict[str, fx.Node]:
-        return self._outputs | self._stored | self._writes | self._effects.outputs()
+        outputs = self._outputs | self._stored | self._writes | self._effects.outputs()
+        if self.variables and self._request.counts:
+            # The host cuts only results to size, so the counts in other outputs are fixed.
+            is_summed = self._settings.output_mode == OutputMode.Sum
+            for slot in outputs.keys() - (() if is_summed else self._results):
+                self.variables.require_no_counts(outputs[slot].meta["type"].shape)
+            self._request.counts.record_guards()
+        return outputs
 
     @functools.cached_property
     def _stored(self) -> dict[str, fx.Node]:
@@ -357,6 +371,17 @@ class Trace:
                     "say. poptorch.CPU runs other Python on real values.",
                 ) from None
             raise
+
+
+def _result_traits(fake: Tensor) -> pytree.Traits | None:
+    """A result that the host cuts to size is contiguous."""
+    with _torch.no_function_modes():
+        is_counted = symints.depends_on_data(*fake.shape)
+    return None if is_counted else pytree.result_traits(fake)
+
+
+def _returned_size(size: Any) -> Any:
+    return int(size) if symints.depends_on_data(size) else symints.from_torch(size)
 
 
 def _refuse_shared_statistics(root: nn.Module, settings: Settings) -> None:

@@ -38,6 +38,8 @@ def export_step(
     """
     if executable.host_steps:
         raise FormatError("the model runs Python on the host, which ONNX cannot hold")
+    if any(names.true_shape(result.slot) in executable.slots for result in executable.results):
+        raise FormatError("the shape of a result depends on the data; return it with a mask")
     step = _Step(executable, iterations)
     graph = _lowered(step.g.finish(step.outputs), backend)
     data = {name: graph.inputs.get(name, value) for name, value in step.data.items()}

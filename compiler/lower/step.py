@@ -19,6 +19,7 @@ from poptorch_like.compiler.executable import (
 )
 from poptorch_like.compiler.lower import schedule, traps
 from poptorch_like.compiler.lower.anchors import Anchors
+from poptorch_like.compiler.lower.counts import count_outputs, finish_at_capacity
 from poptorch_like.compiler.lower.lowerer import Lowerer
 from poptorch_like.compiler.lower.slots import state_slots
 from poptorch_like.compiler.lower.update import (
@@ -65,9 +66,19 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         slots[slot] = Slot(Role.INPUT, tensor_type, settings.micro_batches_per_call)
         rows[slot] = list(range(settings.micro_batches_per_call))
 
+    def stream_rows(slot: str, written_rows: list[int]) -> None:
+        rows[slot] = written_rows
+        slots[slot] = Slot(Role.OUTPUT, slots[slot].type, max(written_rows) + 1)
+
     def stream(slot: str, mode: OutputMode, each_row: bool = False) -> Result:
         rows[slot], result = schedule.output_layout(slot, mode, settings.output_period, settings)
-        slots[slot] = Slot(Role.OUTPUT, produced[slot].meta["type"], max(rows[slot]) + 1)
+        dtype, shape = produced[slot].meta["type"]
+        if NEXT + names.true_shape(slot) in first.outputs:
+            stream_rows(names.true_shape(slot), rows[slot])
+            # No program writes a tensor without elements.
+            held = first.outputs.get(NEXT + slot)
+            shape = (0,) * len(shape) if held is None else held.shape[: len(shape)]
+        slots[slot] = Slot(Role.OUTPUT, TensorType(dtype, shape), max(rows[slot]) + 1)
         # What follows from sizes alone is the same in each micro-batch, as a constant is.
         differs = produced[slot].meta["varies"] and "symbols" not in produced[slot].meta
         return result if each_row or differs else Result(slot, 1)
@@ -81,6 +92,8 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     }
     for slot in (slot for each in captured.prints for slot in (each.slot, *each.conditions)):
         stream(slot, OutputMode.All)
+    if names.COUNTS in slots:
+        stream_rows(names.COUNTS, list(range(settings.micro_batches_per_call)))
     anchored = anchors.lay_out(slots, rows)
     host_steps = {name: host.step for name, host in captured.host_functions.items()}
     for host in captured.host_functions.values():
@@ -93,6 +106,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         host_steps |= _own_steps(first, update, plan, anchors)
     per_replica = [slot(name) for name in written for slot in (names.weight, names.working)]
     tasks = schedule.sequential(settings, rows, per_replica, {*programs, *host_steps})
+    variables = captured.variables
     return Executable(
         programs,
         slots,
@@ -105,7 +119,7 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
         tensor_names=anchors.names,
         anchors=anchored,
         prints=captured.prints,
-        variables=captured.variables,
+        variables=variables if variables and variables.symbol_count else None,
     )
 
 
@@ -163,10 +177,14 @@ def _micro_batch_program(
         counters = (slot for slot in map(names.uses, gradients) if slot in outputs)
         for slot in (*gradients.values(), *counters):
             outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
+    if g.counts:
+        produced = outputs_of(captured.module)
+        results = {slot: produced[slot].meta["type"] for slot in captured.results}
+        outputs |= count_outputs(g, captured.variables, results)
     if g.checks:
         outputs[names.FAULT] = _fault(g)
     kept = {NEXT + slot: value for slot, value in outputs.items() if value.numel}
-    return g.finish(kept), list(g.checks.values())
+    return finish_at_capacity(g, captured.variables, kept), list(g.checks.values())
 
 
 def _accumulated(

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from poptorch_like.ops.aten.indexing import gather_elements, in_range, running_count
+from poptorch_like.ops.aten.indexing import gather_elements, in_range, index_add, running_count
 from poptorch_like.ops.aten.pointwise import common_type
 from poptorch_like.ops.ir import Operand, Value
 from poptorch_like.ops.registry import Lowering, aten, lowers
@@ -14,7 +14,7 @@ def _bisect(g: Lowering, rows: Value, values: Value, right: bool) -> Value:
     """Where each row of `values` would go in its sorted row."""
     size = rows.shape[1]
     low, high = (g.full(values.shape, end, torch.int64) for end in (0, size))
-    for _ in range(size.bit_length()):
+    for _ in range(int(size).bit_length()):
         middle = (low + high) / 2
         found = gather_elements(g, rows, g.apply("Min", middle, size - 1), 1)
         beyond = ~(found > values if right else found >= values) & (low < high)
@@ -54,4 +54,7 @@ def repeat_interleave(g: Lowering, repeats: Value, size: int) -> Value:
         f"The repeats of repeat_interleave are negative or do not add up to {size}.",
         "Set output_size to their sum.",
     )
-    return g.apply("Min", searchsorted(g, ends, g.iota(size), False, True), ends.numel - 1)
+    # A result repeats the entry after all those that have ended by then.
+    ones = g.full(ends.shape, 1, torch.int64)
+    ended = index_add(g, g.full([size + 1], 0, torch.int64), g.clamp(ends, 0, size), ones)
+    return g.apply("Min", g.slice(running_count(g, ended), 0, 0, size), ends.numel - 1)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from poptorch_like.ops.aten.elementary import atan2, copysign, hypot
+from poptorch_like.ops.aten.random import randn
 from poptorch_like.ops.complex.pairs import Complex, lowers_complex, part_type
 from poptorch_like.ops.ir import Operand, Value
-from poptorch_like.ops.registry import RULES, F, Lowering, aten, lowers
+from poptorch_like.ops.registry import F, Lowering, aten, lowers
 
 _LARGEST_MULTIPLIED = 4
 """Powers up to this one are products, which are exact at zero."""
@@ -177,10 +178,8 @@ def addmm(
 
 
 @lowers_complex(aten.randn, aten.randn_like)
-def normal(g: Lowering, *_: Any) -> Complex:
+def normal(g: Lowering, *_: Any) -> Value:
     """Each part has half of the variance."""
-    whole = g.results
+    variance = 0.5 if g.out.dtype.is_complex else 1
     g.results = (g.out.as_reals,)
-    pairs = RULES[aten.randn.default](g, *[None] * 5)
-    g.results = whole
-    return Complex.split(pairs * math.sqrt(0.5))
+    return randn(g) * math.sqrt(variance)

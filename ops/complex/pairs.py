@@ -26,10 +26,11 @@ def lowers_complex(*ops: Any) -> Callable[[F], F]:
 class Complex:
     """Its operators take another `Complex`, or a real operand of the parts' dtype."""
 
-    __slots__ = ("im", "re")
+    __slots__ = ("_pairs", "im", "re")
 
     def __init__(self, re: Value, im: Value | None = None) -> None:
         self.re, self.im = re, re.g.scalar(0, re.dtype) if im is None else im
+        self._pairs: Value | None = None
 
     @classmethod
     def of(cls, g: Builder, x: Any, dtype: torch.dtype) -> Complex:
@@ -43,9 +44,13 @@ class Complex:
     @classmethod
     def split(cls, pairs: Value) -> Complex:
         g, shape = pairs.g, pairs.shape[:-1]
-        return cls(*(g.reshape(g.slice(pairs, len(shape), i, 1), shape) for i in (0, 1)))
+        z = cls(*(g.reshape(g.slice(pairs, len(shape), i, 1), shape) for i in (0, 1)))
+        z._pairs = pairs
+        return z
 
     def joined(self) -> Value:
+        if self._pairs is not None:
+            return self._pairs
         g, shape = self.re.g, self.shape
         return g.concat([g.unsqueeze(x, len(shape)) for x in self.whole_parts()], len(shape))
 

@@ -365,7 +365,8 @@ def always(low: Any, high: Any) -> bool:
 @functools.lru_cache(4096)
 def _is_surely_not_negative(size: Size) -> bool:
     variables = size.variables
-    last = max(monomial[-1] for monomial, _ in size.terms if monomial)
+    numbers = {number for monomial, _ in size.terms for number in monomial}
+    last = max(numbers - variables.counts, default=-1)
     if last >= variables.symbol_count:
         return _bounds_quotient(size, last)
     # No term may be negative once each symbol is counted from its least value.

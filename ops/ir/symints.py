@@ -23,6 +23,7 @@ from poptorch_like.ops.ir.size import (
     FORMULA_OPS,
     SMALLEST,
     Formula,
+    Guard,
     Size,
     SizeNeeded,
     equal,
@@ -62,6 +63,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Not": operator.not_,
 }
 """By the name of its class, what each of torch's and sympy's functions computes."""
+_RELATIONS = {
+    "Equality": (1, 0, "=="),
+    "Unequality": (1, 0, "!="),
+    "GreaterThan": (1, 0, ">="),
+    "StrictGreaterThan": (1, 1, ">="),
+    "LessThan": (-1, 0, ">="),
+    "StrictLessThan": (-1, 1, ">="),
+}
+"""Each as a guard on the difference of its sides: a sign, a margin and a relation to zero."""
 
 
 class TorchSymbols:
@@ -76,6 +86,71 @@ class TorchSymbols:
         self._ours: dict[Any, Any] = {}
         self._theirs: dict[Any, Any] = {}
         self._dimensions: dict[Any, Any] = {}
+        self._counts: dict[int, Any] = {}
+        self._guesses: set[int] = set()
+        """The counts whose hint no run has shown."""
+
+    def add_count(self, number: int, *, is_guess: bool) -> None:
+        """Give a count a new symbol, of which torch has learned nothing in an earlier trace."""
+        if not self._counts:
+            _torch.refer_unbacked(self.shape_env, self._answer, self._assume)
+        self._counts[number] = _torch.unbacked_int(self.shape_env)
+        self._numbers[self._counts[number].node.expr] = number
+        self._guesses |= {number} if is_guess else set()
+        self._theirs.clear()
+
+    def counts_in(self, expression: Any) -> set[int]:
+        return self._counts.keys() & set(map(self._numbers.get, expression.free_symbols))
+
+    def _fixing(self, counts: set[int]) -> SizeNeeded:
+        return SizeNeeded({number: self.variables.hints[number] for number in counts})
+
+    def _answer(self, expression: Any, is_formula: bool) -> bool | None:
+        """A condition on counts is answered for their hints. A number needs them fixed."""
+        if not (counts := self.counts_in(expression)):
+            return None
+        if not (expression.is_Relational or expression.is_Boolean):
+            raise self._fixing(counts)
+        if is_formula:
+            # A gradient's formula asks for 0 and 1 to take a shortcut, which no result needs.
+            return bool(self.ours(expression))
+        name = type(expression).__name__
+        if name in ("Equality", "Unequality") and counts <= self._guesses:
+            # Sizes that are compared mostly have to agree, unless one is a special case.
+            sides = map(self.ours, expression.args)
+            if all(isinstance(x, Size) or (type(x) is int and x >= SMALLEST) for x in sides):
+                return name == "Equality"
+        return self._holds_now(expression)
+
+    def _assume(self, condition: Any) -> None:
+        """Guard a condition on counts as it stands. A comparison takes them for 2 or more."""
+        if not (counts := self.counts_in(condition)):
+            return
+        name, parts = type(condition).__name__, condition.args
+        if not (self._holds_now(condition) or counts <= self._guesses):
+            raise self._fixing(counts)
+        if name in ("And", "Or"):
+            holding = [x for x in parts if self._holds_now(x)]
+            for part in parts if name == "And" else (holding or parts)[-1:]:
+                self._assume(part) if self.counts_in(part) else self.ours(part)
+            return
+        if name not in _RELATIONS:
+            raise self._fixing(counts)
+        sign, margin, relation = _RELATIONS[name]
+        difference = self.ours(parts[0]) - self.ours(parts[1])
+        if isinstance(difference, Formula):
+            raise self._fixing(counts)
+        if isinstance(difference, Size):
+            if relation == "==":
+                self._solve(difference, max(counts))
+            self.variables.guards[Guard(sign * difference - margin, relation)] = None
+
+    def _solve(self, zero: Size, count: int) -> None:
+        """Equal sizes must be one polynomial, so a count that an equation gives is replaced."""
+        variable = self.variables.variable(count)
+        for solution in (variable - zero, variable + zero):
+            if count not in self.variables.symbols_in(solution):
+                raise SizeNeeded({count: solution})
 
     def ours(self, expression: Any) -> Any:
         """The value of a sympy expression. A condition is answered, and leaves guards."""
@@ -104,7 +179,7 @@ class TorchSymbols:
     def take_guards(self) -> None:
         """Give our variables the guards that torch has made so far."""
         for condition in _torch.shape_guards(self.shape_env):
-            assert self.ours(condition)
+            assert self.counts_in(condition) or self.ours(condition)
         if multiples := self.variables.required_multiples():
             raise SizeNeeded(multiples)
 
@@ -138,6 +213,8 @@ class TorchSymbols:
         count, quotients = self.variables.symbol_count, list(self.variables.quotients)
 
         def variable(i: int) -> Any:
+            if i in self._counts:
+                return self._counts[i]
             return (
                 self._symints[i]
                 if i < count
@@ -149,6 +226,8 @@ class TorchSymbols:
     def _on_replacement(self, symbol: Any, expression: Any) -> None:
         """torch has found that a symbol must equal a number, or a function of the others."""
         number, value = self._numbers[symbol], self.ours(expression)
+        if number not in self._counts and (counts := self.counts_in(expression)):
+            raise self._fixing(counts)
         is_whole = isinstance(value, int | Size)
         raise SizeNeeded({number: value if is_whole else self.variables.hints[number]})
 
@@ -209,6 +288,12 @@ def from_torch(value: Any) -> Any:
         return bool(value)
     symbols = getattr(value.node.shape_env, "torch_symbols", None)
     return symbols.ours(value.node.expr) if symbols else value.node.hint
+
+
+def depends_on_data(*sizes: Any) -> bool:
+    """Whether any of these ints or `SymInt`s has a count."""
+    nodes = (size.node for size in sizes if type(size) is torch.SymInt)
+    return any(node.shape_env.torch_symbols.counts_in(node.expr) for node in nodes)
 
 
 def to_torch(value: Any) -> Any:

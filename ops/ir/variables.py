@@ -4,7 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from poptorch_like.ops.ir.size import SMALLEST, Guard, Size, equal, hint, value_of
+from poptorch_like.ops.ir.size import (
+    SMALLEST,
+    Guard,
+    Size,
+    SizeNeeded,
+    equal,
+    hint,
+    value_of,
+    varies,
+)
 
 
 class Variables:
@@ -14,6 +23,8 @@ class Variables:
         self.hints, self.symbol_count = list(hints), len(hints)
         self.quotients: dict[tuple[Any, Any], int] = {}
         """The number of the variable for each dividend and divisor."""
+        self.counts: set[int] = set()
+        """The variables that depend on the data. None is left in a program after lowering."""
         self.guards: dict[Guard, None] = {}
         self._fixed: set[int] = set()
         """The quotients that a guard holds at their hints."""
@@ -34,8 +45,46 @@ class Variables:
         number = self.quotients[dividend, divisor]
         return self.hints[number] if number in self._fixed else self.variable(number)
 
+    def count(self, index: int, likely: int) -> int:
+        """The number of a variable for a trace's count of this index, whose hint is `likely`.
+
+        No call gives its value, so it holds the place of a quotient that is always zero.
+        """
+        number = self.quotients.setdefault((0, -1 - index - (likely << 16)), len(self.hints))
+        self.hints += [likely] * (number == len(self.hints))
+        self.counts.add(number)
+        return number
+
+    def operands_of(self, number: int) -> tuple[Any, Any]:
+        """The dividend and the divisor of a quotient."""
+        return list(self.quotients)[number - self.symbol_count]
+
+    def counts_in(self, value: Any) -> set[int]:
+        """The counts in a symbolic number, or in tuples of them."""
+        if not (self.counts and varies(value)):
+            return set()
+        if isinstance(value, tuple):
+            return set().union(*map(self.counts_in, value))
+        return self.counts & value.symbols()
+
+    def require_no_counts(self, value: Any) -> None:
+        """If there are counts in `value`, the compilation starts again with them fixed."""
+        if counts := self.counts_in(value):
+            raise SizeNeeded({number: self.hints[number] for number in counts})
+
+    def take_count_guards(self) -> list[Guard]:
+        """Remove the guards that only a program can check, and return them."""
+        taken = (
+            [guard for guard in self.guards if self.counts_in(guard.size)] if self.counts else []
+        )
+        for guard in taken:
+            del self.guards[guard]
+        return taken
+
     def fix_quotients(self, size: Size) -> None:
         """From now on the quotients in `size` are plain ints. Their symbols may still vary."""
+        if self.counts_in(size):
+            return
         for number in (n for monomial, _ in size.terms for n in monomial if n >= self.symbol_count):
             equal(self.variable(number), self.hints[number])
             self._fixed.add(number)
@@ -45,7 +94,7 @@ class Variables:
 
         To torch `2 * (n // 2)` is then `n`, as in a U-Net. With `2 * n` for `n`, we see it too.
         """
-        equations = [guard.size for guard in self.guards if guard.relation == "=="]
+        equations = [x for x, how in self.guards if how == "==" and not self.counts_in(x)]
         used = {n for size in equations for monomial, _ in size.terms for n in monomial}
         found: dict[int, int] = {}
         for (dividend, divisor), number in self.quotients.items():
@@ -94,7 +143,7 @@ class Variables:
         found: set[int] = set()
         for monomial, _ in size.terms if isinstance(size, Size) else ():
             for number in monomial:
-                if number < self.symbol_count:
+                if number < self.symbol_count or number in self.counts:
                     found.add(number)
                 else:
                     operands = list(self.quotients)[number - self.symbol_count]

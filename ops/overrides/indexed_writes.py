@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like import _torch
+from poptorch_like.ops.ir.symints import depends_on_data
 from poptorch_like.ops.registry import overrides
 
 
@@ -35,7 +36,8 @@ def _is_masked_write(key: Any, values: Any) -> bool:
     """Whether the gradient of `values` would select by a mask, whose count is data."""
     if not (isinstance(values, Tensor) and values.requires_grad and len(key) == 1):
         return False
-    return isinstance(key[0], Tensor) and key[0].dtype == torch.bool
+    is_mask = isinstance(key[0], Tensor) and key[0].dtype == torch.bool
+    return is_mask and not depends_on_data(*values.shape)
 
 
 def _masked_write(x: Tensor, mask: Tensor, values: Tensor) -> Tensor:

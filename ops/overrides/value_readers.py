@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from poptorch_like import _torch
-from poptorch_like.ops import context
-from poptorch_like.ops.poptorch.arguments import misuse
 from poptorch_like.ops.registry import overrides
 
 
@@ -17,23 +15,21 @@ def bincount(
     function: Callable[..., Any], input: Tensor, weights: Tensor | None = None, minlength: int = 0
 ) -> Any:
     """`minlength` is taken for the size of the result, which every run checks."""
-    if minlength <= 0:
-        with context.running().looking_at(input) as value:
-            if value is None:
-                raise misuse(
-                    "Without minlength, the size of bincount's result depends on the data.",
-                    "Pass a minlength above the largest value.",
-                )
     if minlength <= 0 or input.ndim != 1 or input.is_floating_point():
         return function(input, weights, minlength)
     bins = input.long()
     message = f"A value given to bincount is out of range: minlength={minlength} must exceed it"
     _torch.assert_async(((bins >= 0) & (bins < minlength)).all(), message)
-    if weights is None or not len(bins):
-        weights = torch.ones_like(bins)
+    return tallied(bins, weights, minlength)
+
+
+def tallied(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
+    """The total weight in each of `size` bins, in the dtype that `bincount` gives it."""
+    if weights is None or (type(bins.shape[0]) is int and not bins.shape[0]):
+        weights = torch.ones_like(bins, dtype=torch.int64)
     elif weights.dtype != torch.float32:
         weights = weights.double()
-    return weights.new_zeros(minlength).index_add(0, bins, weights)
+    return weights.new_zeros(size).index_add(0, bins.long(), weights)
 
 
 @overrides(torch.tensor_split, Tensor.tensor_split)

@@ -16,8 +16,10 @@ from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.model import Capture, TraceRequest, present_autocast, tracing
 from poptorch_like.compiler.capture.outline import Outline, lift
 from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.compiler.capture.python.parameters import UnfrozenWeights
 from poptorch_like.compiler.capture.python.pytree import IndexPath, TreeSpec
 from poptorch_like.compiler.capture.python.trace import Changing, NeedsValues, PythonCall
+from poptorch_like.compiler.capture.tracer.counts import Counts, Site
 from poptorch_like.compiler.pipeline import Compiled
 from poptorch_like.executor import arguments, hooks
 from poptorch_like.executor.caching import CachedCompilation
@@ -29,7 +31,7 @@ from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
 from poptorch_like.files import export
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.ops.ir.size import value_of, varies
+from poptorch_like.ops.ir.size import SizeNeeded, value_of, varies
 from poptorch_like.ops.ir.symints import TorchSymbols, shape_to_torch
 from poptorch_like.options import Options, progress
 from poptorch_like.options.enums import ConnectionType
@@ -52,6 +54,8 @@ class TracedCall:
     """The buffers that forward assigns."""
     pattern: Pattern | None = None
     """Set if it was traced with symbolic sizes. It then serves all the calls that fit those."""
+    sites: Sequence[Site] = ()
+    """Of its sizes that depend on data."""
     entry: CompiledEntry = field(init=False)
     lifted: Sequence[Tensor] = field(init=False)
     """Its values for the numbers and constants that are inputs of the entry."""
@@ -131,6 +135,7 @@ class Compilation:
             sized = with_numbers(shape, pattern.numbers)
             passed = with_numbers(shape, shape_to_torch(pattern.numbers))
         self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
+        self._counts = Counts(state.counts, pattern.variables if pattern else None)
         self._request = TraceRequest(
             state.model.root,
             functools.partial(binder.of(shape.module).rebuild, passed),
@@ -143,7 +148,7 @@ class Compilation:
             shape.sources,
             state.running_call,
             present_autocast(),
-            variables=pattern.variables if pattern else None,
+            counts=self._counts,
             specs=shape.specs,
             module=shape.module,
             has_gradients=shape.module is None or torch.is_grad_enabled(),
@@ -172,14 +177,18 @@ class Compilation:
         request = dataclasses.replace(
             self._request, changing=changing, does_writes=does_writes, folds_buffers=folds_buffers
         )
+        self._trace_again = functools.partial(self.trace, changing, does_writes=does_writes)
         with hooks.around_trace():
             while True:
+                request = dataclasses.replace(request, variables=self._counts.variables)
                 try:
                     outcome = self._trace(request, asks_cache, needs_graph)
                 except NeedsValues:
                     continue
-                except Error:
-                    if not request.changing.sources:
+                except (SizeNeeded, Exception) as error:
+                    if not isinstance(error, UnfrozenWeights) and self._counts.settle(error):
+                        continue
+                    if not (isinstance(error, Error) and request.changing.sources):
                         raise
                     # Python may need the value of a tensor that was made an input.
                     outcome = dataclasses.replace(request, changing=Changing())
@@ -212,6 +221,7 @@ class Compilation:
             outline,
             trace.rebound,
             self._pattern,
+            self._counts.sites,
         )
 
     def _take_guards(self) -> None:
@@ -228,7 +238,13 @@ class Compilation:
         captured, plan, settings = self._captured, self._snapshot.plan, self._settings
         if captured and lifted:
             captured, self._cache = lift(captured, lifted), CachedCompilation(self._pipeline, plan)
-        compiled = self._cache.get(functools.partial(self._compile, captured) if captured else None)
+        try:
+            compile_it = functools.partial(self._compile, captured) if captured else None
+            compiled = self._cache.get(compile_it)
+        except (SizeNeeded, Exception) as error:
+            if not self._counts.settle(error):
+                raise
+            return self.build(self._trace_again())
         if (proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE")) and not self._pattern:
             export.export_model(Path(proto), compiled.portable, settings, self._pipeline.backend)
         seconds, provenance = time.perf_counter() - self._start, f"Cache: {self._cache.outcome}"

@@ -19,7 +19,7 @@ from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.outline import Outline
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, Result
-from poptorch_like.executor import arguments
+from poptorch_like.executor import arguments, counts
 from poptorch_like.executor.printing import laid_out
 from poptorch_like.executor.rebound import Buffer
 from poptorch_like.executor.sizes import Pattern
@@ -177,16 +177,19 @@ class CompiledEntry:
         self.anchored, start = {}, time.perf_counter()
         try:
             outputs = runner.run(tensors if self.is_fed else ())
-        except Error:
-            # A check has failed after a whole run, and the prints may show why.
-            if self.executable.prints and runner.ran_at > start:
-                print_all(self.executable, self.symbols, self._take_hidden(runner.results()))
+        except Error as fault:
+            # A check has failed after a whole run, and the counts or the prints may show why.
+            if self._hidden and runner.ran_at > start:
+                values = self._take_hidden(runner.results())
+                counts.raise_if_broken(self.executable, self.settings, values, fault)
+                print_all(self.executable, self.symbols, values)
             raise
         finally:
             state.note_run()
         self.times = (start, runner.fed_at, runner.ran_at, time.perf_counter())
         if self._hidden:
             values = self._take_hidden(outputs)
+            counts.cut_to_size(self.executable, outputs, values)
             self.anchored = _anchored(self.executable, values)
             print_all(self.executable, self.symbols, values)
         return outputs
@@ -227,11 +230,12 @@ def _call_host(
 
 
 def hidden_results(executable: Executable) -> list[Result]:
-    """What a call must fetch beside the model's outputs, for anchors and prints."""
+    """What a call must fetch beside the model's outputs, for anchors, prints and counts."""
     anchors = executable.anchors.values()
     return [
         *(Result(each.result.slot, 1) if each.updates else each.result for each in anchors),
         *(Result(slot, executable.slots[slot].rows) for slot in _printed_slots(executable)),
+        *counts.hidden_results(executable),
     ]
 
 

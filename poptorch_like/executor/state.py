@@ -13,6 +13,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.argument_gradients import RunningCall
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.tracer.aliasing import Alias, find_aliases, special_strides
+from poptorch_like.compiler.capture.tracer.counts import CountPlan
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
 from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
@@ -58,6 +59,8 @@ class LiveState:
         with torch.inference_mode(False):
             self.gradient_norm = torch.tensor(-1.0, dtype=torch.float64, device="cpu")
             """Of the last update, if its program records that. It is negative before the first."""
+        self.counts: CountPlan = {}
+        """What the calls so far have shown of the sizes that depend on data."""
         self.running_call = RunningCall()
         self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}

@@ -8,7 +8,7 @@ those become inputs of one entry that serves them all.
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,13 @@ from poptorch_like.compiler.capture.python import writes
 from poptorch_like.compiler.capture.python.parameters import UnequalMicroBatches, UnfrozenWeights
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, guards_without_trace
+from poptorch_like.compiler.capture.tracer import counts
 from poptorch_like.compiler.pipeline import quick_collections
 from poptorch_like.executor import arguments, generation
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import Compilation, TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.counts import BrokenAssumption
 from poptorch_like.executor.sizes import Family, Numbers, Pattern, declared_numbers, family_of
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import backend_for, target_devices
@@ -100,16 +102,16 @@ class Traces:
             if symbols := traced.symbols_for(numbers):
                 yield traced, symbols
 
-    def find(self, request: Request) -> TracedCall | None:
-        """A trace that is right for the call."""
+    def find(self, request: Request, refuted: Container[TracedCall] = ()) -> TracedCall | None:
+        """A trace that is right for the call, as far as can be known before it runs."""
         for traced in self._traces.get(request.key, ()):
-            if traced.python.guards.holds():
+            if traced not in refuted and traced.python.guards.holds():
                 self._retraces = 0
                 if traced is not self._latest or traced.entry is not self.latest_entry:
                     self.add(request, traced)
                 return traced
         for traced, symbols in self._fitting(request):
-            if traced.python.guards.holds():
+            if traced not in refuted and traced.python.guards.holds():
                 self._retraces = 0
                 if self._unused and symbols != traced.entry.symbols:
                     self._unused = 0
@@ -259,6 +261,25 @@ class Traces:
 
         The outputs are the results, and then the tensors for `write_to_arguments`.
         """
+        refuted: list[TracedCall] = []
+        plan, tried = self._state.counts, []
+        while True:
+            try:
+                return self._run_as_planned(request, traced, tensors)
+            except BrokenAssumption as broken:
+                # A loaded executable has no trace to learn from.
+                if not (self._latest and self._latest.sites):
+                    raise
+                refuted.append(self._latest)
+                counts.learn(plan, self._latest.sites, broken.rows)
+                traced = self.find(request, refuted)
+                if not broken.can_repeat or (traced is None and plan in tried):
+                    raise
+                tried += [dict(plan)] * (traced is None)
+
+    def _run_as_planned(
+        self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]
+    ) -> tuple[TracedCall, list[Tensor]]:
         with contextlib.ExitStack() as undo:
             try:
                 return self._run(request, traced, tensors)

@@ -10,8 +10,7 @@ _LEFT_OUT = {
     r"|qr|slogdet|lu|inv|solve(?!_triangular)|matrix_rank|pinv|svd|tensorinv|tensorsolve"
     r"|matrix_sqrth).*",
     "exotic special functions": r"igammac?|special\.(airy_ai|.*bessel.*|.*polynomial.*)",
-    "shapes or Python values that depend on the data": r"item|equal|allclose|masked_select"
-    r"|nonzero|argwhere|unique.*|bincount|combinations",
+    "Python values that depend on the data": r"item|equal|allclose",
 }
 # Entries of which only some samples are left out, and what the refusal of those must say.
 PARTLY_LEFT_OUT = {
@@ -20,8 +19,6 @@ PARTLY_LEFT_OUT = {
     "linalg.matrix_norm": "factorisation",
     "linalg.matrix_power": "factorisation",
     "norm": "factorisation",
-    "__getitem__": "depends on the data",
-    "repeat_interleave": "depends on the data",
     "tensor_split": "reads a tensor's value",
     "nn.functional.one_hot": "reads a tensor's value",
 }

@@ -23,7 +23,7 @@ def test_entry_follows_eager(name, dtype):
     [
         ("linalg.inv", "factorisations"),
         ("special.bessel_j0", "exotic special functions"),
-        ("nonzero", "depends on the data"),
+        ("item", "reads a tensor's value"),
     ],
 )
 def test_what_is_left_out_is_refused_with_the_reason(name, reason):

@@ -31,6 +31,7 @@ from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.rejections import check_write, checked_arguments
 from poptorch_like.compiler.capture.tracer.rng_lock import no_fetching
 from poptorch_like.compiler.capture.tracer.seeded import TRACE_SEED
+from poptorch_like.compiler.capture.tracer.selections import SELECTIONS, SizeOf
 from poptorch_like.compiler.capture.tracer.shapes import Shapes
 from poptorch_like.compiler.capture.tracer.subclasses import imitate, subclass_of
 from poptorch_like.ops.aten.loops import OPEN_LOOP
@@ -84,6 +85,8 @@ class Recorder(_torch.DispatchMode):
         self.tensors: list[Tensor] = []
         """All that were traced, if `keeps_tensors` is set."""
         self.keeps_tensors = False
+        self.size_of: SizeOf | None = None
+        """Set if sizes may depend on the data."""
         self.aliases: Mapping[str, Alias] = {}
         """By slot, the inputs that share memory with others."""
         self._shared: dict[int, Tensor] = {}
@@ -243,9 +246,14 @@ class Recorder(_torch.DispatchMode):
         return None if node.meta["varies"] else self.constant_value(node)
 
     def _call(self, op: Any, named: dict[str, Any]) -> Any:
-        if why_missing(op) and not any(self.node(x).meta["varies"] for x in tensors_in(named)):
+        if why_missing(op) and not self._any_varies(named):
             return self._call_on_values(op, named)
         named = checked_arguments(op, named)
+        if self.size_of and op in SELECTIONS and self._any_varies(named):
+            with self:
+                result = SELECTIONS[op](self.size_of, *named.values())
+            if result is not NotImplemented:
+                return result
         try:
             result = self._shapes.run(op, named)
         except _torch.NeedsValues:
@@ -267,6 +275,13 @@ class Recorder(_torch.DispatchMode):
             for tensor, node in self._add_several(op, inputs, result or ()):
                 self._track(tensor, node)
         return result
+
+    def _any_varies(self, named: Mapping[str, Any]) -> bool:
+        return any(self.node(x).meta["varies"] for x in tensors_in(named))
+
+    def add_effect(self, op: Any, inputs: Sequence[Any]) -> None:
+        """Record a call that has no results, on nodes and our own sizes."""
+        self._add(op, list(inputs), [])
 
     def _inputs(self, named: Mapping[str, Any]) -> list[Any]:
         return [map_tensors(self.memory.read, value) for value in named.values()]
@@ -380,6 +395,8 @@ class Recorder(_torch.DispatchMode):
             node.meta.update(rng_stream=_next_rng_stream(self._origin.source), varies=True)
         elif op is OPEN_LOOP:
             node.meta["varies"] = True
+        elif self._variables and self._variables.counts_in(tuple(symbolic)):
+            pass  # It varies with the data.
         elif (symbolic or varying) and all("symbols" in source.meta for source in varying):
             symbols = [size.symbols() for size in symbolic]
             node.meta["symbols"] = set().union(*symbols, *(x.meta["symbols"] for x in varying))

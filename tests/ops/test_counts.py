@@ -1,0 +1,182 @@
+"""Sizes that depend on data follow eager PyTorch at every count, and compile once."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from tests.oracle import assert_trains_as_eager, sgd
+
+
+@pytest.fixture(autouse=True)
+def _unfused(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "never")
+
+
+def masks(size=7, counts=(4, 0, 7, 1, 2)):
+    return [torch.randperm(size) < count for count in counts]
+
+
+def written(x, mask):
+    y, rows = x.clone(), x[mask]
+    rows[:, 1] *= 2
+    y[mask] = rows.tanh()
+    y[mask, 0] = 5
+    return y
+
+
+def attention(x, mask):
+    rows = x[mask]
+    return (rows @ x[~mask].T).softmax(-1) @ x[~mask], (rows @ rows.T).log_softmax(0)
+
+
+def distinct(x, mask):
+    numbers = (x.detach() * mask[:, None]).round()
+    options = {"return_inverse": True, "return_counts": True}
+    flat, rows = numbers.unique(**options), numbers.long().unique(dim=0, **options)
+    return *flat, *rows, *numbers.unique_consecutive(**options), numbers[mask].unique()
+
+
+CASES = {
+    "rows": lambda x, mask: (x[mask], x.T[:, mask], x[mask, 1], x[mask].sum(), x[mask].mean(0)),
+    "select": lambda x, mask: (x.masked_select(mask[:, None] & (x > 0)).exp(), x[x > 0]),
+    "positions": lambda x, mask: (mask.nonzero(), *torch.where(mask[:, None] & (x > 0))),
+    "reshapes": lambda x, mask: (x[mask].T.reshape(-1).cumsum(0), x[mask].flip(0).repeat(2, 1)),
+    "joins": lambda x, mask: (torch.cat([x[mask], x, x[~mask]]), functional.pad(x[mask], [1] * 4)),
+    "sorted": lambda x, mask: (*x[mask].sort(0), x[mask].sort(0, descending=True)[0]),
+    "twice": lambda x, mask: x[mask][x[mask][:, 0] > 0] * len(x[mask]),
+    "equal-masks": lambda x, mask: x[mask] * x.cos()[mask.int() > 0],
+    "repeats": lambda x, mask: (x.repeat_interleave(mask * 3, 0), mask.long().bincount()),
+    "written": written,
+    "attention": attention,
+    "distinct": distinct,
+}
+
+
+def with_gradient(function):
+    def run(x, mask):
+        x = x.detach().requires_grad_()
+        results = function(x, mask)
+        results = list(results) if isinstance(results, tuple) else [results]
+        if terms := [y.sin().sum() for y in results if y.requires_grad]:
+            results += torch.autograd.grad(terms, x)
+        return [y.detach() for y in results]
+
+    return run
+
+
+def assert_follows_eager(function, batches, compilations):
+    compiled = poptorch.inferenceModel(function)
+    for batch in batches:
+        assert_close(compiled(*batch), function(*batch), equal_nan=True)
+    assert len(compiled._traces.entries) == compilations
+
+
+@pytest.mark.parametrize("function", CASES.values(), ids=list(CASES))
+def test_one_compilation_serves_every_count(function):
+    batches = [(torch.randn(7, 3), mask) for mask in masks()]
+    assert_follows_eager(with_gradient(function), batches, 1)
+
+
+@pytest.mark.parametrize("name", ["rows", "joins", "repeats", "attention"])
+def test_the_batch_may_vary_too(name):
+    batches = [(torch.randn(n, 3), torch.rand(n) < 0.5) for n in (7, 9, 12, 5)]
+    assert_follows_eager(with_gradient(CASES[name]), batches, 2)
+
+
+def branch(x, mask):
+    rows = x[mask]
+    return rows.amax(0) if rows.shape[0] > 0 else x[0]
+
+
+PYTHON = {
+    "branch": (branch, 2),
+    "squeeze": (lambda x, mask: x[mask.nonzero().squeeze()], 2),
+    "first-three": (lambda x, mask: x[mask][:3], 4),
+    "loop": (lambda x, mask: sum((row * i for i, row in enumerate(x[mask])), x[0]), 6),
+}
+
+
+@pytest.mark.parametrize(("function", "compilations"), PYTHON.values(), ids=list(PYTHON))
+def test_a_count_that_breaks_an_assumption_compiles_again_once(function, compilations):
+    batches = [(torch.randn(7, 3), mask) for mask in masks() * 2]
+    assert_follows_eager(function, batches, compilations)
+
+
+def test_repeats_outgrow_their_capacity():
+    batches = [(torch.randn(3), torch.tensor([n, 0, 2])) for n in (1, 100, 7, 150)]
+    assert_follows_eager(torch.repeat_interleave, batches, 2)
+
+
+def test_sizes_that_do_not_fit_raise_as_in_eager():
+    compiled = poptorch.inferenceModel(lambda x, a, b: x[a] + x[b])
+    x, (three, other, four) = torch.randn(7), masks(counts=(3, 3, 4))
+    assert_close(compiled(x, three, other), x[three] + x[other])
+    with pytest.raises(RuntimeError, match=r"size|broadcast"):
+        compiled(x, three, four)
+    assert_close(compiled(x, four, four), 2 * x[four])
+
+
+class Labelled(nn.Module):
+    """Trains on the rows that have a label."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv1d(2, 2, 2), nn.Linear(4, 3)
+
+    def forward(self, x, labels):
+        scores = self.head(self.stem(x[labels >= 0]).flatten(1))
+        return scores, functional.cross_entropy(scores, labels[labels >= 0], reduction="sum")
+
+
+def labelled(mask):
+    # What is not selected must not reach a gradient, whatever it holds.
+    x = torch.randn(len(mask), 2, 3).where(mask[:, None, None], torch.nan)
+    return x, torch.randint(3, mask.shape).where(mask, -1)
+
+
+@pytest.mark.parametrize("fusion", ["never", "always"])
+def test_training_follows_eager(fusion, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", fusion)
+    options = poptorch.Options().outputMode(poptorch.OutputMode.All)
+    trainer = assert_trains_as_eager(Labelled(), map(labelled, masks()), options=options)
+    assert len(trainer._traces.entries) == 1
+
+
+def test_micro_batches_may_differ_in_their_counts():
+    model, batches = Labelled(), list(map(labelled, masks(counts=(4, 0, 7, 1))))
+    reference, expected = copy.deepcopy(model), []
+    optimizer = sgd(reference.parameters())
+    for pair in (batches[:2], batches[2:]):
+        optimizer.zero_grad()
+        for batch in pair:
+            scores, loss = reference(*batch)
+            (loss / 2).backward()
+            expected.append(scores)
+        optimizer.step()
+    options = poptorch.Options().deviceIterations(2).outputMode(poptorch.OutputMode.All)
+    options.Training.gradientAccumulation(2)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    scores, _ = trainer(*map(torch.cat, zip(*batches, strict=True)))
+    assert_close(scores, torch.cat(expected))
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_micro_batches_that_take_other_branches_are_refused():
+    compiled = poptorch.inferenceModel(branch, poptorch.Options().deviceIterations(2))
+    with pytest.raises(poptorch.Error, match=r"(?s)depends on the data.*x\[mask\].*same branches"):
+        compiled(torch.randn(14, 3), torch.cat(masks(counts=(3, 0))))
+
+
+def test_a_saved_step_serves_other_counts(tmp_path):
+    first, second = map(labelled, masks(counts=(4, 2)))
+    trainer = poptorch.trainingModel(Labelled())
+    trainer(*first)
+    trainer.save(tmp_path / "model.poptorch")
+    assert_close(poptorch.load(tmp_path / "model.poptorch")(*second), trainer(*second))
+    with pytest.raises(poptorch.Error, match="shape of a result depends on the data"):
+        trainer.exportStep(tmp_path / "step")
