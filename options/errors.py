@@ -70,8 +70,8 @@ class UnsupportedOpError(Error):
                 lines.append(op.source.quoted())
         super().__init__(
             "\n".join(lines),
-            fix="Try other operators with fixed shapes (a mask with torch.where, say), move the "
-            "work out of forward, or teach the operator with poptorch.register_decomposition.",
+            fix="Try other operators, move the work out of forward, or teach the operator with "
+            "poptorch.register_decomposition.",
         )
         self.location = str(self.ops[0].source or "")
 

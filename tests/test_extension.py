@@ -123,7 +123,7 @@ def test_a_registration_that_cannot_act_says_so():
 
 def test_all_missing_operators_are_listed_at_once():
     def model(x):
-        y = cube(x) + x.nonzero().sum()
+        y = cube(x) + x.diag().det()
         double_(y)
         return shapeless(y), torch.special.airy_ai(x)
 
@@ -132,7 +132,7 @@ def test_all_missing_operators_are_listed_at_once():
     first = model.__code__.co_firstlineno
     assert {op.name: op.source.line - first for op in refusal.value.ops} == {
         "extension.cube": 1,
-        "aten.nonzero": 1,
+        "aten._linalg_det": 1,
         "extension.double_": 2,
         "extension.shapeless": 3,
         "aten.special_airy_ai": 3,

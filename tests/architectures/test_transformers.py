@@ -64,6 +64,17 @@ def sound_to_class():
     return {"input_values": torch.randn(3, 60), "attention_mask": mask} | classes()
 
 
+def sound_to_text():
+    labels = torch.randint(1, VOCABULARY, (3, 3))
+    return sound_to_class() | {"labels": labels.masked_fill(torch.rand(3, 3) < 0.3, -100)}
+
+
+def text_to_some_classes():
+    return text() | {"labels": torch.randint(2, (3,)).index_fill(0, torch.randint(3, (2,)), -100)}
+
+
+SOUND = ENCODER | {"conv_dim": [8, 8], "conv_stride": [3, 2], "conv_kernel": [5, 3]}
+SOUND |= {"mask_time_prob": 0.0, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 MODELS = {
     "bert": (hf.BertForMaskedLM, ENCODER, text_to_itself),
     "distilbert": (
@@ -113,12 +124,12 @@ MODELS = {
         {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]},
         image_to_class,
     ),
-    "wav2vec2": (
-        hf.Wav2Vec2ForSequenceClassification,
-        ENCODER
-        | {"conv_dim": [8, 8], "conv_stride": [3, 2], "conv_kernel": [5, 3], "mask_time_prob": 0.0}
-        | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
-        sound_to_class,
+    "wav2vec2": (hf.Wav2Vec2ForSequenceClassification, SOUND, sound_to_class),
+    "wav2vec2-ctc": (hf.Wav2Vec2ForCTC, SOUND | {"ctc_loss_reduction": "mean"}, sound_to_text),
+    "deberta": (
+        hf.DebertaV2ForSequenceClassification,
+        ENCODER | {"pooler_hidden_size": 16},
+        text_to_some_classes,
     ),
 }
 

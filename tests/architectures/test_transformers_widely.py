@@ -17,7 +17,8 @@ _NAMES_BY_SIZE = {
     few.VOCABULARY: "vocab_size decoder_vocab_size",
     32: "hidden_size d_model n_embd embedding_size word_embed_proj_dim attention_hidden_size "
     "max_position_embeddings n_positions image_size pooler_hidden_size",
-    48: "intermediate_size ffn_dim d_ff dff d_inner n_inner encoder_ffn_dim decoder_ffn_dim",
+    48: "intermediate_size ffn_dim d_ff dff d_inner n_inner encoder_ffn_dim decoder_ffn_dim "
+    "intermediate_size_mlp",
     16: "head_dim d_kv d_head projection_dim qk_rope_head_dim moe_intermediate_size "
     "shared_expert_intermediate_size",
     8: "patch_size rotary_dim kv_lora_rank q_lora_rank qk_nope_head_dim v_head_dim",
@@ -45,6 +46,7 @@ SPECIAL = {
     "focalnet": STAGES | {"patch_size": 2, "embed_dim": 8, "focal_levels": [2, 2]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "llama4_text": dict.fromkeys(("layer_types", "no_rope_layers", "moe_layers")),
     "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 4},
     "poolformer": PYRAMID | {"padding": [2, 1]},
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]}
@@ -88,13 +90,13 @@ TASKS = {
     hf.AutoModelForMaskedLM: (
         few.text_to_itself,
         "albert big_bird convbert deberta deberta-v2 electra modernbert mpnet nystromformer "
-        "roformer squeezebert",
+        "roformer squeezebert fnet",
     ),
     hf.AutoModelForCausalLM: (
         few.text_to_itself,
         "bloom cohere ctrl deepseek_v3 falcon gemma gemma2 gemma3_text gpt_bigcode gpt_neo "
         "gpt_neox gpt_oss gptj granitemoe jamba lfm2 mamba mamba2 mpt olmoe opt phi phi3 qwen2 "
-        "qwen2_moe qwen3 qwen3_moe qwen3_next rwkv xglm",
+        "qwen2_moe qwen3 qwen3_moe qwen3_next rwkv xglm deepseek_v2 llama4_text",
     ),
     hf.AutoModelForSeq2SeqLM: (
         few.text_to_text,

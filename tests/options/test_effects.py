@@ -14,7 +14,7 @@ from tests.oracle import Loss
 
 def test_source_location_excludes_skip_a_file():
     library = {}
-    exec(compile("def pick(x): return x.nonzero()", "vendored/pick.py", "exec"), library)
+    exec(compile("def pick(x): return x.diag().det()", "vendored/pick.py", "exec"), library)
 
     def location(options):
         with pytest.raises(poptorch.Error) as caught:

@@ -62,6 +62,9 @@ IDIOMS = {
         F.adaptive_max_pool2d(x.log()[None], (2, 1), return_indices=True),
         F.adaptive_max_pool3d(x.view(1, 2, 2, 2, 2), (1, 2, 1), return_indices=True),
     ),
+    "bincount": lambda x: x.argmax(0).bincount(),
+    "mask-from-an-input": lambda x: x[OFF_DIAGONAL & (x > 0)],
+    "mask-from-a-draw": lambda x: x[torch.rand(4) < 0.5].sum(0).detach(),
     "integer-linspace": lambda x: torch.linspace(top(x) * 3, -3, 50, dtype=torch.int64),
     "half-renorm": lambda x: x.detach().half().renorm(1, 0, 2),
     "half-statistics": lambda x: [
@@ -71,13 +74,10 @@ IDIOMS = {
 }
 REFUSED = {
     "constructor": (lambda x: torch.Tensor([x.sum(), x.max()]), "torch.stack"),
-    "bincount": (lambda x: x.argmax(0).bincount(), "minlength"),
     "dlpack": (lambda x: torch.from_dlpack(x) * 1, "memory"),
     "float8": (lambda x: x.to(torch.float8_e4m3fn).float(), "eight bits"),
-    "mask-from-an-input": (lambda x: x[OFF_DIAGONAL & (x > 0)], "depends on the data"),
     "sparse-constant": (lambda x: torch.sparse.mm(torch.eye(4).to_sparse(), x), "sparse"),
     "sparse-global": (lambda x: ADJACENCY @ x, "sparse"),
-    "mask-from-a-draw": (lambda x: x[torch.rand(4) < 0.5], "depends on the data"),
     "higher-order": (
         lambda x: torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
         "poptorch.cond",

@@ -25,7 +25,7 @@ class Faulty(nn.Module):
         if fault == "no loss":
             return scores.square()
         if fault == "op":
-            scores = scores + scores.nonzero().sum()
+            scores = scores + torch.special.airy_ai(scores.detach())
         if fault == "branch" and scores.sum() > 0:
             scores = -scores
         return nn.functional.cross_entropy(scores, labels)
@@ -61,7 +61,7 @@ def test_errors_at_compile_time():
     run = Run()
     cases = [
         (poptorch.Error, (*data(), "no loss"), "Couldn't find a loss.*forward.*identity_loss"),
-        (poptorch.UnsupportedOpError, (*data(), "op"), r"nonzero.*test_errors\.py:\d+.*where"),
+        (poptorch.UnsupportedOpError, (*data(), "op"), r"airy_ai.*test_errors\.py:\d+.*Try"),
         (poptorch.Error, (*data(), "branch"), r"value.*test_errors\.py:\d+.*sum\(\) > 0.*where"),
         (AssertionError, data(9), r"Invalid batch dimension.* x .*Iterations\(2\).*DataLoader"),
     ]
