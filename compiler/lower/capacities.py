@@ -16,6 +16,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, TensorTyp
 from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import POINTWISE, REDUCTIONS
+from poptorch_like.ops.ir.scan import OUTER, Scan
 from poptorch_like.ops.ir.size import always
 from poptorch_like.ops.ir.variables import Variables
 
@@ -52,13 +53,28 @@ class Capacities:
         if divides and inputs[1].number is None:
             # A count may be zero, and an integer division by it would end the process.
             inputs[1] = g.where(inputs[1].eq(0), 1, inputs[1])
-        shapes = (value.shape for value in (*node.inputs, *node.outputs))
+        within = (value for body in node.bodies.values() for value in body.values())
+        shapes = (value.shape for value in (*node.inputs, *node.outputs, *within))
         if not self.is_counted(sizes := (*shapes, *node.attrs.values())):
             return None
         results = _RULES[node.op](self, node, *inputs) if node.op in _RULES else None
         if results is None:
             self._variables.require_no_counts(sizes)
         return results
+
+    def within_loop(self, scan: Scan) -> Scan:
+        """A loop whose operands are at capacity, with such a body. It reads the counts so far."""
+        inner = Capacities(self._variables)
+        ports = (f"{OUTER}{len(scan.outer) + i}" for i in range(len(self._values)))
+        inner._values = {
+            n: inner.g.input(port, torch.int64) for n, port in zip(self._values, ports, strict=True)
+        }
+        inner._capacities = self._capacities
+        inputs = {
+            k: inner.g.input(k, x.dtype, self.shape(x.shape)) for k, x in scan.body.inputs.items()
+        }
+        body = inner.g.finish(inner.g.inline(scan.body, inputs, inner._rewrite))
+        return scan._replace(body=body, outer=[*scan.outer, *self._values.values()])
 
     # Sizes
 
@@ -313,7 +329,7 @@ def _again(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value]:
     return at.g.emit(node.op, inputs, results, **node.attrs)
 
 
-_rule("Identity")(_again)
+_rule("Identity", "GroupedMatMul", "GroupedWeightGrad")(_again)
 
 
 @_rule("Conv", "ConvTranspose", "ConvWeightGrad")
@@ -351,3 +367,10 @@ def _top(at: Capacities, node: Node, keys: Value, _count: Value) -> Sequence[Val
         return None
     keys = at.masked(keys, node.inputs[0].shape, [axis], fill)
     return _again(at, node, keys, at.g.full((1,), count, torch.int64))
+
+
+@_rule("Scan")
+def _scan(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value] | None:
+    if at.is_counted(Scan.of(node).steps):
+        return None
+    return at.within_loop(Scan.of(node, inputs)).emit(at.g)

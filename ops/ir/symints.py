@@ -127,7 +127,8 @@ class TorchSymbols:
         if not (counts := self.counts_in(condition)):
             return
         name, parts = type(condition).__name__, condition.args
-        if not (self._holds_now(condition) or counts <= self._guesses):
+        holds = self._holds_now(condition)
+        if not (holds or counts <= self._guesses):
             raise self._fixing(counts)
         if name in ("And", "Or"):
             holding = [x for x in parts if self._holds_now(x)]
@@ -143,6 +144,8 @@ class TorchSymbols:
         if isinstance(difference, Size):
             if relation == "==":
                 self._solve(difference, max(counts))
+            if not holds:
+                raise self._fixing(counts)
             self.variables.guards[Guard(sign * difference - margin, relation)] = None
 
     def _solve(self, zero: Size, count: int) -> None:

@@ -1,7 +1,7 @@
 """The variables of a compilation's symbolic sizes: their guards, and their values in a call."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from poptorch_like.ops.ir.size import (
@@ -105,11 +105,12 @@ class Variables:
                         found[symbol] = factor
         return {symbol: factor * self.variable(symbol) for symbol, factor in found.items()}
 
-    def values(self, symbols: Sequence[int]) -> list[int]:
-        """The value of every variable, given those of the symbols."""
+    def values(self, symbols: Sequence[int], counts: Mapping[int, int] = {}) -> list[int]:
+        """The value of every variable, given those of the symbols and of any counts."""
         values = list(symbols)
-        for dividend, divisor in self.quotients:
-            values.append(value_of(dividend, values) // (value_of(divisor, values) or 1))
+        for (dividend, divisor), number in self.quotients.items():
+            quotient = value_of(dividend, values) // (value_of(divisor, values) or 1)
+            values.append(counts.get(number, quotient))
         return values
 
     def substituted(self, size: Any, symbols: Sequence[Any]) -> Any:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.model import Capture, TraceRequest, present_autocast, tracing
 from poptorch_like.compiler.capture.outline import Outline, lift
@@ -135,7 +136,9 @@ class Compilation:
             sized = with_numbers(shape, pattern.numbers)
             passed = with_numbers(shape, shape_to_torch(pattern.numbers))
         self._devices = target_devices(settings, options.connection_type == ConnectionType.Never)
-        self._counts = Counts(state.counts, pattern.variables if pattern else None)
+        tensors = {names.input_(i): x for i, x in enumerate(state.example)}
+        tensors |= {names.weight(name): weight for name, weight in snapshot.weights.items()}
+        self._counts = Counts(state.counts, pattern.variables if pattern else None, tensors)
         self._request = TraceRequest(
             state.model.root,
             functools.partial(binder.of(shape.module).rebuild, passed),

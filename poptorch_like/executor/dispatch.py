@@ -180,7 +180,8 @@ class Dispatcher:
 
         with self._lock:
             (shape, tensors), snapshot = self._binder.bind(args, kwargs), self._prepare()
-            entry = self._without_unread(shape, snapshot, compiled)
+            with self._state.serving(tensors):
+                entry = self._without_unread(shape, snapshot, compiled)
             if self.options.connection_type == ConnectionType.Always:
                 entry.attach(self._state, snapshot)
 

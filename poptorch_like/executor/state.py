@@ -1,7 +1,8 @@
 """The tensors that an executor's programs are bound to, kept in step with the user's objects."""
 
+import contextlib
 import weakref
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.argument_gradients import RunningCall
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.tracer.aliasing import Alias, find_aliases, special_strides
-from poptorch_like.compiler.capture.tracer.counts import CountPlan
+from poptorch_like.compiler.capture.tracer.counts import CountPlan, forget_call
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
 from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
@@ -61,6 +62,8 @@ class LiveState:
             """Of the last update, if its program records that. It is negative before the first."""
         self.counts: CountPlan = {}
         """What the calls so far have shown of the sizes that depend on data."""
+        self.example: Sequence[Tensor] = ()
+        """The tensors of the call that is being served."""
         self.running_call = RunningCall()
         self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
@@ -73,6 +76,16 @@ class LiveState:
         self._modes: object = None
         self._guards = Guards()
         """While they hold, the programs are bound to the right tensors."""
+
+    @contextlib.contextmanager
+    def serving(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Inside, compilations are for the call with these tensors."""
+        outer, self.example = self.example, tensors
+        try:
+            yield
+        finally:
+            self.example = outer
+            forget_call(self.counts)
 
     def forget(self) -> None:
         """Make the next `snapshot` look at everything again."""

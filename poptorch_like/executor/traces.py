@@ -261,21 +261,22 @@ class Traces:
 
         The outputs are the results, and then the tensors for `write_to_arguments`.
         """
-        refuted: list[TracedCall] = []
-        plan, tried = self._state.counts, []
-        while True:
-            try:
-                return self._run_as_planned(request, traced, tensors)
-            except BrokenAssumption as broken:
-                # A loaded executable has no trace to learn from.
-                if not (self._latest and self._latest.sites):
-                    raise
-                refuted.append(self._latest)
-                counts.learn(plan, self._latest.sites, broken.rows)
-                traced = self.find(request, refuted)
-                if not broken.can_repeat or (traced is None and plan in tried):
-                    raise
-                tried += [dict(plan)] * (traced is None)
+        with self._state.serving(tensors):
+            refuted: list[TracedCall] = []
+            plan, tried = self._state.counts, list[counts.CountPlan]()
+            while True:
+                try:
+                    return self._run_as_planned(request, traced, tensors)
+                except BrokenAssumption as broken:
+                    # A loaded executable has no trace to learn from.
+                    if not (self._latest and self._latest.sites):
+                        raise
+                    refuted.append(self._latest)
+                    counts.learn(plan, self._latest.sites, broken.rows)
+                    traced = self.find(request, refuted)
+                    if not broken.can_repeat or (traced is None and plan in tried):
+                        raise
+                    tried += [dict(plan)] * (traced is None)
 
     def _run_as_planned(
         self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]

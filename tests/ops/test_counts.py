@@ -51,6 +51,8 @@ CASES = {
     "twice": lambda x, mask: x[mask][x[mask][:, 0] > 0] * len(x[mask]),
     "equal-masks": lambda x, mask: x[mask] * x.cos()[mask.int() > 0],
     "repeats": lambda x, mask: (x.repeat_interleave(mask * 3, 0), mask.long().bincount()),
+    "loop": lambda x, mask: poptorch.for_loop(4, lambda y: [y - y.mean(0).sin()], [x[mask]])[0],
+    "in-a-loop": lambda x, mask: poptorch.for_loop(3, lambda y: [y + y[y > 0].sum() / 30], [x])[0],
     "written": written,
     "attention": attention,
     "distinct": distinct,
@@ -97,7 +99,7 @@ PYTHON = {
     "branch": (branch, 2),
     "squeeze": (lambda x, mask: x[mask.nonzero().squeeze()], 2),
     "first-three": (lambda x, mask: x[mask][:3], 4),
-    "loop": (lambda x, mask: sum((row * i for i, row in enumerate(x[mask])), x[0]), 6),
+    "each-row": (lambda x, mask: sum((row * i for i, row in enumerate(x[mask])), x[0]), 5),
 }
 
 
@@ -110,6 +112,34 @@ def test_a_count_that_breaks_an_assumption_compiles_again_once(function, compila
 def test_repeats_outgrow_their_capacity():
     batches = [(torch.randn(3), torch.tensor([n, 0, 2])) for n in (1, 100, 7, 150)]
     assert_follows_eager(torch.repeat_interleave, batches, 2)
+
+
+def test_a_shape_that_fits_only_the_true_count():
+    def in_fours(x, mask):
+        return x[mask].view(4, -1).sum(0)
+
+    def scaled(x, mask, factors):
+        return x[mask] * factors
+
+    assert_follows_eager(in_fours, [(torch.randn(15), mask) for mask in masks(15, (8, 12))], 2)
+    compiled = poptorch.inferenceModel(scaled)
+    for mask, count in zip(masks(counts=(3, 5, 1)), (3, 5, 4), strict=True):
+        batch = torch.randn(7), mask, torch.randn(count)
+        assert_close(compiled(*batch), scaled(*batch))
+
+
+def test_counts_reach_python_state_and_results():
+    class Counting(nn.Module):
+        def forward(self, x, mask):
+            self.rows, self.count = x[mask], x[mask].shape[0]
+            return len(self.rows)
+
+    model = Counting()
+    compiled = poptorch.inferenceModel(model)
+    for mask in masks(counts=(3, 0, 5)):
+        x = torch.randn(7)
+        assert compiled(x, mask) == model.count == mask.sum() and type(model.count) is int
+        assert_close(model.rows, x[mask])
 
 
 def test_sizes_that_do_not_fit_raise_as_in_eager():
@@ -170,6 +200,17 @@ def test_micro_batches_that_take_other_branches_are_refused():
     compiled = poptorch.inferenceModel(branch, poptorch.Options().deviceIterations(2))
     with pytest.raises(poptorch.Error, match=r"(?s)depends on the data.*x\[mask\].*same branches"):
         compiled(torch.randn(14, 3), torch.cat(masks(counts=(3, 0))))
+
+
+def test_a_drawn_mask_selects_the_same_rows_in_both_passes():
+    def sample(x):
+        return x[torch.rand(len(x)) < 0.5]
+
+    x = torch.arange(200.0)
+    compiled = poptorch.inferenceModel(with_gradient(lambda x, _: sample(x)))
+    (rows, grad), (others, _) = compiled(x, None), compiled(x, None)
+    assert 60 < len(rows) < 140 and not rows.equal(others)
+    assert_close(grad, x.cos() * torch.isin(x, rows))
 
 
 def test_a_saved_step_serves_other_counts(tmp_path):

@@ -6,12 +6,13 @@ checked by the program, and an executor traces again with what a failed check ha
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
 from poptorch_like.compiler.capture.tracer.graph import ancestors, call_of
+from poptorch_like.compiler.capture.tracer.likely_counts import likely_counts
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.ops.aten.counts import ASSUME, COUNT
 from poptorch_like.ops.aten.loops import CLOSE_LOOP, OPEN_LOOP
@@ -33,11 +34,16 @@ class Assumption(NamedTuple):
     """What the next trace takes a count to be."""
 
     seen: int | None = None
-    """Its value in the latest run that broke an assumption."""
+    """Its value in the call that is being compiled, if that is known."""
     equals: Polynomial | None = None
     """Set if it is no variable of its own."""
     growth: int = _FIRST_GROWTH
     """For a count without a bound, its capacity in units."""
+
+    def with_room(self, count: int, unit: int) -> "Assumption":
+        """With a capacity of at least twice `count`."""
+        needed = 2 * count // unit if unit else 0
+        return self._replace(growth=max(self.growth, 1 << needed.bit_length()))
 
 
 CountPlan = dict[Site, Assumption]
@@ -51,18 +57,26 @@ def learn(plan: CountPlan, sites: Sequence[Site], rows: Sequence[Sequence[Sequen
     """Take in the micro-batches that broke an assumption, as the slot of counts reports them."""
     for site, reports in zip(sites, zip(*rows, strict=True), strict=True):
         (value, is_broken, _), known = reports[0], plan.get(site, Assumption())
-        needed = max(2 * count // unit if unit and broke else 0 for count, broke, unit in reports)
-        known = known._replace(growth=max(known.growth, 1 << needed.bit_length()))
+        for count, broke, unit in reports:
+            known = known.with_room(count, unit) if broke else known
         if is_broken:
             known = known._replace(equals=_constant(value) if value < SMALLEST else None)
         plan[site] = known._replace(seen=value)
 
 
+def forget_call(plan: CountPlan) -> None:
+    """Keep only what holds for other calls too."""
+    plan.update({site: Assumption(growth=known.growth) for site, known in plan.items()})
+
+
 class Counts:
     """The counts of one compilation's latest trace."""
 
-    def __init__(self, plan: CountPlan, variables: Variables | None) -> None:
-        self._plan, self.variables = plan, variables
+    def __init__(
+        self, plan: CountPlan, variables: Variables | None, tensors: Mapping[str, Tensor]
+    ) -> None:
+        """`tensors` has the call's arguments and the weights, by slot."""
+        self._plan, self.variables, self._tensors = dict(plan), variables, tensors
         self._lacks_variables = False
         self.sites: list[Site] = []
         self._sites: dict[int, Site] = {}
@@ -98,9 +112,9 @@ class Counts:
         source = self._recorder.origin().source
         site = source, self._made[source]
         self._made[source] += 1
-        if likely is not None:
-            self._plan.setdefault(site, Assumption(equals=_constant(likely)))
         seen, equals, growth = self._plan.get(site, Assumption())
+        if likely is not None and seen is None:
+            equals = _constant(likely)
         capacity = growth * unit if bound is None else bound
         if equals is not None and all(x in self._sizes for term, _ in equals for x in term):
             terms = (math.prod(map(self._sizes.__getitem__, term), start=k) for term, k in equals)
@@ -158,11 +172,25 @@ class Counts:
         wanted = {number: self.variables.hints[number] for number in self._sites}
         if isinstance(error, SizeNeeded):
             wanted = {n: size for n, size in error.replacements.items() if n in self._sites}
-        for number, size in wanted.items():
-            self._tie(number, size)
+        fixed = {self._sites[n] for n, size in wanted.items() if size == self.variables.hints[n]}
+        if not self._replace_guesses(fixed):
+            for number, size in wanted.items():
+                self._tie(number, size)
         logger.debug("Fixing %d sizes that depend on data", len(wanted), exc_info=error)
         self._sites = {}
         return bool(wanted)
+
+    def _replace_guesses(self, sites: Set[Site]) -> bool:
+        """Before a guess is fixed, look at the data. True if that has told anything new."""
+        guessed = {site for site in sites if self._plan.get(site, Assumption()).seen is None}
+        values = likely_counts(self._recorder.graph, self._tensors) if guessed else []
+        for site, value in zip(self.sites, values, strict=False):
+            known = self._plan.get(site, Assumption())
+            if known.seen is None:
+                is_special = site in sites and value < SMALLEST
+                equals = _constant(value) if is_special else known.equals
+                self._plan[site] = known._replace(seen=value, equals=equals)
+        return not guessed.isdisjoint(self.sites[: len(values)])
 
     def _tie(self, number: int, size: Any) -> None:
         assert self.variables is not None

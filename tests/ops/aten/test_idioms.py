@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.oracle import Loss, assert_trains_as_eager
@@ -64,7 +65,6 @@ IDIOMS = {
     ),
     "bincount": lambda x: x.argmax(0).bincount(),
     "mask-from-an-input": lambda x: x[OFF_DIAGONAL & (x > 0)],
-    "mask-from-a-draw": lambda x: x[torch.rand(4) < 0.5].sum(0).detach(),
     "integer-linspace": lambda x: torch.linspace(top(x) * 3, -3, 50, dtype=torch.int64),
     "half-renorm": lambda x: x.detach().half().renorm(1, 0, 2),
     "half-statistics": lambda x: [
@@ -98,7 +98,7 @@ def test_is_refused_at_the_users_line(idiom, reason):
     assert __file__ in str(refusal.value)
 
 
-def test_a_mask_from_a_buffer_may_change_but_not_its_count():
+def test_a_mask_from_a_buffer_may_change_and_so_may_its_count():
     class Selecting(nn.Linear):
         def forward(self, x):
             self.mask.copy_(self.mask.roll(1))
@@ -109,8 +109,9 @@ def test_a_mask_from_a_buffer_may_change_but_not_its_count():
     batches = [tuple(torch.randn(2, 4, 2)) for _ in range(3)]
     trainer = assert_trains_as_eager(Loss(net), batches)
     net.mask.zero_()
-    with pytest.raises(poptorch.Error, match="selected 2 elements"):
-        trainer(*batches[0])
+    x, target = torch.randn(4, 2), torch.randn(4, 3)
+    expected = net(x)
+    assert_close(trainer(x, target)[0], expected)
 
 
 def test_a_mask_of_uint8_assigns_as_a_boolean_one():
