@@ -130,10 +130,12 @@ class TorchSymbols:
         holds = self._holds_now(condition)
         if not (holds or counts <= self._guesses):
             raise self._fixing(counts)
-        if name in ("And", "Or"):
-            holding = [x for x in parts if self._holds_now(x)]
-            for part in parts if name == "And" else (holding or parts)[-1:]:
-                self._assume(part) if self.counts_in(part) else self.ours(part)
+        if name == "And" or (name == "Or" and holds):
+            for part in parts if name == "And" else [*filter(self._holds_now, parts)][-1:]:
+                if self.counts_in(part):
+                    self._assume(part)
+                else:
+                    self.ours(part)
             return
         if name not in _RELATIONS:
             raise self._fixing(counts)
