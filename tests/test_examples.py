@@ -10,7 +10,8 @@ import pytest
 import torch
 
 FOLDER = Path(__file__).parent.parent / "examples"
-TESTED_ELSEWHERE = {"digits.py", "finetune_gpt2.py", "finetune_text.py", "mixed_precision.py"}
+TESTED_ELSEWHERE = {"digits.py", "mixed_precision.py"}
+TESTED_ELSEWHERE |= {"finetune_gpt2.py", "finetune_lora.py", "finetune_text.py"}
 EXAMPLES = sorted({path.name for path in FOLDER.glob("*.py")} - TESTED_ELSEWHERE)
 SMALL_SIZES = {
     "fashion_mnist.py": "--data . --epochs 1",

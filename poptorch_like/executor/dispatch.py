@@ -234,11 +234,13 @@ class Dispatcher:
         return request
 
     def _settings_for(self, shape: CallShape) -> Settings:
-        """`generate` chooses its own batches, so each of its calls is one micro-batch."""
+        """`generate` chooses its own batches, and needs all of each result."""
         settings = self._settings
-        if shape.module is None or settings.micro_batches_per_call == 1:
+        if shape.module is None or (settings.micro_batches_per_call == 1 and not settings.outputs):
             return settings
-        return dataclasses.replace(settings, device_iterations=1, replication_factor=1, anchors=())
+        return dataclasses.replace(
+            settings, device_iterations=1, replication_factor=1, anchors=(), outputs=()
+        )
 
     def _entry(self, request: Request) -> CompiledEntry:
         return self._traced(request).entry

@@ -39,3 +39,23 @@ def test_learns_the_users_text_and_saves_the_weights(example, tmp_path, monkeypa
         hf.AutoModel.from_pretrained(f).get_input_embeddings() for f in (start, output)
     )
     assert not torch.equal(before.weight, after.weight)
+
+
+def test_an_adapter_trains_on_lengths_that_vary_as_in_eager(tmp_path, monkeypatch, capsys, traces):
+    start, data = tmp_path / "start", tmp_path / "data.txt"
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(start)
+    vocabulary = {word: i for i, word in enumerate(WORDS)}
+    hf.DistilBertTokenizer(vocab=vocabulary, eos_token="[SEP]").save_pretrained(start)
+    data.write_text("".join(f"{'a ' * n}\t{'z ' * n}\n" for n in range(1, 9)))
+    printed = []
+    for flags in ([], ["--eager"]):
+        arguments = [data, "--model", start, "--output", tmp_path, "--lr", 0.02, "--steps", 20]
+        monkeypatch.setattr(sys, "argv", ["finetune_lora.py", *map(str, arguments), *flags])
+        runpy.run_path(str(EXAMPLES / "finetune_lora.py"), run_name="__main__")
+        printed.append(capsys.readouterr().out)
+    ours, eager = ([*map(float, re.findall(r"loss ([\d.]+)", each))] for each in printed)
+    assert ours == pytest.approx(eager, abs=2e-4) and ours[-1] < ours[0]
+    assert printed[0].splitlines()[-1] == printed[1].splitlines()[-1]
+    assert len(traces) <= 4 and (tmp_path / "adapter_model.safetensors").exists()

@@ -113,7 +113,7 @@ def start():
 
 
 def test_a_loop_of_the_users_runs_in_the_executors_mode_and_fills_the_cache(traces):
-    model, options = Counter(), poptorch.Options().deviceIterations(4).strictMode()
+    model, options = Counter(), poptorch.Options().deviceIterations(4).returnOnly(3).strictMode()
     runner, ours, eager = poptorch.inferenceModel(model, options).eval(), start(), start()
     result = runner.generate(*ours)
     assert model.training and len(traces) == 2
