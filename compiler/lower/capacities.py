@@ -15,7 +15,7 @@ import torch
 from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, TensorType, Value
 from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.graph import contiguous_strides
-from poptorch_like.ops.ir.opset import POINTWISE, REDUCTIONS
+from poptorch_like.ops.ir.opset import GROUPED, POINTWISE, REDUCTIONS
 from poptorch_like.ops.ir.scan import OUTER, Scan
 from poptorch_like.ops.ir.size import always
 from poptorch_like.ops.ir.variables import Variables
@@ -329,7 +329,7 @@ def _again(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value]:
     return at.g.emit(node.op, inputs, results, **node.attrs)
 
 
-_rule("Identity", "GroupedMatMul", "GroupedWeightGrad")(_again)
+_rule("Identity", *GROUPED)(_again)
 
 
 @_rule("Conv", "ConvTranspose", "ConvWeightGrad")

@@ -38,6 +38,8 @@ class OpClass(enum.Enum):
     COPY = enum.auto()
     """Whole operands are copied into the result."""
     MATMUL = enum.auto()
+    GROUPED = enum.auto()
+    """A matmul for each group of rows. The last operand has the row at which each group ends."""
     CONVOLUTION = enum.auto()
     ATTENTION = enum.auto()
     ALONG_AXIS = enum.auto()
@@ -199,6 +201,8 @@ OPS: dict[str, Op] = {
     "MatMul": Op(OpClass.MATMUL, _multiplied),
     "Gemm": Op(OpClass.MATMUL, _multiplied),
     "PanelMatMul": Op(OpClass.MATMUL, _multiplied_by_panels),
+    "GroupedMatMul": Op(OpClass.GROUPED, _stated, ("transposed",), (2,)),
+    "GroupedWeightGrad": Op(OpClass.GROUPED, _stated, (), (2,)),
     "Conv": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
     "ConvTranspose": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
     "ConvWeightGrad": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
@@ -227,6 +231,7 @@ PREDICATES = ops_of(OpClass.PREDICATE)
 POINTWISE = ops_of(OpClass.POINTWISE, OpClass.PREDICATE)
 VIEWS = ops_of(OpClass.VIEW)
 GATHERS = ops_of(OpClass.GATHER)
+GROUPED = ops_of(OpClass.GROUPED)
 MOVES_DATA = ops_of(OpClass.VIEW, OpClass.GATHER, OpClass.COPY)
 """The operators that do no arithmetic."""
 REDUCTIONS = {name: op.combiner for name, op in OPS.items() if op.combiner}

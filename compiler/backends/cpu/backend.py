@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
-from poptorch_like.compiler.backends.cpu import convolutions, panels, prepack
+from poptorch_like.compiler.backends.cpu import convolutions, groups, panels, prepack
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
@@ -68,7 +68,8 @@ class CpuBackend(Backend):
             matmul.transpose_matmuls,
             reductions.open_softmax,
             convolutions.as_matmuls,
-            partial(legalize.expand_composites, keep=fusible),
+            partial(groups.lay_out_groups, target=target),
+            partial(legalize.expand_composites, keep=_has_kernel),
             layout.keep_layouts,
             transposes.defer_last_ops,
             reductions.reshape_reductions,
@@ -145,12 +146,16 @@ def legalize_unfusible(graph: Graph) -> Graph:
     """Afterwards ONNX Runtime can run each node that no generated kernel takes."""
     if all(map(_is_ready, graph.nodes)):
         return graph
-    return legalize.legalize(graph, legalize.CPU, fusible)
+    return legalize.legalize(graph, legalize.CPU, _has_kernel)
+
+
+def _has_kernel(node: Node) -> bool:
+    return fusible(node) or groups.calls_routine(node)
 
 
 def _is_ready(node: Node) -> bool:
     is_plain_matmul = node.op == "Gemm" and node.output.dtype == torch.float32
-    return node.op == "Constant" or is_plain_matmul or fusible(node)
+    return node.op == "Constant" or is_plain_matmul or _has_kernel(node)
 
 
 def _work(node: Node) -> int:
@@ -163,7 +168,7 @@ def _work(node: Node) -> int:
 def _steps_per_element(node: Node) -> int:
     if node.op == "Conv":
         return 2 * math.prod(node.inputs[1].shape[1:])
-    return 2 * node.inputs[0].shape[-1] if node.op == "MatMul" else 1
+    return 2 * node.inputs[0].shape[-1] if node.op in ("MatMul", "GroupedMatMul") else 1
 
 
 def _routines(programs: Mapping[str, Graph]) -> list[str]:

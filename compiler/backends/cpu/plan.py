@@ -13,6 +13,7 @@ from poptorch_like.compiler.backends.cpu.grouping import (
     fuse_nodes,
     loop_nests_of,
 )
+from poptorch_like.compiler.backends.cpu.groups import calls_routine, routine_call
 from poptorch_like.compiler.backends.cpu.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, TensorType, Value
@@ -42,6 +43,8 @@ class Kernel:
     others take it as a last input: ONNX Runtime would keep an unread output to the end."""
     loop: Node | None = None
     """The `Scan` whose steps each task runs. The kernel's values are then those of its body."""
+    routine: str = ""
+    """The C that each task runs in place of loop nests."""
 
     @property
     def operands(self) -> list[Value]:
@@ -92,7 +95,7 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     steps = [
         _kernel(group, shared, materialized, threads)
         if group.is_kernel
-        else _loop_kernel(group.members[0].node, threads) or group.members[0].node
+        else _whole_kernel(group.members[0].node, threads) or group.members[0].node
         for group in groups
     ]
     ready = iter(_with_one_scratch([step for step in steps if isinstance(step, Kernel)]))
@@ -104,9 +107,27 @@ def _members(graph: Graph, materialized: set[Value]) -> list[FusionNode]:
     return [_fusion_node(node, materialized) for node in nodes]
 
 
+def _whole_kernel(node: Node, threads: int) -> Kernel | None:
+    """The kernel for a node that fuses with no other, unless ONNX Runtime runs it."""
+    if not calls_routine(node):
+        return _loop_kernel(node, threads) if node.op == "Scan" else None
+    source, tasks, scratch_bytes = routine_call(node, threads)
+    return Kernel(
+        inputs=list(node.inputs),
+        outputs=list(node.outputs),
+        nests=[],
+        tasks=tasks,
+        workers=threads,
+        scratch={},
+        scratch_bytes=scratch_bytes,
+        materialized=(),
+        origin=node.origin,
+        op=node.op,
+        routine=source,
+    )
+
+
 def _loop_kernel(node: Node, threads: int) -> Kernel | None:
-    if node.op != "Scan":
-        return None
     scan = Scan.of(node)
     materialized, outputs = materialized_values(scan.body), list(scan.body.outputs.values())
     carried = {value for port, value in scan.body.inputs.items() if port.startswith(CARRIED)}

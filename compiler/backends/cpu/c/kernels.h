@@ -47,6 +47,16 @@ typedef struct {
 
 extern const Kernel *const kernels[];
 
+/* The floats in a vector, and the columns of a panel. */
+#if defined(__AVX512F__)
+#define WIDTH 16
+#elif defined(__AVX__)
+#define WIDTH 8
+#else
+#define WIDTH 4
+#endif
+#define LANES (2 * WIDTH)
+
 /* The `count` offsets of a strided view. Its dimensions are listed innermost first. */
 #define MAX_RANK 12
 typedef struct { long count; int rank; struct { long size, step; } dims[MAX_RANK]; } StridedView;
@@ -58,6 +68,12 @@ typedef struct { StridedView rows, depth; long columns, depth_step, panel_step; 
 /* `bias` is added to each row. It and `queue` may be null. */
 void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
               const float *bias, float *result);
+
+/* `groups` of `rows` rows, each with a matrix that is cut into `parts` of `part` along its `width`.
+   The buffers are both operands, the row at which each group ends, the result, and the scratch. */
+typedef struct { long groups, parts, rows, depth, width, part, chunk, is_transposed; } GroupedShape;
+void grouped_matmul(const GroupedShape *shape, int task, char *const *buffers);
+void grouped_weight_gradient(const GroupedShape *shape, int task, char *const *buffers);
 
 /* result[i * result_step + j] = source[j * source_step + i], for elements of four bytes. */
 void transpose(void *result, long result_step, const void *source, long source_step, long rows,

@@ -13,7 +13,8 @@ from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.variables import Variables
 
 DOMAIN = "poptorch_like.kernels"
-_ROUTINES = ("multiply", "transpose")
+_ROUTINES = {"multiply.c": "multiply(", "transpose.c": "transpose(", "groups.c": "grouped_"}
+"""The hand-written files, and what shows that a loop nest calls each. The last needs them all."""
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)"
 
 
@@ -72,7 +73,8 @@ def build_library(
     sources = ['#include "kernels.h"\n' + "\n".join(part) + "\n" for part in parts]
     if dump:
         dump.text("kernels.c", "\n".join(sources))
-    called = [f"{name}.c" for name in _ROUTINES if any(f"{name}(" in text for text in functions)]
+    called = [name for name, call in _ROUTINES.items() if any(call in text for text in functions)]
+    called = [*_ROUTINES] if "groups.c" in called else called
     return toolchain.build(sources, ["driver.c", *called])
 
 
@@ -98,6 +100,10 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeT
                 pointers.append(
                     f"{{{buffers[buffer]}, {sizes.encode(start * size, per_task * size)}}}"
                 )
+    if kernel.routine:
+        name, used = functions.setdefault(kernel.routine, len(functions)), len(kernel.inputs)
+        pointers = [f"{{{i}, 0, 0}}" for i in (*range(used), inputs, -1)]
+        nests = [f"{{nest{name}, {len(pointers)}, 0}}"]
     shapes = [tensor_type.shape for tensor_type in kernel.result_types]
     scratch = inputs + len(shapes) - 1 if kernel.allocates else len(kernel.inputs)
     dims = sizes.encode(*(size for shape in shapes for size in (len(shape), *shape)))

@@ -1,14 +1,6 @@
 /* Multiplies float matrices, in register tiles of up to six rows by one or two vectors. */
 #include "kernels.h"
 
-#if defined(__AVX512F__)
-#define WIDTH 16
-#elif defined(__AVX__)
-#define WIDTH 8
-#else
-#define WIDTH 4
-#endif
-#define LANES (2 * WIDTH)
 #define TILE 6
 /* A block of rows stays in the second cache, and one panel's block in the first. With AVX-512 the
    second is quick enough for both, and the processor fetches long runs of a panel by itself. */
