@@ -310,7 +310,8 @@ def _simpler_division(dividend: Size, divisor: int) -> Any:
     if (common := math.gcd(divisor, *(k for monomial, k in dividend.terms if monomial))) > 1:
         return ((dividend - constant) // common + constant // common) // (divisor // common)
     for (inner, by), number in variables.quotients.items():
-        if isinstance(by, int) and ((number,), 1) in dividend.terms:
+        is_nested = isinstance(by, int) and number not in variables.counts
+        if is_nested and ((number,), 1) in dividend.terms:
             return (inner + (dividend - variables.variable(number)) * by) // (by * divisor)
     return None
 

@@ -53,6 +53,7 @@ CASES = {
     "repeats": lambda x, mask: (x.repeat_interleave(mask * 3, 0), mask.long().bincount()),
     "loop": lambda x, mask: poptorch.for_loop(4, lambda y: [y - y.mean(0).sin()], [x[mask]])[0],
     "in-a-loop": lambda x, mask: poptorch.for_loop(3, lambda y: [y + y[y > 0].sum() / 30], [x])[0],
+    "halves": lambda x, mask: (x.repeat(2, 1)[mask.repeat(2)].sum(1), x * (len(x[mask]) // 2)),
     "written": written,
     "attention": attention,
     "distinct": distinct,
@@ -99,6 +100,7 @@ PYTHON = {
     "branch": (branch, 2),
     "squeeze": (lambda x, mask: x[mask.nonzero().squeeze()], 2),
     "first-three": (lambda x, mask: x[mask][:3], 4),
+    "every-other": (lambda x, mask: x[mask][::2], 4),
     "each-row": (lambda x, mask: sum((row * i for i, row in enumerate(x[mask])), x[0]), 5),
 }
 
