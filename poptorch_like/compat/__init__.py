@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.abc
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from poptorch_like.compat import private
 from poptorch_like.options import log
@@ -25,6 +27,16 @@ _ALIASES = {
     **{f"poptorch.{name}": f"{private.__name__}.{name}" for name in private.MODULES},
 }
 _SHIMS = str(Path(__file__).with_name("shims"))
+
+
+class _Release(importlib.metadata.Distribution):
+    """The last release of PopTorch, for libraries that ask which one is installed."""
+
+    def read_text(self, filename: str) -> str | None:
+        return "Name: poptorch\nVersion: 3.4.0\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Path:
+        return Path(_SHIMS, path)
 
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -48,6 +60,11 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         # A script may set the log's variables before its import, but after the runner's.
         log.follow_environment()
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+    def find_distributions(self, context: Any = None) -> list[_Release]:
+        """Only a question by name gets it, so that no list of installed packages has it."""
+        is_asked = getattr(context, "name", None) == "poptorch"
+        return [_Release()] if is_asked and not self._installed("poptorch") else []
 
     def _installed(self, name: str) -> ModuleSpec | None:
         """A mere folder of that name has no origin, and does not count."""

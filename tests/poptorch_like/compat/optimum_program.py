@@ -2,10 +2,11 @@
 
 import copy
 import tempfile
+from pathlib import Path
 
 import torch
 import transformers
-from optimum.graphcore import IPUConfig, IPUTrainer, IPUTrainingArguments
+from optimum.graphcore import IPUConfig, IPUTrainer, IPUTrainingArguments, pipeline
 from optimum.graphcore.modeling_utils import to_pipelined
 from torch.testing import assert_close
 
@@ -80,7 +81,42 @@ def check_gpt2(folder):
         )
 
 
-for check in (check_bert, check_gpt2):
+def assert_generates_as_eager(model, inputs, **caches):
+    how = {"max_length": 8, "num_beams": 1}
+    pipelined = to_pipelined(copy.deepcopy(model), ipu_config().eval())
+    pipelined.parallelize(for_generation=True, use_cache=True, batch_size=2, **how, **caches)
+    assert_close(pipelined.eval().generate(**inputs, **how).long(), model.generate(**inputs, **how))
+
+
+def check_caches(folder):
+    sizes = {"vocab_size": WORDS, "d_model": 16, "init_std": 0.3}
+    for half in ("encoder", "decoder"):
+        sizes |= {f"{half}_layers": 1, f"{half}_ffn_dim": 16, f"{half}_attention_heads": 2}
+    tokens = torch.randint(3, WORDS, (2, 12))
+    bart = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes)).eval()
+    assert_generates_as_eager(bart, {"input_ids": tokens, "attention_mask": 0 * tokens + 1})
+
+    sizes |= {"num_mel_bins": 4, "max_source_positions": 6, "begin_suppress_tokens": None}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    whisper = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes))
+    caches = {"use_cross_cache": True, "encoder_max_length": 6}
+    assert_generates_as_eager(whisper.eval(), {"inputs": torch.randn(2, 4, 12)}, **caches)
+
+
+def check_pipeline(folder):
+    words = Path(folder, "vocab.txt")
+    words.write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\nc")
+    tokenizer = transformers.BertTokenizer(words, model_max_length=8)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(8, 16, 2, 2, 32)).eval()
+    eager = transformers.pipeline("fill-mask", copy.deepcopy(model), tokenizer=tokenizer)
+    how = {"fp16": False, "padding": "max_length", "max_length": 8}
+    compiled = pipeline("fill-mask", model, ipu_config(), tokenizer=tokenizer, **how)
+    for text in ("a [MASK]", "b [MASK] c"):
+        ours, theirs = ({x["token"]: x["score"] for x in each(text)} for each in (compiled, eager))
+        assert_close(ours, theirs, rtol=1e-5, atol=0)
+
+
+for check in (check_bert, check_gpt2, check_caches, check_pipeline):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         check(folder)

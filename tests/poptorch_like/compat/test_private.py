@@ -1,5 +1,6 @@
 """The private names of PopTorch that published libraries and applications use."""
 
+import importlib.metadata
 import pickle
 
 import pytest
@@ -25,6 +26,11 @@ def test_a_trained_model_needs_no_unwrapping(aliased):
 def test_the_executors_module_is_an_attribute_and_imports(aliased):
     assert poptorch._poplar_executor.PoplarExecutor is poptorch.PoplarExecutor
     assert aliased("poptorch._poplar_executor") is poptorch._poplar_executor
+
+
+def test_a_library_that_asks_for_poptorchs_version_gets_the_last(aliased):
+    assert importlib.metadata.version("poptorch") == "3.4.0"
+    assert "poptorch" not in {each.name for each in importlib.metadata.distributions()}
 
 
 def test_batches_are_joined_tensor_by_tensor(aliased):
