@@ -38,7 +38,7 @@ class Count(NamedTuple):
     is_broken: Value
     """Whether it exceeds its capacity, or differs from the size that it was taken to equal."""
     unit: int
-    """What its capacity is a multiple of, if it has no bound. Else 0."""
+    """What its capacity is in proportion to."""
     origin: Origin
     number: int | None = None
     """Of its variable, if it has one of its own."""

@@ -149,7 +149,8 @@ class Trace:
         self._origins = Origins(paths, settings)
         self._recorder = recorder = Recorder(self._origins, request.variables)
         if request.counts:
-            request.counts.begin(recorder)
+            is_one_step = settings.device_iterations == settings.parallel.processes == 1
+            request.counts.begin(recorder, can_repeat=is_one_step and request.does_writes)
             recorder.size_of = request.counts.size
         recorder.keeps_tensors = bool(settings.anchors)
         self._python = python = PythonTrace(recorder, self.inputs, request.changing)

@@ -57,6 +57,8 @@ class TracedCall:
     """Set if it was traced with symbolic sizes. It then serves all the calls that fit those."""
     sites: Sequence[Site] = ()
     """Of its sizes that depend on data."""
+    is_tight: bool = False
+    """Whether one of those may outgrow its capacity, although it has a bound."""
     entry: CompiledEntry = field(init=False)
     lifted: Sequence[Tensor] = field(init=False)
     """Its values for the numbers and constants that are inputs of the entry."""
@@ -98,7 +100,13 @@ class TracedCall:
     @property
     def is_self_contained(self) -> bool:
         """Whether its programs need only the arguments' tensors, and give all of the result."""
-        if self.python.inputs or self.python.stored or self.lifted or self.returned_arguments:
+        if (
+            self.python.inputs
+            or self.python.stored
+            or self.lifted
+            or self.is_tight
+            or self.returned_arguments
+        ):
             return False
         dimensions = sum(len(size) for _, size in self.shape.tensors)
         return self.pattern is None or (
@@ -210,6 +218,8 @@ class Compilation:
             self._captured = None if is_enough else trace.finish()
             if revised := trace.revised_request(has_gradients):
                 return revised
+        if self._counts.fit_capacities():
+            return request
         python = trace.python_call()
         if trace.external:
             python.guards = Guards([*python.guards, MemoryGuard(trace.external.values(), [])])
@@ -225,6 +235,7 @@ class Compilation:
             trace.rebound,
             self._pattern,
             self._counts.sites,
+            self._counts.is_tight,
         )
 
     def _take_guards(self) -> None:

@@ -112,8 +112,27 @@ def test_a_count_that_breaks_an_assumption_compiles_again_once(function, compila
 
 
 def test_repeats_outgrow_their_capacity():
-    batches = [(torch.randn(3), torch.tensor([n, 0, 2])) for n in (1, 100, 7, 150)]
+    batches = [(torch.randn(3), torch.tensor([n, 0, 2])) for n in (20, 100, 7, 150)]
     assert_follows_eager(torch.repeat_interleave, batches, 2)
+
+
+class Neighbours(nn.Linear):
+    def forward(self, x, adjacency):
+        sources, targets = adjacency.nonzero().T
+        return x.index_add(0, targets, super().forward(x[sources]))
+
+
+def test_a_sparse_selection_takes_little_room_until_it_needs_more(tmp_path):
+    model, x = Neighbours(64, 64).double(), torch.randn(100, 64).double()
+    compiled, room = poptorch.inferenceModel(model), []
+    sparse, other, dense = (torch.rand(100, 100) < share for share in (0.01, 0.02, 0.9))
+    for adjacency in (sparse, other, dense):
+        assert_close(compiled(x, adjacency), model(x, adjacency))
+        room.append(compiled._latest.programs["forward"].activation_bytes)
+        if adjacency is sparse:
+            compiled.save(tmp_path / "model.poptorch")
+    assert room[0] == room[1] < room[2] / 8
+    assert_close(poptorch.load(tmp_path / "model.poptorch")(x, dense), model(x, dense))
 
 
 def test_a_shape_that_fits_only_the_true_count():

@@ -27,7 +27,10 @@ Site = tuple[SourceLine | None, int]
 """The line that makes a count, and how many it has made before."""
 Polynomial = tuple[tuple[tuple[Site, ...], int], ...]
 """In earlier counts: for each term, its factors and its coefficient."""
-_FIRST_GROWTH = 4
+_LEAST_GROWTH = 4
+"""A count without a bound has room for at least so many units."""
+_SLACK, _LEAST_CAPACITY, _LEAST_SAVING = 4, 256, 4
+"""A sparse selection has room for so many times its count, if that saves enough of its bound."""
 
 
 class Assumption(NamedTuple):
@@ -37,13 +40,20 @@ class Assumption(NamedTuple):
     """Its value in the call that is being compiled, if that is known."""
     equals: Polynomial | None = None
     """Set if it is no variable of its own."""
-    growth: int = _FIRST_GROWTH
-    """For a count without a bound, its capacity in units."""
+    share: float | None = None
+    """The most that it has been, in units. The unit of a count that has a bound is that bound."""
 
-    def with_room(self, count: int, unit: int) -> "Assumption":
-        """With a capacity of at least twice `count`."""
-        needed = 2 * count // unit if unit else 0
-        return self._replace(growth=max(self.growth, 1 << needed.bit_length()))
+    def having_been(self, count: int, unit: int) -> "Assumption":
+        return self._replace(share=max(self.share or 0, count / max(unit, 1)))
+
+    def capacity(self, unit: Any, *, is_bound: bool) -> Any:
+        """A power of two times the unit, so that a count which grows seldom compiles again."""
+        if not is_bound:
+            return unit * max(1 << int(2 * (self.share or 0)).bit_length(), _LEAST_GROWTH)
+        if self.share is None:
+            return unit
+        saving = int(hint(unit) / max(_SLACK * self.share * hint(unit), _LEAST_CAPACITY))
+        return unit // (1 << saving.bit_length() - 1) + 1 if saving >= _LEAST_SAVING else unit
 
 
 CountPlan = dict[Site, Assumption]
@@ -57,8 +67,8 @@ def learn(plan: CountPlan, sites: Sequence[Site], rows: Sequence[Sequence[Sequen
     """Take in the micro-batches that broke an assumption, as the slot of counts reports them."""
     for site, reports in zip(sites, zip(*rows, strict=True), strict=True):
         (value, is_broken, _), known = reports[0], plan.get(site, Assumption())
-        for count, broke, unit in reports:
-            known = known.with_room(count, unit) if broke else known
+        for count, _, unit in reports:
+            known = known.having_been(count, unit)
         if is_broken:
             known = known._replace(equals=_constant(value) if value < SMALLEST else None)
         plan[site] = known._replace(seen=value)
@@ -66,7 +76,7 @@ def learn(plan: CountPlan, sites: Sequence[Site], rows: Sequence[Sequence[Sequen
 
 def forget_call(plan: CountPlan) -> None:
     """Keep only what holds for other calls too."""
-    plan.update({site: Assumption(growth=known.growth) for site, known in plan.items()})
+    plan.update({site: Assumption(share=known.share) for site, known in plan.items()})
 
 
 class Counts:
@@ -79,10 +89,16 @@ class Counts:
         self._plan, self.variables, self._tensors = dict(plan), variables, tensors
         self._lacks_variables = False
         self.sites: list[Site] = []
+        self.is_tight = False
+        """Whether a count has less room than its bound."""
         self._sites: dict[int, Site] = {}
         """By the number of their variable."""
 
-    def begin(self, recorder: Recorder) -> None:
+    def begin(self, recorder: Recorder, *, can_repeat: bool) -> None:
+        """Only a call that `can_repeat` gives a count less room than its bound."""
+        self._can_repeat, self.is_tight = can_repeat, False
+        self._units: dict[Site, tuple[Any, bool]] = {}
+        """For the counts whose capacity their data may change: the unit, and if it is a bound."""
         self._recorder, self.sites, self._sites = recorder, [], {}
         self._sizes: dict[Site, Any] = {}
         self._made: collections.Counter[SourceLine | None] = collections.Counter()
@@ -112,13 +128,18 @@ class Counts:
         source = self._recorder.origin().source
         site = source, self._made[source]
         self._made[source] += 1
-        seen, equals, growth = self._plan.get(site, Assumption())
+        seen, equals, _ = known = self._plan.get(site, Assumption())
         if likely is not None and seen is None:
             equals = _constant(likely)
-        capacity = growth * unit if bound is None else bound
+        capacity = unit = unit if bound is None else bound
+        if bound is None or (self._can_repeat and hint(bound) >= _LEAST_SAVING * _LEAST_CAPACITY):
+            capacity = known.capacity(unit, is_bound=bound is not None)
+            self.is_tight |= bound is not None and capacity != bound
+            self._units[site] = unit, bound is not None
         if equals is not None and all(x in self._sizes for term, _ in equals for x in term):
             terms = (math.prod(map(self._sizes.__getitem__, term), start=k) for term, k in equals)
             size, capacity = sum(terms), None
+            self._units.pop(site, None)
         elif self.variables is None:
             self._lacks_variables = True
             raise SizeNeeded({})
@@ -159,6 +180,19 @@ class Counts:
         """Move the guards on counts into the graph, since no call can check them beforehand."""
         for guard in self.variables.take_count_guards() if self.variables else ():
             self._recorder.add_effect(ASSUME, guard)
+
+    def fit_capacities(self) -> bool:
+        """Look at the data of counts that no run has shown. True if that calls for a new trace."""
+        new = {x for x in self._units if self._plan.get(x, Assumption()).share is None}
+        values = likely_counts(self._recorder.graph, self._tensors) if new else []
+        is_changed = False
+        for site, value in zip(self.sites, values, strict=False):
+            if site in new:
+                (unit, is_bound), before = self._units[site], self._plan.get(site, Assumption())
+                self._plan[site] = after = before.having_been(value, hint(unit))
+                old, now = (x.capacity(hint(unit), is_bound=is_bound) for x in (before, after))
+                is_changed |= old != now
+        return is_changed
 
     def settle(self, error: BaseException) -> bool:
         """Change the plan so that a new trace avoids `error`. False if counts are not its cause."""
