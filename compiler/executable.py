@@ -64,6 +64,8 @@ class SlotKind(enum.Enum):
     OTHER = enum.auto()
     GRADIENT = enum.auto()
     """The accumulated gradient of a weight."""
+    SPARSE_GRADIENT = enum.auto()
+    """The rows of a weight's gradient that one micro-batch has."""
     ACTIVATION = enum.auto()
     """A value that one program of a micro-batch hands to a later one."""
     MASTER = enum.auto()

@@ -105,6 +105,25 @@ def uses(name: str) -> str:
     return gradient(f"<uses>/{name}")
 
 
+def lookups(name: str) -> str:
+    """Accumulates like a gradient: how often each row of a sparse embedding is looked up."""
+    return gradient(f"<lookups>/{name}")
+
+
+def sparse_indices(name: str) -> str:
+    """With `sparse_rows`, one micro-batch's gradient of a sparse embedding."""
+    return f"sparse_indices/{name}"
+
+
+def sparse_rows(name: str) -> str:
+    return f"sparse_rows/{name}"
+
+
+def final_indices(name: str) -> str:
+    """If the final gradient is sparse: for each of its rows the weight's, or -1 for none."""
+    return f"final_indices/{name}"
+
+
 def final_gradient(name: str) -> str:
     """A gradient as the optimizer's own step gets it: averaged, unscaled and clipped."""
     return f"final/{name}"
@@ -132,6 +151,11 @@ def group_step(group: int) -> str:
 
 def hyper(group: int, key: str) -> str:
     return f"hyper/{group}/{key}"
+
+
+def of_micro_batch(slot: str, position: int) -> str:
+    """Where a micro-batch leaves what the update needs of each. The first uses the slot itself."""
+    return f"micro_batch{position}/{slot}" if position else slot
 
 
 def of_replica(slot: str, replica: int) -> str:

@@ -169,7 +169,8 @@ class Runner:
             for task in tasks
         ]
         # Only forward writes to a weight without a gradient, and its trace knows what overlaps.
-        trained = {slot.weight for slot in slots.values() if slot.kind is SlotKind.GRADIENT}
+        gradients = (SlotKind.GRADIENT, SlotKind.SPARSE_GRADIENT)
+        trained = {slot.weight for slot in slots.values() if slot.kind in gradients}
         untrained = {
             k for k, x in slots.items() if x.role is Role.WEIGHT and x.weight not in trained
         }

@@ -96,7 +96,7 @@ def _scattered(node: Node) -> Statement:
     out, (_, indices, source) = node.output, node.inputs
     axis, strides = node.attrs.get("axis", 0), list(contiguous_strides(out.shape))
     step, strides[axis] = strides[axis], 0
-    own = (1, 0) if node.op == "IndexAdd" else contiguous_strides(source.shape)
+    own = (1, 0) if node.op in ("IndexAdd", "IndexCopy") else contiguous_strides(source.shape)
     scatter = Scatter(indices, View.of(source.shape, own), out.shape[axis], step)
     combine = COMBINERS[node.attrs.get("reduction", "add" if node.op == "IndexAdd" else "none")]
     return Statement(

@@ -122,7 +122,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
     ),
     Update: _row(
         rule="rule", state="state", flags="flags", hyperparameters="numbers", shared="shared",
-        before="before",
+        before="before", sparse="sparse",
     ),
     Moment: _row(initial="initial", dtype="dtype", scalar="scalar", shape="shape"),
     ScaleRule: _row(
@@ -307,6 +307,8 @@ def _typed_slot(name: str, slot: Slot) -> Slot:
         return slot._replace(
             kind=SlotKind.MASTER if key == names.MASTER else slot.kind, weight=weight
         )
+    if prefix == "sparse_rows":
+        return slot._replace(kind=SlotKind.SPARSE_GRADIENT, weight=rest)
     if prefix in ("weight", "gradient"):
         return slot._replace(
             kind=SlotKind.GRADIENT if prefix == "gradient" else slot.kind, weight=rest

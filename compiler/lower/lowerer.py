@@ -34,9 +34,9 @@ class Lowerer:
         self._traces: dict[Hashable, fx.GraphModule] = {}
         self._open: list[tuple[Any, Hashable]] = []
 
-    def lower(self, trace: fx.GraphModule, inputs: Inputs) -> Any:
-        """The values of the trace's outputs, given a value for each placeholder."""
-        outputs = self._inline(trace, inputs, None, 0)
+    def lower(self, trace: fx.GraphModule, inputs: Inputs, wanted: Any = None) -> Any:
+        """The values of the trace's outputs, or of the nodes in `wanted`, given its inputs."""
+        outputs = self._inline(trace, inputs, None, 0, wanted)
         if self._missing:
             raise UnsupportedOpError(list(self._missing.values()))
         if self.g.has_loops:
@@ -64,7 +64,12 @@ class Lowerer:
         return self._traces[key]
 
     def _inline(
-        self, trace: fx.GraphModule, inputs: Inputs, origin: Origin | None, rng_stream: int
+        self,
+        trace: fx.GraphModule,
+        inputs: Inputs,
+        origin: Origin | None,
+        rng_stream: int,
+        wanted: Any = None,
     ) -> Any:
         values: dict[fx.Node, Any] = {}
 
@@ -100,7 +105,7 @@ class Lowerer:
                     self.g.origin = (origin or node.meta["origin"])._replace(kept=True)
                     value = self.g.op("Identity", [value], value.shape)
                 values[node] = value
-        return map_tensors(values.__getitem__, outputs_of(trace), fx.Node)
+        return map_tensors(values.__getitem__, wanted or outputs_of(trace), fx.Node)
 
     def _call(self, node: fx.Node, args: list[Any], origin: Origin, rng_stream: int) -> Any:
         g, op, result_type = self.g, call_of(node)[0], node.meta["type"]

@@ -1,6 +1,6 @@
 """The schedule of a call: which program runs on which micro-batch, as a list of tasks."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import (
@@ -38,6 +38,7 @@ def sequential(
     rows: Mapping[str, list[int]],
     per_replica: Iterable[str],
     work: Container[str],
+    per_micro_batch: Sequence[str] = (),
 ) -> list[Task]:
     """Each micro-batch after the other on one device, and an update after each step's last.
 
@@ -49,6 +50,7 @@ def sequential(
         position = index % settings.micro_batches
         replica = index % settings.replication_factor
         slot_refs = {slot: SlotRef(names.of_replica(slot, replica)) for slot in per_replica}
+        slot_refs |= {k: SlotRef(names.of_micro_batch(k, position)) for k in per_micro_batch}
         slot_refs |= {slot: SlotRef(slot, row[index]) for slot, row in rows.items()}
         slot_refs[names.POSITION] = SlotRef(names.POSITION, position)
         tasks.append(Task(GRADIENT if settings.training else FORWARD, 0, slot_refs))

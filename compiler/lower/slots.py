@@ -56,6 +56,8 @@ def _declared(
         yield names.weight(name), Role.WEIGHT, other, name
         yield names.gradient(name), Role.SCRATCH, SlotKind.GRADIENT, name
         yield names.uses(name), Role.SCRATCH, SlotKind.GRADIENT, None
+        yield names.lookups(name), Role.SCRATCH, SlotKind.GRADIENT, None
+        yield names.sparse_rows(name), Role.SCRATCH, SlotKind.SPARSE_GRADIENT, name
         yield names.moment(name, names.STARTED), Role.MOMENT, other, name
         yield names.moment(name, names.MASTER), Role.MOMENT, SlotKind.MASTER, name
         yield names.moment(name, names.AVERAGE), Role.MOMENT, other, name

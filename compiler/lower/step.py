@@ -17,12 +17,13 @@ from poptorch_like.compiler.executable import (
     Role,
     Slot,
 )
-from poptorch_like.compiler.lower import schedule, traps
+from poptorch_like.compiler.lower import schedule, sparse, traps
 from poptorch_like.compiler.lower.anchors import Anchors
 from poptorch_like.compiler.lower.counts import count_outputs, finish_at_capacity
 from poptorch_like.compiler.lower.lowerer import Lowerer
 from poptorch_like.compiler.lower.slots import state_slots
 from poptorch_like.compiler.lower.update import (
+    GradientSlots,
     OptimizerPlan,
     keeps_running_mean,
     loss_scale,
@@ -45,8 +46,8 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     written = [name for name in captured.weights if names.working(name) in produced]
     anchors = Anchors(captured, plan, settings)
     first, checks = _micro_batch_program(captured, written, plan, settings, anchors)
-    gradients = _output_types(first, names.gradient, captured.weights)
-    conditional = _output_types(first, names.uses, gradients)
+    slots_of = (names.gradient, names.uses, names.lookups, names.sparse_rows)
+    gradients = GradientSlots(*(_output_types(first, each, captured.weights) for each in slots_of))
     uses_rng = names.RANDOM in first.inputs
     weights = {name: each.as_reals for name, each in captured.weights.items()}
     if refused := [name for name in plan.averaged if weights[name] != captured.weights[name]]:
@@ -54,7 +55,9 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
             f"A moving average of the complex weight {refused[0]} cannot be kept.",
             fix="Store it as real pairs, and call torch.view_as_complex in forward.",
         )
-    update = update_program(plan, settings, weights, gradients, conditional, written, uses_rng)
+    update = update_program(
+        plan, settings, weights, gradients, written, uses_rng, captured.variables
+    )
     programs = {schedule.GRADIENT if settings.training else FORWARD: first}
     if update.outputs:
         programs[schedule.UPDATE] = anchors.in_update(update)
@@ -105,7 +108,9 @@ def build_executable(captured: Capture, plan: OptimizerPlan, settings: Settings)
     if plan.own_step:
         host_steps |= _own_steps(first, update, plan, anchors)
     per_replica = [slot(name) for name in written for slot in (names.weight, names.working)]
-    tasks = schedule.sequential(settings, rows, per_replica, {*programs, *host_steps})
+    sparse_slots = (names.sparse_indices, names.sparse_rows)
+    apart = [slot(name) for name in gradients.sparse_rows for slot in sparse_slots]
+    tasks = schedule.sequential(settings, rows, per_replica, {*programs, *host_steps}, apart)
     variables = captured.variables
     return Executable(
         programs,
@@ -140,6 +145,7 @@ def _own_steps(
         return [*map(slot_of, _output_types(program, slot_of, weights))]
 
     grads = written(update, names.final_gradient, plan.trained)
+    grads += written(update, names.final_indices, plan.trained)
     flags = written(update, names.has_gradient, plan.trained)
     steps = {OPTIMIZER_STEP: HostStep((names.APPLIES, *grads, *flags), tuple(anchors.updated))}
     if hooked := written(first, names.gradient, plan.hooked):
@@ -166,16 +172,20 @@ def _micro_batch_program(
             )
         return g.input(slot, *tensor_type)
 
-    outputs = lowerer.lower(captured.module, read)
+    produced = outputs_of(captured.module)
+    wanted = produced, sparse.find_lookups(produced, plan)
+    outputs, lookups = lowerer.lower(captured.module, read, wanted)
     anchors.in_micro_batch(g, read, outputs)
     gradients = {k: names.gradient(k) for k in captured.weights if names.gradient(k) in outputs}
     if settings.precision.exceptions:
         traps.trap_outputs(g, [outputs[slot] for slot in captured.results])
         if not ((rule := scale_rule(plan, settings)) and rule.dynamic):
             traps.trap_gradients(g, {name: outputs[slot] for name, slot in gradients.items()})
+    for name, own in lookups.items():
+        sparse.make_sparse(g, outputs, name, own, plan, settings)
     if settings.micro_batches > 1:
-        counters = (slot for slot in map(names.uses, gradients) if slot in outputs)
-        for slot in (*gradients.values(), *counters):
+        slots_of = (names.gradient, names.uses, names.lookups)
+        for slot in (x for each in slots_of for x in map(each, gradients) if x in outputs):
             outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
     if g.counts:
         produced = outputs_of(captured.module)

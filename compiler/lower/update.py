@@ -1,17 +1,21 @@
 """The update program: unscale, check, clip, apply the optimizer, and commit all or nothing."""
 
+import functools
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.lowerer import Lowerer
+from poptorch_like.compiler.lower.rows import AddedRows, DistinctRows, MaskedRows, Rows, coalesced
 from poptorch_like.ops.aten import rng
 from poptorch_like.ops.ir import Builder, Graph, Origin, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.optim import clipping, scaling, updates
 from poptorch_like.ops.optim.rounding import round_stochastically
 from poptorch_like.ops.registry import HALF_TYPES, compute_type
@@ -50,6 +54,31 @@ class OptimizerPlan:
         members = (name for _, members in self.groups for name in members)
         return list(dict.fromkeys((*members, *self.hooked)))
 
+    @functools.cached_property
+    def sparse(self) -> dict[str, updates.Sparse]:
+        """The weights that may get a sparse gradient, and how their rules take one."""
+
+        def way(update: updates.Update) -> updates.Sparse:
+            # A step of the user's around a rule may work on gradients in ways that need dense ones.
+            is_wrapped = self.own_step and update.rule is not updates.unchanged
+            is_dense = update.before or (is_wrapped and update.sparse != "required")
+            return None if is_dense else update.sparse
+
+        ways = [(name, way(update)) for update, members in self.groups for name in members]
+        dense = {name for name, each in ways if each is None}
+        return {name: each for name, each in ways if name not in dense}
+
+
+class GradientSlots(NamedTuple):
+    """The types of the slots that the micro-batches fill, each by the name of its weight."""
+
+    dense: Mapping[str, TensorType]
+    uses: Mapping[str, TensorType]
+    """For the weights that get a gradient only in a branch of `cond`."""
+    lookups: Mapping[str, TensorType]
+    """For the dense gradients that stand for sparse ones."""
+    sparse_rows: Mapping[str, TensorType]
+
 
 def scale_rule(plan: OptimizerPlan, settings: Settings) -> scaling.ScaleRule | None:
     """The rule of the step's one scaler, if the scale is state and not a hyperparameter."""
@@ -85,21 +114,20 @@ def update_program(
     plan: OptimizerPlan,
     settings: Settings,
     weights: Mapping[str, TensorType],
-    gradients: Mapping[str, TensorType],
-    conditional: Mapping[str, TensorType],
+    gradients: GradientSlots,
     written: Sequence[str],
     uses_rng: bool,
+    variables: Variables | None,
 ) -> Graph:
     """The program that advances every weight, moment and counter, or after a fault none.
 
     After an overflow only the scaler, the random state and what forward wrote have moved.
-    `gradients` has the accumulators of the weights that got one, and `conditional` the counters of
-    those that get one only in a branch of `cond`. `written` names the weights that forward changed.
+    `written` names the weights that forward changed.
     For an optimizer's own step, the program stops at the gradients and hands them to the host.
     """
-    update = _Update(plan, settings, weights, written)
+    update = _Update(plan, settings, weights, written, variables)
     grads = update.unscaled(gradients)
-    for name, count in conditional.items():
+    for name, count in gradients.uses.items():
         update.check_if_used(name, grads[name], count)
     rule = scale_rule(plan, settings)
     if rule and rule.dynamic:
@@ -136,9 +164,10 @@ class _Update:
         settings: Settings,
         weights: Mapping[str, TensorType],
         written: Sequence[str],
+        variables: Variables | None,
     ) -> None:
         self._plan, self._settings, self._weights, self._written = plan, settings, weights, written
-        self._lowerer = Lowerer()
+        self._lowerer = Lowerer(variables)
         self._g = g = self._lowerer.g
         self._outputs: dict[str, Value] = {}
         self._stepped: dict[str, Value] = {}
@@ -147,16 +176,43 @@ class _Update:
         self._applies = self._healthy
         self._has_gradient: dict[str, Value] = {}
         """For each weight that gets a gradient only in some updates, whether this is one."""
+        self._rows: dict[str, Rows] = defaultdict(Rows)
+        """The part of each weight that its gradient covers."""
         self._rounds_stochastically = False
 
-    def unscaled(self, gradients: Mapping[str, TensorType]) -> dict[str, Value]:
+    def unscaled(self, gradients: GradientSlots) -> dict[str, Value]:
         """The accumulated gradients, averaged and at their true size."""
         g, plan, settings = self._g, self._plan, self._settings
         summed = settings.reduction == ReductionType.Mean and not keeps_running_mean(plan, settings)
         factor = g.scalar(1 / settings.micro_batches if summed else 1, torch.float64)
         factor = factor / loss_scale(g, plan, settings)
-        grads = {name: g.input(names.gradient(name), *type_) for name, type_ in gradients.items()}
+        grads = {k: g.input(names.gradient(k), *type_) for k, type_ in gradients.dense.items()}
+        for name, type_ in gradients.lookups.items():
+            self._set_origin(name)
+            self._rows[name] = MaskedRows(g.input(names.lookups(name), *type_))
+        grads |= {k: self._sparse(k, type_) for k, type_ in gradients.sparse_rows.items()}
         return self._times(grads, factor)
+
+    def _sparse(self, name: str, rows_type: TensorType) -> Value:
+        """The rows of a sparse gradient, at the size that an accumulator would have."""
+        g, plan, settings = self._g, self._plan, self._settings
+        self._set_origin(name)
+
+        def joined(slot: str, *type_: Any) -> Value:
+            slots = (names.of_micro_batch(slot, i) for i in range(settings.micro_batches))
+            return g.concat([g.input(each, *type_) for each in slots], 0)
+
+        indices = joined(names.sparse_indices(name), torch.int64, rows_type.shape[:1])
+        rows = g.cast(joined(names.sparse_rows(name), *rows_type), compute_type(rows_type.dtype))
+        dtype, (length, _) = self._weights[name]
+        needs_sums = plan.clips or plan.clipping or settings.records_gradient_norm
+        if plan.sparse[name] == "linear" and dtype not in HALF_TYPES and not needs_sums:
+            self._rows[name] = AddedRows(indices, length)
+        else:
+            indices, rows = coalesced(self._lowerer, indices, rows, length)
+            self._set_origin(name)
+            self._rows[name] = DistinctRows(indices, length)
+        return rows / settings.micro_batches if keeps_running_mean(plan, settings) else rows
 
     def check_if_used(self, name: str, grad: Value, count_type: TensorType) -> None:
         """Gate the weight's update by whether a micro-batch took a branch that uses it."""
@@ -172,6 +228,8 @@ class _Update:
         self._outputs[NEXT + names.APPLIES] = self._applies
         for name, grad in grads.items():
             self._outputs[NEXT + names.final_gradient(name)] = grad
+            if (indices := self._rows[name].indices()) is not None:
+                self._outputs[NEXT + names.final_indices(name)] = indices
         for name, flag in self._has_gradient.items():
             self._outputs[NEXT + names.has_gradient(name)] = flag
 
@@ -212,10 +270,7 @@ class _Update:
             for name in members:
                 if update.before and name in grads:
                     self._set_origin(name)
-                    weight, grad = self._precise(name), grads[name]
-                    results[name], _ = _apply(
-                        self._lowerer, update.before, group, name, weight, grad, {}
-                    )
+                    results[name], _ = self._apply(update.before, group, name, grads[name], {})
         return results
 
     def shared(self, key: str, grads: Mapping[str, Value], group: int) -> Value:
@@ -232,9 +287,9 @@ class _Update:
         self, name: str, grad: Value, update: updates.Update, group: int, shared: dict[str, Value]
     ) -> None:
         self._set_origin(name)
-        new, state = _apply(self._lowerer, update, group, name, self._precise(name), grad, shared)
+        new, state = self._apply(update, group, name, grad, shared)
         self._set_origin(name)
-        applies, is_due = self._applies, self._finite
+        applies, is_due, rows = self._applies, self._finite, self._rows[name]
         if (has_gradient := self._has_gradient.get(name)) is not None:
             applies, is_due = applies & has_gradient, is_due & has_gradient
             new = self._g.where(has_gradient, new, self._precise(name))
@@ -243,14 +298,17 @@ class _Update:
         if name in self._plan.masters:
             state[names.MASTER] = new
         for key, value in state.items():
-            self._commit(names.moment(name, key), value, applies)
+            self._commit(names.moment(name, key), value, applies, name)
         # FusedAdam keeps its own master, under this key.
         rounded = self._rounded(name, new, name in self._plan.masters or "master_weight" in state)
-        self._stepped[name] = new if name in self._plan.masters else rounded
+        self._stepped[name] = rows.put(
+            self._source(name), new if name in self._plan.masters else rounded
+        )
         if name not in self._written:
-            self._commit(names.weight(name), rounded, applies)
+            self._commit(names.weight(name), rounded, applies, name)
             return
-        rounded = self._g.where(is_due, rounded, self._stored(name))
+        stored = self._stored(name)
+        rounded = rows.put(stored, self._g.where(is_due, rounded, rows.take(stored)))
         for replica in range(self._settings.replication_factor):
             self._commit(names.of_replica(names.weight(name), replica), rounded, self._healthy)
 
@@ -267,7 +325,7 @@ class _Update:
         smoothing = g.input(names.SMOOTHING, torch.float64)
         keep, take = (g.cast(share, torch.float32) for share in (smoothing, 1 - smoothing))
         self._set_origin(name)
-        weight = self._stepped[name] if name in self._stepped else self._precise(name)
+        weight = self._stepped[name] if name in self._stepped else self._source(name)
         if weight.numel:
             old = g.input(slot, torch.float32, weight.shape)
             new = g.cast(weight, torch.float32)
@@ -285,20 +343,32 @@ class _Update:
         scope = None if self._settings.module_namescope else ""
         self._g.origin = Origin(module=name.rpartition(".")[0], scope=scope)
 
-    def _commit(self, slot: str, value: Value, gate: Value) -> None:
-        g = self._g
-        self._outputs[NEXT + slot] = g.where(gate, value, g.input(slot, value.dtype, value.shape))
+    def _commit(self, slot: str, value: Value, gate: Value, name: str | None = None) -> None:
+        """With the `name` of a weight, `value` is the part that this weight's gradient covers."""
+        old, rows = self._state(slot, TensorType.of(value), name)
+        self._outputs[NEXT + slot] = rows.put(old, self._g.where(gate, value, rows.take(old)))
+
+    def _state(self, slot: str, part: TensorType, name: str | None) -> tuple[Value, Rows]:
+        """The whole of a slot of which the update works on such a part, and which part that is."""
+        if name is None or name not in self._plan.sparse or not part.shape:
+            return self._g.input(slot, *part), Rows()
+        return self._g.input(slot, part.dtype, self._weights[name].shape), self._rows[name]
 
     def _stored(self, name: str) -> Value:
         source = names.working(name) if name in self._written else names.weight(name)
         return self._g.input(source, *self._weights[name])
 
+    def _source(self, name: str) -> Value:
+        """The weight's master if it has one, else the weight."""
+        if name not in self._plan.masters:
+            return self._stored(name)
+        slot = names.moment(name, names.MASTER)
+        return self._g.input(slot, torch.float32, self._weights[name].shape)
+
     def _precise(self, name: str) -> Value:
-        """The weight's master if it has one, else the weight in float32 or wider."""
-        dtype, shape = self._weights[name]
-        if name in self._plan.masters:
-            return self._g.input(names.moment(name, names.MASTER), torch.float32, shape)
-        return self._g.cast(self._stored(name), compute_type(dtype))
+        """What the gradient covers of `_source`, in float32 or wider."""
+        part = self._rows[name].take(self._source(name))
+        return self._g.cast(part, compute_type(part.dtype))
 
     def _rounded(self, name: str, value: Value, has_master: bool) -> Value:
         dtype = self._weights[name].dtype
@@ -329,28 +399,27 @@ class _Update:
         g.origin = Origin()
         return sum((g.cast(part, torch.float64) for part in parts), g.scalar(0, torch.float64))
 
+    def _apply(
+        self,
+        update: updates.Update,
+        group: int,
+        name: str,
+        grad: Value,
+        shared: Mapping[str, Value],
+    ) -> tuple[Value, dict[str, Value]]:
+        weight = self._precise(name)
+        inputs = {"weight": weight, "grad": grad} | {f"hyper {k}": v for k, v in shared.items()}
+        for key in update.hyperparameters:
+            inputs[f"hyper {key}"] = self._g.input(names.hyper(group, key), torch.float64)
+        state_types = update.state_types(TensorType.of(weight))
+        for key, state_type in state_types.items():
+            whole, rows = self._state(names.moment(name, key), state_type, name)
+            inputs[f"state {key}"] = rows.take(whole)
 
-def _apply(
-    lowerer: Lowerer,
-    update: updates.Update,
-    group: int,
-    name: str,
-    weight: Value,
-    grad: Value,
-    shared: Mapping[str, Value],
-) -> tuple[Value, dict[str, Value]]:
-    g = lowerer.g
-    inputs = {"weight": weight, "grad": grad} | {f"hyper {k}": v for k, v in shared.items()}
-    for key in update.hyperparameters:
-        inputs[f"hyper {key}"] = g.input(names.hyper(group, key), torch.float64)
-    state_types = update.state_types(TensorType.of(weight))
-    for key, state_type in state_types.items():
-        inputs[f"state {key}"] = g.input(names.moment(name, key), *state_type)
+        def run(x: dict[str, torch.Tensor]) -> Any:
+            state = {key: x[f"state {key}"] for key in state_types}
+            hyperparameters = {k: x[f"hyper {k}"] for k in (*update.hyperparameters, *shared)}
+            return update.apply(x["weight"], x["grad"], state, hyperparameters)
 
-    def run(x: dict[str, torch.Tensor]) -> Any:
-        state = {key: x[f"state {key}"] for key in state_types}
-        hyperparameters = {key: x[f"hyper {key}"] for key in (*update.hyperparameters, *shared)}
-        return update.apply(x["weight"], x["grad"], state, hyperparameters)
-
-    new_weight, new_state = lowerer.call(update, run, inputs)
-    return new_weight, new_state
+        new_weight, new_state = self._lowerer.call(update, run, inputs)
+        return new_weight, new_state

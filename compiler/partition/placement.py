@@ -107,6 +107,11 @@ def _with_input_groups(executable: Executable, settings: Settings) -> Executable
 def _among_processes(executable: Executable, name: str, settings: Settings) -> Executable:
     """Afterwards a host step reduces the gradients, and each process has its own draws."""
     graph, update = executable.programs[name], executable.programs[UPDATE]
+    if executable.slots_of(SlotKind.SPARSE_GRADIENT):
+        raise Error(
+            "This executable has sparse gradients, which it cannot share with other processes.",
+            fix="Wrap its model with trainingModel, to compile it for several processes.",
+        )
     g = Builder()
     inputs = {slot: g.input(slot, value.dtype, value.shape) for slot, value in graph.inputs.items()}
     if names.RANDOM in inputs:

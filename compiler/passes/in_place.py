@@ -1,7 +1,8 @@
 """Makes writing state in place safe. ONNX Runtime cannot see that an output is also an input.
 
 Sessions run their nodes in the order given here, with every optimization off. A slot's writer is
-elementwise, nothing reads its result, and it runs after every other reader of the old content.
+elementwise or a scatter onto the old content, nothing reads its result, and it runs after every
+other reader of that content.
 """
 
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import NEXT
-from poptorch_like.ops.ir.opset import POINTWISE
+from poptorch_like.ops.ir.opset import POINTWISE, source_of
 
 T = TypeVar("T")
 
@@ -26,6 +27,19 @@ def memory_of(value: Value) -> Value:
     while node := value.made_by("Reshape"):
         value = node.inputs[0]
     return value
+
+
+def scattered_onto(node: Node) -> Value | None:
+    """The memory that a scatter starts from. If its result goes there too, it copies nothing."""
+    is_scatter = node.op in ("IndexAdd", "IndexCopy", "ScatterElements")
+    operand = 0 if is_scatter else node.attrs.get("scatters_onto")
+    return None if operand is None else memory_of(node.inputs[operand])
+
+
+def scatters_in_place(graph: Graph) -> set[Node]:
+    """The scatters that write just their own elements of a slot. It must follow `own_outputs`."""
+    writers = ((graph.outputs[port].node, old) for port, old in overwritten(graph).items())
+    return {node for node, old in writers if node and scattered_onto(node) is old}
 
 
 def place_writers(
@@ -75,9 +89,11 @@ def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
             reshaped = any(
                 memory_of(x) is shared[port] and x.numel != value.numel for x in node.inputs
             )
-            reusable &= node.op in POINTWISE and not (
-                copy_state or users[value] or others or reshaped
-            )
+            if scattered_onto(node) is shared[port]:
+                reusable &= sum(source_of(x) in at_risk for x in node.inputs) == 1
+            else:
+                reusable &= node.op in POINTWISE and not (copy_state or reshaped)
+            reusable &= not (users[value] or others)
             reusable &= listed[value] == 1
         if not reusable:
             g.origin = node.origin if node else g.origin

@@ -11,6 +11,7 @@ _library = torch.library.Library("poptorch_like", "FRAGMENT")
 for _schema, _kernel in {
     "nop(Tensor x) -> Tensor": torch.clone,
     "packed(Tensor x) -> Tensor": torch.clone,
+    "sparse_indices(Tensor ids) -> Tensor": torch.clone,
     "enter_branch() -> ()": lambda: None,
     "leave_branch(Tensor taken) -> ()": lambda taken: None,
 }.items():
@@ -18,6 +19,8 @@ for _schema, _kernel in {
 
 NOP = torch.ops.poptorch_like.nop.default
 PACKED = torch.ops.poptorch_like.packed.default
+SPARSE_INDICES = torch.ops.poptorch_like.sparse_indices.default
+"""Marks the indices of a lookup whose gradient should be sparse."""
 ENTER_BRANCH = torch.ops.poptorch_like.enter_branch.default
 LEAVE_BRANCH = torch.ops.poptorch_like.leave_branch.default
 torch.library.register_autograd(NOP, lambda context, grad: grad, lib=_library)
@@ -36,6 +39,11 @@ def packed(_g: Lowering, _x: Value) -> Value:
     raise Unsupported(
         "the lengths of a packed sequence come from the data; call pad_packed_sequence on it first"
     )
+
+
+@lowers(SPARSE_INDICES)
+def sparse_indices(_g: Lowering, ids: Value) -> Value:
+    return ids
 
 
 @lowers(ENTER_BRANCH)

@@ -81,6 +81,14 @@ def index_add(g: Builder, node: Node, inputs: list[Value]) -> Value:
     return _scatter_add(g, table, index, rows, 0)
 
 
+@composite("IndexCopy")
+def index_copy(g: Builder, node: Node, inputs: list[Value]) -> Value:
+    """A table with some rows replaced. Rows of one index must be equal."""
+    table, index, rows = inputs
+    index = g.expand(g.reshape(index, (-1, 1)), rows.shape)
+    return g.op("ScatterElements", [table, index, rows], table.shape, axis=0, reduction="none")
+
+
 def conv_windows(node: Node, wide: Shape, narrow: Shape, weight: Shape) -> Windows:
     """The windows of a Conv, ConvTranspose or ConvWeightGrad node."""
     attrs = node.attrs

@@ -194,6 +194,7 @@ OPS: dict[str, Op] = {
     "GatherElements": Op(OpClass.GATHER, lambda node: node.inputs[1].shape, ("axis",), (1,)),
     "ScatterElements": Op(OpClass.SCATTER, _like_first, ("axis",), (1,)),
     "IndexAdd": Op(OpClass.SCATTER, _like_first, (), (1,)),
+    "IndexCopy": Op(OpClass.SCATTER, _like_first, (), (1,)),
     "Fold": Op(OpClass.SCATTER, _folded, ("strides", "offset")),
     "Identity": Op(OpClass.COPY, _like_first),
     "Concat": Op(OpClass.COPY, _concatenated, ("axis",)),

@@ -46,6 +46,23 @@ def adagrad(
     return weight - rate * grad / (total.sqrt() + eps), {"step": state["step"] + 1, "sum": total}
 
 
+def sparse_adam(
+    weight: Tensor,
+    grad: Tensor,
+    state: State,
+    *,
+    lr: Number,
+    beta1: Number,
+    beta2: Number,
+    eps: Number,
+    maximize: bool,
+) -> tuple[Tensor, State]:
+    """It is given the rows that have a gradient. Unlike Adam, it corrects the bias after `eps`."""
+    moved = _adam_moments(descent(grad, weight, None, maximize), state, beta1, beta2)
+    rate = lr * (1 - beta2 ** moved["step"]).sqrt() / (1 - beta1 ** moved["step"])
+    return weight - rate * moved["exp_avg"] / (moved["exp_avg_sq"].sqrt() + eps), moved
+
+
 def adadelta(
     weight: Tensor,
     grad: Tensor,

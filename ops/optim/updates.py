@@ -6,7 +6,7 @@ flow. Weights, gradients and state arrive in float32 or wider; `apply` rounds th
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from poptorch_like.ops.registry import compute_type
 State = dict[str, Tensor]
 Number = Any
 """A float when stepping eagerly, and a 0-d tensor when traced."""
+Sparse = Literal["linear", "rows", "required"] | None
+"""How a rule takes a sparse gradient: see `Recipe.sparse`."""
 
 
 class Moment(NamedTuple):
@@ -50,6 +52,7 @@ class Update(NamedTuple):
     hyperparameters: tuple[str, ...]
     shared: tuple[str, ...] = ()
     before: "Update | None" = None
+    sparse: Sparse = None
 
     def state_types(self, weight: TensorType) -> dict[str, TensorType]:
         """The tensors of state that a weight of this type has."""

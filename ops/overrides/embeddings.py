@@ -1,4 +1,4 @@
-"""Embeddings and bags of them. Their gradients are always dense, with the same values."""
+"""Embeddings and bags of them. Autograd gets dense gradients, and lowering makes them sparse."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from poptorch_like import _torch
+from poptorch_like.ops.aten.markers import SPARSE_INDICES
 from poptorch_like.ops.registry import overrides
 
 
 @overrides(functional.embedding)
-def embedding(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    return function(*args, **options | {"sparse": False})
+def embedding(function: Callable[..., Any], ids: Tensor, table: Tensor, **options: Any) -> Any:
+    if options["sparse"] and not options["scale_grad_by_freq"] and not _torch.is_wrapper(ids):
+        ids = SPARSE_INDICES(ids)
+    return function(ids, table, **options | {"sparse": False})
 
 
 class _Rows:
@@ -58,7 +61,8 @@ def embedding_bag(function: Callable[..., Any], ids: Tensor, table: Tensor, **op
     padding, weights = options["padding_idx"], options["per_sample_weights"]
     has_end = options["include_last_offset"]
     bags = _Rows() if ids.ndim == 2 else _Runs(options["offsets"], len(ids), has_end)
-    rows = functional.embedding(ids, table, scale_grad_by_freq=options["scale_grad_by_freq"])
+    lookup = {key: options[key] for key in ("padding_idx", "scale_grad_by_freq", "sparse")}
+    rows = embedding(functional.embedding, ids, table, **lookup)
     counted = ids[..., None] != (-1 if padding is None else padding % len(table))
     sizes = bags.sum(counted.to(table.dtype))
     if options["mode"] == "max":

@@ -31,6 +31,8 @@ from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.state.lazy_sync import without_sync
 
+_WITHOUT_RULE = Recipe(updates.unchanged, {}, sparse="rows")
+"""Such an optimizer gets sparse gradients where it would in an eager loop."""
 _IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 
 
@@ -53,7 +55,7 @@ class _Member:
         self.rules()
 
     def read(self, group: Mapping[str, Any]) -> Recipe:
-        return self._reader(self.given, group) if self._reader else Recipe(updates.unchanged, {})
+        return self._reader(self.given, group) if self._reader else _WITHOUT_RULE
 
     def rules(self) -> set[Any]:
         """Equal for optimizers whose states mean the same."""
@@ -298,7 +300,10 @@ class LinkedOptimizer(UpdateExtras):
             if isinstance(optimizer, optim.Optimizer):
                 listed = enumerate(p for group in optimizer.param_groups for p in group["params"])
                 optimizer._name_parameters({i: name_of[id(weight)] for i, weight in listed})
-        if not any(names.gradient(name) in slots for name in plan.trained):
+        gradients = (
+            slot(name) for name in plan.trained for slot in (names.gradient, names.sparse_rows)
+        )
+        if not any(slot in slots for slot in gradients):
             warn(
                 "The loss reaches none of the optimizer's parameters, so training changes nothing. "
                 "Make the optimizer from this model's parameters(), not from a copy's."

@@ -120,7 +120,7 @@ class OwnStep:
         if not slots[names.APPLIES]:
             return False
         grads: dict[Tensor, Tensor | None] = {
-            self._precise[name]: slots[names.final_gradient(name)]
+            self._precise[name]: self._gradient(name, slots)
             for name in self.plan.trained
             if names.final_gradient(name) in slots and name not in self._consumed
             if slots.get(names.has_gradient(name), True)
@@ -139,6 +139,16 @@ class OwnStep:
         ):
             _call_step(self._optimizer)
         return True
+
+    def _gradient(self, name: str, slots: Mapping[str, Tensor]) -> Tensor:
+        grad, indices = slots[names.final_gradient(name)], slots.get(names.final_indices(name))
+        if indices is None:
+            return grad
+        is_used, shape = indices >= 0, self._weights[name].shape
+        with torch.inference_mode(False):
+            return torch.sparse_coo_tensor(
+                indices[is_used][None], grad[is_used], shape, check_invariants=False
+            )
 
     def fill_anchors(self, slots: Mapping[str, Tensor], settings: Settings) -> None:
         """Append each updated weight that an anchor asks for to the history in its slot."""
@@ -168,8 +178,10 @@ def _gradients_set(grads: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
     with torch.inference_mode(False):
         try:
             for weight, grad in grads.items():
-                weight.grad = None if grad is None else torch.empty_like(weight)
-                if weight.grad is not None and grad is not None:
+                if grad is None or grad.is_sparse:
+                    weight.grad = grad if grad is None else grad.to(weight.device, weight.dtype)
+                else:
+                    weight.grad = torch.empty_like(weight)
                     as_reals(weight.grad).copy_(grad)
             yield
         finally:

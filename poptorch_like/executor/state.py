@@ -175,7 +175,8 @@ class LiveState:
             states = self.optimizer.bound_state()
             entries = [entry for state in states for entry in state.values()]
             registries += [*states, *entries]
-            moments = [x for entry in entries for x in entry.values() if isinstance(x, Tensor)]
+            values = (value for entry in entries for value in entry.values())
+            moments = [x for x in values if isinstance(x, Tensor) and not x.is_sparse]
             self._structure = self.optimizer.read()[0]
         memory = MemoryGuard(snapshot.weights.values(), moments)
         self._guards = Guards([*contents_guards(registries), memory])

@@ -7,7 +7,7 @@ import torch
 
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.optim import updates
-from poptorch_like.ops.optim.updates import STEP, Moment, Update
+from poptorch_like.ops.optim.updates import STEP, Moment, Sparse, Update
 from poptorch_like.options.group import require
 
 Group = Mapping[str, Any]
@@ -34,12 +34,18 @@ class Recipe(NamedTuple):
     and "grads_norm" is the joint norm of all groups' gradients."""
     before: "Recipe | None" = None
     """A rule without state that returns the gradient to use. Its numbers need their own names."""
+    sparse: Sparse = None
+    """Lets the rule get just the rows of a sparse gradient. "rows" says that it treats each row
+    alone, and leaves one without a gradient as it is. "linear" says that it has no state, and adds
+    a multiple of the gradient. "required" is like "rows", and refuses a dense gradient."""
 
     @property
     def update(self) -> Update:
         state, flags = tuple(self.state.items()), tuple(self.flags.items())
         before = self.before.update if self.before else None
-        return Update(self.rule, state, flags, tuple(self.numbers), self.shared, before)
+        return Update(
+            self.rule, state, flags, tuple(self.numbers), self.shared, before, self.sparse
+        )
 
 
 Reader = Callable[[Any, Group], Recipe]
@@ -144,7 +150,8 @@ def read_sgd(optimizer: object, group: Group, *, dampens_from_start: bool) -> Re
         else:
             del hyper["dampening"]
     flags = {"maximize": group.get("maximize", False), "nesterov": group["nesterov"]}
-    return Recipe(updates.sgd, hyper, state, flags)
+    is_linear = not state and "weight_decay" not in hyper
+    return Recipe(updates.sgd, hyper, state, flags, sparse="linear" if is_linear else None)
 
 
 @register_update_rule(torch.optim.SGD)
@@ -207,7 +214,8 @@ def state_for(state: dict[str, Any], weight: torch.Tensor, recipe: Recipe) -> di
                 like = torch.empty(()) if recipe.state[key].scalar else weight
                 like = like if like.shape == shape else weight.new_empty(shape)
                 value = torch.full_like(like, initial, dtype=dtype)
-            state[key] = torch.as_tensor(value).to(dtype)
+            # An eager step of SGD leaves a sparse velocity for a sparse gradient.
+            state[key] = torch.as_tensor(value).to_dense().to(dtype)
             if state[key].shape != shape:
                 raise RuntimeError(
                     f"The optimizer's {key} has shape {list(state[key].shape)}, but {list(shape)} "

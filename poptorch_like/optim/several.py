@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from poptorch_like.options.errors import Error
@@ -49,8 +48,6 @@ def as_one(given: Any) -> Any:
             all(hasattr(member, part) for part in ("param_groups", "state", "step")),
             f"Unsupported optimizer type {name}: pass a torch.optim.Optimizer, or a list of them",
         )
-        if isinstance(member, torch.optim.SparseAdam):
-            raise Error(f"{name} needs sparse gradients, and ours are dense.", fix="Use Adam.")
         try:
             if hasattr(type(member), "step"):
                 inspect.signature(type(member).step).bind(member)

@@ -30,7 +30,16 @@ def _recipe(
 @register_update_rule(torch.optim.Adagrad)
 def _read_adagrad(optimizer: Any, group: Group) -> Recipe:
     state = {"step": STEP, "sum": Moment(float(optimizer.defaults["initial_accumulator_value"]))}
-    return _recipe(torch_updates.adagrad, group, "lr_decay eps", state)
+    recipe = _recipe(torch_updates.adagrad, group, "lr_decay eps", state)
+    return recipe if group["weight_decay"] else recipe._replace(sparse="rows")
+
+
+@register_update_rule(torch.optim.SparseAdam)
+def _read_sparse_adam(optimizer: object, group: Group) -> Recipe:
+    # torch counts with a Python int. It can go on with this tensor, at the same precision.
+    state = _ADAM_STATE | {"step": STEP._replace(dtype=torch.float64)}
+    numbers, flags = hyperparameters(group, "lr", "betas", "eps"), {"maximize": group["maximize"]}
+    return Recipe(torch_updates.sparse_adam, numbers, state, flags, sparse="required")
 
 
 @register_update_rule(torch.optim.Adadelta)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 
 from poptorch_like.compiler.codegen.body import INLINABLE
-from poptorch_like.compiler.passes.in_place import memory_of
+from poptorch_like.compiler.passes.in_place import memory_of, scatters_in_place
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.ops.ir import Graph, Node, Value
 from poptorch_like.ops.ir.opset import POINTWISE, VIEWS, OpClass, ops_of, source_of
@@ -45,7 +45,7 @@ def materialized_values(graph: Graph) -> set[Value]:
     Walking back from the outputs, each value learns how often it would be computed. A `demand`
     maps each distinct way that it is reached to the number of elements asked for that way.
     """
-    generated = _generated(graph)
+    generated, in_place = _generated(graph), scatters_in_place(graph)
     materialized = {*graph.inputs.values(), *graph.outputs.values()}
     demands: dict[Value, dict[Hashable, int]] = {value: {} for value in graph.values()}
     depth: dict[Value, int] = dict.fromkeys(demands, 0)
@@ -56,7 +56,7 @@ def materialized_values(graph: Graph) -> set[Value]:
             materialized.update(value for value in node.outputs if value.number is None)
             materialized.update(x for x in map(memory_of, node.inputs) if x.number is None)
             continue
-        if node.op == "PanelMatMul":
+        if node.op == "PanelMatMul" or node in in_place:
             materialized.update(map(source_of, node.inputs))
         if node.op == "Identity" and "port" in node.attrs:
             # A write in place is a plain copy, so that it reads no state that others overwrite.

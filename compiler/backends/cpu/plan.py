@@ -83,6 +83,8 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     }
     for member, old in writers.items():
         member.overwrites = old
+        if in_place.scattered_onto(member.node) is old:
+            del member.statements[:1]  # It would copy the slot onto itself.
     members = in_place.place_writers(members, lambda u: u.reads, lambda u: u.node.outputs, writers)
     # For one thread every join would seem free, and one task would hold whole tensors.
     groups = fuse_nodes(members, max(threads, 2))

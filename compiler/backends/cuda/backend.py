@@ -156,4 +156,4 @@ def _widens(node: Node) -> bool:
 
 
 def _has_kernel(node: Node) -> bool:
-    return is_generated(node) or node.op in ("Fold", "IndexAdd")
+    return is_generated(node) or node.op in ("Fold", "IndexAdd", "IndexCopy")

@@ -103,7 +103,7 @@ def fuse(graph: Graph, materialized: Container[Value]) -> list[Group]:
     )
     fuser = _Fuser(ordered)
     for single in ordered:
-        if single in writers:
+        if single in writers and single.members:
             single.members[0].overwrites = writers[single]
         fuser.add(single, writers.get(single))
     return fuser.groups

@@ -2,6 +2,7 @@
 //
 // A warp owns `span` rows and 32 vectors of columns of one batch. It reads all of the batch's
 // indices, 32 at a time, and takes the rows that are its own. Without a base it starts from `fill`.
+// The result may be the base itself.
 struct Replace { template <class T> INLINE T of(T, T b) { return b; } };
 
 template <class Op, class T, class Index, int lanes>
@@ -16,7 +17,7 @@ INLINE void scatter(const T *base, T fill, const Index *indices, const T *source
     const int64_t corner = (batch * rows + top) * width + left;
     Lanes *const tile = (Lanes *)result + corner;
 
-    for (int64_t i = lane; i < height * own_width; i += 32) {
+    for (int64_t i = lane; base != result && i < height * own_width; i += 32) {
         const int64_t at = i / own_width * width + i % own_width;
         Lanes start;
         if (base) start = ((const Lanes *)base)[corner + at];

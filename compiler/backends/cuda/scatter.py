@@ -14,7 +14,7 @@ from poptorch_like.compiler.backends.cuda import tiling
 from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_source
 from poptorch_like.compiler.backends.cuda.printer import CUDA_C
 from poptorch_like.compiler.backends.cuda.tiling import ceil_div
-from poptorch_like.compiler.codegen.expressions import value_type
+from poptorch_like.compiler.codegen.expressions import memory_type, value_type
 from poptorch_like.compiler.codegen.statements import COMBINERS
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
@@ -81,19 +81,20 @@ def _merged_with_run(g: Builder, x: Value, stride: int) -> Value:
 
 
 def call_scatters(graph: Graph) -> Graph:
-    """Afterwards each IndexAdd and ScatterElements is a call of `scatter.cuh`."""
+    """Afterwards each IndexAdd, IndexCopy and ScatterElements is a call of `scatter.cuh`."""
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value:
         (base, indices, source), out = inputs, node.output
         wide = out.dtype
-        if wide.itemsize < 4:
+        if wide.itemsize < 4 and node.op != "IndexCopy":
             wide = torch.float32 if wide.is_floating_point else torch.int32
         base, source = g.cast(base, wide), g.cast(source, wide)
         axis = node.attrs.get("axis", 0)
         indices = g.where(indices < 0, indices + out.shape[axis], indices)
-        if node.op == "IndexAdd":
+        if node.op != "ScatterElements":
+            op = "Add" if node.op == "IndexAdd" else "Replace"
             batch = (g.unsqueeze(x, 0) for x in (base, indices, source))
-            return g.cast(g.reshape(_scattered(g, "Add", *batch), out.shape), out.dtype)
+            return g.cast(g.reshape(_scattered(g, op, *batch), out.shape), out.dtype)
         # The indices may cover only a corner of the other axes. The kernel skips those of -1.
         pads = [
             (0, (n - m) * (i != axis))
@@ -108,7 +109,7 @@ def call_scatters(graph: Graph) -> Graph:
         result = g.reshape(_scattered(g, op, base, indices, source), moved[0].shape)
         return g.cast(g.move_axis(result, out.rank - 1, axis), out.dtype)
 
-    return rewritten(graph, {"IndexAdd", "ScatterElements"}, rewrite)
+    return rewritten(graph, {"IndexAdd", "IndexCopy", "ScatterElements"}, rewrite)
 
 
 def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) -> Value:
@@ -125,7 +126,7 @@ def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) 
         zeros = g.full((parts, rows, columns), 0, base.dtype)
         return base + g.sum(_scattered(g, op, zeros, indices, source), [0])
     span = ceil_div(rows, min(ceil_div(_WARPS, across), ceil_div(rows * columns, _WARP)))
-    fill, element = source_of(base).number, value_type(base.dtype)
+    fill, element = source_of(base).number, memory_type(base.dtype)
     inputs = [indices, source] if fill is not None else [indices, source, base]
     index = value_type(indices.dtype)
     arguments = (
@@ -140,4 +141,5 @@ def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) 
     name, text = kernel_source(_SCATTER, call, len(inputs) + 1, len(sizes))
     blocks = ceil_div(across * ceil_div(rows, span) * _WARP, tiling.THREADS)
     attrs = {"name": name, "source": text, "blocks": blocks, "threads": tiling.THREADS}
+    attrs |= {"scatters_onto": 2} if fill is None else {}
     return g.op(HAND_WRITTEN, inputs, base.shape, base.dtype, sizes=sizes, **attrs)

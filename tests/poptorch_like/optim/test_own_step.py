@@ -402,8 +402,6 @@ def test_errors_of_the_step_are_its_own_and_a_closure_is_refused():
         run.trainer(*run.batch())
     with pytest.raises(poptorch.Error, match=r"LBFGS.step\(\) needs arguments.*closure"):
         run.trainer.setOptimizer(torch.optim.LBFGS(run.model.parameters()))
-    with pytest.raises(poptorch.Error, match="sparse gradients"):
-        run.trainer.setOptimizer(torch.optim.SparseAdam(run.model.parameters()))
     with pytest.raises(AssertionError, match="Unsupported optimizer type type"):
         run.trainer.setOptimizer(SGD)
 
