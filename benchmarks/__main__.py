@@ -10,7 +10,17 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import fresh, launches, loading, loops, pipeline, pretrained, report, speed
+from benchmarks import (
+    embeddings,
+    fresh,
+    launches,
+    loading,
+    loops,
+    pipeline,
+    pretrained,
+    report,
+    speed,
+)
 from benchmarks.section import Job, Result, Section
 from benchmarks.workloads import DEFAULTS, checked_name
 from poptorch_like.runtime.devices import cuda
@@ -22,6 +32,7 @@ SECTIONS = {
     "inference": speed.INFERENCE,
     "memory": fresh.MEMORY,
     "loops": loops.LOOPS,
+    "embeddings": embeddings.EMBEDDINGS,
     "generation": pretrained.GENERATION,
     "lora": pretrained.ADAPTER,
     "pipeline": pipeline.PIPELINE,
