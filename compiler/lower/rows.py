@@ -28,8 +28,8 @@ class Rows:
 class MaskedRows(Rows):
     """A dense gradient stands for a sparse one: rows that were not looked up stay as they are."""
 
-    def __init__(self, counts: Value) -> None:
-        self._is_used = ~counts.eq(0)
+    def __init__(self, lookups: Value) -> None:
+        self._is_used = ~lookups.eq(0)
 
     def put(self, table: Value, rows: Value) -> Value:
         return table.g.where(self._is_used, rows, table)

@@ -16,6 +16,7 @@ from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.ops.aten.indexing import index_add
 from poptorch_like.ops.aten.markers import SPARSE_INDICES
 from poptorch_like.ops.ir import Builder, Origin, Value
+from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.registry import Lowering, aten
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
@@ -56,17 +57,19 @@ def make_sparse(
     lookups: list[Lookup],
     plan: OptimizerPlan,
     settings: Settings,
+    variables: Variables | None,
 ) -> None:
     """Put a sparse gradient in the place of the dense one among `outputs`, or beside it."""
     dense = outputs[names.gradient(name)]
     g.origin = dense.node.origin if dense.node else Origin()
     indices, rows = _joined(g, lookups, dense.shape[0])
-    # Processes may differ in their numbers of indices, and a hook sees the sum so far.
-    if rows.numel and settings.parallel.processes == 1 and name not in plan.hooked:
+    # The update must know the number of indices, and a hook must see the sum so far.
+    is_unknown = settings.parallel.processes > 1 or (variables and variables.counts_in(rows.shape))
+    if not (is_unknown or name in plan.hooked) and rows.numel:
         del outputs[names.gradient(name)]
         outputs |= {names.sparse_indices(name): indices, names.sparse_rows(name): rows}
     else:
-        outputs[names.lookups(name)] = _counts(g, indices, dense.shape[0])
+        outputs[names.lookups(name)] = _tally(g, indices, dense.shape[0])
 
 
 def _lookups_behind(gradient: fx.Node) -> list[Lookup]:
@@ -119,7 +122,7 @@ def _joined(g: Builder, lookups: Sequence[Lookup], length: int) -> tuple[Value, 
     return g.concat(indices, 0), g.concat(rows, 0)
 
 
-def _counts(g: Lowering, indices: Value, length: int) -> Value:
+def _tally(g: Lowering, indices: Value, length: int) -> Value:
     """A column that tells how often each row of the table is among these indices from `_joined`."""
     zeros, ones = (
         g.full((n, 1), x, torch.float32) for n, x in ((length + 1, 0), (indices.numel, 1))

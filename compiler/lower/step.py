@@ -182,13 +182,12 @@ def _micro_batch_program(
         if not ((rule := scale_rule(plan, settings)) and rule.dynamic):
             traps.trap_gradients(g, {name: outputs[slot] for name, slot in gradients.items()})
     for name, own in lookups.items():
-        sparse.make_sparse(g, outputs, name, own, plan, settings)
+        sparse.make_sparse(g, outputs, name, own, plan, settings, captured.variables)
     if settings.micro_batches > 1:
         slots_of = (names.gradient, names.uses, names.lookups)
         for slot in (x for each in slots_of for x in map(each, gradients) if x in outputs):
             outputs[slot] = _accumulated(g, slot, outputs[slot], plan, settings)
     if g.counts:
-        produced = outputs_of(captured.module)
         results = {slot: produced[slot].meta["type"] for slot in captured.results}
         outputs |= count_outputs(g, captured.variables, results)
     if g.checks:

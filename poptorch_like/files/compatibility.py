@@ -50,6 +50,7 @@ def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
             "numbers": sorted(update.hyperparameters),
             "flags": dict(update.flags),
         }
+        del found[f"group {index}"]["sparse"]  # The file's programs are right either way.
     return found | {"group count": len(plan.groups)}
 
 

@@ -222,6 +222,15 @@ def test_a_half_table_is_rounded_once():
     assert_close(model.state_dict(), expected.state_dict(), rtol=2**-7, atol=2**-7)
 
 
+class Selecting(Lookup):
+    def embed(self, ids):
+        return super().embed(ids) + self.table(ids[ids > 5] - 100).sum(0)
+
+
+def test_indices_whose_number_depends_on_the_data():
+    Run(OPTIMIZERS["SparseAdam"], Selecting()).step()
+
+
 class Tied(Lookup):
     def embed(self, ids):
         return super().embed(ids) + self.table.weight[0]
