@@ -8,6 +8,7 @@ from typing import NamedTuple
 from poptorch_like.compiler.names import FAULT, POSITION
 from poptorch_like.ops.ir import Graph, TensorType
 from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.size import hint, map_sizes
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.registry import Check
 
@@ -264,6 +265,7 @@ class OptimizedProgram:
     outputs: Mapping[str, TensorType]
     op_counts: Mapping[str, int]
     activation_bytes: int
+    """The most that its own tensors hold at once. With symbolic sizes it is one too."""
     library: bytes | None = None
     """The shared library of the generated kernels that `model` calls."""
     launches: Sequence[KernelLaunch | LibraryCall] = ()
@@ -278,7 +280,15 @@ class OptimizedProgram:
     """The ops that have float32 results. TF32 concerns these alone."""
     size_inputs: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
     """Further inputs of int64, and the symbolic size or the tuple of them that each must hold."""
+    owns_memory: bool = False
+    """Whether its activations lie outside the device's pool, where nothing can take their room."""
     runs_seldom: bool = False
     """Whether it runs only when weights change, so that its session should keep no memory."""
     is_fallback: bool = False
     """Whether it was meant to have generated kernels, which could not be built."""
+
+    @property
+    def varies(self) -> bool:
+        """Whether it depends on symbolic sizes."""
+        parts = (*self.inputs.values(), *self.outputs.values(), *self.launches)
+        return bool(self.size_inputs) or map_sizes(hint, parts) is not parts

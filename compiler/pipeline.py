@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends.base import Backend, Programs
+from poptorch_like.compiler.backends.reuse import with_earlier_update
 from poptorch_like.compiler.capture.model import Capture
 from poptorch_like.compiler.capture.region.trace import RegionCapture
 from poptorch_like.compiler.dump import Dump
@@ -66,6 +68,8 @@ class Pipeline:
     def __init__(self, settings: Settings, backend: Backend, devices: int) -> None:
         self.settings, self.backend, self.devices = settings, backend, devices
         self._manager = PassManager(Dump.if_wanted(settings.model_name))
+        self.earlier: Sequence[tuple[Executable, Programs]] = ()
+        """Placed executables for the same devices, whose update programs may serve again."""
 
     def compile(self, captured: Capture, plan: OptimizerPlan) -> Compiled:
         """Take a captured graph through all steps."""
@@ -96,7 +100,11 @@ class Pipeline:
         return Compiled(portable, placed, self.optimize(placed))
 
     def optimize(self, placed: Executable) -> Programs:
-        return self.backend.optimize(placed, self.settings.training, self._manager)
+        optimize = functools.partial(
+            self.backend.optimize, training=self.settings.training, manager=self._manager
+        )
+        reusable = () if self._manager.dump else self.earlier
+        return with_earlier_update(placed, reusable, optimize)
 
     def _lower(self, captured: Capture, plan: OptimizerPlan) -> Executable:
         """The executable, or one error with the ops that tracing and lowering each lacked."""

@@ -42,7 +42,8 @@ class SizedProgram:
             port: [value_of(size, values) for size in (x if isinstance(x, tuple) else [x])]
             for port, x in owner.program.size_inputs.items()
         }
-        self._run = owner.loaded.by_address(shapes, sizes)
+        self._run = owner.loaded.by_address(shapes, sizes, tuple(values))
+        self._engine.pool.reserve(owner.loaded, value_of(owner.program.activation_bytes, values))
 
     def run(self, addresses: list[int]) -> None:
         try:

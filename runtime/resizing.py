@@ -12,6 +12,7 @@ from torch import Tensor
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, SlotRef
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.runtime.binding import Sessions
+from poptorch_like.runtime.devices.device import Device
 
 
 class Resizer:
@@ -20,14 +21,19 @@ class Resizer:
         executable: Executable,
         programs: Mapping[str, OptimizedProgram],
         sessions: Sessions,
+        devices: Sequence[Device],
         memory: Mapping[str, Tensor],
     ) -> None:
         assert executable.variables is not None
         slots = {name: slot for name, slot in executable.slots.items() if varies(slot.type.shape)}
         self._memory = {name: memory[name] for name in slots}
         self._rows: dict[SlotRef, Tensor] = {}
+        sessions = {key: loaded for key, loaded in sessions.items() if programs[key[0]].varies}
         started = [(loaded, programs[name]) for (name, _), loaded in sessions.items()]
         self._ports = [(loaded, [*_varying_ports(program)]) for loaded, program in started]
+        needs = {key: programs[key[0]].activation_bytes for key in sessions}
+        needs = {key: nbytes for key, nbytes in needs.items() if varies(nbytes)}
+        self._pools = [(devices[key[1]].engine.pool, sessions[key]) for key in needs]
         sizes: list[object] = []
         for _, program in started:
             for each in program.size_inputs.values():
@@ -40,7 +46,10 @@ class Resizer:
             loaded.sizes = dict(zip(program.size_inputs, parts, strict=True))
         slot_shapes = [(slot.rows, *slot.type.shape) for slot in slots.values()]
         port_shapes = [[*_varying_ports(program).values()] for _, program in started]
-        self._evaluate = executable.variables.evaluator((slot_shapes, port_shapes, sizes))
+        variables = executable.variables
+        values = tuple(map(variables.variable, range(len(variables.hints))))
+        wanted = slot_shapes, port_shapes, sizes, [*needs.values()], values
+        self._evaluate = variables.evaluator(wanted)
 
     def row(self, slot_ref: SlotRef) -> Tensor | None:
         """A row of a slot that varies, as a tensor that follows its size. None for other slots."""
@@ -51,7 +60,9 @@ class Resizer:
 
     def resize(self, symbols: Sequence[int], mirrors: Mapping[tuple[SlotRef, int], Tensor]) -> None:
         """`mirrors` has the copies of rows on other devices."""
-        slot_shapes, port_shapes, self._table[:] = self._evaluate(*symbols)
+        slot_shapes, port_shapes, self._table[:], needs, values = self._evaluate(*symbols)
+        for (pool, loaded), nbytes in zip(self._pools, needs, strict=True):
+            pool.reserve(loaded, nbytes)
         for tensor, shape in zip(self._memory.values(), slot_shapes, strict=True):
             tensor.resize_(shape)
         for (slot, row), tensor in self._rows.items():
@@ -60,7 +71,7 @@ class Resizer:
             if slot_ref in self._rows:
                 mirror.resize_as_(self._rows[slot_ref])
         for (loaded, ports), shapes in zip(self._ports, port_shapes, strict=True):
-            loaded.resize(dict(zip(ports, shapes, strict=True)))
+            loaded.resize(dict(zip(ports, shapes, strict=True)), values)
 
 
 def _varying_ports(program: OptimizedProgram) -> dict[str, tuple[int, ...]]:

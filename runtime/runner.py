@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,11 +69,12 @@ class Runner:
         devices: Sequence[Device],
         host_calls: Mapping[str, HostCall],
         prepack_cache: PrepackCache,
-        gradients: MutableMapping[Hashable, Tensor] | None = None,
+        shared: MutableMapping[Hashable, Any],
     ) -> None:
         """`host_calls` has a callable for each host step other than the all-reduce.
 
-        Runners that never run at the same time may share their gradient buffers in `gradients`.
+        Runners that never run at the same time keep in `shared` what they have in common: gradient
+        buffers, and the sessions of an update.
         """
         packed_types = programs[PREPACK].outputs if PREPACK in programs else {}
         prepacked = {name: Slot(Role.PREPACKED, each) for name, each in packed_types.items()}
@@ -90,7 +91,7 @@ class Runner:
         # One thread queues all the work, on memory that stays put.
         in_line = not is_spread and all(x.device != HOST for x in executable.slots.values())
         self._is_plain = in_line and not engines[0].is_queued
-        self._sessions = _started(tasks, programs, devices, in_line)
+        self._sessions = _started(tasks, programs, devices, in_line, shared)
         self._host_calls = dict(host_calls)
         self._peers = None
         if executable.processes:
@@ -103,25 +104,27 @@ class Runner:
         """Of the latest call, if it had several stages or devices."""
         with torch.inference_mode(False):
             self._memory = {
-                name: self._allocated(name, {} if gradients is None else gradients)
+                name: self._allocated(name, shared)
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
             }
             transfer_type = Staging if in_line and self._queued else transfer.Transfer
-            self._transfer = transfer_type(executable, self._memory, engines)
+            self._new_transfer = functools.partial(transfer_type, executable, self._memory, engines)
+            self._transfer = self._new_transfer()
         self._memory |= {name: prepack_cache.memory(name, slot) for name, slot in prepacked.items()}
         self._prepack_cache = prepack_cache
         self._resizer: Resizer | None = None
         self._symbols: Sequence[int] = ()
         """The values for which the memory is sized."""
         self._binder: Binder | None = None
+        self._runs: list[Run] = []
+        self._bound: tuple[list[Task], list[Run]] = [], []
         if variables := executable.variables:
-            self._resizer = Resizer(executable, programs, self._sessions, self._memory)
+            self._resizer = Resizer(executable, programs, self._sessions, devices, self._memory)
             self.resize(variables.symbol_hints)
         self._prepacker: Prepacker | None = None
         self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
         self._hyperparameters: Mapping[str, float] = {}
-        self._runs: list[Run] = []
         self._dry_runs: list[Run] | None = None
         """The update's runs until their dry run is done, and then empty."""
         self._unjoined: list[Tensor] = []
@@ -179,9 +182,8 @@ class Runner:
         if self._dry_runs != [] and not binder.mirrors:
             bound = zip(tasks, runs, strict=True)
             self._dry_runs = update_runs(bound)
-        self._runs, self._state = self._transfer.with_uploads(tasks, runs), state
-        self._binder = binder
-        self._spare_copies()
+        self._binder, self._bound, self._state = binder, (tasks, runs), state
+        self._connect_transfer()
         self._unjoined = [hosts[name] for name in sorted(hosts)] if self._peers else []
         self.upload()
 
@@ -191,11 +193,12 @@ class Runner:
             self._symbols = ()  # In case of an interrupt.
             with failures.translating("making room for the batch"), torch.inference_mode(False):
                 self._resizer.resize(symbols, self._binder.mirrors if self._binder else {})
-                self._transfer = transfer.Transfer(self._executable, self._memory, ())
-            self._spare_copies()
+                self._transfer = self._new_transfer()
+            self._connect_transfer()
             self._symbols = symbols
 
-    def _spare_copies(self) -> None:
+    def _connect_transfer(self) -> None:
+        self._runs = self._transfer.with_uploads(*self._bound)
         if self._is_plain and self._binder:
             # An input may lie in the memory of a weight, so it is lent only if none is written.
             lends_inputs = self._state.needs_no_care
@@ -305,13 +308,13 @@ class Runner:
         values = variables.values(self._symbols) if variables else ()
         return failures.of_check(check, values, "The model stands at its last whole update.")
 
-    def _allocated(self, name: str, gradients: MutableMapping[Hashable, Tensor]) -> Tensor:
+    def _allocated(self, name: str, shared: MutableMapping[Hashable, Any]) -> Tensor:
         slot, home = self._executable.slots[name], self._home(name)
         shape, key = (slot.rows, *map(hint, slot.type.shape)), (name, slot, home)
-        if (found := gradients.get(key)) is None:
+        if (found := shared.get(key)) is None:
             found = torch.zeros(shape, dtype=slot.type.dtype, device=home)
             if slot.kind is SlotKind.GRADIENT:
-                gradients[key] = found
+                shared[key] = found
         return found
 
     def _home(self, slot: str) -> torch.device:
@@ -340,17 +343,28 @@ def _started(
     programs: Mapping[str, OptimizedProgram],
     devices: Sequence[Device],
     in_line: bool,
+    shared: MutableMapping[Hashable, Any],
 ) -> Sessions:
     wanted = dict.fromkeys(task[:2] for task in (*tasks, _PREPACKING))
     keys = [(name, i) for name, i in wanted if name in programs and programs[name].outputs]
     is_alone = in_line and len([name for name, _ in keys if name != PREPACK]) == 1
+    updates = {task.program for task in tasks if task.kind is TaskKind.UPDATE}
 
     def started(name: str, i: int) -> Loaded:
         # Profiles are named by the millisecond, in which several devices may start one program.
         profile = programs[name].profile and f"{programs[name].profile}_{i}"
         spins = is_alone and name != PREPACK
-        program = dataclasses.replace(programs[name], spins=spins, profile=profile)
-        return devices[i].engine.load(program, devices[i].threads, replayed=in_line)
+        owns_memory = name in updates or name == PREPACK
+        program = dataclasses.replace(
+            programs[name], spins=spins, profile=profile, owns_memory=owns_memory
+        )
+        key = program.model, program.library, id(program.launches), devices[i], in_line
+        is_shared = name in updates and not (profile or program.varies)
+        if (loaded := shared.get(key) if is_shared else None) is None:
+            loaded = devices[i].engine.load(program, devices[i].threads, replayed=in_line)
+            if is_shared:
+                shared[key] = loaded
+        return loaded
 
     return {key: started(*key) for key in keys}
 
@@ -364,7 +378,7 @@ def update_runs(bound: Iterable[tuple[Task, Run]]) -> list[Run]:
 def dry_run(runs: list[Run], fault: Tensor) -> None:
     """Run the update with the fault flag set, so that it writes the old values. Empties `runs`.
 
-    A session allocates as it goes, between its writes, and keeps that memory for its later runs.
+    Its session allocates as it goes, between its writes, and keeps that memory for its later runs.
     After a dry run, a lack of memory therefore cannot stop an update halfway.
     """
     fault.fill_(1)

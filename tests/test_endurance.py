@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from poptorch_like.executor.traces import MAX_ENTRIES
+from poptorch_like.executor import traces
 from tests.oracle import Loss
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets timers")
@@ -70,11 +70,17 @@ def test_memory_and_threads_are_flat_over_200_executors():
 
 
 @pytest.mark.filterwarnings("ignore:The model keeps recompiling")
-def test_the_executables_kept_are_bounded():
-    doubler = poptorch.inferenceModel(lambda x: x * 2)
-    for size in range(1, MAX_ENTRIES + 5):
-        assert doubler(torch.ones(size)).sum() == 2 * size
-    assert f"of {MAX_ENTRIES} kept" in doubler.summary()
+def test_the_executables_kept_are_bounded(monkeypatch):
+    monkeypatch.setattr(traces, "MAX_ENTRIES", 8)
+    monkeypatch.setattr(traces, "MAX_ATTACHED", 3)
+    scaler = poptorch.inferenceModel(lambda x: x * int(x.shape[0]))
+    for size in range(1, 12):
+        assert scaler(torch.ones(size)).sum() == size**2
+    assert "of 8 kept" in scaler.summary()
+    entries = list(scaler._traces.entries)
+    assert sum(entry.runner is not None for entry in entries) == 3
+    assert scaler(torch.ones(5)).sum() == 25
+    assert {*map(id, scaler._traces.entries)} == {*map(id, entries)}
 
 
 @on_linux

@@ -59,9 +59,6 @@ class Backend(abc.ABC):
         """The passes before partitioning, when forward and backward still share one program."""
         return named(expand_attention)
 
-    has_symbolic_sizes: ClassVar[bool] = False
-    """Whether its programs can take sizes at run time."""
-
     @abc.abstractmethod
     def standard_passes(self) -> Passes:
         """The passes to standard ONNX operators that the provider has, as an export needs them."""

@@ -15,16 +15,16 @@ def peak_bytes(graph: Graph) -> int:
         if node.op != "Reshape":
             needed = {*map(memory_of, node.inputs), *node.outputs} - live - ports
             live |= needed
-            held += sum(hint(value.nbytes) for value in needed)
-            peak = max(peak, held)
-            held -= sum(hint(value.nbytes) for value in node.outputs if value in live)
+            held += sum(value.nbytes for value in needed)
+            peak = max(peak, held, key=hint)
+            held -= sum(value.nbytes for value in node.outputs if value in live)
             live.difference_update(node.outputs)
     return peak
 
 
 def require_room(graph: Graph, capacity: int) -> None:
     """Refuse a program whose results and own tensors exceed `capacity` bytes."""
-    needed = peak_bytes(graph) + sum(hint(value.nbytes) for value in graph.outputs.values())
+    needed = hint(peak_bytes(graph) + sum(value.nbytes for value in graph.outputs.values()))
     if needed <= capacity:
         return
     node = max((node for node in graph.nodes if node.op != "Reshape"), key=_written_bytes)

@@ -17,6 +17,7 @@ from poptorch_like.compiler.codegen.index import (
 from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS
+from poptorch_like.ops.ir.size import gcd, may_exceed, upper_bound
 
 INLINABLE = POINTWISE | VIEWS | GATHERS | {"Range", "Size"}
 """Ops whose result at any one position is an expression of their operands at one position."""
@@ -147,7 +148,7 @@ class Body:
         """
         inner = math.prod(shape[axis + 1 :])
         # No border falls inside a run of this length, so positions within a run stay affine.
-        run = math.gcd(start, count, shape[axis])
+        run = gcd(start, count, shape[axis])
         outer, within = position.split(shape[axis] * inner)
         number, rest = within.split(run * inner)
         is_inside, number = self._bound(Index.sum(-start // run, [(number, 1)]), count // run)
@@ -156,13 +157,14 @@ class Body:
     def _bound(self, index: Index, size: int) -> tuple[int, Index]:
         """Whether `index` is in `range(size)`, and an index in that range that equals it if so."""
         if (index, size) not in self._bounded:
-            dtype = torch.int32 if max(map(abs, index.bounds())) < 2**30 else torch.int64
+            low, high = index.bounds()
+            dtype = torch.int64 if may_exceed(upper_bound([-low, high]), 2**30 - 1) else torch.int32
             position = self.add(Instruction("Position", dtype, position=index))
             clamped = self.add(Instruction("Clamp", dtype, (position,), {"size": size}))
             is_inside = self.add(Instruction("Equal", torch.bool, (position, clamped)))
             self._bounded[index, size] = (
                 is_inside,
-                Index.of(Loaded(clamped, size)) if size > 1 else ZERO,
+                Index.of(Loaded(clamped, size)) if size != 1 else ZERO,
             )
         return self._bounded[index, size]
 

@@ -23,7 +23,7 @@ def fold_constants(graph: Graph) -> Graph:
     known: set[Value] = set()
     for node in graph.nodes:
         limit = _LARGEST_EXPANDED if node.op == "Expand" else _LARGEST
-        folds = node.op in _FOLDED and node.output.nbytes <= limit
+        folds = node.op in _FOLDED and not node.varies and node.output.nbytes <= limit
         if node.op == "Constant" or (folds and known.issuperset(node.inputs)):
             known.add(node.output)
     read = [x for node in graph.nodes if node.output not in known for x in node.inputs]

@@ -252,4 +252,6 @@ class Writer:
         proto.attribute.extend(helper.make_attribute(*item) for item in attrs.items())
         if domain:
             self.domains.setdefault(domain, 1)
+        # ONNX cannot infer a shape that an input holds.
+        if domain or (node.op == "Reshape" and varies(node.output.shape)):
             self._proto.value_info.extend(map(self.info, node.outputs))

@@ -337,6 +337,21 @@ def value_of(size: Any, values: Sequence[int]) -> int:
     return size.at(values) if isinstance(size, Size) else size
 
 
+def map_sizes(function: Callable[[Size], Any], value: Any) -> Any:
+    """`value` with `function` applied to the sizes in its tuples and dicts. Without any, itself."""
+    if isinstance(value, Size):
+        return function(value)
+    if not isinstance(value, tuple | dict):
+        return value
+    old = value.values() if isinstance(value, dict) else value
+    new = [item if item.__class__ is int else map_sizes(function, item) for item in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, new, strict=True))
+    return tuple.__new__(type(value), new)
+
+
 def varies(value: Any) -> bool:
     """Whether `value` is a symbolic number, or a tuple that holds one."""
     return isinstance(value, _Number) or (type(value) is tuple and any(map(varies, value)))

@@ -120,13 +120,8 @@ class Compilations:
     def _compiled(self, signature: _Signature, tensors: Sequence[Tensor]) -> _Entry:
         device = device_for(refusals.device_of(self._module.graph))
         settings = Settings(training=True, cache_dir=Options().cache_dir, model_name="region")
-        pipeline, family, pattern = (
-            pipeline_for([device], settings),
-            self._families[signature.common],
-            None,
-        )
-        if pipeline.backend.has_symbolic_sizes:
-            pattern = family.pattern_for(signature.shape, 1, signature.declared)
+        pipeline, family = pipeline_for([device], settings), self._families[signature.common]
+        pattern = family.pattern_for(signature.shape, 1, signature.declared)
         compile_ = functools.partial(self._compile, signature, tensors, device, pipeline)
         while pattern:
             try:

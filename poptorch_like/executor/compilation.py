@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -171,6 +171,11 @@ class Compilation:
     def progress_bar(self) -> contextlib.AbstractContextManager[None]:
         is_wanted = self._options.show_compilation_progress_bar
         return progress.showing() if is_wanted else contextlib.nullcontext()
+
+    def learn_from(self, entries: Iterable[CompiledEntry]) -> None:
+        """Let it take over the update program of one of these."""
+        alike = (entry for entry in entries if entry.devices == self._devices)
+        self._pipeline.earlier = [(entry.executable, entry.programs) for entry in alike]
 
     def trace(
         self,

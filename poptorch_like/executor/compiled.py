@@ -140,9 +140,7 @@ class CompiledEntry:
         calls = state.optimizer_calls(self.settings)
         functions = self.host_functions
         calls |= {step: functools.partial(_call_host, functions, step) for step in functions}
-        return Runner(
-            executable, programs, self.devices, calls, state.prepack_cache, state.gradients
-        )
+        return Runner(executable, programs, self.devices, calls, state.prepack_cache, state.shared)
 
     @functools.cached_property
     def _hidden(self) -> list[Result]:

@@ -68,8 +68,8 @@ class LiveState:
         self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
         self.prepack_cache = PrepackCache()
-        self.gradients: MutableMapping[Hashable, Tensor] = weakref.WeakValueDictionary()
-        """The gradient buffers, which all executables share."""
+        self.shared: MutableMapping[Hashable, Any] = weakref.WeakValueDictionary()
+        """The gradient buffers and the update's sessions, which all executables share."""
         self._layouts: dict[Hashable, int] = {}
         self._snapshot: StateSnapshot | None = None
         self._structure: list[Any] = []

@@ -27,18 +27,18 @@ from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.counts import BrokenAssumption
 from poptorch_like.executor.sizes import Family, Numbers, Pattern, declared_numbers, family_of
 from poptorch_like.executor.state import LiveState, StateSnapshot
-from poptorch_like.executor.targets import backend_for, target_devices
 from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.options import Options
-from poptorch_like.options.enums import ConnectionType
 from poptorch_like.options.errors import Error, UnsupportedOpError
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import failures
 from poptorch_like.runtime.devices import transfer
 
-MAX_ENTRIES = 32
+MAX_ENTRIES = 128
 """The entries, and the shapes of call, that one executor keeps. The least recently used go."""
+MAX_ATTACHED = 48
+"""Of those entries, the ones that keep their sessions, each of which has threads of its own."""
 _TRACES_PER_SHAPE = 8
 _RETRACES_BEFORE_WARNING = 6
 _MOST_UNUSED = 8
@@ -135,6 +135,8 @@ class Traces:
         if len(self._traces) > MAX_ENTRIES:
             del self._traces[next(iter(self._traces))]
         self.entries = [*(each for each in self.entries if each is not entry), entry]
+        if len(self.entries) > MAX_ATTACHED:
+            self.entries[-MAX_ATTACHED - 1].detach()
         if len(self.entries) > MAX_ENTRIES:
             oldest = self.entries.pop(0)
             for calls in self._traces.values():
@@ -233,9 +235,7 @@ class Traces:
             or request.shape.originals
         ):
             return False
-        is_offline = self._options.connection_type == ConnectionType.Never
-        backend = backend_for(target_devices(request.settings, is_offline))
-        return backend.has_symbolic_sizes and self._unused < _MOST_UNUSED
+        return self._unused < _MOST_UNUSED
 
     def notes(self) -> list[str]:
         """For a summary: which sizes of the latest call vary, and which could not."""
@@ -381,6 +381,7 @@ class Traces:
     def _compiling(self, request: Request, pattern: Pattern | None = None) -> Iterator[Compilation]:
         with failures.translating("compiling the model"), quick_collections():
             compilation = Compilation(self._state, self._binder, self._options, *request, pattern)
+            compilation.learn_from(x for x in self.entries[:-5:-1] if x.key == request.key[1:])
             with contextlib.nullcontext() if self.has(request) else compilation.progress_bar():
                 yield compilation
 

@@ -61,7 +61,7 @@ def summarize(
         counts = program.op_counts
         lines += [
             f"Program {name}: {sum(counts.values())} ops, {counts.get('Kernel', 0)} of them fused "
-            f"kernels; activations {size(program.activation_bytes)}",
+            f"kernels; activations {size(hint(program.activation_bytes))}",
             "  " + ", ".join(f"{op} {number}" for op, number in counts.items()),
         ]
     if own_step:
@@ -127,7 +127,7 @@ def _line(entry: CompiledEntry, stage: PlacedStage) -> str:
     ports = {port for name in stage.programs for port in executable.programs[name].inputs}
     slots = (executable.slots[port] for port in ports & executable.slots.keys())
     weights = sum(slot.type.nbytes for slot in slots if slot.role == Role.WEIGHT)
-    peak = max((entry.programs[name].activation_bytes for name in stage.programs), default=0)
+    peak = max((hint(entry.programs[name].activation_bytes) for name in stage.programs), default=0)
     line = (
         f"Stage {stage.name.removeprefix('stage')}: blocks {list(stage.blocks)}, "
         f"IPU {'+'.join(map(str, stage.ipus))} on "

@@ -6,7 +6,6 @@ import functools
 import os
 import shutil
 import subprocess
-import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,6 +22,7 @@ from poptorch_like.runtime.devices import custom_op, driver, launcher
 from poptorch_like.runtime.devices.cuda_programs import Launched, Replayed
 from poptorch_like.runtime.devices.custom_op import PROVIDER
 from poptorch_like.runtime.devices.engine import Engine, Loaded, session_options
+from poptorch_like.runtime.devices.pool import Pool
 
 _CONVOLUTIONS, _MATMULS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
 _NCCL_ERROR_HANDLING, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
@@ -136,15 +136,20 @@ class CudaEngine(Engine):
         # ONNX Runtime takes torch's default stream, whose handle is 0, for none at all.
         self._stream, self._uploads = torch.cuda.Stream(ordinal), torch.cuda.Stream(ordinal)
         self.stream_handle = self._stream.cuda_stream
-        # A capture would swallow the work that another thread queued on the stream meanwhile, and
-        # be spoilt by the creation of a session, which waits for the whole device.
-        self._lock = threading.RLock()
+        settings: dict[str, object] = {"user_compute_stream": str(self.stream_handle)}
+        start = functools.partial(_Session, ordinal=ordinal, settings=settings)
+        self._pool = Pool(PROVIDER, ordinal, start, self.current)
 
     @property
     def capacity(self) -> int:
         return int(torch.cuda.get_device_properties(self.ordinal).total_memory)
 
-    def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
+    @property
+    def pool(self) -> Pool:
+        """Programs can share it although their runs are only queued, since they share a stream."""
+        return self._pool
+
+    def _load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
         if not replayed:
             return self.load_plain(program, "there are several stages, or tensors kept on the host")
         if program.profile:
@@ -172,8 +177,17 @@ class CudaEngine(Engine):
             loaded.note = f"not replayed as a CUDA graph: the CPU runs {cpu_nodes}"
         return loaded
 
-    def session(self, program: OptimizedProgram, *, captured: bool) -> ort.InferenceSession:
+    def nodes(self, program: OptimizedProgram, values: Sequence[int] = ()) -> list[custom_op.Node]:
+        """It takes no lock, since a stage's thread calls it while the caller's holds the pool."""
+        with self.current():
+            return launcher.nodes_of(program, self.ordinal, values)
+
+    def session(
+        self, program: OptimizedProgram, nodes: Sequence[custom_op.Node] = (), *, captured: bool
+    ) -> ort.InferenceSession:
         options = session_options(program, threads=1)
+        # Buffers are reused by their declared shapes, which a workspace that varies does not keep.
+        options.enable_mem_reuse = not program.varies
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(captured)))
         options.log_severity_level = 4  # Its errors are raised, and its warnings are ours to give.
@@ -187,8 +201,8 @@ class CudaEngine(Engine):
             if torch.backends.cudnn.benchmark
             else "HEURISTIC",
         }
-        with self._lock, self.current():
-            nodes = launcher.nodes_of(program, self.ordinal)
+        # The creation of a session waits for the whole device, which would spoil a capture.
+        with self.pool.held(), self.current():
             return _Session(program.model, options, self.ordinal, settings, nodes)
 
     @contextlib.contextmanager
@@ -200,7 +214,8 @@ class CudaEngine(Engine):
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         outer = torch.cuda.current_stream(self.ordinal)
-        with self._lock, self.current():
+        # A capture would swallow the work that another thread queued on the stream meanwhile.
+        with self.pool.held(), self.current():
             self._stream.wait_stream(outer)
             self._uploads.wait_stream(outer)
             try:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
@@ -22,30 +22,72 @@ if TYPE_CHECKING:
 
 _CAPTURE_ATTEMPTS = 3
 """A capture can fail by chance: the arena had to grow, or another thread waited for the GPU."""
-_ADDRESSES_KEPT = 64
-"""Each layer that shares a program, and each live forward pass, has addresses of its own."""
+_MOST_GRAPHS = 128
+"""For the sizes that recur, or in a region for the addresses of each layer and forward pass."""
+_QUEUE = ort.RunOptions()
+"""With these options a run only queues its work: ONNX Runtime neither waits nor captures it."""
+_QUEUE.add_run_config_entry("disable_synchronize_execution_providers", "1")
+_QUEUE.add_run_config_entry("gpu_graph_id", "-1")
 
 
 class _CudaProgram(Loaded):
     def __init__(self, engine: "CudaEngine", program: OptimizedProgram, *, captured: bool) -> None:
-        session = engine.session(program, captured=captured)
+        with engine.pool.held():
+            self._nodes = engine.nodes(program)
+        self._fitted: tuple[int, ...] = ()
+        """The values of the variables for which the nodes were last made."""
+        session = engine.session(program, self._nodes, captured=captured)
         super().__init__(session, (engine.device_type, engine.ordinal))
         self._engine, self._program = engine, program
         self._buffers: dict[str, Tensor] = {}
+        self._followed: dict[str, Tensor] = {}
+        """For each buffer that varies, a tensor whose shape it takes."""
         infos = zip(self.session.get_inputs(), self.session.get_input_memory_infos(), strict=True)
-        self._read_on_the_host = [port.name for port, info in infos if info.name.lower() != "cuda"]
+        on_the_host = {port.name for port, info in infos if info.name.lower() != "cuda"}
+        self._sizes_for_kernels = program.size_inputs.keys() - on_the_host
+        self._size_copies: dict[str, Tensor] = {}
+        self._read_on_the_host = sorted(on_the_host - program.size_inputs.keys())
         """ONNX Runtime copies these inputs to the host when they are bound, and not on each run."""
 
-    def by_address(self, shapes: Shapes, sizes: Shapes) -> Callable[[list[int]], None]:
-        return functools.partial(self._launch_at, AddressBinding(self, shapes, sizes))
+    def by_address(
+        self, shapes: Shapes, sizes: Shapes, values: tuple[int, ...]
+    ) -> Callable[[list[int]], None]:
+        return functools.partial(self._launch_at, AddressBinding(self, shapes, sizes), values)
 
-    def _launch_at(self, binding: AddressBinding, addresses: list[int]) -> None:
+    def _launch_at(
+        self, binding: AddressBinding, values: tuple[int, ...], addresses: list[int]
+    ) -> None:
         if self._read_on_the_host:
             self._engine.wait()
             binding.forget()
         binding.move(addresses)
         with signals_deferred():
-            self.session.run_with_iobinding(binding.binding, _QUEUE)
+            self._queue(binding.binding, values)
+
+    def resize(self, shapes: dict[str, Sequence[int]], values: tuple[int, ...]) -> None:
+        for slot, tensor in self._followed.items():
+            self._buffers[slot].resize_as_(tensor)
+        for port, copy in self._size_copies.items():
+            copy.copy_(self.sizes[port])
+        super().resize(shapes, values)
+
+    def bind_sizes(self, binding: Any, port: str, sizes: Tensor) -> Tensor:
+        if port not in self._sizes_for_kernels:
+            return super().bind_sizes(binding, port, sizes)
+        with torch.inference_mode(False):
+            copy = sizes.to(self._engine.memory, copy=True)
+        if sizes is self.sizes.get(port):
+            copy = self._size_copies.setdefault(port, copy)
+        binding.bind_input(port, *self._device, *self._ports[port][1:], copy.data_ptr())
+        return copy
+
+    def _queue(self, binding: Any, values: tuple[int, ...], options: Any = _QUEUE) -> None:
+        if values != self._fitted:
+            self._fitted, fitting = (), self._engine.nodes(self._program, values)
+            for node, new in zip(self._nodes, fitting, strict=True):
+                node.launch, node.output_shapes = new.launch, new.output_shapes
+            self._fitted = values
+        self.session.run_with_iobinding(binding, options)
 
     def _bind_directly(self, tensors: Mapping[str, Tensor]) -> Run:
         raise NotImplementedError
@@ -56,10 +98,12 @@ class _CudaProgram(Loaded):
         buffered = [x for x in tensors if x in streamed or tensors[x].data_ptr() % alignment]
         fixed, copies_in, copies_out = dict(tensors), [], []
         for port in buffered:
-            slot, given = port.removeprefix(NEXT), tensors[port].view(-1)
+            slot, given = port.removeprefix(NEXT), tensors[port]
             if slot not in self._buffers:
                 with torch.inference_mode(False):
                     self._buffers[slot] = torch.empty_like(given)
+            if port in self._shapes:
+                self._followed[slot] = given
             buffer = fixed[port] = self._buffers[slot]
             if port in self._program.inputs:
                 copies_in.append((buffer, given))
@@ -86,7 +130,8 @@ class Launched(_CudaProgram):
         super().__init__(engine, program, captured=False)
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
-        queue_work = self._bind_through_buffers(tensors, ())
+        # Whether a row is aligned may change with its size.
+        queue_work = self._bind_through_buffers(tensors, [x for x in self._shapes if x in streamed])
 
         def run() -> None:
             # The custom op calls Python, where an interrupt would stop an update halfway.
@@ -99,18 +144,19 @@ class Launched(_CudaProgram):
     def _bind_directly(self, tensors: Mapping[str, Tensor]) -> Run:
         def bind_and_run() -> None:
             self._engine.wait()
-            self.session.run_with_iobinding(self._binding(tensors))
+            self._queue(self._binding(tensors), self._values, None)
 
         if self._read_on_the_host:
             return bind_and_run
-        return functools.partial(self.session.run_with_iobinding, self._binding(tensors), _QUEUE)
+        binding = self._binding(tensors)
+        return lambda: self._queue(binding, self._values)
 
 
 class Replayed(_CudaProgram):
     """A program that is captured as a CUDA graph after its first run, and replayed from then on.
 
     A replay keeps the addresses of its capture. So that micro-batches share one capture, their rows
-    pass through fixed buffers.
+    pass through fixed buffers. With symbolic sizes, each size that recurs gets a graph of its own.
     """
 
     note = "replayed as a CUDA graph"
@@ -119,61 +165,80 @@ class Replayed(_CudaProgram):
         super().__init__(engine, program, captured=True)
         if self._read_on_the_host:
             raise Error(f"a kernel reads {', '.join(self._read_on_the_host)} on the host")
-        self._captures: weakref.WeakValueDictionary[tuple[int, ...], _Capture]
-        self._captures = weakref.WeakValueDictionary()
+        self._runs: weakref.WeakValueDictionary[tuple[int, ...], Run]
+        self._runs = weakref.WeakValueDictionary()
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
         return self._bind_through_buffers(tensors, streamed)
 
     def _bind_directly(self, tensors: Mapping[str, Tensor]) -> Run:
-        addresses = tuple(tensors[port].data_ptr() for port in sorted(tensors))
-        capture = self._captures.get(addresses) or _Capture(self._binding(tensors))
-        self._captures[addresses] = capture
-        return functools.partial(self._run, capture)
+        # A tensor that varies moves when it grows.
+        addresses = tuple(
+            id(tensor) if port in self._shapes else tensor.data_ptr()
+            for port, tensor in sorted(tensors.items())
+        )
+        if (run := self._runs.get(addresses)) is None:
+            run = functools.partial(self._run, self._binding(tensors), _Graphs())
+            self._runs[addresses] = run
+        return run
 
-    def by_address(self, shapes: Shapes, sizes: Shapes) -> Callable[[list[int]], None]:
+    def by_address(
+        self, shapes: Shapes, sizes: Shapes, values: tuple[int, ...]
+    ) -> Callable[[list[int]], None]:
         """A run is captured when its addresses come again, as they do from torch's allocator."""
-        binding = AddressBinding(self, shapes, sizes)
-        captures: dict[tuple[int, ...], _Capture] = {}
+        launch_at, graphs = super().by_address(shapes, sizes, values), _Graphs()
 
         def run(addresses: list[int]) -> None:
-            known = captures.pop(key := tuple(addresses), None)
-            captures[key] = known or _Capture(binding.binding)
-            if len(captures) > _ADDRESSES_KEPT:
-                del captures[next(iter(captures))]
-            if known is None:
-                return self._launch_at(binding, addresses)
-            if not known.graph:
-                binding.move(addresses)
-            self._run(known)
+            graphs.keep_for(self._engine.pool.generation)
+            self._replay(graphs, tuple(addresses), functools.partial(launch_at, addresses))
 
         return run
 
-    def _run(self, capture: "_Capture") -> None:
-        if capture.graph:
-            return capture.graph.replay()
-        queue_work = functools.partial(self.session.run_with_iobinding, capture.binding, _QUEUE)
+    def _run(self, binding: Any, graphs: "_Graphs") -> None:
+        varying = (binding.tensors[port].data_ptr() for port in self._shapes)
+        graphs.keep_for(self._engine.pool.generation, *varying)
+        self._replay(graphs, self._values, functools.partial(self._queue, binding, self._values))
+
+    def _replay(self, graphs: "_Graphs", key: tuple[int, ...], queue_work: Run) -> None:
+        """Work that has a `key` may never come again, so it is captured only the second time."""
+        is_worthwhile = not key or key in graphs.by_key
+        if graph := graphs.recall(key):
+            return graph.replay()
         # The custom op calls Python, where an interrupt would stop an update halfway.
         with signals_deferred():
             queue_work()  # It also allocates and loads all that a capture needs.
-            if capture.attempts == _CAPTURE_ATTEMPTS:
+            if graphs.failures == _CAPTURE_ATTEMPTS or not is_worthwhile:
                 return
-            capture.attempts += 1
             try:
                 with _collector_paused():
                     engine = self._engine
-                    capture.graph = driver.Graph(engine.ordinal, engine.stream_handle, queue_work)
+                    graph = driver.Graph(engine.ordinal, engine.stream_handle, queue_work)
+                graphs.by_key[key], graphs.failures = graph, 0
                 self.note = Replayed.note
             except Exception as error:
+                graphs.failures += 1
                 self.note = f"not {Replayed.note}: capture failed with {error}"
 
 
-class _Capture:
-    """One binding of a program, and its graph once there is one."""
+class _Graphs:
+    """The graphs of one binding of a program."""
 
-    def __init__(self, binding: Any) -> None:
-        self.binding, self.attempts = binding, 0
-        self.graph: driver.Graph | None = None
+    def __init__(self) -> None:
+        self.by_key: dict[tuple[int, ...], driver.Graph | None] = {}
+        """For the sizes or the addresses that it has lately run with, the latest last."""
+        self.failures = 0
+        self._memory: tuple[int, ...] = ()
+
+    def keep_for(self, *memory: int) -> None:
+        """Drop the graphs if the memory that they were captured on has moved."""
+        if memory != self._memory:
+            self.by_key, self._memory = {}, memory
+
+    def recall(self, key: tuple[int, ...]) -> driver.Graph | None:
+        graph = self.by_key[key] = self.by_key.pop(key, None)
+        if len(self.by_key) > _MOST_GRAPHS:
+            del self.by_key[next(iter(self.by_key))]
+        return graph
 
 
 @contextlib.contextmanager
@@ -186,9 +251,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-_QUEUE = ort.RunOptions()
-"""With these options a run only queues its work: ONNX Runtime neither waits nor captures it."""
-_QUEUE.add_run_config_entry("disable_synchronize_execution_providers", "1")
-_QUEUE.add_run_config_entry("gpu_graph_id", "-1")

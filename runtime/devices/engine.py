@@ -12,7 +12,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from pathlib import Path
 from typing import Any
 
-import numpy
 import onnxruntime as ort
 import torch
 from onnx import TensorProto
@@ -20,14 +19,17 @@ from torch import Tensor
 
 from poptorch_like import _onnxruntime
 from poptorch_like.compiler.executable import OptimizedProgram
+from poptorch_like.ops.ir.size import hint
 from poptorch_like.options.errors import Error
 from poptorch_like.options.libraries import LIBRARIES
+from poptorch_like.runtime.devices.pool import Pool, join_pool
 
 Run = Callable[[], None]
 Move = Callable[[int], None]
 """Points a port of a run at an address."""
 Shapes = Mapping[str, Sequence[int]]
 
+_PROVIDER = "CPUExecutionProvider"
 _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 
 
@@ -50,6 +52,8 @@ def session_options(program: OptimizedProgram, threads: int) -> ort.SessionOptio
     options.enable_mem_pattern = False
     # An arena keeps its memory for the next run, and weights are seldom prepacked again.
     options.enable_cpu_mem_arena = not program.runs_seldom
+    if not program.owns_memory:
+        join_pool(options)
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     if program.spins:
@@ -96,12 +100,16 @@ class Loaded:
         """The inputs that hold symbolic sizes. All runs share them."""
         self._shapes: dict[str, Sequence[int]] = {}
         """The present shape of each port whose shape varies."""
+        self._values: tuple[int, ...] = ()
         self._bindings: weakref.WeakSet[Any] = weakref.WeakSet()
         _sessions.add(session)
 
-    def resize(self, shapes: dict[str, Sequence[int]]) -> None:
-        """Give these ports of every run a new shape. Their tensors must have been resized."""
-        self._shapes = shapes
+    def resize(self, shapes: dict[str, Sequence[int]], values: tuple[int, ...]) -> None:
+        """Give these ports of every run a new shape. Their tensors must have been resized.
+
+        `values` are those of the executable's variables.
+        """
+        self._shapes, self._values = shapes, values
         for binding in self._bindings:
             self._bind(binding, shapes)
 
@@ -126,8 +134,13 @@ class Loaded:
 
         return move
 
-    def by_address(self, shapes: Shapes, sizes: Shapes) -> Callable[[list[int]], None]:
-        """A run that takes an address for each port in `shapes`. `sizes` fill the size inputs."""
+    def by_address(
+        self, shapes: Shapes, sizes: Shapes, values: tuple[int, ...]
+    ) -> Callable[[list[int]], None]:
+        """A run that takes an address for each port in `shapes`.
+
+        `sizes` fill the size inputs. They follow from these `values` of the variables.
+        """
         binding = AddressBinding(self, shapes, sizes)
         run = _onnxruntime.native(self.session).run_with_iobinding
         native = _onnxruntime.native(binding.binding)
@@ -141,10 +154,17 @@ class Loaded:
     def _binding(self, tensors: Mapping[str, Tensor]) -> Any:
         binding = self.session.io_binding()
         assert all(tensor.is_contiguous() for tensor in tensors.values())
-        binding.tensors = {**tensors, **self.sizes}  # It holds addresses alone.
-        self._bind(binding, self._ports)
+        binding.tensors = {**tensors}  # It holds addresses alone.
+        self._bind(binding, (port for port in self._ports if port not in self.sizes))
+        for port, sizes in self.sizes.items():
+            self.bind_sizes(binding, port, sizes)
         self._bindings.add(binding)
         return binding
+
+    def bind_sizes(self, binding: Any, port: str, sizes: Tensor) -> Tensor:
+        """Bind an input of symbolic sizes where it is read. The result must be kept alive."""
+        binding.bind_input(port, "cpu", 0, *self._ports[port][1:], sizes.data_ptr())
+        return sizes
 
     def _bind(self, binding: Any, ports: Iterable[str]) -> None:
         for port in ports:
@@ -170,9 +190,10 @@ class AddressBinding:
 
     def __init__(self, loaded: Loaded, shapes: Shapes, sizes: Shapes) -> None:
         self.binding = binding = loaded.session.io_binding()
-        self._sizes = {port: numpy.array(each, numpy.int64) for port, each in sizes.items()}
-        for port, array in self._sizes.items():
-            binding.bind_cpu_input(port, array.reshape(loaded._ports[port][2]))
+        self._sizes = [
+            loaded.bind_sizes(binding, port, torch.tensor(each, dtype=torch.int64, device="cpu"))
+            for port, each in sizes.items()
+        ]
         native, device = _onnxruntime.native(binding), _onnxruntime.device(*loaded._device)
         self._moves = [
             functools.partial(bind, port, device, dtype, list(shape))
@@ -206,6 +227,15 @@ def unwrapped(run: Run) -> Run:
     )
 
 
+def _cpu_session(model: bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+    return ort.InferenceSession(model, options, [_PROVIDER], enable_fallback=0)
+
+
+@functools.cache
+def _cpu_pool() -> Pool:
+    return Pool(_PROVIDER, 0, _cpu_session)
+
+
 class Engine:
     """A device's sessions, memory and order of work. On the CPU all work is done on return."""
 
@@ -226,8 +256,18 @@ class Engine:
 
     def load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
         """`replayed` promises that one thread at a time runs it, on memory that stays put."""
-        options, providers = session_options(program, threads), ["CPUExecutionProvider"]
-        return Loaded(ort.InferenceSession(program.model, options, providers, enable_fallback=0))
+        pool = self.pool  # It has to exist before a session can join it.
+        loaded = self._load(program, threads, replayed=replayed)
+        if not program.owns_memory:
+            pool.reserve(loaded, hint(program.activation_bytes))
+        return loaded
+
+    def _load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
+        return Loaded(_cpu_session(program.model, session_options(program, threads)))
+
+    @property
+    def pool(self) -> Pool:
+        return _cpu_pool()
 
     def working(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds a call. Inside, torch's work on the device is in order with the programs'."""

@@ -1,25 +1,40 @@
 """Turns a program's kernel launches and library calls into nodes of the custom op."""
 
+import functools
 from collections.abc import Sequence
 
 from poptorch_like.compiler.executable import KernelLaunch, LibraryCall, OptimizedProgram
+from poptorch_like.ops.ir.size import hint, map_sizes, value_of
 from poptorch_like.runtime.devices import driver
 from poptorch_like.runtime.devices.cudnn import plans
 from poptorch_like.runtime.devices.custom_op import Launch, Node
 
 
-def nodes_of(program: OptimizedProgram, ordinal: int) -> list[Node]:
-    """One node for each of the program's `launches`, ready to run on this GPU."""
+def nodes_of(program: OptimizedProgram, ordinal: int, values: Sequence[int] = ()) -> list[Node]:
+    """One node for each of the program's `launches`, ready to run on this GPU.
 
-    def prepared(each: KernelLaunch | LibraryCall) -> Launch:
-        if isinstance(each, LibraryCall):
-            return plans.on(ordinal).launcher(each)
-        kernel = driver.Kernel(program.cubins[each.kernel], each.kernel, each.shared_bytes, ordinal)
+    Symbolic sizes follow from these `values` of the variables, and else are their hints.
+    """
+    resolve = functools.cache(functools.partial(value_of, values=values)) if values else hint
 
-        def launch(stream: int, buffers: Sequence[int]) -> None:
-            addresses = [buffers[index] + offset for index, offset in each.pointers]
-            kernel.launch(stream, each.blocks, each.threads, [*addresses, *each.sizes])
+    def node(general: KernelLaunch | LibraryCall) -> Node:
+        each = map_sizes(resolve, general)
+        if isinstance(each, KernelLaunch):
+            launch = _kernel_launcher(each, program.cubins[each.kernel], ordinal)
+        else:
+            if each is not general:
+                each = plans.on(ordinal).with_workspace(each)
+            launch = plans.on(ordinal).launcher(each)
+        return Node(launch, [x.shape for x in each.outputs])
 
-        return launch
+    return [*map(node, program.launches)]
 
-    return [Node(prepared(each), [x.shape for x in each.outputs]) for each in program.launches]
+
+def _kernel_launcher(each: KernelLaunch, cubin: bytes, ordinal: int) -> Launch:
+    kernel = driver.Kernel(cubin, each.kernel, each.shared_bytes, ordinal)
+
+    def launch(stream: int, buffers: Sequence[int]) -> None:
+        addresses = [buffers[index] + offset for index, offset in each.pointers]
+        kernel.launch(stream, each.blocks, each.threads, [*addresses, *each.sizes])
+
+    return launch

@@ -14,7 +14,7 @@ import poptorch_like as poptorch
 from tests.oracle import eager_step
 
 WORDS = 50
-# Float32 sums in another order than torch's, through fifty steps of training.
+# Float32 sums in another order than torch's.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -204,7 +204,9 @@ def test_training(make):
     for each in sizes():
         batch = batch_of(*each)
         assert_close(trainer(*batch), eager_step(reference, optimizer, *batch), **CLOSE)
-    assert_close(model.state_dict(), reference.state_dict(), **CLOSE)
+        assert_close(model.state_dict(), reference.state_dict(), rtol=1e-5, atol=1e-5)
+        # Else a ReLU that rounding switches would part the two for good.
+        reference.load_state_dict(model.state_dict())
     assert_compiled_twice(trainer)
 
 

@@ -15,6 +15,7 @@ from poptorch_like.compiler.passes import legalize
 from poptorch_like.compiler.passes.manager import PassManager, named
 from poptorch_like.ops.ir import Builder
 from poptorch_like.ops.ir.onnx import OPSET
+from poptorch_like.ops.ir.size import hint, map_sizes, varies
 from poptorch_like.runtime.devices import cuda
 from poptorch_like.runtime.devices.cuda_programs import Replayed
 from tests.cuda import machine, registry
@@ -65,7 +66,8 @@ def assert_runs_on_cuda(program):
         loaded = cuda.engine(0).load(program, 1, replayed=True)
         assert isinstance(loaded, Replayed), loaded.note
         if NEED_A_GPU.isdisjoint(program.op_counts):
-            ports = {**program.inputs, **program.outputs}
+            ports = map_sizes(hint, {**program.inputs, **program.outputs})
+            _size_for_hints(loaded, program)
             tensors = {port: torch.ones(x.shape, dtype=x.dtype) for port, x in ports.items()}
             try:
                 loaded.bind(tensors)()
@@ -73,6 +75,14 @@ def assert_runs_on_cuda(program):
                 if "cuDNN" not in str(error):
                     raise
             assert (loaded.note, stubs.captured_transfers) == (Replayed.note, 0)
+
+
+def _size_for_hints(loaded, program):
+    if program.varies:
+        sizes = map_sizes(hint, dict(program.size_inputs))
+        loaded.sizes = {port: torch.tensor(each).view(-1) for port, each in sizes.items()}
+        ports = {**program.inputs, **program.outputs}.items()
+        loaded.resize({k: map_sizes(hint, x.shape) for k, x in ports if varies(x.shape)}, ())
 
 
 def for_the_cpu(graph):

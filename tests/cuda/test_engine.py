@@ -59,7 +59,7 @@ def counting(stubs, monkeypatch):
 def computing(stubs, monkeypatch):
     """The CPU provider computes standard ops on the stubs' streams, so nothing has to be built."""
 
-    def session(engine, program, *, captured):
+    def session(engine, program, nodes, *, captured):
         on_the_cpu = Engine().load(program, 1, replayed=False).session
         return Queued(on_the_cpu, partial(stubs.submit, engine.stream_handle))
 

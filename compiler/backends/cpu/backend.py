@@ -42,7 +42,6 @@ class CpuBackend(Backend):
 
     provider = legalize.CPU
     large_softmax = 2**20
-    has_symbolic_sizes = True
 
     def standard_passes(self) -> Passes:
         return named(

@@ -18,7 +18,7 @@ from poptorch_like.compiler.backends.cuda.materialize import (
     is_inlinable,
 )
 from poptorch_like.compiler.backends.cuda.reductions import source_through
-from poptorch_like.compiler.backends.cuda.tiling import Domain, lanes_to_hold
+from poptorch_like.compiler.backends.cuda.tiling import Domain, lanes_to_hold, likely
 from poptorch_like.compiler.backends.cuda.transposes import moves_whole_rows
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import Index, Loop, View, nested, with_splits
@@ -26,6 +26,7 @@ from poptorch_like.compiler.codegen.statements import Statement, statements_for
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides, inverse
+from poptorch_like.ops.ir.size import divides, hint
 
 _RECENT = 12
 """How many groups back a large result may be computed. Further back it would hold memory longer."""
@@ -162,17 +163,17 @@ def _member(statement: Statement, domain: Domain, materialized: Container[Value]
 def _transposed_columns(accesses: Sequence[tuple[Value, Index]], loops: Sequence[Loop]) -> int:
     if not accesses or not loops:
         return 0
-    steps = dict(max(accesses, key=lambda access: access[0].nbytes)[1].terms)
+    steps = dict(max(accesses, key=lambda access: hint(access[0].nbytes))[1].terms)
     along = (loop for loop in loops if steps.get(loop) == 1 and loops[-1] in steps)
-    return next((loop.stride for loop in along if min(loop.stride, loop.size) >= _TRANSPOSED), 0)
+    return next((loop.stride for loop in along if min(map(likely, loop)) >= _TRANSPOSED), 0)
 
 
 def _repeats(index: Index, loops: Iterable[Loop], size: int, buffer: Value) -> int | None:
-    repeats, rest = divmod(size, buffer.numel)
-    if rest:
+    if not divides(buffer.numel, size):
         return None
-    outer = [loop for loop in loops if loop.stride >= repeats]
-    is_split_there = min((loop.stride for loop in outer), default=size) == repeats
+    repeats = size // buffer.numel
+    outer = [loop for loop in loops if divides(repeats, loop.stride)]
+    is_split_there = (outer[-1].stride if outer else size) == repeats
     expected = Index(0, frozenset((loop, loop.stride // repeats) for loop in outer))
     return repeats if is_split_there and index == expected else None
 
@@ -209,11 +210,11 @@ class _Fuser:
         for value in single.reads:
             if value in self._common:
                 continue
-            is_large = value.numel * 4 >= member.domain.size
+            is_large = value.numel_hint * 4 >= hint(member.domain.size)
             near = self._readers[value][-_RECENT:] if is_large else []
             for group in dict.fromkeys([*near, self._makers.get(value)]):
                 if group is not None and group.domain is not None:
-                    saved[group] += value.nbytes
+                    saved[group] += hint(value.nbytes)
         for group, _ in saved.most_common():
             if self._is_in_time(group, single, needs - {group}) and _can_join(
                 group, single.members
@@ -225,13 +226,13 @@ class _Fuser:
         """Whether `single` can run with `group`. Waiting only for lower levels rules out cycles."""
         assert group.domain is not None
         is_recent = group.number >= len(self.groups) - _RECENT
-        is_small = single.node.output.numel * 8 <= group.domain.size
+        is_small = single.node.output.numel_hint * 8 <= hint(group.domain.size)
         undoes_recomputation = single.node.origin.recomputed and not group.node.origin.recomputed
         if not (
             is_small or "port" in single.node.attrs or (is_recent and not undoes_recomputation)
         ):
             return False
-        can_wait = is_recent and not group.is_needed and single.node.output.numel > 1
+        can_wait = is_recent and not group.is_needed and single.node.output.numel != 1
         return can_wait or all(other.level < group.level for other in others)
 
 
@@ -264,7 +265,9 @@ def _can_join(group: Group, new: list[Member]) -> bool:
 
 def registers_for_each_lane(members: Sequence[Member], domain: Domain) -> int:
     """Roughly, and at least 1."""
-    loads = {x for member in members for x, _ in member.loads if x.numel * 4 >= domain.size}
+    loads = {
+        x for member in members for x, _ in member.loads if x.numel_hint * 4 >= hint(domain.size)
+    }
     return 2 + len(loads) + 2 * sum(bool(member.domain.tile_rows) for member in members)
 
 

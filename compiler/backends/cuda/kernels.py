@@ -16,6 +16,7 @@ from poptorch_like.compiler.backends.cuda.tiling import THREADS
 from poptorch_like.compiler.executable import LAUNCH, KernelLaunch, LibraryCall
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
+from poptorch_like.ops.ir.size import hint
 
 HAND_WRITTEN = "cuda::Kernel"
 """A node that brings its kernel along, in the attributes `name`, `source`, `blocks`, `threads` and
@@ -79,7 +80,7 @@ class _Assembler:
         if node.op == HAND_WRITTEN:
             buffers = (*node.inputs, *node.outputs)
             pointers = tuple((i, 0) for i in range(len(buffers)))
-            grid, moved = (attrs["blocks"], attrs["threads"]), sum(x.nbytes for x in buffers)
+            grid, moved = (attrs["blocks"], attrs["threads"]), sum(hint(x.nbytes) for x in buffers)
             launch = KernelLaunch(attrs["name"], *grid, pointers, attrs["sizes"], types, moved)
             self._code.sources[attrs["name"]] = attrs["source"]
             self._add_launch(launch, attrs["name"], node.inputs, node.outputs)

@@ -9,6 +9,7 @@ import numpy as np
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Shape, Value
 from poptorch_like.ops.ir.opset import POINTWISE, REDUCTIONS
+from poptorch_like.ops.ir.size import varies
 from poptorch_like.options.errors import Error
 
 _MOST_AXES, _MOST_ELEMENTS = 8, 2**31 - 1
@@ -93,6 +94,8 @@ def cover_tails(graph: Graph) -> Graph:
 
 
 def _loses_tail(elements: int) -> bool:
+    if varies(elements) and elements <= 2**24:
+        return False
     return math.ceil(float(np.float32(elements)) / _THREADS) * _THREADS < elements
 
 
@@ -138,8 +141,9 @@ def padded_by_concat(g: Builder, x: Value, fill: Value, pads: Sequence[tuple[int
 def refuse_beyond_limits(graph: Graph) -> Graph:
     """Raises for a node that the provider's kernels would fail on, or silently get wrong."""
     for node in graph.nodes:
-        largest = max((*node.inputs, *node.outputs), key=lambda value: value.numel)
-        if largest.numel > _MOST_ELEMENTS and node.op not in _COUNTS_IN_64_BITS:
+        values = (*node.inputs, *node.outputs)
+        largest = max(values, key=lambda value: value.numel_hint)
+        if node.op not in _COUNTS_IN_64_BITS and any(x.numel > _MOST_ELEMENTS for x in values):
             problem, fix = "2^31 elements or more", "Use smaller micro-batches."
         elif _has_too_many_axes(node):
             problem, fix = f"over {_MOST_AXES} axes", "Reshape it to fewer axes."

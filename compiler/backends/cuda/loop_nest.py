@@ -3,7 +3,6 @@
 Each reduction along the rows ends a phase, since what follows needs its result.
 """
 
-import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from poptorch_like.compiler.backends.cuda.tiling import Domain, Tiling, lanes_to
 from poptorch_like.compiler.codegen.body import Body, Instruction
 from poptorch_like.compiler.codegen.index import Digit, Index, Loaded, Loop, with_splits
 from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.size import gcd, hint, may_exceed, upper_bound
 
 _LARGEST_INT = 2**31 - 2**20
 """The most elements for 32-bit indices. The last tile may reach past the end."""
@@ -41,13 +41,14 @@ class LoopNest:
         stored: Container[Value],
     ) -> None:
         if not domain.columns:
-            domain = domain._replace(columns=max(member.transposed_columns for member in members))
+            columns = max((member.transposed_columns for member in members), key=hint)
+            domain = domain._replace(columns=columns)
         lanes, targets = _lanes_for(members, domain, stored), {member.target for member in members}
         loops, body, results = _evaluated(members, domain, materialized, {lanes})
         if any(buffer in targets for buffer, _ in body.loads()):
             # The lanes split the loops so that a result's position is not recognised in a load.
             splits = {n * (domain.size // m.domain.size) for m in members for n in m.splits}
-            lanes = math.gcd(lanes, *(splits - {1}))
+            lanes = gcd(lanes, *(splits - {1}))
             loops, body, results = _evaluated(members, domain, materialized, splits | {lanes})
         assert targets.isdisjoint(x for x, _ in body.loads()), "A nest loads its own result."
         self.tiling, self.instructions = Tiling.of(domain, lanes), body.instructions
@@ -59,15 +60,16 @@ class LoopNest:
             own = result.member.domain
             if own.tile_rows:
                 self.column_results.append(result)
-            elif own.tile_columns or own.size < domain.size:
+            elif own.tile_columns or own.size != domain.size:
                 self.row_results.append(result)
             else:
                 self.element_results.append(result)
         assert self.tiling.holds_rows or not self.column_results, "Threads change their columns."
 
         positions = [x.position for x in self.instructions if x.position is not None]
-        largest = max(domain.size, *map(_reach, positions), *(_reach(r.position) for r in results))
-        self.index_type = "int" if largest <= _LARGEST_INT else "int64_t"
+        reaches = (n for x in (*positions, *(r.position for r in results)) for n in _reaches(x))
+        is_large = may_exceed(upper_bound([domain.size, *reaches]), _LARGEST_INT)
+        self.index_type = "int64_t" if is_large else "int"
         self.variation: list[Varies] = []
         self.phases: list[int] = []
         self.vector_starts: dict[int, Index] = {}
@@ -134,10 +136,12 @@ def _lanes_for(members: Sequence[Member], domain: Domain, stored: Container[Valu
     Narrow buffers set the number, unless they are a small share of the traffic.
     """
     buffers = {x for m in members for x in (m.target, *(load.buffer for load in m.loads))}
-    sizes = [x.dtype.itemsize for x in buffers if x in stored and x.numel * 4 >= domain.size]
+    sizes = [
+        x.dtype.itemsize for x in buffers if x in stored and x.numel_hint * 4 >= hint(domain.size)
+    ]
     shares = ((n, sum(size for size in sizes if size <= n) / sum(sizes)) for n in sizes)
     narrowest = min((n for n, share in shares if share > _SMALL_SHARE), default=4)
-    lanes = math.gcd(16 // max(narrowest, 2), domain.columns or domain.size)
+    lanes = gcd(16 // max(narrowest, 2), domain.columns or domain.size)
     most = max(REGISTERS // registers_for_each_lane(members, domain), 1)
     while lanes > most:
         lanes //= 2
@@ -167,10 +171,13 @@ def _evaluated(
     return loops, body, results
 
 
-def _reach(index: Index) -> int:
-    """The largest magnitude that computing the index meets."""
-    inner = (_reach(atom.of) for atom, _ in index.terms if isinstance(atom, Digit))
-    return max(*map(abs, index.bounds()), *inner)
+def _reaches(index: Index) -> Iterator[int]:
+    """Numbers, of which the greatest is the largest magnitude that computing the index meets."""
+    low, high = index.bounds()
+    yield from (-low, high)
+    for atom, _ in index.terms:
+        if isinstance(atom, Digit):
+            yield from _reaches(atom.of)
 
 
 def _loaded_in(index: Index | None) -> Iterator[int]:

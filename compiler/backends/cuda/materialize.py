@@ -13,6 +13,7 @@ import torch
 from poptorch_like.compiler.passes.in_place import memory_of, overwritten
 from poptorch_like.ops.ir import Graph, Node, Value
 from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS, source_of
+from poptorch_like.ops.ir.size import hint
 
 MOST_INSTRUCTIONS = 300
 """In the expression of one value."""
@@ -27,7 +28,7 @@ _TRIVIAL, _TRIVIAL_IN_A_ROW = 2, 16
 """The most instructions to repeat for each element that a value is broadcast to, and for each
 thread if its lanes share the value."""
 _INSTRUCTIONS = {
-    **dict.fromkeys((*VIEWS, "Range"), 0),
+    **dict.fromkeys((*VIEWS, "Range", "Size"), 0),
     **dict.fromkeys(("Pad", "Concat", *GATHERS), 4),
     **dict.fromkeys(("Div", "Sqrt", "Exp"), 8),
     **dict.fromkeys(("Log", "Tanh", "Erf", "Mod", "Sinh", "Cosh", "Atan", "Asin", "Acos"), 20),
@@ -75,7 +76,7 @@ def materialized_values(graph: Graph) -> set[Value]:
         if value in found and value not in required:
             found.remove(value)
             choice = _cheapest(value, found, set(), {})
-            if choice.kept or sum(choice.costs.values()) > 1.5 * value.nbytes:
+            if choice.kept or sum(choice.costs.values()) > 1.5 * hint(value.nbytes):
                 found.add(value)
     return found
 
@@ -119,7 +120,7 @@ def _limit_repeats(graph: Graph, found: set[Value]) -> None:
 
 
 def _is_broadcast(x: Value, node: Node) -> bool:
-    return node.op not in ("Pad", "Concat") and node.output.numel >= 4 * x.numel
+    return node.op not in ("Pad", "Concat") and node.output.numel_hint >= 4 * x.numel_hint
 
 
 def _kernels(graph: Graph, found: set[Value]) -> list[list[Node]]:
@@ -178,18 +179,18 @@ def _cheapest(
     if value in at_hand or value.number is not None:
         return _Choice({})
     if value in found or node is None:
-        return _Choice({value: value.nbytes})
+        return _Choice({value: hint(value.nbytes)})
     if value not in known:
         costs: dict[Hashable, float] = {
-            value: _instructions(node) * _INSTRUCTION_BYTES * value.numel
+            value: _instructions(node) * _INSTRUCTION_BYTES * value.numel_hint
         }
         kept: frozenset[Value] = frozenset()
         for x in node.inputs:
-            choice, share = _cheapest(x, found, at_hand, known), value.numel / x.numel
+            choice, share = _cheapest(x, found, at_hand, known), value.numel_hint / x.numel_hint
             parts = choice.costs.items()
             costs |= choice.costs if share >= 1 else {(value, k): n * share for k, n in parts}
             kept |= choice.kept
-        keeping = 2 * value.nbytes if value.numel > 1 else _SCALAR_BYTES
+        keeping = 2 * hint(value.nbytes) if value.numel != 1 else _SCALAR_BYTES
         recomputes = node.op in VIEWS or sum(costs.values()) <= keeping
         known[value] = (
             _Choice(costs, kept) if recomputes else _Choice({value: keeping}, frozenset({value}))

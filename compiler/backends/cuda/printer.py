@@ -20,6 +20,7 @@ from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.index import Index
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.builder import neutral
+from poptorch_like.ops.ir.size import always, divides, hint, varies
 
 CUDA_C = c.Dialect(infinity="__uint_as_float(0x7f800000)", nan="__uint_as_float(0x7fc00000)")
 
@@ -49,6 +50,12 @@ def _reduction(op: str | None, dtype: torch.dtype) -> tuple[str, str]:
     return f"Reduction<{op}, {c.value_type(dtype)}>", f"start({CUDA_C.literal(start, dtype)});"
 
 
+def _aligned(offset: int, lanes: int) -> int:
+    if varies(offset):
+        return offset if divides(lanes, offset) else 0
+    return offset - offset % lanes
+
+
 class _Printer:
     """Instruction n is `vn`, and `rn` while it reduces a row. Results are `sk`, or `ck` while they
     reduce a column. The lane is `j`."""
@@ -60,6 +67,7 @@ class _Printer:
         self._arguments: list[str] = []
         self._pointers: dict[Value, tuple[int, int]] = {}
         self._sizes: dict[str, int] = {}
+        self._numbers: dict[tuple[int, str], str] = {}
         self._elements_moved: Counter[Value] = Counter()
 
     def section(self) -> Section:
@@ -79,7 +87,7 @@ class _Printer:
             blocks=self._tiling.blocks,
             pointers=[(buffer, start) for buffer, (_, start) in self._pointers.items()],
             sizes=list(self._sizes.values()),
-            bytes_moved=sum(min(count, x.numel) * x.dtype.itemsize for x, count in moved),
+            bytes_moved=sum(min(count, x.numel_hint) * x.dtype.itemsize for x, count in moved),
         )
 
     # Loops
@@ -99,9 +107,9 @@ class _Printer:
             height = size("tile_rows", t.tile_rows)
         if t.tile_columns != t.threads_across * t.lanes:
             width = size("tile_columns", t.tile_columns)
-        end = rows = size("batch_rows", t.batch_rows) if t.rows > 1 else f"({self._int})1"
+        end = rows = size("batch_rows", t.batch_rows) if t.rows != 1 else f"({self._int})1"
         values["first_row"] = f"tile_down * {height}"
-        if t.batch_rows < t.rows:
+        if t.batch_rows != t.rows:
             tiles = size("tiles_down_a_batch", t.tiles_down_a_batch)
             values["first_row"] = f"tile_down / {tiles} * {rows} + tile_down % {tiles} * {height}"
             end = f"(tile_down / {tiles} + 1) * {rows}"
@@ -127,7 +135,7 @@ class _Printer:
     def _over_rows(self, lines: list[str]) -> list[str]:
         """Every thread goes round the loop equally often, since it may hold barriers."""
         t = self._tiling
-        is_loop = t.tile_rows > t.threads_down
+        is_loop = not always(t.tile_rows, t.threads_down)
         own = f"{'top' if is_loop else 'first_row'} + threadIdx.x / {t.threads_across}"
         lines = [f"const {self._int} own_row = {own};", *self._clamped("row"), *lines]
         loop = f"for ({self._int} top = first_row; top < end_row; top += {t.threads_down})"
@@ -171,7 +179,7 @@ class _Printer:
                 continue
             target, store = result.member.target, "if (has_row && has_column)"
             value = c.stored(target.dtype, self._name(result.instruction))
-            self._elements_moved[target] += result.member.domain.size
+            self._elements_moved[target] += hint(result.member.domain.size)
             if start := nest.addressing.vector_start(result.position):
                 before.append(f"{self._vector_type(target)} s{k};")
                 inside.append(f"s{k}.lanes[j] = {value};")
@@ -187,8 +195,8 @@ class _Printer:
         t, results, stores = self._tiling, self._nest.row_results, []
         for member, instruction, position in results:
             target = member.target
-            self._elements_moved[target] += target.numel
-            if member.domain.tile_columns and t.tiles_across > 1:
+            self._elements_moved[target] += target.numel_hint
+            if member.domain.tile_columns and t.tiles_across != 1:
                 tiles = self._size("tiles_across", t.tiles_across)
                 element = f"{self._pointer(target, 0)[0]}[row * {tiles} + tile_across]"
             else:
@@ -203,7 +211,7 @@ class _Printer:
 
     def _column_store(self, name: str, target: Value) -> list[str]:
         across, vector = self._tiling.threads_across, self._vector_type(target)
-        self._elements_moved[target] += target.numel
+        self._elements_moved[target] += target.numel_hint
         address = f"{self._pointer(target, 0)[0]} + tile_down * columns + column"
         return [
             f"{vector} {name}_total;",
@@ -216,7 +224,13 @@ class _Printer:
     def _name(self, number: int) -> str:
         instruction = self._nest.instructions[number]
         if instruction.op == "Number":
-            return CUDA_C.literal(instruction.attrs["number"], instruction.dtype)
+            value = instruction.attrs["number"]
+            is_size = varies(value)
+            return (
+                self._number(value, "int64_t")
+                if is_size
+                else CUDA_C.literal(value, instruction.dtype)
+            )
         if number in self._nest.vector_starts:
             return c.loaded(instruction.dtype, f"v{number}.lanes[j]")
         return f"v{number}[j]" if number in self._arrays else f"v{number}"
@@ -230,15 +244,15 @@ class _Printer:
         x = [self._name(operand) for operand in operands]
         if buffer is not None and position is not None:
             is_in_each_column = Varies.COLUMN in nest.variation[number]
-            self._elements_moved[buffer] += t.rows * (t.columns if is_in_each_column else 1)
+            self._elements_moved[buffer] += hint(t.rows * (t.columns if is_in_each_column else 1))
             if start := nest.vector_starts.get(number):
                 vector = self._vector(buffer, start)
                 return f"const {self._vector_type(buffer)} v{number} = {vector};"
             text = c.loaded(dtype, self._element(buffer, position))
         elif position is not None:
-            text = nest.addressing.text(position, self._name)
+            text = nest.addressing.text(position, self._name, self._number)
         elif op == "Clamp":
-            text = f"clamp_index({x[0]}, {attrs['size']})"
+            text = f"clamp_index({x[0]}, {self._number(attrs['size'])})"
         elif op == "Reduce":
             text = f"r{number}.total<1, {t.threads_across}>()"
         else:
@@ -261,20 +275,29 @@ class _Printer:
     def _address(self, buffer: Value, position: Index) -> tuple[str, str]:
         pointer, start = self._pointer(buffer, position.offset)
         rest = Index(position.offset - start, position.terms)
-        return pointer, self._nest.addressing.text(rest, self._name)
+        return pointer, self._nest.addressing.text(rest, self._name, self._number)
 
     def _pointer(self, buffer: Value, offset: int) -> tuple[str, int]:
         """A pointer's name, and the element that it starts at: near the first access, aligned."""
         if buffer not in self._pointers:
             k, element = len(self._pointers), c.memory_type(buffer.dtype)
-            self._pointers[buffer] = k, offset - offset % self._tiling.lanes
+            self._pointers[buffer] = k, _aligned(offset, self._tiling.lanes)
             self._arguments.append(f"{element} *const p{k} = global<{element}>(pointers[{k}]);")
         k, start = self._pointers[buffer]
         return f"p{k}", start
 
-    def _size(self, name: str, size: int) -> str:
+    def _number(self, size: int, c_type: str = "") -> str:
+        """An int as it is. The host computes a symbolic size, and the kernel gets the result."""
+        if not varies(size):
+            return str(size)
+        name = self._numbers.setdefault((size, c_type), f"n{len(self._numbers)}")
+        return self._size(name, size, c_type)
+
+    def _size(self, name: str, size: int, c_type: str = "") -> str:
         """The variable for an extent, which the kernel gets as an argument."""
         if name not in self._sizes:
-            self._arguments.append(f"const {self._int} {name} = sizes[{len(self._sizes)}];")
+            self._arguments.append(
+                f"const {c_type or self._int} {name} = sizes[{len(self._sizes)}];"
+            )
             self._sizes[name] = size
         return name

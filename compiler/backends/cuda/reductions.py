@@ -13,11 +13,12 @@ from collections.abc import Collection
 import torch
 
 from poptorch_like.compiler.backends.cuda import tiling
-from poptorch_like.compiler.backends.cuda.tiling import ceil_div
+from poptorch_like.compiler.backends.cuda.tiling import ceil_div, likely
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.compiler.passes.reductions import unrolled
 from poptorch_like.ops.ir import Builder, Graph, Node, Shape, Value
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.size import always, hint, varies
 
 SQUARED_DEVIATIONS = "SquaredDeviations"
 """A way to combine: the sum of the squared distances of a span's elements from their own mean."""
@@ -36,7 +37,7 @@ def tile_reductions(graph: Graph) -> Graph:
     shapes = (
         _merged(n.inputs[0].shape, n.attrs["axes"]) for n in graph.nodes if n.op in REDUCTIONS
     )
-    row_shapes = {shape for shape in shapes if len(shape) == 2 and shape[1] > _FEW_TERMS}
+    row_shapes = {shape for shape in shapes if len(shape) == 2 and not _is_few(shape[1])}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value:
         x, axes, reducer = inputs[0], node.attrs["axes"], _Reducer(g, node.op, row_shapes)
@@ -49,9 +50,13 @@ def tile_reductions(graph: Graph) -> Graph:
     return rewritten(graph, REDUCTIONS, rewrite)
 
 
+def _is_few(terms: int) -> bool:
+    return not varies(terms) and terms <= _FEW_TERMS
+
+
 def _merged(shape: Shape, axes: Collection[int]) -> Shape:
     """The shape with like neighbours merged: kept and reduced axes alternate, a kept one first."""
-    flags = [(False, 1), *((axis in axes, size) for axis, size in enumerate(shape) if size > 1)]
+    flags = [(False, 1), *((axis in axes, size) for axis, size in enumerate(shape) if size != 1)]
     runs = itertools.groupby(flags, key=lambda pair: pair[0])
     return tuple(math.prod(size for _, size in run) for _, run in runs)
 
@@ -95,7 +100,7 @@ class _Reducer:
     def reduce(self, x: Value, axes: tuple[int, ...]) -> Value:
         """The result's elements in order, in any shape."""
         g = self._g
-        if math.prod(x.shape[axis] for axis in axes) <= _FEW_TERMS:
+        if _is_few(math.prod(x.shape[axis] for axis in axes)):
             return unrolled(g, self._op, x, axes)
         x = g.reshape(x, _merged(x.shape, axes))
         kept, reduced = list(range(0, x.rank, 2)), list(range(1, x.rank, 2))
@@ -104,7 +109,7 @@ class _Reducer:
         if x.rank == 3:
             partial = self._columns(x, REDUCTIONS[self._op])
             return self.reduce(g.transpose(partial, (0, 2, 1)), (2,))
-        if x.rank % 2 == 0 and x.shape[-1] > _FEW_TERMS:
+        if x.rank % 2 == 0 and not _is_few(x.shape[-1]):
             rows = self._rows(g.reshape(x, (-1, x.shape[-1])))
             return self.reduce(g.reshape(rows, x.shape[:-1]), tuple(reduced[:-1]))
         last = [kept.pop()] if x.rank % 2 else []
@@ -118,7 +123,7 @@ class _Reducer:
         """
         g, shape = self._g, _merged(squares.shape, axes)
         difference = _deviations(squares)
-        if difference is None or len(shape) != 3 or shape[1] <= _SHORT_COLUMN:
+        if difference is None or len(shape) != 3 or always(shape[1], _SHORT_COLUMN):
             return None
         x, mean = difference.inputs
         sums = self._columns(g.reshape(g.cast(x, torch.float64), shape), "Add")
@@ -132,8 +137,8 @@ class _Reducer:
     def _rows(self, x: Value) -> Value:
         (rows, columns), combine = x.shape, REDUCTIONS[self._op]
         span = columns
-        if rows < tiling.SMALL_GRID // 2 and columns >= 2 * _LONG_ROW:
-            span = ceil_div(columns * rows, tiling.FULL_GRID * _LONG_ROW) * _LONG_ROW
+        if hint(rows) < tiling.SMALL_GRID // 2 and hint(columns) >= 2 * _LONG_ROW:
+            span = ceil_div(hint(columns * rows), tiling.FULL_GRID * _LONG_ROW) * _LONG_ROW
         shape = (rows, ceil_div(columns, span))
         return self.reduce(self._g.op("RowReduce", [x], shape, combine=combine, span=span), (1,))
 
@@ -145,11 +150,12 @@ class _Reducer:
     def _span(self, batch: int, rows: int, columns: int) -> int:
         if (batch * rows, columns) in self._row_shapes and tiling.lanes_to_hold(columns):
             # As in a layer norm's gradient, one block may have to reduce the rows too.
-            blocks, least = ceil_div(tiling.SMALL_GRID, batch), _LEAST_SPAN_OF_WHOLE_ROWS
-        elif rows <= _SHORT_COLUMN:
+            blocks, least = ceil_div(tiling.SMALL_GRID, hint(batch)), _LEAST_SPAN_OF_WHOLE_ROWS
+        elif always(rows, _SHORT_COLUMN):
             return rows
         else:
-            tiles = batch * ceil_div(columns, tiling.NARROW_TILE)
+            tiles = hint(batch) * ceil_div(likely(columns), tiling.NARROW_TILE)
             blocks, least = ceil_div(tiling.FULL_GRID, tiles), _LEAST_SPAN
-            least *= max(tiling.NARROW_TILE // tiling.next_power_of_two(columns), 1)
-        return min(ceil_div(rows, blocks * least) * least, rows)
+            least *= max(tiling.NARROW_TILE // tiling.next_power_of_two(likely(columns)), 1)
+        span = ceil_div(hint(rows), blocks * least) * least
+        return rows if always(rows, span) else span

@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_source
-from poptorch_like.compiler.backends.cuda.tiling import THREADS, ceil_div
+from poptorch_like.compiler.backends.cuda.tiling import THREADS, ceil_div, likely, next_power_of_two
 from poptorch_like.compiler.codegen.expressions import value_type
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.size import hint
 
 _SCAN = Path(__file__).with_name("scan.cuh").read_text()
 _WARP = 32
@@ -49,9 +50,9 @@ def _with_row_scan(graph: Graph, scan: RowScan, block: int) -> Graph:
 
 def _in_blocks(g: Builder, x: Value, scan: RowScan, block: int) -> Value:
     rows, length = x.shape
-    if length <= block:
+    if hint(length) <= block:  # A scan is right for any length.
         return scan(g, x)
-    padded = g.pad(x, [(0, 0), (0, -length % block)])
+    padded = g.pad(x, [(0, 0), (0, ceil_div(length, block) * block - length)])
     sums = g.reshape(scan(g, g.reshape(padded, (-1, block))), (rows, -1, block))
     totals = g.reshape(g.slice(sums, 2, block - 1, 1), (rows, -1))
     # Shifted, not subtracted: an infinite total would give NaN.
@@ -65,7 +66,7 @@ def _by_provider(g: Builder, x: Value) -> Value:
 
 def _by_warps(g: Builder, x: Value) -> Value:
     (rows, length), element = x.shape, value_type(x.dtype)
-    lanes = min(1 << (length - 1).bit_length(), _WARP)
+    lanes = min(next_power_of_two(likely(length)), _WARP)
     pointers = ", ".join(f"global<{element}>(a.pointers[{i}])" for i in range(2))
     name, source = kernel_source(_SCAN, f"    scan_rows({pointers}, a.sizes);", 2, 3)
     grid = {"blocks": ceil_div(rows * lanes, THREADS), "threads": THREADS}

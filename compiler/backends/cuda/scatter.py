@@ -4,7 +4,6 @@ Atomic additions of floats would make results differ from run to run.
 """
 
 import functools
-import math
 import operator
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.composites import fold
 from poptorch_like.ops.ir.opset import source_of
+from poptorch_like.ops.ir.size import always, gcd, hint, varies
 
 _SCATTER = Path(__file__).with_name("scatter.cuh").read_text()
 _WARP = 32
@@ -35,8 +35,8 @@ def overlap_and_add(graph: Graph) -> Graph:
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value:
         (x,), out, strides = inputs, node.output, node.attrs["strides"]
-        order = sorted(range(x.rank), key=lambda axis: -strides[axis])
-        dims = [(x.shape[axis], strides[axis]) for axis in order if x.shape[axis] > 1]
+        order = sorted(range(x.rank), key=lambda axis: -hint(strides[axis]))
+        dims = [(x.shape[axis], strides[axis]) for axis in order if x.shape[axis] != 1]
         if not all(stride > 0 for _, stride in dims) or _overlaps(dims) > _MOST_OVERLAPS:
             return fold(g, node, inputs)  # type: ignore[return-value]
         # The last axis is a run of the result's elements. It takes in one more axis at a time.
@@ -52,7 +52,7 @@ def overlap_and_add(graph: Graph) -> Graph:
 def _overlaps(dims: list[tuple[int, int]]) -> int:
     terms, length = 1, 1
     for size, stride in reversed(dims):
-        terms *= min(ceil_div(length, stride), size)
+        terms *= min(ceil_div(hint(length), hint(stride)), hint(size))
         length += (size - 1) * stride
     return terms
 
@@ -60,9 +60,9 @@ def _overlaps(dims: list[tuple[int, int]]) -> int:
 def _merged_with_run(g: Builder, x: Value, stride: int) -> Value:
     """`[..., count, length]` as `[..., total]`: the sum of `count` runs, `stride` apart."""
     *outer, count, length = x.shape
-    total, chunks = (count - 1) * stride + length, ceil_div(length, stride)
+    total, chunks = (count - 1) * stride + length, ceil_div(hint(length), hint(stride))
     unpadded = [(0, 0)] * len(outer)
-    if count <= chunks:
+    if always(count, chunks):
         runs = (g.reshape(g.slice(x, len(outer), i, 1), (*outer, length)) for i in range(count))
         terms = [
             g.pad(run, [*unpadded, (i * stride, total - length - i * stride)])
@@ -70,7 +70,7 @@ def _merged_with_run(g: Builder, x: Value, stride: int) -> Value:
         ]
         return functools.reduce(operator.add, terms)
     # The same chunk of each run overlaps no other.
-    x = g.pad(x, [*unpadded, (0, 0), (0, chunks * stride - length)])
+    x = g.pad(x, [*unpadded, (0, 0), (0, max(chunks * stride - length, 0))])  # `max` guards it.
     slices = (g.slice(x, x.rank - 1, i * stride, stride) for i in range(chunks))
     terms = [
         g.pad(chunk, [*unpadded, (i, chunks - 1 - i), (0, 0)]) for i, chunk in enumerate(slices)
@@ -115,17 +115,20 @@ def call_scatters(graph: Graph) -> Graph:
 def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) -> Value:
     """`source[batch, count, columns]` combined into `base[batch, rows, columns]`."""
     (batch, rows, columns), count = base.shape, source.shape[1]
-    lanes = math.gcd(columns, 16 // base.dtype.itemsize)
+    lanes = gcd(columns, 16 // base.dtype.itemsize)
     across = batch * ceil_div(columns, _WARP * lanes)
     # A small table has too few rows to share out, so the source is shared out too.
-    parts = min(_WARPS // 4 // (across * rows), count // max(_LEAST_PART, 4 * rows))
-    if op == "Add" and batch == 1 and parts > 1:
-        extra = [(0, 0), (0, -count % parts)]
+    parts = min(_WARPS // 4 // hint(across * rows), hint(count) // max(_LEAST_PART, 4 * hint(rows)))
+    if op == "Add" and batch == 1 and parts > 1 and not varies(rows):
+        extra = [(0, 0), (0, ceil_div(count, parts) * parts - count)]
         indices = g.reshape(g.pad(g.reshape(indices, (1, count)), extra, -1), (parts, -1))
         source = g.reshape(g.pad(source, [*extra, (0, 0)]), (parts, -1, columns))
         zeros = g.full((parts, rows, columns), 0, base.dtype)
         return base + g.sum(_scattered(g, op, zeros, indices, source), [0])
-    span = ceil_div(rows, min(ceil_div(_WARPS, across), ceil_div(rows * columns, _WARP)))
+    down = ceil_div(_WARPS, hint(across))
+    if not varies(rows):
+        down = min(down, ceil_div(rows * hint(columns), _WARP))
+    span = ceil_div(rows, down)
     fill, element = source_of(base).number, memory_type(base.dtype)
     inputs = [indices, source] if fill is not None else [indices, source, base]
     index = value_type(indices.dtype)

@@ -11,6 +11,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from poptorch_like.compiler.backends.cuda.fusion import Group
 from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.size import hint
 
 _SPARE_BYTES = 128 << 20
 """The most memory that running nests early may hold, and the same for running them late."""
@@ -114,4 +115,4 @@ class _Scheduler:
             self._ready |= dict.fromkeys(later)
 
     def _bytes(self, values: Iterable[Value]) -> int:
-        return sum(value.nbytes for value in values if value not in self._ports)
+        return sum(hint(value.nbytes) for value in values if value not in self._ports)

@@ -14,6 +14,7 @@ from poptorch_like.compiler.codegen.expressions import value_type
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.builder import neutral
+from poptorch_like.ops.ir.size import hint, varies
 
 _SORT = Path(__file__).with_name("sort.cuh").read_text()
 _FEWEST_SLOTS, _MOST_SLOTS = 2 * THREADS, 2048
@@ -45,7 +46,7 @@ def _with_row_sort(graph: Graph, sort: RowSort) -> Graph:
         shaped = (g.move_axis(g.reshape(x, (*keys.shape[:-1], count)), last, axis) for x in results)
         return [g.cast(new, old.dtype) for new, old in zip(shaped, node.outputs, strict=True)]
 
-    return rewritten(graph, {"TopK"}, rewrite)  # type: ignore[arg-type]
+    return rewritten(graph, {"TopK"}, rewrite)
 
 
 def _power_of_two(least: int) -> int:
@@ -54,11 +55,11 @@ def _power_of_two(least: int) -> int:
 
 def _merge_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequence[Value]:
     def launch(
-        function: str, inputs: Sequence[Value], run: int, blocks: int, *sizes: int
+        function: str, inputs: Sequence[Value], run: int, blocks: int, *sizes: int, total: int = 0
     ) -> Sequence[Value]:
         """The call that sorts runs of `run` entries, and keeps up to `count` of each."""
         length, kept = inputs[0].shape[1], min(run, count)
-        total = length // run * kept + min(length % run, kept)
+        total = total or length // run * kept + min(length % run, kept)
         types = [TensorType(dtype, (rows, total)) for dtype in (keys.dtype, torch.int64)]
         elements = [value_type(x.dtype) for x in (*map(TensorType.of, inputs), *types)]
         pointers = [f"global<{element}>(a.pointers[{i}])" for i, element in enumerate(elements)]
@@ -69,7 +70,11 @@ def _merge_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequen
         return g.emit(HAND_WRITTEN, inputs, types, name=name, source=source, sizes=sizes, **grid)
 
     rows, length = keys.shape
-    width = min(_power_of_two(length), _MOST_SLOTS)
+    # A guard holds a length that varies to one run, so that has room to spare.
+    room = max(8 * hint(length), _FEWEST_SLOTS) if varies(length) else length
+    width = min(_power_of_two(room), _MOST_SLOTS)
+    if varies(length) and length <= width:
+        return launch("sort_runs", [keys], width, rows, width, width, total=count)
     slots = max(width, _FEWEST_SLOTS)
     blocks = ceil_div(rows * ceil_div(length, width) * width, slots)
     entries = launch("sort_runs", [keys], width, blocks, width, slots)

@@ -11,6 +11,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from poptorch_like.ops.ir.size import always, hint, varies
+
 THREADS = 256
 """In every block, so that any two nests can share a launch."""
 FULL_GRID = 1024
@@ -20,6 +22,7 @@ SMALL_GRID = 256
 NARROW_TILE = 64
 """The columns of a tile that is tall. In half precision they make up a cache line."""
 MOST_LANES = 16
+_LEAST_LIKELY = 32
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -30,8 +33,15 @@ def next_power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
+def likely(size: int) -> int:
+    """The size that heuristics plan for. One that varies may grow far beyond a small hint."""
+    return max(hint(size), _LEAST_LIKELY) if varies(size) else size
+
+
 def lanes_to_hold(columns: int) -> int | None:
     """The fewest lanes with which a block's threads hold a whole row, if there are any such."""
+    if varies(columns):
+        return None
     lanes = next_power_of_two(ceil_div(columns, THREADS))
     return lanes if lanes <= MOST_LANES and columns % lanes == 0 else None
 
@@ -50,13 +60,13 @@ class Domain(NamedTuple):
 
     @property
     def reduces_whole_rows(self) -> bool:
-        return self.tile_columns == self.columns > 0
+        return self.tile_columns == self.columns and bool(self.columns)
 
     def joined(self, other: Domain) -> Domain | None:
         """The domain of a nest that does the work of both, if there can be one."""
         if any(a and b and a != b for a, b in zip(self, other, strict=True)):
             return None
-        both = Domain(*map(max, self, other))
+        both = Domain(*(a or b for a, b in zip(self, other, strict=True)))
         # To reduce both ways, a thread must keep to the same columns in each row.
         if both.tile_columns and both.tile_rows:
             return both if both.reduces_whole_rows and lanes_to_hold(both.columns) else None
@@ -79,11 +89,11 @@ class Tiling(NamedTuple):
         size, columns, tile_columns, tile_rows, batch_rows = domain
         if not columns:
             return cls(1, size, 1, 1, THREADS * lanes, lanes, THREADS)
-        width = tile_columns or min(columns, NARROW_TILE)
+        width = likely(tile_columns) or min(likely(columns), NARROW_TILE)
         across = next_power_of_two(ceil_div(width, lanes))
         if tile_rows and not tile_columns:  # A flat tile leaves threads over to make it wider.
-            spare = THREADS // next_power_of_two(tile_rows)
-            across = max(across, min(spare, next_power_of_two(columns // lanes)))
+            spare = THREADS // next_power_of_two(likely(tile_rows))
+            across = max(across, min(spare, next_power_of_two(ceil_div(likely(columns), lanes))))
         if not (tile_rows or tile_columns):  # A transposing copy needs several rows in each warp.
             across = min(across, max(16 // lanes, 4))
         rows = size // columns
@@ -98,7 +108,7 @@ class Tiling(NamedTuple):
     @property
     def holds_rows(self) -> bool:
         """Whether one step of the threads covers a tile's width, so values stay in registers."""
-        return self.tile_columns <= self.threads_across * self.lanes
+        return always(self.tile_columns, self.threads_across * self.lanes)
 
     @property
     def tiles_across(self) -> int:

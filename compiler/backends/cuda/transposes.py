@@ -6,6 +6,7 @@ from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.opset import REDUCTIONS
+from poptorch_like.ops.ir.size import divides, hint
 
 _LEAST_ROW_BYTES = 32
 
@@ -13,7 +14,7 @@ _LEAST_ROW_BYTES = 32
 def moves_whole_rows(transpose: Node) -> bool:
     """Whether the last axis stays, and is long enough to be read or written well in any order."""
     out = transpose.output
-    is_long = out.shape[-1] * out.dtype.itemsize >= _LEAST_ROW_BYTES
+    is_long = hint(out.shape[-1]) * out.dtype.itemsize >= _LEAST_ROW_BYTES
     return bool(transpose.attrs["perm"][-1] == out.rank - 1 and is_long)
 
 
@@ -33,9 +34,9 @@ def reorder_rows_last(graph: Graph) -> Graph:
             return g.reshape(g.transpose(g.cast(rows, out.dtype), perm), out.shape)
         moved = max(i for i, axis in enumerate(perm) if axis != i) + 1
         is_down_columns = node.attrs["axes"][-1] < next(
-            (i for i, n in enumerate(out.shape) if n > 1), x.rank
+            (i for i, n in enumerate(out.shape) if n != 1), x.rank
         )
-        if is_down_columns and math.prod(rows.shape[moved:]) % out.numel == 0:
+        if is_down_columns and divides(out.numel, math.prod(rows.shape[moved:])):
             return g.reduce(node.op, g.reshape(rows, x.shape), node.attrs["axes"])
         return None
 

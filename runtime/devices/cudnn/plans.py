@@ -67,6 +67,11 @@ class Cudnn:
         plan = self._plan(call)
         return plan and plan.workspace_bytes
 
+    def with_workspace(self, call: LibraryCall) -> LibraryCall:
+        """The call with the workspace that its best plan needs at these sizes."""
+        workspace = call.outputs[-1]._replace(shape=(self.workspace_bytes(call) or 1,))
+        return call._replace(outputs=(*call.outputs[:-1], workspace))
+
     def launcher(self, call: LibraryCall) -> Callable[[int, Sequence[int]], None]:
         """A function that queues the call on a stream, given the addresses of its buffers."""
         plan, room = self._plan(call), call.outputs[-1].nbytes
@@ -74,7 +79,8 @@ class Cudnn:
             plan = self._plan(call, room)
         if plan is None or plan.workspace_bytes > room:
             raise Error(
-                f"cuDNN {version()} has no plan for {call.op} on GPU {self._ordinal}.",
+                f"cuDNN {version()} has no plan for {call.op} of "
+                f"{', '.join(map(str, call.inputs))} on GPU {self._ordinal}.",
                 fix="Use GPUs of one model, or set POPTORCH_FUSION=never.",
             )
         return functools.partial(self._execute, plan)

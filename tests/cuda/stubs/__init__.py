@@ -60,6 +60,9 @@ class Stubs:
     waits = _Variable()
     devices_used = _Variable()
     """A bit for each device on which a context was made."""
+    peak_bytes = _Variable()
+    held_bytes = _Variable(None)
+    """What ONNX Runtime has allocated. torch's tensors are the host's, and do not count."""
     live_graphs = _Variable(None)
     loaded_libraries = _Variable(None)
 

@@ -11,20 +11,28 @@ import onnx
 from poptorch_like.compiler.executable import LAUNCH_DOMAIN, KernelLaunch
 
 
-def _sizes_by_launch(model):
+def _sizes_by_launch(model, values):
     """The bytes of each input and output of the custom op's nodes, by their numbers."""
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model)).graph
+    variables = {f"s{i}": value for i, value in enumerate(values)}
     graphs = [graph]
     for each in graphs:
         graphs += (x.g for node in each.node for x in node.attribute if x.HasField("g"))
     layouts = {x.name: (x.data_type, x.dims) for each in graphs for x in each.initializer}
     for value in (x for each in graphs for x in (*each.input, *each.value_info, *each.output)):
         tensor = value.type.tensor_type
-        layouts[value.name] = tensor.elem_type, [size.dim_value for size in tensor.shape.dim]
+        layouts[value.name] = tensor.elem_type, tensor.shape.dim
+
+    def length(size):
+        return (
+            size
+            if isinstance(size, int)
+            else eval(size.dim_param or str(size.dim_value), variables)
+        )
 
     def size_of(name):
         dtype, shape = layouts[name]
-        return onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize * math.prod(shape)
+        return onnx.helper.tensor_dtype_to_np_dtype(dtype).itemsize * math.prod(map(length, shape))
 
     return {
         onnx.helper.get_node_attr_value(node, "number"): [
@@ -48,9 +56,11 @@ def with_bounds(nodes_of, driver):
 
         return declare_and_launch
 
-    def wrapped(program, ordinal):
-        nodes = nodes_of(program, ordinal)
-        for number, sizes in _sizes_by_launch(program.model).items() if nodes else ():
+    def wrapped(program, ordinal, values=()):
+        nodes = nodes_of(program, ordinal, values)
+        # Nodes of symbolic sizes are made again, with values, before they run.
+        will_run = nodes and (values or not program.varies)
+        for number, sizes in _sizes_by_launch(program.model, values).items() if will_run else ():
             if isinstance(each := program.launches[number], KernelLaunch):
                 nodes[number].launch = bounded(nodes[number].launch, sizes, len(each.outputs))
         return nodes

@@ -1,6 +1,7 @@
 // Devices, memory, streams and graphs. Host memory serves as the device's, and work runs as soon as
 // it is queued. A capture only records its work, which each replay then runs.
 #include <cxxabi.h>
+#include <malloc.h>
 #include <pthread.h>
 
 #include <cstdlib>
@@ -31,7 +32,7 @@ static thread_local int current_device, last_error, pushed_contexts;
 
 extern "C" {
 long launches, generated_launches, provider_launches, replays, captures, waits, captured_transfers;
-long live_graphs, loaded_libraries, devices_used, thread_order;
+long held_bytes, peak_bytes, live_graphs, loaded_libraries, devices_used, thread_order;
 long skips_provider_kernels, refused_allocations, refused_captures, driver_version = 13000;
 }
 
@@ -162,11 +163,13 @@ int cudaGetDeviceProperties(int *fields) {
 int cudaMalloc(void **memory, size_t size) {
     if (int error = unsafe_call()) return error;
     if (refused_allocations || posix_memalign(memory, 256, size)) return failure(OUT_OF_MEMORY, "out of memory");
+    held_bytes += malloc_usable_size(*memory);
+    peak_bytes = held_bytes > peak_bytes ? held_bytes : peak_bytes;
     return memset(*memory, 0xff, size), SUCCESS;
 }
 int cudaMallocHost(void **memory, size_t size) { return cudaMalloc(memory, size); }
 int cudaHostAlloc(void **memory, size_t size) { return cudaMalloc(memory, size); }
-int cudaFree(void *memory) { return free(memory), unsafe_call(); }
+int cudaFree(void *memory) { return held_bytes -= malloc_usable_size(memory), free(memory), unsafe_call(); }
 int cudaFreeHost(void *memory) { return cudaFree(memory); }
 int cudaMemset(void *to, int byte, size_t size) { return memset(to, byte, size), unsafe_call(); }
 int cudaMemcpy(void *to, const void *from, size_t size) { return memmove(to, from, size), unsafe_call(); }

@@ -146,10 +146,11 @@ def test_dropout_draws_for_every_size():
     assert compilations(executor) == 2
 
 
-def test_executables_share_their_gradient_buffers():
+def test_executables_share_their_gradient_buffers_and_their_update(fusion):
     batches = [(torch.randn(n, 4), torch.randn(n, 2)) for n in (3, 5, 1, 3)]
     trainer = assert_trains_as_eager(Loss(nn.Linear(4, 2)), batches)
-    assert (compilations(trainer), len(trainer._state.gradients)) == (3, 2)
+    are_tensors = sorted(map(torch.is_tensor, trainer._state.shared.values()))
+    assert (compilations(trainer), are_tensors) == (3, [False, True, True])
 
 
 def test_strided_arguments_and_results_keep_their_order():

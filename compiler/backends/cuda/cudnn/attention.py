@@ -12,6 +12,7 @@ from poptorch_like.compiler.executable import StridedView
 from poptorch_like.compiler.passes.attention import expand_attention
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
+from poptorch_like.ops.ir.size import divides, hint
 
 _RESULTS = {
     ATTENTION: ("out", "logsumexp"),
@@ -70,7 +71,7 @@ def _has_known_faults(node: Node) -> bool:
     each = Attention.of(node)
     batch, heads, queries, _ = each.query.shape
     is_one_query = queries == 1 and (each.dropout > 0 or node.op == ATTENTION_GRAD)
-    return is_one_query or each.key.shape[2] == 1 or max(batch, heads) > _MOST_BLOCKS
+    return is_one_query or each.key.shape[2] == 1 or any(n > _MOST_BLOCKS for n in (batch, heads))
 
 
 def _calls(
@@ -100,7 +101,7 @@ def _atomics_choices(each: Attention) -> list[bool]:
     if Switches.current().deterministic:
         return [False]
     scores_bytes = math.prod(each.query.shape[:3]) * each.key.shape[2] * each.query.dtype.itemsize
-    return [False, True] if scores_bytes <= _MOST_SCORES_BYTES else [True]
+    return [False, True] if hint(scores_bytes) <= _MOST_SCORES_BYTES else [True]
 
 
 def _lengths(g: Builder, each: Attention) -> dict[str, InMemory]:
@@ -110,7 +111,7 @@ def _lengths(g: Builder, each: Attention) -> dict[str, InMemory]:
     below -88, the exponential of the difference overflows, and the gradients become NaN.
     """
     lengths = {"queries": each.query.shape[2], "keys": each.key.shape[2]}
-    if not any(length % _TILE for length in lengths.values()):
+    if all(divides(_TILE, length) for length in lengths.values()):
         return {}
     shape = (each.query.shape[0], 1, 1, 1)
     return {name: InMemory.whole(g.full(shape, n, torch.int32)) for name, n in lengths.items()}

@@ -8,6 +8,7 @@ import torch
 from poptorch_like.compiler.backends.cuda.cudnn.strides import InMemory
 from poptorch_like.compiler.executable import LibraryCall, StridedView
 from poptorch_like.ops.ir import Builder, Node, TensorType, Value
+from poptorch_like.ops.ir.size import hint, map_sizes
 
 DOMAIN = "cudnn::"
 
@@ -71,11 +72,13 @@ class Call:
         views = {name: StridedView(inputs.index(x.base), *x[1:]) for name, x in reads.items()}
         views |= {name: x._replace(buffer=len(inputs) + x.buffer) for name, x in writes.items()}
         types = tuple(map(TensorType.of, inputs))
-        self.record = LibraryCall(DOMAIN + op, types, (*results, _workspace(0)), attrs, views)
+        self._general = LibraryCall(DOMAIN + op, types, (*results, _workspace(0)), attrs, views)
+        self.record: LibraryCall = map_sizes(hint, self._general)
+        """At the sizes that are being compiled. Other sizes get their plans when they first run."""
 
     def add(self, g: Builder, planner: Planner) -> Sequence[Value] | None:
         """The results of a new node for this call, or None if cuDNN has no plan for it."""
-        op, _, outputs, attrs, views = self.record
+        op, _, outputs, attrs, views = self._general
         if (size := planner.workspace_bytes(self.record)) is None:
             return None
         types = [*outputs[:-1], _workspace(size)]

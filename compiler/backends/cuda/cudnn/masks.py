@@ -13,6 +13,7 @@ from poptorch_like.compiler.backends.cuda.cudnn.strides import varying_axes
 from poptorch_like.compiler.passes.constants import evaluate
 from poptorch_like.ops.ir import Builder, Graph, Value
 from poptorch_like.ops.ir.opset import OPS, VIEWS
+from poptorch_like.ops.ir.size import varies
 
 _HIDDEN = -65504.0
 """The bias of a masked key. It is finite in float16, and its exponential is zero."""
@@ -47,7 +48,7 @@ class Mask(NamedTuple):
 def constant_values(graph: Graph) -> set[Value]:
     known: set[Value] = set()
     for node in graph.nodes:
-        if node.op in OPS and known.issuperset(node.inputs):
+        if node.op in OPS and not node.varies and known.issuperset(node.inputs):
             known.update(node.outputs)
     return known
 
@@ -57,10 +58,10 @@ def mask_facts(bias: Value, queries: int, keys: int, constants: set[Value]) -> M
     may_absorb = torch.finfo(bias.dtype).min < _ABSORBING and not _is_boolean(bias)
     facts = MaskFacts(axes, is_causal=False, may_absorb_rows=may_absorb)
     known = _constant_part(bias, constants)
-    if known is None:
+    if known is None or varies((queries, keys)):
         return facts
     known = _without_repeats(known.g, known, axes)
-    if known.numel > _MOST_EVALUATED:
+    if varies(known.numel) or known.numel > _MOST_EVALUATED:
         return facts
     values = evaluate(known.g.finish({"mask": known}), [known])[0]
     later = torch.ones(queries, keys, dtype=torch.bool, device="cpu").triu(1)

@@ -21,6 +21,7 @@ from poptorch_like.compiler.codegen.index import (
 from poptorch_like.ops.ir import Node, Shape, Value
 from poptorch_like.ops.ir.graph import contiguous_strides, inverse
 from poptorch_like.ops.ir.opset import POINTWISE, VIEWS
+from poptorch_like.ops.ir.size import always, divides
 
 _ALIGNMENT = 16
 
@@ -109,8 +110,8 @@ def _aligned_views(
             if terms.keys() != set(loops.values()):
                 continue
             *outer, last = (terms[loops[i]] if i in loops else dense[i] for i in range(x.rank))
-            is_aligned = all(n % unit == 0 for n in (position.offset, *outer))
-            if last == 1 and is_aligned and min(outer) > 0:
+            is_aligned = all(divides(unit, n) for n in (position.offset, *outer))
+            if last == 1 and is_aligned and all(always(1, n) for n in outer):
                 views.append(InMemory(value, position.offset, x.shape, (*outer, 1)))
     return views
 
@@ -118,7 +119,7 @@ def _aligned_views(
 def _loops(shape: Shape) -> dict[int, Loop]:
     """A loop for each axis that has more than one entry."""
     pairs = enumerate(zip(contiguous_strides(shape), shape, strict=True))
-    return {axis: Loop(stride, size) for axis, (stride, size) in pairs if size > 1}
+    return {axis: Loop(stride, size) for axis, (stride, size) in pairs if size != 1}
 
 
 def _loops_in(position: Index) -> Iterator[Loop]:
