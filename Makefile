@@ -43,13 +43,13 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
 
-benchmark: $(VENV)/.dev
+benchmark: $(VENV)/.dev $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each extra of pyproject.toml that is installed.
-$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs $(VENV)/.cudnn: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs $(VENV)/.cudnn $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$*]"
 	touch $@

@@ -29,6 +29,7 @@ from poptorch_like.runtime.devices import cuda
 SECTIONS = {
     "first-step": fresh.FIRST_STEP,
     "training": speed.TRAINING,
+    "architectures": speed.ARCHITECTURES,
     "inference": speed.INFERENCE,
     "memory": fresh.MEMORY,
     "loops": loops.LOOPS,
@@ -43,7 +44,12 @@ SECTIONS = {
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--sections",
+        nargs="+",
+        choices=SECTIONS,
+        default=[key for key, each in SECTIONS.items() if each.is_quick],
+    )
     parser.add_argument(
         "--workloads", nargs="+", type=checked_name, help="such as mlp, or llama:batch=4,width=256"
     )

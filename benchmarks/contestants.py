@@ -4,7 +4,10 @@ The model and the batch lie on the device. The result comes to the host, so a st
 device's work does.
 """
 
+import importlib
 from collections.abc import Callable
+from importlib.util import find_spec
+from types import ModuleType
 
 import onnxruntime as ort
 import torch
@@ -17,6 +20,12 @@ Batch = tuple[Tensor, ...]
 OURS, EAGER, COMPILE, EXPORT = "poptorch_like", "eager", "torch.compile", "torch.onnx.export"
 GRAPHED = "reduce-overhead"
 """`torch.compile` in the mode that replays CUDA graphs. It runs on a GPU only."""
+JAX = "jax"
+
+
+def jax_peer() -> ModuleType | None:
+    """That module, if JAX is installed. `make benchmark` installs it."""
+    return importlib.import_module("benchmarks.jax_peer") if find_spec("jax") else None
 
 
 def adam(model: nn.Module) -> torch.optim.Optimizer:

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.contestants import session
+from benchmarks.contestants import JAX, jax_peer, session
 from benchmarks.timing import race
 
 _MATMUL = """<ir_version: 10, opset_import: ["": 21]>
@@ -33,15 +33,17 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> float:
 
 
 @functools.cache
-def matmul_rate(device: str = "cpu", dtype: torch.dtype = torch.float32) -> float:
-    """FLOP/s on square matrices: torch's best round, or ONNX Runtime's in float32 on the CPU."""
+def matmul_rates(device: str = "cpu", dtype: torch.dtype = torch.float32) -> dict[str, float]:
+    """Each library's best FLOP/s on square matrices. Only torch's is timed in half or on a GPU."""
     runner = session(onnx.parser.parse_model(_MATMUL).SerializeToString())
-    rates = []
+    rates: dict[str, float] = {}
     for size in (512, 1024, 2048) if device == "cpu" else (4096, 8192):
         a, b = torch.randn(2, size, size, dtype=dtype, device=device)
         matmuls: dict[str, Callable[[], object]] = {"torch": functools.partial(_matmul, a, b)}
         if (device, dtype) == ("cpu", torch.float32):
             feed = {"a": a.numpy(), "b": b.numpy()}
             matmuls["onnxruntime"] = functools.partial(runner.run, None, feed)
-        rates += [2 * size**3 / min(times) for times in race(matmuls, rounds=4).values()]
-    return max(rates)
+            matmuls |= {JAX: jax.matmul(a, b)} if (jax := jax_peer()) else {}
+        for name, times in race(matmuls, rounds=4).items():
+            rates[name] = max(rates.get(name, 0), 2 * size**3 / min(times))
+    return rates

@@ -37,8 +37,11 @@ def markdown(results: Results, sections: Mapping[str, Section], device: str) -> 
         ]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         table = [columns, ["---"] + ["---:"] * (len(columns) - 1)]
-        table += [[row.get(column, "failed") for column in columns] for row in rows]
+        table += [[row.get(x, "" if len(row) > 1 else "failed") for x in columns] for row in rows]
         parts += [f"### {sections[key].title}", "\n".join(f"| {' | '.join(r)} |" for r in table)]
+        found = (result.get("matmul_flops_per_second", {}) for result in by_workload.values())
+        lines = (", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in x.items()) for x in found)
+        parts += (f"Matmuls, GFLOP/s: {line}." for line in dict.fromkeys(lines) if line)
     return "\n\n".join(parts) + "\n"
 
 

@@ -43,6 +43,8 @@ class Section(NamedTuple):
     """What it runs unless workloads are named, if not the device's defaults."""
     has_own_models: bool = False
     """Whether its `workloads` are all that it can run. It is left out if others are named."""
+    is_quick: bool = True
+    """Whether it runs unless sections are named."""
 
 
 def in_fresh_process(module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> Any:

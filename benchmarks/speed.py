@@ -8,9 +8,20 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks import limit
-from benchmarks.contestants import EAGER, GRAPHED, OURS, SCORERS, TRAINERS, Step, adam
+from benchmarks.contestants import (
+    EAGER,
+    GRAPHED,
+    JAX,
+    OURS,
+    SCORERS,
+    TRAINERS,
+    Step,
+    adam,
+    jax_peer,
+)
 from benchmarks.section import Job, Result, Section
 from benchmarks.timing import race
+from benchmarks.workloads import REAL
 
 _CHECKED_STEPS = 2
 """Enough to see an update. After more, Adam has amplified the rounding of gradients near zero."""
@@ -23,12 +34,17 @@ _TOLERANCES = {torch.float32: (1e-3, 1e-4), torch.bfloat16: (3e-2, 1e-1)}
 def _training(job: Job) -> Result:
     def trainer(name: str, **arguments: float) -> Step:
         model = job.workload.model(**arguments)
-        return TRAINERS[name](model, adam(model), job.workload.batch())
+        return trainers[name](model, adam(model), job.workload.batch())
 
-    ours, eager = trainer(OURS, dropout=0), trainer(EAGER, dropout=0)
-    for _ in range(_CHECKED_STEPS):
-        assert_close(ours(), eager(), rtol=_TOLERANCES[job.workload.matmul_dtype][0], atol=0)
-    return _compare({name: functools.partial(trainer, name) for name in TRAINERS}, eager, job)
+    trainers, jax = dict(TRAINERS), jax_peer()
+    if jax and jax.can_run(job.workload.model().net):
+        trainers[JAX] = lambda model, optimizer, batch: jax.trainer(model.net, optimizer, batch)
+    eager = trainer(EAGER, dropout=0)
+    losses = [eager() for _ in range(_CHECKED_STEPS)]
+    for name in trainers.keys() & {OURS, JAX}:
+        step, rtol = trainer(name, dropout=0), _TOLERANCES[job.workload.matmul_dtype][0]
+        assert_close([step() for _ in losses], losses, rtol=rtol, atol=0)
+    return _compare({name: functools.partial(trainer, name) for name in trainers}, eager, job)
 
 
 def _inference(job: Job) -> Result:
@@ -68,7 +84,7 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
     peer = min(medians.keys() - {OURS}, key=medians.__getitem__)
     ratios = [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=True)]
     low, middle, high = statistics.quantiles(ratios, method="inclusive")
-    flops, rate = limit.flops(eager), limit.matmul_rate(job.device, job.workload.matmul_dtype)
+    flops, rates = limit.flops(eager), limit.matmul_rates(job.device, job.workload.matmul_dtype)
     return {
         "seconds": {name: medians.get(name) for name in makers},
         "failures": failures,
@@ -76,8 +92,8 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
         "speedup": middle,
         "speedup_quartiles": [low, high],
         "flops": flops,
-        "matmul_flops_per_second": rate,
-        "limit_seconds": flops / rate,
+        "matmul_flops_per_second": rates,
+        "limit_seconds": flops / max(rates.values()),
         "rounds": times,
     }
 
@@ -86,8 +102,12 @@ def _row(result: Result) -> dict[str, str]:
     times = result["seconds"] | {"Matmul limit": result["limit_seconds"]}
     low, high = result["speedup_quartiles"]
     cells = {name: "failed" if t is None else f"{1000 * t:.3g}" for name, t in times.items()}
+    cells["Share of the limit"] = f"{result['limit_seconds'] / result['seconds'][OURS]:.0%}"
     return cells | {"Speed-up (quartiles)": f"**{result['speedup']:.2f}x** ({low:.2f}-{high:.2f})"}
 
 
 TRAINING = Section("Training, ms per step; speed-up over the fastest peer", _training, _row)
+ARCHITECTURES = TRAINING._replace(
+    title="Real architectures, as above", workloads=tuple(REAL), is_quick=False
+)
 INFERENCE = Section("Inference, ms per call; speed-up over the fastest peer", _inference, _row)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.architectures import ARCHITECTURES
+
 VOCABULARY = 1000
 
 
@@ -158,6 +160,8 @@ class Workload:
     """Builds the network, given the dropout rate."""
     shape: tuple[int, ...]
     tokens: bool = False
+    has_one_label: bool = False
+    """Whether a row of tokens has one label, and not one for each token."""
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
     autocast: torch.dtype | None = None
@@ -176,6 +180,7 @@ class Workload:
         shape = (self.shape[0] * scale, *self.shape[1:])
         if self.tokens:
             x, labels = torch.randint(VOCABULARY, shape), torch.randint(VOCABULARY, shape)
+            labels = labels[:, 0] % 10 if self.has_one_label else labels
         else:
             x, labels = torch.randn(shape).to(self.dtype), torch.randint(10, shape[:1])
         return x.to(self.device), labels.to(self.device)
@@ -226,8 +231,13 @@ MIXED: dict[str, Callable[..., Workload]] = {
     "llama": _llama,
 }
 """These run under bfloat16 autocast, and their names may carry sizes."""
-_FIXED = SMALL | LARGE | HALF
-DEFAULTS = {"cpu": list(SMALL), "cuda": [*_FIXED, *MIXED]}
+REAL = {
+    name + suffix: Workload(*architecture, autocast=autocast)
+    for suffix, autocast in (("", None), ("-bf16", torch.bfloat16))
+    for name, architecture in ARCHITECTURES.items()
+}
+_FIXED = SMALL | LARGE | HALF | REAL
+DEFAULTS = {"cpu": list(SMALL), "cuda": [*SMALL, *LARGE, *HALF, *MIXED]}
 """What each device runs unless workloads are named."""
 
 
