@@ -8,7 +8,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from poptorch_like.options.errors import Error
 _MAX_DEPTH = 50
 _OPAQUE = (torch.nn.Module, type, enum.Enum, types.FunctionType, types.MethodType, types.ModuleType)
 _PLAIN = (int, float, str, bytes, type, enum.Enum, np.generic, torch.dtype)
+_ATOMS = frozenset({types.NoneType, bool, int, torch.dtype, torch.device})
 _LAZY = (types.GeneratorType, map, zip)
 _BAGS = (collections.deque, set, frozenset, ValuesView, ItemsView)
 
@@ -36,6 +37,9 @@ class Opaque:
     """A base for this library's objects that `flatten` must not look into."""
 
     __slots__ = ()
+
+
+_NOT_ENTERED = (Opaque, *_OPAQUE)
 
 
 class ICustomArgParser(abc.ABC):
@@ -63,19 +67,18 @@ def registerCustomArgParser(arg_data_type: type, parser: ICustomArgParser | None
         raise Error(f"The parser must be an instance of ICustomArgParser, got {parser!r}.")
 
 
-class Context:
-    """A value that rides along in a structure and takes no part in comparing it."""
+class Context(tuple[None]):
+    """A value that rides along in a structure and takes no part in comparing it.
 
-    __slots__ = ("value",)
+    All are the same tuple, which Python compares and hashes without calling a method.
+    """
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    value: Any
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Context)
-
-    def __hash__(self) -> int:
-        return 0
+    def __new__(cls, value: Any) -> Self:
+        context = tuple.__new__(cls, (None,))
+        context.value = value
+        return context
 
 
 class TreeSpec(NamedTuple):
@@ -306,8 +309,10 @@ class _Flattener:
 
     def spec(self, value: Any, path: IndexPath) -> TreeSpec:
         kind = type(value)
-        if value is None or kind in (bool, int, str, float):
-            return TreeSpec("constant", kind, repr(value), (), Context(value))
+        if kind in _ATOMS:
+            return _atom(value)
+        if kind is float or kind is str:  # A cache would take -0.0 for 0.0, and keep long texts.
+            return _atom.__wrapped__(value)
         if id(value) in self._seen:
             return self._link("shared", value)
         if issubclass(kind, torch.Tensor):
@@ -331,8 +336,9 @@ class _Flattener:
             )
         tensors, seen, links = len(self._tensors), len(self._seen), len(self._links)
         spec = self._container(value, path)
-        leads_out = (link is None or link[: len(path)] != path for link in self._links[links:])
-        if len(self._tensors) > tensors or any(leads_out):
+        if len(self._tensors) > tensors:
+            return spec
+        if any(link is None or link[: len(path)] != path for link in self._links[links:]):
             return spec
         # Without tensors, it is compared by value wherever it turns up.
         while len(self._seen) > seen:
@@ -360,7 +366,7 @@ class _Flattener:
         return TreeSpec("tensor", subclass or torch.Tensor, strides, parts)
 
     def _container(self, value: Any, path: IndexPath) -> TreeSpec:
-        kind = type(value)
+        kind: type = type(value)
         if _parsers and (parsers := [_parsers[k] for k in kind.__mro__ if k in _parsers]):
             parser = parsers[0]
             yielded = list(parser.yieldTensors(value))
@@ -368,16 +374,13 @@ class _Flattener:
             passed_on = tuple(_plain_values(parser.reconstruct(value, iter(yielded)), "", set()))
             children = self._children(yielded, path)
             return TreeSpec("custom", kind, passed_on, children, Context((parser, value)))
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             if kind is list:
                 self._seen[id(value)] = path, value
             return TreeSpec("sequence", kind, None, self._children(value, path))
         if isinstance(value, dict):
             return self._mapping(value, path)
-        count = len(self._tensors)
-        if isinstance(value, _BAGS):
-            self._children(value, path)
-        if isinstance(value, _LAZY) or len(self._tensors) > count:
+        if isinstance(value, _LAZY) or (_is_bag(kind) and self._finds_tensors(value, path)):
             raise Error(
                 f"An argument or result is a {kind.__name__}, in which tensors cannot be followed.",
                 fix="Convert it to a list or a tuple.",
@@ -386,6 +389,11 @@ class _Flattener:
             return _constant(value)
         self._seen[id(value)] = path, value
         return TreeSpec("object", kind, None, self._children([attributes], path), Context(None))
+
+    def _finds_tensors(self, items: Iterable[Any], path: IndexPath) -> bool:
+        count = len(self._tensors)
+        self._children(items, path)
+        return len(self._tensors) > count
 
     def _mapping(self, value: dict[Any, Any], path: IndexPath) -> TreeSpec:
         self._seen[id(value)] = path, value
@@ -418,13 +426,18 @@ def part_at(value: Any, path: IndexPath) -> Any:
     return value
 
 
+@functools.lru_cache(1024, typed=True)
+def _atom(value: Any) -> TreeSpec:
+    return TreeSpec("constant", type(value), repr(value), (), Context(value))
+
+
 def _integer(value: Any) -> TreeSpec:
     return TreeSpec("constant", int, repr(value), (), Context(value))
 
 
 def is_opaque(value: Any) -> bool:
     """Whether `flatten` takes `value` for a constant without looking into it."""
-    return isinstance(value, (Opaque, *_OPAQUE))
+    return isinstance(value, _NOT_ENTERED)
 
 
 def _plain_values(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -446,8 +459,16 @@ def _attributes(value: Any) -> dict[str, Any]:
     kind: type = type(value)
     if kind is dict:
         return {}
-    filled = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **filled}
+    attributes = {**getattr(value, "__dict__", {})}
+    for name in _slots(kind):
+        if hasattr(value, name):
+            attributes[name] = getattr(value, name)
+    return attributes
+
+
+@functools.lru_cache(256)
+def _is_bag(kind: type) -> bool:
+    return issubclass(kind, _BAGS)
 
 
 @functools.lru_cache(256)

@@ -1,14 +1,13 @@
 """What `forward` does to Python's state, in a form that each call can do again without a trace."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.pytree import TENSOR, TreeSpec
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.state import Path
 from poptorch_like.ops.ir.size import value_of
@@ -32,9 +31,12 @@ class Stored(NamedTuple):
 
     def build(self, computed: Computed) -> Any:
         spec = self.spec
+        tensors = [computed.tensors[x] if type(x) is int else x for x in self.tensors]
+        if spec is TENSOR:
+            return tensors[0]
         if computed.variables:
             spec = spec.map_integers(lambda size: value_of(size, computed.variables))
-        return spec.build(computed.tensors[x] if isinstance(x, int) else x for x in self.tensors)
+        return spec.build(iter(tensors))
 
 
 class Evaluated(NamedTuple):
@@ -53,9 +55,10 @@ class Write:
     path: Path | None
     """Set if the source belongs to the arguments, which are other objects on each call."""
 
-    def apply(self, source: Source, computed: Computed, undo: ExitStack) -> None:
+    def apply(self, source: Source, computed: Computed, undo: ExitStack | None) -> None:
         before = source.read()
-        undo.callback(source.write, before)
+        if undo:
+            undo.callback(source.write, before)
         source.write(self.new_value(before, computed))
 
     def new_value(self, before: Any, computed: Computed) -> Any:
@@ -86,10 +89,11 @@ class Append(Write):
 
     items: Stored | Evaluated
 
-    def apply(self, source: Source, computed: Computed, undo: ExitStack) -> None:
+    def apply(self, source: Source, computed: Computed, undo: ExitStack | None) -> None:
         for item in self.items.build(computed):
             source.owner.append(item)
-            undo.callback(source.owner.pop)
+            if undo:
+                undo.callback(source.owner.pop)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,9 +119,11 @@ def apply_to_state(writes: Sequence[Write], tensors: Sequence[Tensor], undo: Exi
 def apply_to_arguments(
     writes: Sequence[Write], computed: Computed, arguments: Mapping[str, Any]
 ) -> None:
-    def follow(value: Any, step: Callable[[Any], Any]) -> Any:
-        return step(value)
-
-    owners = [functools.reduce(follow, write.path or (), arguments) for write in writes]
-    for write, owner in zip(writes, owners, strict=True):
-        write.apply(dataclasses.replace(write.source, owner=owner), computed, ExitStack())
+    sources = []
+    for write in writes:
+        owner, source = arguments, write.source
+        for step in write.path or ():
+            owner = step(owner)
+        sources.append(type(source)(source.name, owner, source.key))
+    for write, source in zip(writes, sources, strict=True):
+        write.apply(source, computed, None)
