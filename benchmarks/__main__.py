@@ -19,6 +19,7 @@ from benchmarks import (
     pipeline,
     pretrained,
     report,
+    sizes,
     speed,
 )
 from benchmarks.section import Job, Result, Section
@@ -32,6 +33,7 @@ SECTIONS = {
     "architectures": speed.ARCHITECTURES,
     "inference": speed.INFERENCE,
     "memory": fresh.MEMORY,
+    "sizes": sizes.SIZES,
     "loops": loops.LOOPS,
     "embeddings": embeddings.EMBEDDINGS,
     "generation": pretrained.GENERATION,
