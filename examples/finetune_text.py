@@ -56,7 +56,6 @@ def main() -> None:
     classes = sorted(set(labels))
     targets = torch.tensor([classes.index(label) for label in labels])
 
-    # All texts are padded to one length, so one compiled step serves every batch.
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     tokens = tokenizer(
         texts, padding=True, truncation=True, max_length=arguments.max_length, return_tensors="pt"
