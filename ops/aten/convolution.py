@@ -1,6 +1,6 @@
 """Convolutions of any rank, as three kinds of node that are each other's gradients."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn import functional
@@ -88,9 +88,13 @@ class _Cropped:
         self._g, whole = layer.g, [(0, 0), (0, 0)]
         self._margins, self._outer, self._inner = (whole + x for x in (margins, outer, inner))
         self._kept = kept
-        self._layer = replace(
-            layer, weight=layer.g.pad(layer.weight, negated(self._inner)), padding=[0]
+        # A step that is never taken may be far larger than a library expects.
+        strides, dilations = (
+            [1 if n == 1 else step for n, step in zip(*each, strict=True)]
+            for each in ((kept.counts, kept.strides), (kept.kernel, kept.dilations))
         )
+        weight = layer.g.pad(layer.weight, negated(self._inner))
+        self._layer = _Convolution(layer.g, weight, strides, [0], dilations, layer.groups)
 
     def narrow(self, wide: Value, shape: Shape) -> Value:
         g, shape = self._g, (*shape[:2], *self._kept.counts)
