@@ -135,6 +135,11 @@ def test_a_sparse_selection_takes_little_room_until_it_needs_more(tmp_path):
     assert_close(poptorch.load(tmp_path / "model.poptorch")(x, dense), model(x, dense))
 
 
+def test_bincount_may_outgrow_its_minlength():
+    batches = [(torch.tensor([0, top, 1]),) for top in (2, 3, 9, 5)]
+    assert_follows_eager(lambda x: x.bincount(minlength=4), batches, 2)
+
+
 def test_a_shape_that_fits_only_the_true_count():
     def in_fours(x, mask):
         return x[mask].view(4, -1).sum(0)

@@ -130,7 +130,7 @@ class Counts:
         self._made[source] += 1
         seen, equals, _ = known = self._plan.get(site, Assumption())
         if likely is not None and seen is None:
-            equals = _constant(likely)
+            equals = _constant(int(likely))
         capacity = unit = unit if bound is None else bound
         if bound is None or (self._can_repeat and hint(bound) >= _LEAST_SAVING * _LEAST_CAPACITY):
             capacity = known.capacity(unit, is_bound=bound is not None)

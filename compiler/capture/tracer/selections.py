@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from poptorch_like.ops.ir.symints import depends_on_data
-from poptorch_like.ops.overrides.value_readers import tallied
 from poptorch_like.ops.registry import F, aten, registers
 
 SizeOf = Callable[..., Any]
@@ -76,8 +75,19 @@ def repeat_interleave(size_of: SizeOf, repeats: Tensor, output_size: Any) -> Any
 def bincount(size_of: SizeOf, x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
     if x.ndim != 1 or x.is_floating_point() or x.dtype == torch.bool:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    if weights is not None and weights.shape != x.shape:
+        raise RuntimeError("weights should be 1-d and have the same length as input")
     ends = torch.cat([x.long() + 1, x.new_full([1], minlength, dtype=torch.int64)])
-    return tallied(x, weights, size_of(ends.max(), unit=ends.numel()))
+    return _tallied(x, weights, size_of(ends.max(), unit=ends.numel(), likely=minlength or None))
+
+
+def _tallied(bins: Tensor, weights: Tensor | None, size: int) -> Tensor:
+    """The total weight in each of `size` bins, in the dtype that `bincount` gives it."""
+    if weights is None or (type(bins.shape[0]) is int and not bins.shape[0]):
+        weights = torch.ones_like(bins, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(size).index_add(0, bins.long(), weights)
 
 
 def _runs(x: Tensor, dim: int | None, *, sorts: bool) -> tuple[Tensor, ...]:
@@ -92,7 +102,7 @@ def _runs(x: Tensor, dim: int | None, *, sorts: bool) -> tuple[Tensor, ...]:
     starts = (at == 0) | (rows != rows[(at - 1).clamp(min=0)]).any(1)
     firsts, runs = order[starts], starts.cumsum(0) - 1
     inverse = torch.empty_like(runs).scatter(0, order, runs)
-    values, lengths = slices[firsts], tallied(runs, None, firsts.shape[0])
+    values, lengths = slices[firsts], _tallied(runs, None, firsts.shape[0])
     if dim is None:
         return values, inverse.view(x.shape), lengths
     return values.movedim(0, dim).contiguous(), inverse, lengths

@@ -156,7 +156,7 @@ BAD_DATA = {
         "more positions",
     ),
     "mask-count": (lambda m: assign(X, m, X[:2]), MASK[0], MASK[1], "as many positions"),
-    "bincount": (partial(torch.bincount, minlength=3), INDEX, INDEX + 1, "minlength"),
+    "bincount": (partial(torch.bincount, minlength=3), INDEX, INDEX - 3, "out of range"),
     "repeats": (partial(torch.repeat_interleave, output_size=6), INDEX, INDEX + 1, "add up to 6"),
     "probability": (lambda p: F.binary_cross_entropy(p, X), X / 2, X * 2, "between 0 and 1"),
     "variance": (lambda var: F.gaussian_nll_loss(X, X, var), X, -X, "negative"),
