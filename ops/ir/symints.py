@@ -27,6 +27,7 @@ from poptorch_like.ops.ir.size import (
     Size,
     SizeNeeded,
     equal,
+    hint,
     larger,
     smaller,
 )
@@ -150,6 +151,19 @@ class TorchSymbols:
                 raise self._fixing(counts)
             self.variables.guards[Guard(sign * difference - margin, relation)] = None
 
+    def guard_extrema(self, expression: Any) -> None:
+        """Guard which operand each `Min` and `Max` of counts takes, at 0 and 1 too.
+
+        Strides are spared this: they have such terms only for tensors without elements.
+        """
+        if not (self._counts and self.counts_in(expression)):
+            return
+        name, parts = type(expression).__name__, expression.args
+        for part in parts:
+            self.guard_extrema(part)
+        for a, b in itertools.combinations(parts, 2) if name in ("Min", "Max") else ():
+            self._assume(a <= b if hint(self.ours(a)) <= hint(self.ours(b)) else b <= a)
+
     def _solve(self, zero: Size, count: int) -> None:
         """Equal sizes must be one polynomial, so a count that an equation gives is replaced."""
         variable = self.variables.variable(count)
@@ -169,6 +183,7 @@ class TorchSymbols:
         torch broadcasts and squeezes a dimension that is 1 in this call, whatever its formula.
         """
         if expression not in self._dimensions:
+            self.guard_extrema(expression)
             if isinstance(size := self.ours(expression), Size) and size < SMALLEST:
                 self.variables.fix_quotients(size)
                 self._ours.clear()

@@ -54,6 +54,8 @@ CASES = {
     "loop": lambda x, mask: poptorch.for_loop(4, lambda y: [y - y.mean(0).sin()], [x[mask]])[0],
     "in-a-loop": lambda x, mask: poptorch.for_loop(3, lambda y: [y + y[y > 0].sum() / 30], [x])[0],
     "halves": lambda x, mask: (x.repeat(2, 1)[mask.repeat(2)].sum(1), x * (len(x[mask]) // 2)),
+    "spread": lambda x, mask: (x[mask].var(0), x[mask].std(), x[mask].logsumexp(1)),
+    "cosines": lambda x, mask: functional.cosine_similarity(x[mask], x.exp()[mask]),
     "written": written,
     "attention": attention,
     "distinct": distinct,
@@ -101,6 +103,8 @@ PYTHON = {
     "squeeze": (lambda x, mask: x[mask.nonzero().squeeze()], 2),
     "first-three": (lambda x, mask: x[mask][:3], 4),
     "every-other": (lambda x, mask: x[mask][::2], 4),
+    "diagonal": (lambda x, mask: x[mask].diagonal(2), 2),
+    "at-least-one": (lambda x, mask: x / torch.sym_max(len(x[mask]), 1), 2),
     "each-row": (lambda x, mask: sum((row * i for i, row in enumerate(x[mask])), x[0]), 5),
 }
 

@@ -385,6 +385,8 @@ class Recorder(_torch.DispatchMode):
     def _add(self, op: Any, inputs: Sequence[Any], tensor_type: Any) -> fx.Node:
         symbolic: list[Any] = []
         if self._variables:
+            for number in (x for x in inputs if isinstance(x, SYMBOLIC)):
+                self._variables.torch_symbols.guard_extrema(number.node.expr)
             inputs = map_tensors(from_torch, inputs, SYMBOLIC)
             map_tensors(symbolic.append, inputs, (Size, Formula))
         node = add_call(self.graph, op, inputs)
