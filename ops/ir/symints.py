@@ -75,6 +75,12 @@ _RELATIONS = {
 """Each as a guard on the difference of its sides: a sign, a margin and a relation to zero."""
 
 
+def _in_integers(expression: Any) -> Any:
+    """Without floats where they are whole. The gradient of `var` asks if `n - 1.0` is positive."""
+    bare = expression.replace(lambda x: type(x).__name__ == "ToFloat", lambda x: x.args[0])
+    return bare.replace(lambda x: x.is_Float and float(x).is_integer(), lambda x: int(x))
+
+
 class TorchSymbols:
     """torch's symbol for each of ours."""
 
@@ -218,6 +224,8 @@ class TorchSymbols:
         if name in ("CeilToInt", "FloorToInt") and type(operands[0]).__name__ == "IntTrueDiv":
             divide = _ceiling_divide if name == "CeilToInt" else operator.floordiv
             return divide(*map(self.ours, operands[0].args))
+        if name in _RELATIONS:
+            return _FUNCTIONS[name](*(self.ours(_in_integers(x)) for x in operands))
         if name in _FUNCTIONS:
             return _FUNCTIONS[name](*map(self.ours, operands))
         numbers = (self._numbers[symbol] for symbol in expression.free_symbols)
