@@ -11,7 +11,6 @@ import traceback
 from pathlib import Path
 
 from benchmarks import (
-    embeddings,
     fresh,
     launches,
     loading,
@@ -20,6 +19,7 @@ from benchmarks import (
     pretrained,
     report,
     sizes,
+    sparse,
     speed,
 )
 from benchmarks.section import Job, Result, Section
@@ -35,7 +35,8 @@ SECTIONS = {
     "memory": fresh.MEMORY,
     "sizes": sizes.SIZES,
     "loops": loops.LOOPS,
-    "embeddings": embeddings.EMBEDDINGS,
+    "embeddings": sparse.EMBEDDINGS,
+    "experts": sparse.EXPERTS,
     "generation": pretrained.GENERATION,
     "lora": pretrained.ADAPTER,
     "pipeline": pipeline.PIPELINE,

@@ -1,4 +1,4 @@
-"""The section that trains a large sparse embedding. Run as a module, it measures one optimizer."""
+"""The sections that train a sparse embedding and routed experts. As a module, it measures one."""
 
 import importlib
 import json
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.contestants import EAGER, OURS, TRAINERS, Step
+from benchmarks.contestants import EAGER, OURS, TRAINERS, Step, adam
 from benchmarks.probe import peak_memory, used_memory
 from benchmarks.section import Job, Result, Section, in_fresh_process
 from benchmarks.timing import race
@@ -20,6 +20,8 @@ _OPTIMIZERS = {
     "embedding-adagrad": torch.optim.Adagrad,
     "embedding-sparse-adam": torch.optim.SparseAdam,
 }
+_TOKENS, _FEATURES, _CHOSEN = 2048, 512, 2
+_EXPERTS = {"experts-8": 8, "experts-64": 64}
 
 
 class _Factorization(nn.Module):
@@ -34,9 +36,32 @@ class _Factorization(nn.Module):
         return functional.mse_loss((rows[:, :1] * rows[:, 1:]).mean((1, 2)), scores)
 
 
+class _Mixture(nn.Module):
+    """A layer of gated experts, routed as the models of transformers do it."""
+
+    def __init__(self, experts: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(_FEATURES, experts, bias=False)
+        self.up = nn.Parameter(torch.randn(experts, 2 * _FEATURES, _FEATURES) / _FEATURES**0.5)
+        self.down = nn.Parameter(torch.randn(experts, _FEATURES, _FEATURES) / _FEATURES**0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shares, chosen = self.router(x).softmax(1).topk(_CHOSEN)
+        experts, order = chosen.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(len(self.up), device=x.device), right=True)
+        rows = functional.grouped_mm(x[order // _CHOSEN], self.up.mT, offs=ends.int())
+        gates, values = rows.chunk(2, 1)
+        rows = functional.grouped_mm(functional.silu(gates) * values, self.down.mT, offs=ends.int())
+        y = (rows[order.argsort()].view(-1, _CHOSEN, _FEATURES) * shares[..., None]).sum(1)
+        return functional.mse_loss(y, x)
+
+
 def _trainer(name: str, contestant: str, device: str) -> Step:
     torch.manual_seed(0)
     with torch.device(device):
+        if name in _EXPERTS:
+            mixture = _Mixture(_EXPERTS[name])
+            return TRAINERS[contestant](mixture, adam(mixture), (torch.randn(_TOKENS, _FEATURES),))
         model, batch = (
             _Factorization(),
             (torch.randint(_LENGTH, (_BATCH, _FIELDS)), torch.randn(_BATCH)),
@@ -60,7 +85,7 @@ def _row(result: Result) -> dict[str, str]:
 
 
 def _peak(name: str, contestant: str, device: str) -> int | None:
-    """The memory that the table, the optimizer and some steps take, beyond that of the imports."""
+    """The memory that the model, the optimizer and some steps take, beyond that of the imports."""
     importlib.import_module("poptorch_like.executor.executor")
     torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
     imports, step = used_memory(device), _trainer(name, contestant, device)
@@ -82,6 +107,8 @@ def main(name: str, device: str, rounds: str, alone: str | None = None) -> None:
 
 _TITLE = f"Training {_BATCH * _FIELDS:,} rows of a sparse embedding of {_LENGTH:,} x {_WIDTH}"
 EMBEDDINGS = Section(_TITLE, _measure, _row, list(_OPTIMIZERS), has_own_models=True)
+_ROUTING = f"Training experts of width {_FEATURES}, {_CHOSEN} for each of {_TOKENS:,} tokens"
+EXPERTS = Section(_ROUTING, _measure, _row, list(_EXPERTS), has_own_models=True)
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
