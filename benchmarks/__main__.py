@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks import (
+    backend,
     fresh,
     launches,
     loading,
@@ -32,6 +33,7 @@ SECTIONS = {
     "training": speed.TRAINING,
     "architectures": speed.ARCHITECTURES,
     "inference": speed.INFERENCE,
+    "backend": backend.BACKENDS,
     "memory": fresh.MEMORY,
     "sizes": sizes.SIZES,
     "loops": loops.LOOPS,

@@ -18,6 +18,7 @@ import poptorch_like as poptorch
 Step = Callable[[], Tensor]
 Batch = tuple[Tensor, ...]
 OURS, EAGER, COMPILE, EXPORT = "poptorch_like", "eager", "torch.compile", "torch.onnx.export"
+BACKEND = "poptorch_like backend"
 GRAPHED = "reduce-overhead"
 """`torch.compile` in the mode that replays CUDA graphs. It runs on a GPU only."""
 JAX = "jax"
@@ -45,8 +46,8 @@ def _beside(x: Tensor) -> poptorch.Options:
     return poptorch.Options().useDevices([x.device.type])
 
 
-def _compiled(model: nn.Module) -> Callable[..., Tensor]:
-    return torch.compile(model, dynamic=False)
+def _compiled(model: nn.Module, backend: str = "inductor") -> Callable[..., Tensor]:
+    return torch.compile(model, backend=backend, dynamic=False)
 
 
 def _graphed(model: nn.Module) -> Callable[..., Tensor]:
@@ -105,6 +106,12 @@ TRAINERS: dict[str, Callable[[nn.Module, torch.optim.Optimizer, Batch], Step]] =
     COMPILE: lambda model, optimizer, batch: _train_eager(_compiled(model), optimizer, batch),
     GRAPHED: lambda model, optimizer, batch: _train_eager(_graphed(model), optimizer, batch),
 }
+LOOPS: dict[str, Callable[[nn.Module, torch.optim.Optimizer, Batch], Step]] = {
+    BACKEND: lambda model, *rest: _train_eager(_compiled(model, "poptorch_like"), *rest),
+    COMPILE: TRAINERS[COMPILE],
+    EAGER: TRAINERS[EAGER],
+}
+"""These differ only in the call of the model."""
 SCORERS: dict[str, Callable[[nn.Module, Tensor], Step]] = {
     OURS: _infer_ours,
     EAGER: _infer_eager,

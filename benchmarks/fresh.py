@@ -10,7 +10,7 @@ from benchmarks.section import Job, Result, Section, in_fresh_process
 _SCALES = (1, 10)
 
 
-def _probe(job: Job, contestant: str, scale: int = 1, steps: int = 1) -> Result:
+def probe(job: Job, contestant: str, scale: int = 1, steps: int = 1) -> Result:
     """Several steps measure memory, which includes the compiler's."""
     caches = job.caches if steps == 1 else job.caches | {"POPTORCH_CACHE_DIR": ""}
     arguments = (job.name, job.device, contestant, str(scale), str(steps))
@@ -22,7 +22,7 @@ def _first_step(job: Job) -> Result:
     """Leaves the caches warm, which spares the later sections a compilation each."""
     assert not any(job.scratch.iterdir()), "This section must be a workload's first"
     runs = {"cold": OURS, "warm": OURS, "torch_compile_cold": COMPILE}
-    return {key: _probe(job, contestant)["seconds"] for key, contestant in runs.items()}
+    return {key: probe(job, contestant)["seconds"] for key, contestant in runs.items()}
 
 
 def _first_step_row(result: Result) -> dict[str, str]:
@@ -39,7 +39,7 @@ def _memory(job: Job) -> Result:
     # The second step is the first with moments.
     with ThreadPoolExecutor(2 if job.device == "cpu" else 1) as pool:
         probes = {
-            f"{contestant}, {scale}x batch": pool.submit(_probe, job, contestant, scale, steps=2)
+            f"{contestant}, {scale}x batch": pool.submit(probe, job, contestant, scale, steps=2)
             for scale in _SCALES
             for contestant in (OURS, EAGER)
         }

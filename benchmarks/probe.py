@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.contestants import TRAINERS, adam
+from benchmarks.contestants import LOOPS, TRAINERS, adam
 from benchmarks.workloads import named
 
 
@@ -45,7 +45,7 @@ def main(name: str, device: str, contestant: str, scale: str, steps: str) -> Non
     model, batch = workload.model(), workload.batch(int(scale))
     optimizer = adam(model)
     start = time.perf_counter()
-    step = TRAINERS[contestant](model, optimizer, batch)
+    step = (TRAINERS | LOOPS)[contestant](model, optimizer, batch)
     step()
     seconds = time.perf_counter() - start
     for _ in range(int(steps) - 1):

@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch.testing import assert_close
@@ -31,20 +31,28 @@ _TOLERANCES = {torch.float32: (1e-3, 1e-4), torch.bfloat16: (3e-2, 1e-1)}
 """Relative, and absolute for scores. bfloat16 has 8 bits, and contestants round at other places."""
 
 
-def _training(job: Job) -> Result:
-    def trainer(name: str, **arguments: float) -> Step:
-        model = job.workload.model(**arguments)
-        return trainers[name](model, adam(model), job.workload.batch())
+def step_of(job: Job, trainer: Callable[..., Step], **arguments: float) -> Step:
+    model = job.workload.model(**arguments)
+    return trainer(model, adam(model), job.workload.batch())
 
+
+def checked(job: Job, trainers: Iterable[Callable[..., Step]]) -> Step:
+    """Compare the first steps of these trainers with eager's, and return the eager step."""
+    eager = step_of(job, TRAINERS[EAGER], dropout=0)
+    losses = [eager() for _ in range(_CHECKED_STEPS)]
+    for trainer in trainers:
+        step, rtol = step_of(job, trainer, dropout=0), _TOLERANCES[job.workload.matmul_dtype][0]
+        assert_close([step() for _ in losses], losses, rtol=rtol, atol=0)
+    return eager
+
+
+def _training(job: Job) -> Result:
     trainers, jax = dict(TRAINERS), jax_peer()
     if jax and jax.can_run(job.workload.model().net):
         trainers[JAX] = lambda model, optimizer, batch: jax.trainer(model.net, optimizer, batch)
-    eager = trainer(EAGER, dropout=0)
-    losses = [eager() for _ in range(_CHECKED_STEPS)]
-    for name in trainers.keys() & {OURS, JAX}:
-        step, rtol = trainer(name, dropout=0), _TOLERANCES[job.workload.matmul_dtype][0]
-        assert_close([step() for _ in losses], losses, rtol=rtol, atol=0)
-    return _compare({name: functools.partial(trainer, name) for name in trainers}, eager, job)
+    eager = checked(job, [trainers[name] for name in trainers.keys() & {OURS, JAX}])
+    makers = {name: functools.partial(step_of, job, each) for name, each in trainers.items()}
+    return _compare(makers, eager, job)
 
 
 def _inference(job: Job) -> Result:
