@@ -14,7 +14,7 @@ from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_libra
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
 from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.plan import Kernel
-from poptorch_like.compiler.executable import NEXT, PREPACK, Executable, Role, SlotKind
+from poptorch_like.compiler.executable import JOINT, NEXT, PREPACK, Executable, Role, SlotKind
 from poptorch_like.compiler.partition.backward import split_joint
 from poptorch_like.compiler.passes import (
     attention,
@@ -79,11 +79,14 @@ class CpuBackend(Backend):
         )
 
     def optimize(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
-        """An update chooses its new weights nearly always, so it is spared the branches."""
+        """An update chooses its new weights nearly always, so it is spared the branches.
+
+        So is a region, whose flags for the gradients of its outputs would cut it into pieces.
+        """
         branching, programs = named(partial(skip_branches, work=_work)), dict(executable.programs)
         weights = {NEXT + name for name, x in executable.slots.items() if x.role == Role.WEIGHT}
         for name, graph in executable.programs.items():
-            if weights.isdisjoint(graph.outputs):
+            if name != JOINT and weights.isdisjoint(graph.outputs):
                 programs[name] = manager.run(name, graph, branching)
         return super().optimize(replace(executable, programs=programs), training, manager)
 
@@ -95,12 +98,14 @@ class CpuBackend(Backend):
 
     def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
         kernels: list[Kernel] = []
-        sizes = SizeTable(executable.variables)
+        sizes, is_region = SizeTable(executable.variables), JOINT in executable.programs
         try:
             with toolchain.building_ahead(_routines(executable.programs)):
                 graphs = self._fused(executable, training, manager, kernels)
                 library = (
-                    build_library(kernels, self.threads, sizes, manager.dump) if kernels else None
+                    build_library(kernels, self.threads, sizes, manager.dump, uses_openmp=is_region)
+                    if kernels
+                    else None
                 )
         except toolchain.CompilerError as error:
             problem = f"the C compiler {error}\nInstall gcc or clang, or name one in CC."
@@ -118,7 +123,7 @@ class CpuBackend(Backend):
         """The programs with `Kernel` nodes, each of which is added to `kernels`."""
         # Training prepacks no weights, not even frozen ones: it has no memory to spare.
         read_only = () if training else prepack.read_only_weights(executable)
-        target = panels.Target(toolchain.find().lanes, read_only)
+        target = panels.Target(toolchain.find().lanes, read_only, JOINT in executable.programs)
         # A stage hands a value to the next in the order that it already has in memory.
         activations = executable.slots_of(SlotKind.ACTIVATION)
         passes = self.kernel_passes(target, Deferral(activations, lambda n: n.op == "Transpose"))

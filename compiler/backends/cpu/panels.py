@@ -40,6 +40,8 @@ class Target(NamedTuple):
     """The columns of a panel."""
     read_only: Collection[str]
     """The weights that can be packed once, ahead of the calls."""
+    takes_large: bool = False
+    """Whether kernels take the large plain matmuls too, since they run on other threads."""
 
 
 def _strides(x: Value) -> list[tuple[Loop, int]] | None:
@@ -130,7 +132,7 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         is_small = hint(out.numel * left.shape[-1]) <= _SMALL
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         is_vector = rows < 4 and right.numel_hint > _SMALL // 64
-        gains = (is_small or spares_packing) and not is_vector
+        gains = (is_small or spares_packing or target.takes_large) and not is_vector
         if not (gains or math.prod(batch) > 1 or _is_windowed(left)):
             return None
         if transpose:

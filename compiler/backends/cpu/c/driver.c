@@ -1,4 +1,4 @@
-/* Registers the op `Kernel` with ONNX Runtime, and runs a kernel's tasks on its thread pool.
+/* Registers the op `Kernel` with ONNX Runtime, and runs a kernel's tasks on a thread pool.
    The wheels ship no headers, but the C API is an append-only table of functions. */
 #include <stddef.h>
 
@@ -130,6 +130,27 @@ static void work(void *context, size_t worker) {
     help(run);
 }
 
+#ifdef __ELF__
+/* torch has loaded these, unless it was built without OpenMP. Its threads spin for milliseconds
+   after each of its operators, so between those, any other pool would get only half of each core. */
+extern void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned) __attribute__((weak));
+extern int omp_get_thread_num(void) __attribute__((weak));
+
+static void work_in_team(void *context) {
+    const int worker = omp_get_thread_num();
+    if (worker < ((Run *)context)->kernel->workers) work(context, worker);
+}
+
+/* The team has torch's own size: a smaller one would end the spare threads. */
+static int ran_on_openmp(Run *run) {
+    if (!(run->kernel->uses_openmp && GOMP_parallel)) return 0;
+    GOMP_parallel(work_in_team, run, 0, 0);
+    return 1;
+}
+#else
+static int ran_on_openmp(Run *run) { return 0; }
+#endif
+
 static void *compute(void *state, void *context) {
     const Kernel *kernel = state;
     const int count = kernel->inputs + kernel->outputs;
@@ -159,6 +180,7 @@ static void *compute(void *state, void *context) {
     JobQueue queues[kernel->workers];
     for (int i = 0; i < kernel->workers; i++) queues[i].open = (Parts){0}, queues[i].tasks_taken = 0;
     run.queues = queues;
+    if (ran_on_openmp(&run)) return NULL;
     return CALL(PARALLEL_FOR, (void *, void (*)(void *, size_t), size_t, size_t, void *), context,
                 work, kernel->workers, 0, &run);
 }

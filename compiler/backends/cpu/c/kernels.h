@@ -43,6 +43,7 @@ typedef struct {
     const Sequence *sequences;
     int carried_count;
     const Carried *carried;
+    int uses_openmp;         /* whether it runs on torch's threads, and not on ONNX Runtime's */
 } Kernel;
 
 extern const Kernel *const kernels[];

@@ -49,11 +49,11 @@ class SizeTable:
 
 
 def build_library(
-    kernels: Sequence[Kernel], threads: int, sizes: SizeTable, dump: Dump | None
+    kernels: Sequence[Kernel], threads: int, sizes: SizeTable, dump: Dump | None, uses_openmp: bool
 ) -> bytes:
     """Kernel i becomes the op `Kernel` with `number=i`."""
     functions: dict[str, int] = {}
-    tables = [_tables(i, kernel, functions, sizes) for i, kernel in enumerate(kernels)]
+    tables = [_tables(i, kernel, functions, sizes, uses_openmp) for i, kernel in enumerate(kernels)]
     declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
     listed = ", ".join(f"&kernel{i}" for i in range(len(kernels)))
     index = [
@@ -83,7 +83,9 @@ def _with_variables(source: str) -> str:
     return "".join(f"const long s{i} = s[{i}];\n" for i in numbers) + source
 
 
-def _tables(number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeTable) -> str:
+def _tables(
+    number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeTable, uses_openmp: bool
+) -> str:
     inputs = len(kernel.inputs) + (not kernel.allocates) + sizes.is_needed
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
@@ -122,7 +124,8 @@ def _tables(number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeT
         f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
         f"static const int64_t shapes{number}[] = {{{dims}}};\n"
         f"static const Kernel kernel{number} = {{{sizes.encode(*counts)}, "
-        f"nests{number}, pointers{number}, shapes{number}, {loop}}};"
+        f"nests{number}, pointers{number}, shapes{number}, {loop}, "
+        f".uses_openmp = {uses_openmp:d}}};"
     )
 
 
