@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.python import pytree
 from poptorch_like.compiler.capture.region.interface import TensorSpec, dense_strides
-from poptorch_like.compiler.capture.region.nodes import examples_of, line_of
+from poptorch_like.compiler.capture.region.nodes import examples_of, first_line
 from poptorch_like.compiler.capture.region.trace import RegionRequest, trace_region
 from poptorch_like.compiler.executable import Executable
 from poptorch_like.compiler.lower.update import OptimizerPlan
@@ -158,9 +158,8 @@ class Compilations:
         cache.find(captured)
         _, executable, optimized = cache.get(build)
         programs = {name: RegionProgram(program, device) for name, program in optimized.items()}
-        if first := next((x for x in self._module.graph.nodes if x.op.startswith("call")), None):
-            message = "Compiled the graph that starts at %s in %.2f s. Cache: %s"
-            logger.info(message, line_of(first), time.perf_counter() - start, cache.outcome)
+        line, seconds = first_line(self._module.graph), time.perf_counter() - start
+        logger.info(f"Compiled the graph at {line} in {seconds:.2f} s. Cache: {cache.outcome}")
         compiled = CompiledRegion(
             captured.interface,
             programs,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from poptorch_like import _torch
-from poptorch_like.compiler.capture.region.nodes import Uncompilable, line_of, name_of
+from poptorch_like.compiler.capture.region.nodes import Uncompilable, first_line, line_of, name_of
 from poptorch_like.compiler.capture.tracer.aliasing import overlap
 from poptorch_like.dynamo import refusals, rewriting
 from poptorch_like.dynamo.call import Call
@@ -73,9 +73,7 @@ class Region:
         self._calls.clear()
 
     def _log_whole(self, reason: str) -> None:
-        calls = (node for node in self._module.graph.nodes if node.op.startswith("call"))
-        if first := next(calls, None):
-            _log_once(f"torch runs the graph that starts at {line_of(first)}, since {reason}.")
+        _log_once(f"torch runs the graph at {first_line(self._module.graph)}, since {reason}.")
 
 
 @functools.cache

@@ -42,3 +42,9 @@ def line_of(node: fx.Node) -> SourceLine:
     outside = [frame for frame in found if not frame[0].startswith(f"{torch.__path__[0]}/")]
     file, line, function = (outside or found or [("<graph>", 0, node.name)])[-1]
     return SourceLine(file, int(line), function)
+
+
+def first_line(graph: fx.Graph) -> SourceLine:
+    """Where the graph starts in the user's code."""
+    calls = (node for node in graph.nodes if node.op.startswith("call") and node.stack_trace)
+    return line_of(next(calls, graph.output_node()))
