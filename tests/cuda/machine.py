@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from poptorch_like.compiler.backends.cuda import nvrtc
+from poptorch_like.dynamo import compilation
 from poptorch_like.executor import self_check
 from poptorch_like.runtime.devices import cuda, launcher
+from poptorch_like.runtime.devices.device import choose_devices
 from tests.cuda import stubs
 from tests.cuda.stubs.bounds import with_bounds
 from tests.cuda.stubs.build import PROVIDERS
@@ -37,6 +39,8 @@ def on_stubs():
         torch.set_num_threads(1)
         patch.setenv("POPTORCH_DEVICES", "cuda")
         patch.setenv("POPTORCH_FORCE_SHADOWS", "1")
+        # Under torch.compile the tensors choose the device, and these all lie on the host.
+        patch.setattr(compilation, "device_for", lambda place: choose_devices(["cuda"])[0])
         patch.setattr(cuda, "torch", FakeTorch(loaded.driver))
         patch.setattr(launcher, "nodes_of", with_bounds(launcher.nodes_of, loaded.driver))
         # The probe needs the provider's own kernels.
