@@ -5,7 +5,19 @@ import copy
 import re
 
 import torch
+from torch import nn
 from torch.testing import assert_close
+
+
+class Wrapped(nn.Module):
+    """Dynamo skips the forward of torch's own modules, unless it is given them directly."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x):
+        return self.net(x)
 
 
 def compiled(function, **keywords):

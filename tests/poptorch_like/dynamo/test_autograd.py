@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import poptorch_like as poptorch
 from poptorch_like.runtime.region import ActivationPool
 from tests.poptorch_like.dynamo.compiling import (
+    Wrapped,
     assert_same_gradients,
     compiled,
     gradients,
@@ -24,17 +25,6 @@ from tests.poptorch_like.dynamo.compiling import (
 
 def mlp(*extra):
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), *extra, nn.Linear(8, 3))
-
-
-class Wrapped(nn.Module):
-    """Dynamo skips the forward of torch's own containers when they are compiled in place."""
-
-    def __init__(self, net):
-        super().__init__()
-        self.net = net
-
-    def forward(self, x):
-        return self.net(x)
 
 
 def test_torch_computes_and_copies_nothing(fusion):

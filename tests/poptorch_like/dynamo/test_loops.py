@@ -9,7 +9,7 @@ from torch import distributed, nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from tests.poptorch_like.dynamo.compiling import compiled, products, torch_operators
+from tests.poptorch_like.dynamo.compiling import Wrapped, compiled, products, torch_operators
 
 
 def classifier():
@@ -119,7 +119,7 @@ def _train_in_parallel(rank, size, folder):
     @functools.cache
     def parallel(net):
         # The model fills several buckets, and Dynamo hands over a graph for each.
-        return nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)
+        return nn.parallel.DistributedDataParallel(Wrapped(net), bucket_cap_mb=1)
 
     def train(wrap, net):
         model, optimizer = wrap(parallel(net)), torch.optim.SGD(net.parameters(), 0.1)
