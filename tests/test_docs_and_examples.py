@@ -24,7 +24,8 @@ def python_of(page):
 def test_a_pages_python_runs_without_a_warning(page, caplog):
     Path("page.py").write_text(python_of(page), "utf-8")
     runpy.run_path("page.py", run_name="__main__")
-    assert not caplog.text
+    # pytest also listens to torch's structured trace, which no user sees.
+    assert not [each for each in caplog.records if each.name != "torch.__trace"]
 
 
 @pytest.fixture

@@ -157,10 +157,10 @@ def sign_momentum(weight, grad, state, *, lr, beta):
     return weight - lr * trend.sign(), {"trend": trend}
 
 
-def test_an_own_optimizer_gets_a_rule():
+def test_an_own_optimizer_gets_a_rule(tmp_path):
     model, data = Loss(nn.Linear(3, 3)), [tuple(torch.randn(2, 4, 3)) for _ in range(4)]
-    with pytest.raises(AssertionError, match="register_update_rule"):
-        poptorch.trainingModel(model, optimizer=SignMomentum(model.parameters()))
+    with pytest.raises(poptorch.Error, match="register_update_rule"):
+        assert_trains_as_eager(model, data, SignMomentum).exportStep(tmp_path)
 
     @poptorch.register_update_rule(SignMomentum)
     def read(optimizer, group):
@@ -168,7 +168,7 @@ def test_an_own_optimizer_gets_a_rule():
             sign_momentum, {key: group[key] for key in ("lr", "beta")}, {"trend": Moment()}
         )
 
-    assert_trains_as_eager(model, data, SignMomentum)
+    assert_trains_as_eager(model, data, SignMomentum).exportStep(tmp_path)
 
 
 def test_another_packages_native_operator_is_named_until_it_has_a_decomposition():

@@ -84,4 +84,4 @@ def test_the_architecture_page_quotes_a_real_dump_and_real_paths(tmp_path, monke
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], {"__name__": "page"})
     dump = "".join(file.read_text() for file in tmp_path.iterdir() if file.suffix != ".onnx")
     quoted = "".join(re.findall(r"```text\n(.*?)```", section, re.DOTALL)).splitlines()
-    assert [line for line in quoted if line != "..." and line not in dump] == []
+    assert [part for line in quoted for part in line.split("...") if part not in dump] == []

@@ -114,13 +114,13 @@ def test_only_the_running_phases_weights_are_on_the_device(monkeypatch, liveness
         return room
 
     monkeypatch.setenv("POPTORCH_FORCE_SHADOWS", "1")
-    real, seen, present = binding._room_for, [], torch.utils.weak.WeakIdKeyDictionary()
+    real, seen, present = binding._empty_like, [], torch.utils.weak.WeakIdKeyDictionary()
     strategy = poptorch.SerialPhasedExecution("0", "1", "2").setTensorsLiveness(liveness)
     for block in "012":
         strategy.stage(block).ipu(0)
     trainer, batch = staged(3, 2, strategy)
     layers = {p.data_ptr(): name.split(".")[1] for name, p in trainer.named_parameters()}
-    monkeypatch.setattr(binding, "_room_for", room_for)
+    monkeypatch.setattr(binding, "_empty_like", room_for)
     trainer(*batch)
     assert set(map(frozenset, seen)) == set(map(frozenset, "012"))
     assert not present

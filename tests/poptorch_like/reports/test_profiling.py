@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from tests.models import Custom
 
 
 def test_counters_have_a_time_for_each_piece_of_each_tensor():
@@ -129,14 +130,14 @@ def test_exceptions_leave_a_healthy_step_as_it_is():
 
 
 def test_only_new_shapes_count_toward_the_recompile_warning(recwarn):
-    model = poptorch.inferenceModel(nn.Dropout())
+    model = poptorch.inferenceModel(Custom(lambda m, x: x * len(x) * m.training))
     for switch in (model.eval, model.train):
         switch()
-        for size in (1, 2):
+        for size in range(1, 6):
             model(torch.ones(size))
     assert not recwarn
     with pytest.warns(UserWarning, match="keeps recompiling"):
-        model(torch.ones(3))
+        model(torch.ones(6))
 
 
 def test_tracepoints_do_nothing_unless_tracing_is_on(monkeypatch):
