@@ -23,6 +23,8 @@ from poptorch_like.options.errors import UnsupportedOpError
 from poptorch_like.options.settings import Settings
 
 _MOST_SURVIVORS = 200_000
+_BETWEEN_COLLECTIONS = 1_000_000
+"""New objects. A compilation keeps most of them or frees them itself, so collecting finds little."""
 _survivors = 0
 """The objects that compilations have left behind since the last full collection."""
 _is_inside = False
@@ -31,25 +33,27 @@ _is_inside = False
 
 @contextlib.contextmanager
 def quick_collections() -> Iterator[None]:
-    """Inside, collections skip all older objects, such as torch's. On leaving, one more is made."""
+    """Inside, collections are rare and skip all older objects. On leaving, one more is made."""
     global _survivors, _is_inside
     if _is_inside or not gc.isenabled() or gc.get_freeze_count():
         yield
         return
-    gc.collect(1)
+    # Freezing restarts the collector's counts, so it would never make a full collection itself.
+    is_due = _survivors > _MOST_SURVIVORS
+    _survivors = 0 if is_due else _survivors
+    gc.collect(2 if is_due else 1)
+    thresholds = gc.get_threshold()
     try:
         _is_inside = True
+        gc.set_threshold(_BETWEEN_COLLECTIONS)
         gc.freeze()
         yield
         gc.collect()
         _survivors += len(gc.get_objects())
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
         _is_inside = False
-    # Freezing restarts the collector's counts, so it would never make a full collection itself.
-    if _survivors > _MOST_SURVIVORS:
-        _survivors = 0
-        gc.collect()
 
 
 class Compiled(NamedTuple):

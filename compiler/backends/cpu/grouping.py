@@ -73,6 +73,7 @@ class Cost(NamedTuple):
         work = (self.cycles, self.cycles_per_task, self.shared_cycles)
         return Cost(*(cycles * times for cycles in work), *self[len(work) :])  # type: ignore[arg-type]
 
+    @functools.lru_cache(4096)  # noqa: B019  Equal layers ask the same.
     def best(self, threads: int) -> tuple[float, int]:
         """The least time, and the number of tasks that reaches it."""
         counts = _task_counts(self.partitions, self.levels)
