@@ -24,7 +24,7 @@ from poptorch_like.options.settings import Settings
 
 _MOST_SURVIVORS = 200_000
 _BETWEEN_COLLECTIONS = 1_000_000
-"""New objects. A compilation keeps most of them or frees them itself, so collecting finds little."""
+"""New objects. A compilation keeps most or frees them itself, so collecting finds little."""
 _survivors = 0
 """The objects that compilations have left behind since the last full collection."""
 _is_inside = False

@@ -10,6 +10,8 @@ from poptorch_like.ops.ir.opset import POINTWISE
 from poptorch_like.ops.ir.size import hint
 
 _CHEAP = POINTWISE | {"Reshape", "Transpose"}
+_MOST_BETWEEN = 24
+"""The operators from the scores to their softmax."""
 _LONG = 4
 """With this many keys for each feature of a head, the scores outweigh the other activations."""
 
@@ -48,14 +50,17 @@ def afresh(g: Builder, x: Value) -> Value:
     return g.op("Strided", [x], x.shape, strides=contiguous_strides(x.shape), offset=0)
 
 
-def _scores_behind(x: Value) -> list[Node]:
+def _scores_behind(x: Value, seen: set[Value], room: int = _MOST_BETWEEN) -> list[Node]:
     """The nodes from a batched matmul to `x`, if only scaling and masking lie between."""
     node = x.node
-    if node is None or (node.op == "MatMul" and x.rank > 2):
-        return [node] if node else []
+    if node is None or x in seen or not room:
+        return []
+    seen.add(x)
+    if node.op == "MatMul" and x.rank > 2:
+        return [node]
     if node.op in POINTWISE or node.op == "Reshape":
         for operand in node.inputs:
-            if operand.numel == x.numel and (chain := _scores_behind(operand)):
+            if operand.numel == x.numel and (chain := _scores_behind(operand, seen, room - 1)):
                 return [*chain, node]
     return []
 
@@ -69,7 +74,7 @@ def forget_scores(graph: Graph) -> Graph:
     starts: set[Node] = set()
     kept: set[Value] = set()
     for node in (node for node in graph.nodes if not node.origin.backward):
-        if node.op == "Softmax" and (chain := _scores_behind(node.inputs[0])):
+        if node.op == "Softmax" and (chain := _scores_behind(node.inputs[0], set())):
             head_size, keys = chain[0].inputs[1].shape[-2:]
             if hint(keys) >= _LONG * hint(head_size):
                 starts.add(chain[0])

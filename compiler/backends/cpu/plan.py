@@ -1,5 +1,6 @@
 """Plans a graph's kernels: their order, tasks, loop nests and scratch memory."""
 
+import functools
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
@@ -45,6 +46,11 @@ class Kernel:
     """The `Scan` whose steps each task runs. The kernel's values are then those of its body."""
     routine: str = ""
     """The C that each task runs in place of loop nests."""
+
+    @functools.cached_property
+    def stored(self) -> set[Value]:
+        """The values that it writes to memory."""
+        return {*self.outputs, *self.scratch}
 
     @property
     def operands(self) -> list[Value]:

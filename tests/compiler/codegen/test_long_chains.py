@@ -62,3 +62,15 @@ def test_clipping_over_many_half_weights():
     nn.utils.clip_grad_norm_(reference.parameters(), 5)
     torch.optim.Adam(reference.parameters()).step()
     assert_close(model.state_dict(), reference.half().state_dict(), rtol=2e-3, atol=0)
+
+
+def test_a_softmax_after_many_forks_compiles(monkeypatch):
+    """A search that takes each path to it would never end."""
+
+    def model(x):
+        for _ in range(60):
+            x = x / 2 + x.sin()
+        return x.softmax(-1)
+
+    monkeypatch.setenv("POPTORCH_FUSION", "always")
+    assert_infers_as_eager(model, torch.rand(2, 3, 4))

@@ -56,7 +56,7 @@ class _LoopNest(Addressing):
             self._define(instruction, body)
         # All loads come before all stores, because an output may share an input's memory.
         for statement, (result, index) in zip(statements, stores, strict=True):
-            if statement.target in self.kernel.scratch or statement.target in self.kernel.outputs:
+            if statement.target in self.kernel.stored:
                 self._store(statement, self._names[result], index)
         return self._assemble()
 
