@@ -14,18 +14,20 @@ from poptorch_like.ops.ir.loop_builder import Loop
 from poptorch_like.ops.registry import Lowering, lowers
 
 
-def _like(_loop: Tensor, x: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
+def _like(_loop: Tensor, x: Tensor, *steps: int) -> Tensor:
+    return x.new_empty((*steps, *x.shape))
+
+
+def _like_entry(_loop: Tensor, sequence: Tensor) -> Tensor:
+    return sequence.new_empty(sequence.shape[1:])
 
 
 _SHAPE_RULES: dict[str, Callable[..., Tensor | None]] = {
     "open_loop(SymInt steps, bool reverse, Tensor? forward) -> Tensor": lambda *_: torch.empty(()),
     "loop_carried(Tensor loop, Tensor initial) -> Tensor": _like,
-    "loop_entry(Tensor loop, Tensor sequence) -> Tensor": lambda _, x: x.new_empty(x.shape[1:]),
+    "loop_entry(Tensor loop, Tensor sequence) -> Tensor": _like_entry,
     "loop_final(Tensor loop, Tensor carried) -> Tensor": _like,
-    "loop_stack(Tensor loop, Tensor x, SymInt steps) -> Tensor": (
-        lambda _, x, steps: x.new_empty((steps, *x.shape))
-    ),
+    "loop_stack(Tensor loop, Tensor x, SymInt steps) -> Tensor": _like,
     "loop_sum(Tensor loop, Tensor x) -> Tensor": _like,
     "close_loop(Tensor loop, Tensor[] carried, Tensor[] following) -> ()": lambda *_: None,
 }

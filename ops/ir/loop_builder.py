@@ -146,6 +146,12 @@ class LoopBuilder(Builder):
             return self.copy(node, [total(first)])[0]
         if node.op in ("Mul", "Div") and self._loops.get(last) is not loop:
             return self.apply(node.op, total(first), last)
+        if node.op == "Add" and first.shape == last.shape:
+            return total(first) + total(last)
+        if node.op == "IndexAdd":
+            index, rows = (self.stacked(loop, x) for x in node.inputs[1:])
+            index, rows = self.reshape(index, (-1,)), self.reshape(rows, (-1, value.shape[1]))
+            return self.op(node.op, [total(first), index, rows], value.shape)
         if node.op == "ReduceSum":
             axes = [0, *(axis + 1 for axis in node.attrs["axes"])]
             return self.reshape(self.sum(self.stacked(loop, first), axes), value.shape)

@@ -72,7 +72,13 @@ def _advance(
         x.gather(1, source) for x in (closed, open_, last, own, parent)
     )
     kept = closed, open_, last, own, parent
-    grown = -math.inf, scores, label, (own ^ (own >> 29)) * _ODD + label, own
+    grown = (
+        torch.full_like(scores, -math.inf),
+        scores,
+        label,
+        (own ^ (own >> 29)) * _ODD + label,
+        own,
+    )
     return [x.where(stays, y) for x, y in zip(kept, grown, strict=True)], [source, label]
 
 

@@ -219,6 +219,9 @@ class Effects(nn.Module):
         with parametrize.cached():
             return self.tied(for_loop(4, self.tied, [x])[0])
 
+    def masking(self, x):
+        return for_loop(4, lambda y: self.layers[0](y) + y[y > 0].square().sum() / 9, [x])[0]
+
     def branching(self, x):
         return for_loop(4, lambda y: cond(y.sum() > 0, self.layers[0], [y], self.tied, [y]), [x])[0]
 
@@ -260,3 +263,15 @@ def test_a_branch_not_taken_may_divide_by_zero_and_overrun():
         return cond(i.all(), risky, [x, i], torch.add, [x, i])
 
     assert_infers_as_eager(model, torch.tensor([4, 5]), torch.tensor([0, 1]))
+
+
+def test_a_loop_may_look_up_a_sparse_embedding():
+    class Walking(nn.Embedding):
+        def forward(self, i):
+            def body(y, i):
+                return y.sin() + nn.Embedding.forward(self, i), (i + 3) % 50
+
+            return for_loop(4, body, [torch.zeros(2, 3), i])[0]
+
+    batch = torch.tensor([1, 4]), torch.randn(2, 3)
+    assert_trains_as_eager(Loss(Walking(50, 3, sparse=True)), [batch] * 2, plain_sgd)

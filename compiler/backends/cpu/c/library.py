@@ -103,9 +103,9 @@ def _tables(
                     f"{{{buffers[buffer]}, {sizes.encode(start * size, per_task * size)}}}"
                 )
     if kernel.routine:
-        name, used = functions.setdefault(kernel.routine, len(functions)), len(kernel.inputs)
+        own, used = functions.setdefault(kernel.routine, len(functions)), len(kernel.inputs)
         pointers = [f"{{{i}, 0, 0}}" for i in (*range(used), inputs, -1)]
-        nests = [f"{{nest{name}, {len(pointers)}, 0}}"]
+        nests = [f"{{nest{own}, {len(pointers)}, 0}}"]
     shapes = [tensor_type.shape for tensor_type in kernel.result_types]
     scratch = inputs + len(shapes) - 1 if kernel.allocates else len(kernel.inputs)
     dims = sizes.encode(*(size for shape in shapes for size in (len(shape), *shape)))
