@@ -357,6 +357,8 @@ class PythonState:
             return [value.__wrapped__, *cached_values(value)]
         if cls is weakref.ReferenceType:
             return [value()]
+        if cls in weakref.ProxyTypes:
+            return _behind(value)
         if issubclass(cls, _VIEWS):
             return gc.get_referents(value)
         return [getattr(value, part) for part in _WRAPPED.get(cls, ())]
@@ -492,6 +494,14 @@ def cached_values(function: Any) -> list[Any]:
     parts = [x for x in gc.get_referents(function) if x is not vars(function)]
     tables = [part for part in parts if type(part) is dict]
     return [*(x for x in parts if type(x) is not dict), *(x for t in tables for x in t.values())]
+
+
+def _behind(proxy: Any) -> list[Any]:
+    """What a `weakref.proxy` stands for, if that is alive. A proxy hands out its bound methods."""
+    try:
+        return [getattr(proxy.__getattribute__, "__self__", None)]
+    except ReferenceError:
+        return []
 
 
 def _changes_in(scope: Namespace) -> Iterable[Record]:

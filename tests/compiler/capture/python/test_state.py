@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -96,6 +97,11 @@ def viewed():
     return Reads(lambda m: sum(m.view), view=shares.values()), lambda _: shares.update(a=2.0)
 
 
+def proxied():
+    settings = Settings()
+    return Reads(lambda m: m.proxy.k, proxy=weakref.proxy(settings)), lambda _: set_k(settings)
+
+
 def noted_tensor():
     tensor = torch.ones(1)
     tensor.k = 1.0
@@ -107,6 +113,7 @@ def put(key, value):
 
 
 CHANGES = {
+    "weak proxy": proxied,
     "attribute": lambda: (Reads(lambda m: m.k, k=1.0), set_k),
     "int to float": lambda: (Reads(lambda m: 1 + isinstance(m.k, float), k=2), set_k),
     "added attribute": lambda: (Reads(lambda m: getattr(m, "k", 1.0)), set_k),
