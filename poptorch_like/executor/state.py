@@ -23,6 +23,7 @@ from poptorch_like.executor.guards import MemoryGuard, contents_guards
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.rebound import ReboundBuffers
+from poptorch_like.executor.replaced import restore_originals
 from poptorch_like.executor.rng import RandomStream
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.settings import Settings
@@ -72,6 +73,7 @@ class LiveState:
         """The gradient buffers and the update's sessions, which all executables share."""
         self._layouts: dict[Hashable, int] = {}
         self._snapshot: StateSnapshot | None = None
+        self._model_weights: dict[str, Tensor] = {}
         self._structure: list[Any] = []
         self._modes: object = None
         self._guards = Guards()
@@ -100,8 +102,10 @@ class LiveState:
             self.forget()  # If this one fails, the old one must not serve the next call.
             # While another thread traces this model, its weights are fake tensors.
             with TRACING:
-                found = self.model.weights(self.optimizer.parameters() if self.optimizer else ())
-                weights = found.all
+                optimized = self.optimizer.parameters() if self.optimizer else []
+                restore_originals(self.model.root, self._model_weights, optimized)
+                found = self.model.weights(optimized)
+                weights, self._model_weights = found.all, found.of_model if optimized else {}
                 plan = self.optimizer.plan(found) if self.optimizer else OptimizerPlan()
                 types = tuple((name, *_traits(weight)) for name, weight in weights.items())
                 aliases = find_aliases({names.weight(k): weight for k, weight in weights.items()})

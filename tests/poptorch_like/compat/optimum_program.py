@@ -10,23 +10,32 @@ from optimum.graphcore import IPUConfig, IPUTrainer, IPUTrainingArguments, pipel
 from optimum.graphcore.modeling_utils import to_pipelined
 from torch.testing import assert_close
 
+from tests.oracle import sgd
+
 ROWS, STEPS, WORDS = 8, 3, 64
 
 
-def ipu_config():
+class SGDTrainer(IPUTrainer):
+    def create_optimizer(self):
+        self.optimizer = self.optimizer or sgd(self.model.parameters())
+        return self.optimizer
+
+
+def ipu_config(**more):
     """Two stages, and one update for each pass over the data, whose order then does not matter."""
     return IPUConfig(
         ipus_per_replica=2,
         layers_per_ipu=[1, 1],
         gradient_accumulation_steps=ROWS // 2,
         executable_cache_dir="",
+        **more,
     )
 
 
-def trained(model, batch, folder):
+def trained(model, batch, folder, splits):
     """The model that `IPUTrainer` saves, once it has been checked against an eager loop."""
     twin = copy.deepcopy(model)
-    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1, momentum=0.9)
+    optimizer = sgd(twin.parameters())
     for _ in range(STEPS):
         optimizer.zero_grad()
         twin(**batch).loss.backward()
@@ -39,12 +48,14 @@ def trained(model, batch, folder):
         per_device_train_batch_size=2,
         per_device_eval_batch_size=2,
         lr_scheduler_type="constant",
+        save_steps=1,  # Each checkpoint replaces the parameters of a split embedding.
         report_to=[],
     )
     rows = [{key: x[i] for key, x in batch.items()} for i in range(ROWS)]
     data = {"train_dataset": rows, "eval_dataset": rows}
-    trainer = IPUTrainer(model, ipu_config(), arguments, **data)
-    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1, momentum=0.9)
+    trainer = SGDTrainer(
+        model, ipu_config(embedding_serialization_factor=splits), arguments, **data
+    )
     trainer.train()
     assert_close(trainer.evaluate()["eval_loss"], twin(**batch).loss.item(), rtol=1e-5, atol=0)
     trainer.save_model()
@@ -59,7 +70,7 @@ def check_bert(folder):
     lengths = torch.randint(6, 13, (ROWS, 1))
     batch = {"input_ids": tokens, "attention_mask": (torch.arange(12) < lengths).long()}
     batch |= {"token_type_ids": 0 * tokens, "labels": torch.randint(2, (ROWS,))}
-    trained(transformers.BertForSequenceClassification(config), batch, folder)
+    trained(transformers.BertForSequenceClassification(config), batch, folder, splits=2)
 
 
 def check_gpt2(folder):
@@ -69,7 +80,7 @@ def check_gpt2(folder):
     config.initializer_range = 0.3
     tokens = torch.randint(1, WORDS, (ROWS, 12))
     batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
-    model = trained(transformers.GPT2LMHeadModel(config), batch, folder)
+    model = trained(transformers.GPT2LMHeadModel(config), batch, folder, splits=3)
 
     pipelined = to_pipelined(copy.deepcopy(model), ipu_config().eval()).parallelize(
         for_generation=True

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.models import Custom, batch, linear, normed
-from tests.oracle import eager_step, sgd
+from tests.oracle import Loss, eager_step, sgd
 
 pytestmark = pytest.mark.usefixtures("memory")
 
@@ -184,3 +184,21 @@ def test_autograd_refuses_a_graph_saved_before_a_step():
     pair.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_parameter_that_is_replaced_with_its_copy_goes_on_training():
+    """Optimum does that for each checkpoint. One with fresh values stands still, as in eager."""
+    model = Loss(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)))
+    twin, data = copy.deepcopy(model), (torch.randn(5, 3), torch.randn(5, 2))
+    trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
+    optimizer = sgd(twin.parameters())
+    for _ in range(2):
+        assert_close(trainer(*data), eager_step(twin, optimizer, *data))
+        model.net[0] = copy.deepcopy(model.net[0])
+        model.net[1].bias = nn.Parameter(torch.full([2], 3.0))
+        twin.net[1].bias = nn.Parameter(torch.full([2], 3.0))
+        for each in (model, twin):
+            each.net[0].weight.data[-1] = 1
+    trainer(*data)
+    eager_step(twin, optimizer, *data)
+    assert_close(model.state_dict(), twin.state_dict())
