@@ -49,6 +49,8 @@ class Binder:
         self._tensor_at = tensor_at
         self._forced = store.device_copies_forced()
         self._runs: dict[tuple[Any, ...], tuple[Run, list[_Port]]] = {}
+        self._users: dict[str, list[tuple[Task, Run, _Port]]] = defaultdict(list)
+        """For each slot, the ports that are bound to it."""
         self.mirrors: dict[tuple[SlotRef, int], Tensor] = {}
         """Copies, on other devices, of the slots that tasks use from there."""
         self._fresh: dict[SlotRef, set[int]] = defaultdict(set)
@@ -78,6 +80,8 @@ class Binder:
         if key not in self._runs:
             ports = self._ports(task)
             self._runs[key] = self._bound(task, ports), ports
+            for port in ports:
+                self._users[port.slot_ref.slot].append((task, self._runs[key][0], port))
         run, ports = self._runs[key]
         fetches, returns = [], []
         for port in ports:
@@ -97,16 +101,11 @@ class Binder:
 
     def redirect(self, slot: str) -> Move | None:
         """A function that moves a slot, if it has only one port, of a plain run on the CPU."""
-        users = [
-            (key, run, port)
-            for key, (run, ports) in self._runs.items()
-            for port in ports
-            if port.slot_ref.slot == slot
-        ]
+        users = self._users[slot]
         if len(users) != 1 or self.mirrors or self._host_steps or self._slots[slot].device:
             return None
-        (program, device, *_), run, port = users[0]
-        return self._sessions[program, device].redirect(run, port.name, port.is_output)
+        task, run, port = users[0]
+        return self._sessions[task.program, task.device].redirect(run, port.name, port.is_output)
 
     def _note_write(self, slot_ref: SlotRef) -> None:
         self.written.add(slot_ref.slot)

@@ -138,6 +138,8 @@ class Runner:
         executable, slots = self._executable, self._executable.slots
         homes = {name: self._home(name) for name in hosts if slots[name].device != HOST}
         state = BoundState(hosts, homes)
+        if self._transfer.spared:
+            self._stop_sparing()
         # `tensor_at` must not refer to the runner, or only the garbage collector could free that.
         tensors, memory, resizer = state.tensors, self._memory, self._resizer
 
@@ -183,7 +185,11 @@ class Runner:
             bound = zip(tasks, runs, strict=True)
             self._dry_runs = update_runs(bound)
         self._binder, self._bound, self._state = binder, (tasks, runs), state
-        self._connect_transfer()
+        self._runs = self._transfer.with_uploads(tasks, runs)
+        if self._is_plain:
+            layouts = resizer.layouts if resizer else {}
+            # An input may lie in the memory of a weight, so it is lent only if none is written.
+            self._transfer.spare_copies(binder.redirect, layouts, lends_inputs=state.needs_no_care)
         self._unjoined = [hosts[name] for name in sorted(hosts)] if self._peers else []
         self.upload()
 
@@ -192,17 +198,17 @@ class Runner:
         if self._resizer and symbols != self._symbols:
             self._symbols = ()  # In case of an interrupt.
             with failures.translating("making room for the batch"), torch.inference_mode(False):
-                self._resizer.resize(symbols, self._binder.mirrors if self._binder else {})
-                self._transfer = self._new_transfer()
-            self._connect_transfer()
+                mirrors = self._binder.mirrors if self._binder else {}
+                self._transfer.resize(self._resizer.resize(symbols, mirrors, self._transfer.spared))
+            self._runs = self._transfer.with_uploads(*self._bound)
             self._symbols = symbols
 
-    def _connect_transfer(self) -> None:
-        self._runs = self._transfer.with_uploads(*self._bound)
-        if self._is_plain and self._binder:
-            # An input may lie in the memory of a weight, so it is lent only if none is written.
-            lends_inputs = self._state.needs_no_care
-            self._transfer.spare_copies(self._binder.redirect, lends_inputs=lends_inputs)
+    def _stop_sparing(self) -> None:
+        """Afterwards every slot has its own memory again, at its present size."""
+        with torch.inference_mode(False):
+            self._transfer = self._new_transfer()
+        symbols, self._symbols = self._symbols, ()
+        self.resize(symbols)
 
     def upload(self) -> None:
         """Copy the host's state to the device, whether or not it is known to have changed."""

@@ -111,26 +111,30 @@ class Loaded:
         """
         self._shapes, self._values = shapes, values
         for binding in self._bindings:
-            self._bind(binding, shapes)
+            self._bind(binding, shapes.keys() - binding.redirected)
 
     def bind(self, tensors: Mapping[str, Tensor], streamed: Container[str] = ()) -> Run:
         """A run on these contiguous tensors, by port. Other runs differ in the `streamed` ports."""
         return functools.partial(self.session.run_with_iobinding, self._binding(tensors))
 
     def redirect(self, run: Run, port: str, is_output: bool) -> Move:
-        """A function that points one port of `run`, which `bind` made, at another address."""
+        """A function that points one port of `run`, which `bind` made, at another address.
+
+        It has to be called before each run, and gives the port its present shape.
+        """
         assert isinstance(run, functools.partial)
-        _, dtype, shape = self._ports[port]
-        shape = self._shapes.get(port, shape)
-        bind = run.args[0].bind_output if is_output else run.args[0].bind_input
+        _, dtype, fixed = self._ports[port]
+        run.args[0].redirected.add(port)
+        native, device = _onnxruntime.native(run.args[0]), _onnxruntime.device(*self._device)
+        bind = native.bind_output if is_output else native.bind_input
         bound = None
 
         def move(address: int) -> None:
             nonlocal bound
-            if address != bound:
+            if (place := (self._shapes.get(port, fixed), address)) != bound:
                 bound = None  # In case of an interrupt.
-                bind(port, *self._device, dtype, shape, address)
-                bound = address
+                bind(port, device, dtype, *place)
+                bound = place
 
         return move
 
@@ -155,6 +159,7 @@ class Loaded:
         binding = self.session.io_binding()
         assert all(tensor.is_contiguous() for tensor in tensors.values())
         binding.tensors = {**tensors}  # It holds addresses alone.
+        binding.redirected = set()
         self._bind(binding, (port for port in self._ports if port not in self.sizes))
         for port, sizes in self.sizes.items():
             self.bind_sizes(binding, port, sizes)

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from poptorch_like.runtime.devices.engine import Engine, Move, Run
 
 Bytes = Any
 """A ctypes array of bytes. Assigning to its `raw` copies."""
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+"""A shape and its strides."""
 _WORTH_MOVING = 1 << 16
 """From this many bytes, pointing a program at the caller's tensor is quicker than a copy."""
 _LEAST_BYTES = 1 << 20
@@ -50,18 +52,15 @@ def span_of(tensor: Tensor) -> Bytes:
 class Feeder:
     """Gives the programs a batch of the joined shape and the dtype of `rows`."""
 
-    def __init__(self, rows: Tensor, move: Move | None = None) -> None:
-        """With `move`, they read a plain batch where it lies."""
-        self._staged, self._move = joined(rows), move
-        self.from_address = move or (_copier(span_of(rows)) if rows.is_cpu else None)
+    def __init__(self, rows: Tensor) -> None:
+        self._staged = joined(rows)
+        self.from_address = _copier(span_of(rows)) if rows.is_cpu else None
         """Takes a batch's `contiguous_address`."""
 
     def __call__(self, batch: Tensor) -> None:
         if self.from_address and (address := contiguous_address(batch)):
             return self.from_address(address)
         self._staged.copy_(batch.detach())
-        if self._move:
-            self._move(self._staged.data_ptr())
 
 
 def _copier(target: Bytes) -> Callable[[int], None]:
@@ -85,8 +84,8 @@ def _results_device(inputs: Sequence[Tensor]) -> torch.device | None:
     return next((tensor.device for tensor in inputs if not tensor.is_cpu), None)
 
 
-def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+def _layout(tensor: Tensor) -> Layout:
+    return tuple(tensor.shape), tensor.stride()
 
 
 def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
@@ -96,7 +95,7 @@ def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     kept = returned(rows, result)
     if not (kept.is_cpu and kept.numel()):
         return lambda: kept.to("cpu", copy=True)
-    span, layout = span_of(kept), _layout(kept)
+    span, layout = span_of(kept), (*_layout(kept), kept.dtype)
     span_at = type(span).from_address
 
     def collect() -> Tensor:
@@ -107,15 +106,30 @@ def collector(rows: Tensor, result: Result) -> Callable[[], Tensor]:
     return collect
 
 
+class _LentInput:
+    """An input that its program reads where it lies, unless it has to be made plain first."""
+
+    def __init__(self, dtype: torch.dtype, move: Move) -> None:
+        self._dtype, self.from_address = dtype, move
+        self._copy: Tensor | None = None
+
+    def __call__(self, batch: Tensor) -> None:
+        self._copy = None
+        if not (address := contiguous_address(batch)):
+            self._copy = torch.empty(batch.shape, dtype=self._dtype, device="cpu")
+            address = self._copy.copy_(batch.detach()).data_ptr()
+        self.from_address(address)
+
+
 class _ZeroCopyOutput:
     """A result that its program writes straight into the tensor that the caller gets."""
 
-    def __init__(self, like: Tensor, move: Move) -> None:
-        self._layout, self._move = _layout(like), move
+    def __init__(self, layout: Callable[[], Layout], dtype: torch.dtype, move: Move) -> None:
+        self._layout, self._dtype, self._move = layout, dtype, move
         self._given: list[Tensor] = []
 
     def make_room(self) -> None:
-        self._given = [empty_on_cpu(*self._layout)]
+        self._given = [empty_on_cpu(*self._layout(), self._dtype)]
         self._move(self._given[0].data_ptr())
 
     def take(self) -> Tensor:
@@ -129,10 +143,12 @@ class Transfer:
         self, executable: Executable, memory: Mapping[str, Tensor], engines: Sequence[Engine]
     ) -> None:
         self._executable, self._memory = executable, memory
-        self.feeders = [Feeder(memory[name]) for name in executable.inputs]
+        self.feeders: list[Feeder | _LentInput] = [Feeder(memory[x]) for x in executable.inputs]
         self.collectors = [collector(memory[x.slot], x) for x in executable.results]
         self.room_makers: list[Callable[[], None]] = []
         """What must be called before each run."""
+        self.spared: set[str] = set()
+        """The slots whose own memory is not used."""
         self._queues = [engine for engine in engines if engine.is_queued]
         self.fault = memory[FAULT]
         """Has the call's fault numbers after `finish`."""
@@ -151,26 +167,47 @@ class Transfer:
         """The tasks' runs, and between them what is left to do of feeding."""
         return runs
 
-    def spare_copies(self, redirect: Callable[[str], Move | None], *, lends_inputs: bool) -> None:
-        """Have the programs use the caller's tensors, for large slots that `redirect` can move."""
+    def spare_copies(
+        self,
+        redirect: Callable[[str], Move | None],
+        layouts: Mapping[str, Layout],
+        *,
+        lends_inputs: bool,
+    ) -> None:
+        """Have the programs use the caller's tensors, for the slots that `redirect` can move.
+
+        That pays for large slots, and for those that vary, whose present `layouts` are given.
+        """
         executable, memory = self._executable, self._memory
         reads = Counter([*(x.slot for x in executable.results), *executable.inputs])
         reads.update(executable.written_inputs.values())
 
         def mover(slot: str) -> Move | None:
-            is_large = len(memory[slot]) == 1 and memory[slot].nbytes >= _WORTH_MOVING
-            return redirect(slot) if is_large and reads[slot] == 1 else None
+            pays = memory[slot].nbytes >= (1 if slot in layouts else _WORTH_MOVING)
+            move = redirect(slot) if pays and len(memory[slot]) == reads[slot] == 1 else None
+            self.spared.update([slot] if move else [])
+            return move
 
-        self.feeders = [
-            Feeder(memory[x], mover(x) if lends_inputs else None) for x in executable.inputs
-        ]
-        self.collectors, self.room_makers = [], []
-        for result in executable.results:
-            rows, move = memory[result.slot], None if result.summed else mover(result.slot)
-            if move:
-                output = _ZeroCopyOutput(rows[0], move)
+        for i, slot in enumerate(executable.inputs if lends_inputs else ()):
+            if move := mover(slot):
+                self.feeders[i] = _LentInput(memory[slot].dtype, move)
+        for i, (slot, result) in enumerate((x.slot, x) for x in executable.results):
+            if not result.summed and (move := mover(slot)):
+                table = layouts if slot in layouts else {slot: _layout(memory[slot][0])}
+                layout = functools.partial(table.__getitem__, slot)
+                output = _ZeroCopyOutput(layout, memory[slot].dtype, move)
                 self.room_makers.append(output.make_room)
-            self.collectors.append(output.take if move else collector(rows, result))
+                self.collectors[i] = output.take
+
+    def resize(self, slots: Container[str]) -> None:
+        """Follow the memory of these slots, which has been resized."""
+        memory = self._memory
+        for i, slot in enumerate(self._executable.inputs):
+            if slot in slots:
+                self.feeders[i] = Feeder(memory[slot])
+        for i, result in enumerate(self._executable.results):
+            if result.slot in slots:
+                self.collectors[i] = collector(memory[result.slot], result)
 
     def finish(self) -> None:
         """Return once the call's work is done."""
@@ -210,13 +247,18 @@ class Staging(Transfer):
         self, executable: Executable, memory: Mapping[str, Tensor], engines: Sequence[Engine]
     ) -> None:
         (engine,) = engines
+        self._executable, self._memory = executable, memory
         self._engine, self._device_fault = engine, memory[FAULT]
+        self.fault, self.spared = engine.pinned(memory[FAULT]), set()
+        self._device = None
+        self._on_device: list[Tensor] = []
+        self.resize(memory)
+
+    def resize(self, slots: Container[str]) -> None:
+        executable, memory, engine = self._executable, self._memory, self._engine
         self._inbound = {name: _Inbound(engine, memory[name]) for name in executable.inputs}
         self._sources = [functools.partial(returned, memory[x.slot], x) for x in executable.results]
         self._outbound = [engine.pinned(source()) for source in self._sources]
-        self.fault = engine.pinned(memory[FAULT])
-        self._device = None
-        self._on_device: list[Tensor] = []
 
     def feed(self, inputs: Sequence[Tensor]) -> None:
         self._device = _results_device(inputs)

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
 
     def build(self, computed: Computed) -> Any:
         spec = self.spec
-        tensors = [computed.tensors[x] if type(x) is int else x for x in self.tensors]
+        tensors = [computed.tensors[x] if isinstance(x, int) else x for x in self.tensors]
         if spec is TENSOR:
             return tensors[0]
         if computed.variables:

@@ -162,3 +162,15 @@ def test_strided_arguments_and_results_keep_their_order():
         x = torch.randn(4, n + 1)[:, :-1]
         assert_close(executor(x), function(x), check_stride=True)
     assert compilations(executor) == 2
+
+
+def test_results_are_kept_while_sizes_and_weights_change():
+    model = nn.Linear(4, 3)
+    executor, results, expected = poptorch.inferenceModel(model), [], []
+    for step, (x,) in enumerate(rows(3, 5, 5, 5, 900, 2, 7, 7)):
+        if step % 3 == 0:
+            model.weight = nn.Parameter(torch.randn(3, 4))
+        results.append(executor(x))
+        expected.append(model(x))
+    assert_close(results, expected)
+    assert compilations(executor) == 2
