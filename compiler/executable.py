@@ -1,6 +1,7 @@
 """What the compiler hands to the runtime: programs, a table of slots, and a schedule."""
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,10 @@ HOST = -1
 """As a slot's device: it waits in the host's memory, and is copied in for each task."""
 ALL_REDUCE = "all_reduce"
 """The host step that reduces the gradients over all processes."""
+ALL_GATHER = "all_gather"
+"""The host step that gives each process the others' parts of the weights, if state is sharded."""
+SUM_SHARDS = "sum_shards"
+"""The host step that adds up the processes' sums over their shards."""
 OPTIMIZER_STEP = "optimizer_step"
 """The host step that calls the optimizer's own `step()`, after an update that only prepares it."""
 GRADIENT_HOOKS = "gradient_hooks"
@@ -140,6 +145,15 @@ class Processes(NamedTuple):
     averages: bool
     signature: int
     """Equal for processes whose weights, optimizer and schedule agree."""
+
+
+def shard_shape(elements: int, processes: int) -> tuple[int, int]:
+    """The number and the width of each process's rows of a sharded tensor.
+
+    The processes take runs of rows, and the last row is repeated if they do not come out even.
+    """
+    width = math.gcd(elements, 16) if elements % processes else elements // processes
+    return math.ceil(elements // width / processes), width
 
 
 class Result(NamedTuple):

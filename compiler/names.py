@@ -139,6 +139,11 @@ def moment(name: str, key: str) -> str:
     return f"optimizer/{name}/{key}"
 
 
+def shard(slot: str) -> str:
+    """One process's part of a moment."""
+    return f"shard/{slot}"
+
+
 def scaler(key: str) -> str:
     """One tensor of the loss scaler's state."""
     return moment("<scaler>", key)

@@ -1,4 +1,7 @@
-"""The groups of `Options` that tune an IPU. They are checked and kept, and change no result."""
+"""The groups of `Options` that tune an IPU. They are checked and kept, and change no result.
+
+Only the sharding of the optimizer's state acts.
+"""
 
 from typing import Any, Self
 
@@ -27,7 +30,6 @@ class TensorLocationSettings(OptionGroup):
         checked("minElementsForOffChip", min_elements, int)
         return self._store(minElementsForOffChip=min_elements)
 
-    @hint
     def minElementsForReplicatedTensorSharding(self, min_elements: int) -> Self:
         """Do not shard smaller tensors."""
         checked("minElementsForReplicatedTensorSharding", min_elements, int)
@@ -41,9 +43,8 @@ class TensorLocationSettings(OptionGroup):
             return self
         return self._store(onChip=checked("useOnChipStorage", use, bool))
 
-    @hint
     def useReplicatedTensorSharding(self, use: bool = True) -> Self:
-        """Shard the tensors over the replicas."""
+        """Give each process a part of each tensor. It acts for the optimizer's state alone."""
         checked("useReplicatedTensorSharding", use, bool)
         return self._store(useReplicatedTensorSharding=use)
 
@@ -80,15 +81,19 @@ class TensorLocationOptions(OptionGroup):
         """Place the weights."""
         return self._place("weight", location)
 
-    @hint
     def setOptimizerLocation(self, location: TensorLocationSettings) -> Self:
-        """Place the optimizer's state."""
+        """Place the optimizer's state. Its sharding acts, and the other settings are hints."""
         return self._place("optimizer", location)
 
     @hint
     def setAccumulatorLocation(self, location: TensorLocationSettings) -> Self:
         """Place the accumulated gradients."""
         return self._place("accumulator", location)
+
+    def _sharded_from(self) -> int | None:
+        location = self._values.get("location_optimizer", {})
+        fewest: int = location.get("minElementsForReplicatedTensorSharding", 0)
+        return fewest if location.get("useReplicatedTensorSharding") else None
 
     def _place(self, kind: str, location: TensorLocationSettings) -> Self:
         checked(f"The {kind} location", location, TensorLocationSettings)

@@ -286,6 +286,7 @@ class Options(DebuggingOptions, ParallelOptions):
             synthetic_data=self.synthetic_data,
             module_namescope=self.module_namescope,
             records_gradient_norm=training and group._values.get("record_gradient_norm", False),
+            sharded_from=self.TensorLocations._sharded_from() if training else None,
             cache_dir=self.cache_dir,
             profile_dir=self._profile_dir(),
             model_name=self.model_name,

@@ -40,6 +40,8 @@ class Settings:
     synthetic_data: bool = False
     module_namescope: bool = True
     records_gradient_norm: bool = False
+    sharded_from: int | None = None
+    """If processes shard the optimizer's state, the fewest elements of a tensor that they shard."""
     cache_dir: str | None = field(default=None, compare=False)
     profile_dir: str | None = field(default=None, compare=False)
     """None turns profiling off."""

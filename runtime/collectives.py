@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,18 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from poptorch_like.compiler.executable import FAULT, Processes
+from poptorch_like.compiler.executable import FAULT, Processes, shard_shape
 from poptorch_like.options.errors import Error
+from poptorch_like.runtime import shards
 from poptorch_like.runtime.devices.device import Device
 
 _BUCKET_BYTES = 32 << 20
 _SPIN_SECONDS = 0.1
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
-
-_shared: WeakIdKeyDictionary = WeakIdKeyDictionary()
-"""The state that has had process 0's value. A recompile in one process must not ask again."""
 
 
 class Peers:
@@ -31,11 +29,15 @@ class Peers:
         self._processes, self._device, self._remote_fault = processes, device, remote_fault
         self._timeout = datetime.timedelta(seconds=processes.timeout)
         self._buckets: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self._shards: dict[str, shards.Shard] = {}
 
-    def join(self, state: Sequence[Tensor]) -> int:
+    def join(self, state: Mapping[str, Tensor]) -> int:
         """Give process 0's value to the state that has not had it. Returns this one's number."""
         self._start_group()
-        fresh = [tensor for tensor in state if tensor not in _shared]
+        found = {slot: shards.shard_of(state[slot]) for slot in sorted(state)}
+        wholes = {slot: shard.whole if shard else state[slot] for slot, shard in found.items()}
+        # A recompile in one process must not ask again.
+        fresh = [x for x in wholes.values() if x is not None and x not in shards.agreed]
         if fresh:
             self._agree(1 + sum(tensor.nbytes for tensor in fresh), 0)
             # Nothing is written until all has arrived.
@@ -43,7 +45,11 @@ class Peers:
             for tensor, value in zip(fresh, received, strict=True):
                 if dist.get_rank():
                     tensor.detach().copy_(value)
-                _shared[tensor] = True
+                shards.agreed[tensor] = True
+        self._shards = {slot: shard for slot, shard in found.items() if shard}
+        for slot, shard in self._shards.items():
+            if shard.whole is not None:
+                shards.fill(state[slot], shard.whole, dist.get_rank())
         return dist.get_rank()
 
     def all_reduce(self, tensors: Mapping[str, Tensor]) -> None:
@@ -69,6 +75,36 @@ class Peers:
             for slot, view in views.items():
                 tensors[slot].copy_(view)
 
+    def sum_shards(self, tensors: Mapping[str, Tensor]) -> None:
+        """Add up each of these numbers over the processes."""
+        memory = self._device.memory
+        sums = torch.cat([x.flatten().to(memory, torch.float64) for x in tensors.values()])
+        with self._waiting():
+            self._wait(self._reduce(sums, dist.ReduceOp.SUM))
+        for tensor, total in zip(tensors.values(), sums, strict=True):
+            tensor.fill_(total)
+
+    def all_gather(self, tensors: Mapping[str, Tensor]) -> None:
+        """After an update of shards, give every process the others' parts of the other tensors."""
+        size, wholes = (
+            self._processes.size,
+            [x for k, x in tensors.items() if k not in self._shards],
+        )
+        with self._waiting(stands="The weights may hold a part of the last update."):
+            updated = ((shard, tensors[slot]) for slot, shard in self._shards.items())
+            shards.note_update(updated, self._timeout)
+            for bucket in _runs_of(wholes):
+                for process in range(size):
+                    self._share([_part(tensor, process, size) for tensor in bucket], process)
+
+    def _share(self, parts: Sequence[Tensor], process: int) -> None:
+        """Give these bytes the values that they have in `process`."""
+        flat = torch.cat([part.to(self._device.memory) for part in parts])
+        self._broadcast(flat, process)
+        if process != dist.get_rank():
+            for part, value in zip(parts, flat.split([*map(len, parts)]), strict=True):
+                part.copy_(value)
+
     def _start_group(self) -> None:
         size = self._processes.size
         if not dist.is_initialized() and all(name in os.environ for name in _LAUNCH_VARIABLES):
@@ -87,7 +123,7 @@ class Peers:
         """Check that all are about to send the same, and tell whether any has a fault."""
         mine = self._processes.signature + purpose
         header = torch.tensor([mine, -mine, fault], device=self._device.memory)
-        with self._waiting():
+        with self._waiting(), shards.needing_all():
             self._wait(self._reduce(header, dist.ReduceOp.MAX))
         highest, lowest, any_fault = header.tolist()
         if highest != -lowest:
@@ -105,11 +141,14 @@ class Peers:
 
     def _from_first(self, tensor: Tensor) -> Tensor:
         value = tensor.detach().to(self._device.memory, copy=True).contiguous()
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = 0, self._timeout
         with self._waiting():
-            self._wait(_world().broadcast([value.view(-1).view(torch.uint8)], options))
+            self._broadcast(value.view(-1).view(torch.uint8), 0)
         return value
+
+    def _broadcast(self, tensor: Tensor, process: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = process, self._timeout
+        self._wait(_world().broadcast([tensor], options))
 
     def _wait(self, work: dist.Work) -> None:
         """Without a limit, NCCL's `wait` only orders streams, and the host would hang later."""
@@ -121,20 +160,37 @@ class Peers:
         work.wait(self._timeout)
 
     @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def _waiting(
+        self, stands: str = "The model stands at its last whole update."
+    ) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             raise Error(
                 f"Another process died or gave no answer in {self._processes.timeout:g} s: {error}",
-                fix="The model stands at its last whole update. Every process must make the same "
-                "number of calls; options.Distributed.timeout(seconds) sets the limit.",
+                fix=f"{stands} Every process must make the same number of calls; "
+                "options.Distributed.timeout(seconds) sets the limit.",
             ) from error
 
 
 def _world() -> dist.ProcessGroup:
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def _part(tensor: Tensor, process: int, processes: int) -> Tensor:
+    """The bytes of a contiguous tensor that this process updates."""
+    count, width = shard_shape(tensor.numel(), processes)
+    rows = tensor.view(-1, width)[process * count : (process + 1) * count]
+    return rows.flatten().view(torch.uint8)
+
+
+def _runs_of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """The tensors in order, about a bucket's bytes at a time."""
+    starts = itertools.accumulate((tensor.nbytes for tensor in tensors), initial=0)
+    numbered = zip(starts, tensors, strict=False)
+    for _, run in itertools.groupby(numbered, key=lambda item: item[0] // _BUCKET_BYTES):
+        yield [tensor for _, tensor in run]
 
 
 def _buckets(

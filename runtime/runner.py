@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import (
+    ALL_GATHER,
     ALL_REDUCE,
     FAULT,
     GRADIENT_HOOKS,
@@ -19,6 +20,7 @@ from poptorch_like.compiler.executable import (
     POSITION,
     PREPACK,
     PROCESS,
+    SUM_SHARDS,
     Executable,
     OptimizedProgram,
     Role,
@@ -71,7 +73,7 @@ class Runner:
         prepack_cache: PrepackCache,
         shared: MutableMapping[Hashable, Any],
     ) -> None:
-        """`host_calls` has a callable for each host step other than the all-reduce.
+        """`host_calls` has a callable for each host step other than the collectives.
 
         Runners that never run at the same time keep in `shared` what they have in common: gradient
         buffers, and the sessions of an update.
@@ -96,7 +98,11 @@ class Runner:
         self._peers = None
         if executable.processes:
             self._peers = Peers(executable.processes, devices[0], len(executable.checks))
-            self._host_calls[ALL_REDUCE] = self._peers.all_reduce
+            self._host_calls |= {
+                ALL_REDUCE: self._peers.all_reduce,
+                SUM_SHARDS: self._peers.sum_shards,
+                ALL_GATHER: self._peers.all_gather,
+            }
         self._interrupt = DeferredInterrupt() if OPTIMIZER_STEP in executable.host_steps else None
         self.fed_at = self.ran_at = 0.0
         """When the latest call had taken its inputs, and had run, by `time.perf_counter`."""
@@ -127,7 +133,7 @@ class Runner:
         self._hyperparameters: Mapping[str, float] = {}
         self._dry_runs: list[Run] | None = None
         """The update's runs until their dry run is done, and then empty."""
-        self._unjoined: list[Tensor] = []
+        self._unjoined: Mapping[str, Tensor] = {}
         self._state = BoundState({}, {})
         self._stale_hosts: list[Tensor] = []
         # Without this, the device copies would stay on the device until their tensors are read.
@@ -190,7 +196,7 @@ class Runner:
             layouts = resizer.layouts if resizer else {}
             # An input may lie in the memory of a weight, so it is lent only if none is written.
             self._transfer.spare_copies(binder.redirect, layouts, lends_inputs=state.needs_no_care)
-        self._unjoined = [hosts[name] for name in sorted(hosts)] if self._peers else []
+        self._unjoined = hosts if self._peers else {}
         self.upload()
 
     def resize(self, symbols: Sequence[int]) -> None:
@@ -240,7 +246,7 @@ class Runner:
         """One call. Whatever stops it, the state stands at its last whole update."""
         if self._unjoined and self._peers:
             self._memory[PROCESS].fill_(self._peers.join(self._unjoined))
-            self._unjoined = []
+            self._unjoined = {}
         self._state.before_call()
         if not self._queued:
             return self._call(inputs)

@@ -97,6 +97,7 @@ STORED_KEYS: dict[type, dict[str, str]] = {
         mean_strategy="mean_strategy", devices="devices", precision="precision",
         parallel="parallel", anchors="anchors", synthetic_data="synthetic_data",
         module_namescope="module_namescope", records_gradient_norm="records_gradient_norm",
+        sharded_from="sharded_from",
     ),
     PrecisionSettings: _row(
         autocast="autocast", casting="casting", mixing="mixing",

@@ -2,16 +2,18 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import (
+    ALL_GATHER,
     ALL_REDUCE,
     GRADIENT_HOOKS,
     OPTIMIZER_STEP,
     PROCESS,
+    SUM_SHARDS,
     Executable,
     HostStep,
     PlacedStage,
@@ -23,14 +25,14 @@ from poptorch_like.compiler.executable import (
     TaskKind,
 )
 from poptorch_like.compiler.lower.schedule import UPDATE
-from poptorch_like.compiler.partition import device_groups, stages
+from poptorch_like.compiler.partition import device_groups, sharding, stages
 from poptorch_like.compiler.partition.host import around_host_steps
 from poptorch_like.compiler.partition.ordering import concurrent_schedule
 from poptorch_like.compiler.partition.plan import Plan, written_by
 from poptorch_like.compiler.partition.recompute import recompute
 from poptorch_like.compiler.partition.stages import Part, Segment
 from poptorch_like.compiler.partition.updates import split_update
-from poptorch_like.ops.ir import Builder, TensorType
+from poptorch_like.ops.ir import Builder, Graph, TensorType
 from poptorch_like.ops.registry import Check
 from poptorch_like.options.enums import ReductionType
 from poptorch_like.options.errors import Error
@@ -61,6 +63,8 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
                 fix="Return what that call needs, and make it after the step.",
             )
         executable = _among_processes(executable, name, settings)
+        if (fewest := settings.sharded_from) is not None:
+            executable = sharding.shard_state(executable, settings.parallel.processes, fewest)
     assignments = stages.assignments_of(graph)
     stages.check_pipeline(graph, assignments, settings)
     segments = stages.segments_of(assignments, settings, devices)
@@ -122,7 +126,7 @@ def _among_processes(executable: Executable, name: str, settings: Settings) -> E
         sorted((slot, str(TensorType.of(value))) for slot, value in update.inputs.items()),
         sorted((k, str(s.type)) for k, s in executable.slots.items() if s.role == Role.WEIGHT),
         [node.op for node in update.nodes],
-        (reduced, settings.micro_batches, settings.reduction.name),
+        (reduced, settings.micro_batches, settings.reduction.name, settings.sharded_from),
     )
     return dataclasses.replace(
         executable,
@@ -173,14 +177,17 @@ def _spread(
                 device_groups.unchanged(reduced), groups, gradients, means
             )
             closing += split_update(joining, "join", owners, segments)
-        updates = split_update(update, UPDATE, owners, segments)
+        updates = _update_parts(update, UPDATE, owners, segments)
         if executable.processes:
+            work: list[Part | str] = [ALL_REDUCE]
+            if sums := executable.programs.get(sharding.PARTIAL_SUMS):
+                work += [*_update_parts(sums, sharding.PARTIAL_SUMS, owners, segments), SUM_SHARDS]
+            work += [*updates, ALL_GATHER] if ALL_GATHER in executable.host_steps else updates
             # Once the others have this process's gradients they update, and so must it.
-            closing.append(ALL_REDUCE)
-            commits = {ALL_REDUCE, *(part.name for part in updates)}
+            closing, commits = closing + work, {x if isinstance(x, str) else x.name for x in work}
         else:
             commits = {p.name for p in updates if p.graph.outputs.keys() & update.outputs.keys()}
-        closing += [part._replace(kind=TaskKind.UPDATE) for part in updates]
+            closing += updates
         closing += [OPTIMIZER_STEP] if OPTIMIZER_STEP in executable.host_steps else []
     plan = Plan(settings, groups, segments, parts, closing, commits, executable)
     jobs = list(plan.jobs([task.slot_refs for task in executable.schedule if task.program == name]))
@@ -190,6 +197,13 @@ def _spread(
         slots=plan.slots(jobs),
         schedule=concurrent_schedule(jobs),
     )
+
+
+def _update_parts(
+    graph: Graph, name: str, owners: Mapping[str, int], segments: Sequence[Segment]
+) -> list[Part]:
+    parts = split_update(graph, name, owners, segments)
+    return [part._replace(kind=TaskKind.UPDATE) for part in parts]
 
 
 def _described(segments: Sequence[Segment], executable: Executable) -> tuple[PlacedStage, ...]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from poptorch_like import _torch, optim
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.guards import Guards
+from poptorch_like.compiler.executable import Slot
 from poptorch_like.compiler.lower.update import OptimizerPlan, refuse_two_scalers
 from poptorch_like.executor import leftover_step, optimizer_state
 from poptorch_like.executor.guards import contents_guards
@@ -145,7 +146,8 @@ class LinkedOptimizer(UpdateExtras):
         before, self._guard, self._stamp = self._reading, None, stamp
         self._reading = self._read_groups()
         # What has just changed, as under a scheduler, will change again: a guard would not pay.
-        if self._reading == before and not self._own_step:
+        # Nor would one see that a hook is removed.
+        if self._reading == before and self._compilable:
             groups = self.optimizer.param_groups
             attributes = [vars(layer) for layer in self._layers]
             holders = [*attributes, *groups]
@@ -292,7 +294,7 @@ class LinkedOptimizer(UpdateExtras):
         return {id(own): name_of[id(p)] for p, own in self._masters().pairs(self.optimizer)}
 
     def moments(
-        self, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Container[str]
+        self, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Mapping[str, Slot]
     ) -> dict[str, Tensor]:
         """The tensors for an executable's optimizer slots, made where they do not exist yet."""
         name_of = self._names(weights)
@@ -325,6 +327,8 @@ class LinkedOptimizer(UpdateExtras):
                 for name in members:
                     found |= self._moments.of(owner, recipe, name, precise[name], slots)
         for optimizer in self._optimizers if plan.own_step else ():
+            for state in optimizer.state.values():
+                optimizer_state.make_whole(state, state)
             wide_moments.narrow(optimizer)
         return found
 

@@ -1,6 +1,7 @@
 """Finds or makes, in `optimizer.state`, the tensors that an update's slots are bound to."""
 
-from collections.abc import Container
+import weakref
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,9 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from poptorch_like.compiler import names
+from poptorch_like.compiler.executable import Slot
 from poptorch_like.ops.optim.scaling import INITIAL_SCALE, initial_state
 from poptorch_like.optim.recipes import Recipe, state_for
 from poptorch_like.optim.scaler import STATE_KEY
+from poptorch_like.runtime import shards
+
+_gathering: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+"""The optimizers that may hold shards, and whose `state_dict` has the whole tensors."""
 
 
 def automatic_scale(optimizer: Any) -> dict[str, Tensor]:
@@ -48,18 +54,34 @@ class Moments:
         """For each such weight, the scalar that its first update sets."""
 
     def of(
-        self, optimizer: Optimizer, recipe: Recipe, name: str, weight: Tensor, slots: Container[str]
+        self,
+        optimizer: Optimizer,
+        recipe: Recipe,
+        name: str,
+        weight: Tensor,
+        slots: Mapping[str, Slot],
     ) -> dict[str, Tensor]:
         """Those of a weight as the optimizer holds it, if `slots` has any of them."""
-        if not any(names.moment(name, key) in slots for key in recipe.state):
+        slot_of = {key: names.moment(name, key) for key in (*recipe.state, names.STARTED)}
+        sharded = {
+            k: names.shard(slot) for k, slot in slot_of.items() if names.shard(slot) in slots
+        }
+        slot_of |= sharded
+        if not any(slot_of[key] in slots for key in recipe.state):
             return {}
         found: dict[str, Tensor] = {}
-        if names.moment(name, names.STARTED) in slots:
+        if slot_of[names.STARTED] in slots:
             state, found[names.STARTED] = self._entry(optimizer, weight)
         else:
             state = optimizer.state[weight]
-        found |= state_for(state, weight, recipe)
-        return {names.moment(name, key): tensor for key, tensor in found.items()}
+        kept = {key: state[key] for key in sharded if shards.shard_of(state.get(key))}
+        rest = {key: moment for key, moment in recipe.state.items() if key not in kept}
+        make_whole(state, rest)
+        found |= kept | state_for(state, weight, recipe._replace(state=rest))
+        for key in sharded.keys() - kept.keys():
+            found[key] = state[key] = shards.new_shard(found[key], *slots[sharded[key]].type)
+            _gather_for_state_dict(optimizer)
+        return {slot_of[key]: tensor for key, tensor in found.items()}
 
     def publish(self) -> None:
         """Move the state of the weights that have had their first update into their optimizers."""
@@ -79,8 +101,29 @@ class Moments:
         return self._waiting[weight][1], flag
 
 
+def make_whole(state: dict[str, Any], keys: Iterable[str]) -> None:
+    """Put the whole tensor in the place of each shard among these entries of a weight's state."""
+    state |= {key: shards.whole_of(state[key]) for key in keys if shards.shard_of(state.get(key))}
+
+
+def _gather_for_state_dict(optimizer: Optimizer) -> None:
+    if optimizer not in _gathering:
+        _gathering.add(optimizer)
+        optimizer.register_state_dict_post_hook(_with_whole_state, prepend=True)
+
+
+def _with_whole_state(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    entries = state_dict["state"]
+    held = {id(x): x for entry in entries.values() for x in entry.values() if shards.shard_of(x)}
+    wholes = {key: shards.whole_of(shard) for key, shard in held.items()}
+    state = {k: {key: wholes.get(id(x), x) for key, x in own.items()} for k, own in entries.items()}
+    return state_dict | {"state": state}
+
+
 def take_over_moments(new: Optimizer, old: Optimizer) -> None:
     """What `new` has no state for goes on with that of `old`, a group's count of steps too."""
+    if old in _gathering:
+        _gather_for_state_dict(new)
     steps = {p: int(g["step"]) for g in old.param_groups if "step" in g for p in g["params"]}
     for group in new.param_groups:
         if known := [steps[weight] for weight in group["params"] if weight in steps]:

@@ -19,11 +19,12 @@ from poptorch_like.options.training import TrainingOptions
 
 
 def chosen_options(settings: Settings) -> dict[str, Any]:
-    """Without the default casting policy, which a release may change, and the process count."""
+    """Without the default casting policy, which a release may change, and what processes share."""
     precision = PrecisionOptions()._settings(TrainingOptions())
     usual = program_settings(Settings(settings.training, precision=precision))
     chosen = {k: value for k, value in program_settings(settings).items() if value != usual.get(k)}
-    chosen.pop("parallel.processes", None)
+    for key in ("parallel.processes", "sharded_from"):
+        chosen.pop(key, None)
     return {"training": settings.training, **chosen}
 
 

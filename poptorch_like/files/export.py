@@ -89,6 +89,7 @@ def present_state(
 ) -> dict[str, Tensor]:
     """Every slot that lasts between calls, as the next call would find it."""
     values = state.tensors(snapshot, executable)
+    state.forget()  # Sharded moments have been made whole, so the programs must bind again.
     state.broadcast()
     used = {
         name: number for name, number in state.hyperparameters.items() if name in executable.slots

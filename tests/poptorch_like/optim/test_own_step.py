@@ -270,11 +270,12 @@ HOOKS = {
 def test_hooks_come_and_go_at_any_time(register):
     run = Run(lambda model: AdamW(model.parameters(), lr=0.01), iterations=2, accumulation=2)
     run.step(3)
-    first, second = run.both(register)
-    with first, second:
+    for _ in range(2):
+        first, second = run.both(register)
+        with first, second:
+            run.step()
         run.step()
-    run.step()
-    assert "own step" not in run.trainer.summary()
+        assert not run.trainer._latest.executable.host_steps
 
 
 def test_a_class_whose_step_is_patched_later(monkeypatch):
