@@ -22,6 +22,8 @@ from poptorch_like.options.errors import SourceLine
 
 Step = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 """From the carried tensors and the sequences' entries, to the next carried ones and the results."""
+LEAVES_STEP = "leaves step"
+"""In the metadata of a step's autograd node, whether each of its gradients leaves the loop."""
 _FEW_STEPS = 2
 
 
@@ -107,7 +109,9 @@ class _Loop:
         for node in sorted(autograd_nodes(outputs, numbers), key=_torch.number_of):
             edges = node.next_functions
             reached[node] = functools.reduce(operator.or_, (reach(*edge) for edge in edges), 0)
-            if any(is_outer := [x not in (None, enter) and x not in reached for x, _ in edges]):
+            is_outer = [x not in (None, enter) and x not in reached for x, _ in edges]
+            node.metadata[LEAVES_STEP] = is_outer
+            if any(is_outer):
                 node.register_hook(functools.partial(self._sum_over_steps, is_outer))
         self.sources = [reach(x.grad_fn, x.output_nr) if x.requires_grad else 0 for x in outputs]
         for _ in range(self.count):

@@ -82,7 +82,9 @@ def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
     for i, value in enumerate(inputs):
         if not isinstance(value, Tensor):
             raise ValueError(f"Object contained in inputs at index {i} is not torch.tensor.")
-    require(checked("for_loop's count", count, int) >= 0, f"for_loop's count is negative: {count}")
+    if not isinstance(count, torch.SymInt):
+        checked("for_loop's count", count, int)
+    require(count >= 0, f"for_loop's count is negative: {count}")
     _note_training("for_loop")
 
     def step(values: list[Tensor]) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.tracer.graph import call_of
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
+from poptorch_like.ops.aten import loops
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import aten
 
@@ -18,12 +19,15 @@ _UNNAMED = (aten.detach.default, aten.alias.default, aten.t.default, aten.empty.
 
 
 def named(graph: fx.Graph) -> dict[str, fx.Node]:
-    """`<scope>/<Op>:<result>`, and then `/1`, `/2` for repeats."""
+    """`<scope>/<Op>:<result>`, and then `/1`, `/2` for repeats. A loop's step has no names."""
     found: dict[str, fx.Node] = {}
     repeats: Counter[str] = Counter()
+    depth = 0
     for node in graph.nodes:
+        depth += (node.target is loops.OPEN_LOOP) - (node.target is loops.CLOSE_LOOP)
+        is_in_step = depth > (node.target in loops.RESULTS)
         is_tensor = node.op == "call_function" and isinstance(node.meta["type"], TensorType)
-        if not is_tensor or node.target in _UNNAMED:
+        if not is_tensor or is_in_step or node.target in _UNNAMED:
             continue
         call, index = node.args if node.target is operator.getitem else (node, 0)
         name = f"{call.meta['origin'].prefix}{_title(call_of(call)[0])}:{index}"

@@ -24,7 +24,7 @@ from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.recorder import tensors_in
 from poptorch_like.ops import context
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
-from poptorch_like.ops.loops import autograd_nodes
+from poptorch_like.ops.loops import LEAVES_STEP, autograd_nodes
 from poptorch_like.ops.poptorch.arguments import misuse, require_alike
 from poptorch_like.ops.registry import aten
 
@@ -149,12 +149,16 @@ def _guard_backward(node: Any, taken: Tensor, is_exclusive: bool = False) -> Non
         is_exclusive or isinstance(node, torch.autograd.function.BackwardCFunction)
     )
 
+    # A loop's gradients are cleared once, where they leave it.
+    chosen = node.metadata.get(LEAVES_STEP, [True] * len(node.next_functions))
+
     def cleared(grad: Tensor) -> Tensor:
         return grad.where(taken | ~grad.isnan() if may_be_shared else taken, 0)
 
     def leave(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
         LEAVE_BRANCH(taken)
-        return tuple(grad if grad is None else cleared(grad) for grad in grads)
+        pairs = zip(grads, chosen, strict=True)
+        return tuple(cleared(x) if is_chosen and x is not None else x for x, is_chosen in pairs)
 
     node.register_prehook(lambda _: ENTER_BRANCH())
     node.register_hook(leave)

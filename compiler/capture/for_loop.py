@@ -19,7 +19,6 @@ from poptorch_like.ops.aten import loops
 from poptorch_like.ops.aten.markers import ENTER_BRANCH
 from poptorch_like.ops.loops import MustUnroll, scan
 
-_RESULTS = (loops.FINAL, loops.STACK)
 _HOOKING = frozenset({"register_hook", "register_prehook", "retain_grad"})
 """A hook may have its side effects in the backward pass, when it is too late to unroll."""
 
@@ -51,7 +50,6 @@ def trace_loop(
             or any(number < oldest for number in memory.written[writes:])
             or _effects(trace) != before
             or torch.initial_seed() != TRACE_SEED
-            or trace.settings.anchors
             or branches
         ):
             raise MustUnroll(source)
@@ -77,7 +75,7 @@ def require_no_escapes(graph: fx.Graph) -> None:
             inside.add(node)
             if node.target is loops.CLOSE_LOOP and node.args[0] is opening:
                 break
-        own = (x for x in inside if x.op == "call_function" and x.target not in _RESULTS)
+        own = (x for x in inside if x.op == "call_function" and x.target not in loops.RESULTS)
         later = (user for node in own for user in node.users if user not in inside)
         if not origin.backward and not all(user.meta["origin"].backward for user in later):
             raise MustUnroll(origin.source)

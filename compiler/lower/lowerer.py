@@ -140,7 +140,7 @@ class Lowerer:
     def _require_outside_loops(self, output: Value) -> None:
         if loop := self.g.loop_of(output):
             raise Error(
-                "A hook or an anchor keeps a tensor that differs in each step of this loop.",
+                "A hook keeps a tensor that differs in each step of this loop.",
                 loop.origin.source,
                 "Keep one of the loop's results instead, or write the loop in Python.",
             )

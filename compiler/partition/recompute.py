@@ -1,6 +1,7 @@
 """Acts on `recomputationCheckpoint`, which lowering leaves in the graph as an Identity node."""
 
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.scan import without_unread_results
 
 
 def is_checkpoint(node: Node) -> bool:
@@ -44,7 +45,7 @@ def recompute(graph: Graph) -> Graph:
         inputs = operands(node) if node.origin.backward else [new[x] for x in node.inputs]
         results = inputs if is_checkpoint(node) else g.copy(node, inputs)
         new.update(zip(node.outputs, results, strict=True))
-    return g.finish({port: new[value] for port, value in graph.outputs.items()})
+    return without_unread_results(g.finish({port: new[x] for port, x in graph.outputs.items()}))
 
 
 def _stage(node: Node) -> int | None:

@@ -40,6 +40,8 @@ _ops = torch.ops.poptorch_like
 OPEN_LOOP, CLOSE_LOOP = _ops.open_loop.default, _ops.close_loop.default
 CARRIED, ENTRY = _ops.loop_carried.default, _ops.loop_entry.default
 FINAL, STACK, SUM = _ops.loop_final.default, _ops.loop_stack.default, _ops.loop_sum.default
+RESULTS = (FINAL, STACK, SUM)
+"""They are called before the loop closes, but what they give lies outside it."""
 
 
 def _named(handle: Value) -> Loop:

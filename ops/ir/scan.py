@@ -8,6 +8,7 @@ A port of the body has the elements of its operand or result, but it may have an
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from poptorch_like.ops.ir.builder import Builder
@@ -85,3 +86,23 @@ def invariant_values(body: Graph) -> set[Value]:
         if found.issuperset(node.inputs):
             found.update(node.outputs)
     return found
+
+
+def without_unread_results(graph: Graph) -> Graph:
+    """Afterwards no loop stacks a result that nothing reads."""
+    read = {*graph.outputs.values(), *(value for node in graph.nodes for value in node.inputs)}
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node.op != "Scan":
+            return None
+        scan = Scan.of(node, inputs)
+        pairs = enumerate(zip(node.outputs, scan.body.outputs.values(), strict=True))
+        kept = {
+            outer: inner for i, (outer, inner) in pairs if i < len(scan.carried) or outer in read
+        }
+        body = Builder().rebuild(replace(scan.body, outputs=result_ports(kept.values())))
+        new = dict(zip(kept, scan._replace(body=body).emit(g), strict=True))
+        return [new.get(value, value) for value in node.outputs]
+
+    has_loops = any(node.op == "Scan" for node in graph.nodes)
+    return Builder().rebuild(graph, rewrite) if has_loops else graph

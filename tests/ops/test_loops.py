@@ -13,6 +13,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
+from poptorch_like.compiler.formats.stored_graph import read_graph, write_graph
+from poptorch_like.compiler.records import FormatError
+from poptorch_like.ops.ir import Origin
+from poptorch_like.ops.ir.loop_builder import LoopBuilder
 from poptorch_like.ops.loops import scan
 from tests.oracle import assert_trains_as_eager, eager_step, sgd
 
@@ -51,12 +55,51 @@ def test_the_programs_do_not_grow_with_the_length(monkeypatch):
     assert op_counts(long)["gradient"]["Scan"] == 2
 
 
-def test_a_weights_gradient_is_one_matmul_after_the_loop(tmp_path):
-    trainer = poptorch.trainingModel(Running(nn.RNN(3, 4)))
-    trainer(torch.randn(9, 2, 3))
+def in_a_branch(layer, x):
+    return poptorch.cond(x[0, 0, 0] > 0, lambda: layer(x)[0], [], lambda: x * layer.bias_ih_l0, [])[
+        0
+    ]
+
+
+@pytest.mark.parametrize("use", [lambda layer, x: layer(x)[0], in_a_branch])
+def test_a_weights_gradient_is_one_matmul_after_the_loop(use):
+    x = torch.rand(9, 2, 3)
+    trainer = assert_trains_as_eager(Running(nn.RNN(3, 3), use), [(x,), (-x,)])
     program = trainer._latest.portable.programs["gradient"]
     bodies = [body for node in program.nodes for body in node.bodies.values()]
     assert [[node.op for node in body.nodes].count("MatMul") for body in bodies] == [1, 1]
+
+
+def test_a_loop_that_is_recomputed_keeps_nothing_for_backward():
+    def use(layer, x):
+        return poptorch.recomputationCheckpoint(layer(x)[0]).sin()
+
+    trainer = assert_trains_as_eager(Running(nn.GRU(3, 4), use), batches(5, 2, 3))
+    loops = [x for x in trainer._latest.executable.programs["gradient"].nodes if x.op == "Scan"]
+    assert [node.origin.recomputed for node in loops] == [False, True, False]
+    assert [value.shape for value in loops[0].outputs] == [(2, 4), (5, 2, 4)]
+
+
+def test_the_results_of_a_loop_can_be_anchored_but_its_step_has_no_names():
+    model, x = Running(nn.RNN(3, 4)), torch.randn(5, 2, 3)
+    expected, options = model.layer(x)[0], poptorch.Options()
+    options.anchorTensor("states", "layer/LoopStack:0")
+    trainer = poptorch.trainingModel(model, options)
+    trainer(x)
+    assert_close(trainer.getAnchoredTensor("states"), expected)
+    assert not any("Tanh" in name for name in trainer.getTensorNames())
+
+
+def test_the_count_of_a_for_loop_and_the_frames_of_ctc_may_vary():
+    class Aligned(nn.Linear):
+        def forward(self, x, frames):
+            (y,) = poptorch.for_loop(x.shape[0], lambda y: y.sin() + self.weight[0], [x])
+            scores, targets = super().forward(y).log_softmax(2), torch.tensor([[1, 1], [2, 3]])
+            return nn.functional.ctc_loss(scores, targets, frames, torch.tensor([2, 1]))
+
+    steps = [(torch.randn(n, 2, 3), torch.tensor([n, n - 2])) for n in (6, 4, 19)]
+    options = poptorch.Options().varyingDimensions(x=0)
+    assert "1 of 1 kept" in assert_trains_as_eager(Aligned(3, 4), steps, options=options).summary()
 
 
 def test_one_compilation_serves_every_length():
@@ -148,3 +191,31 @@ def test_a_saved_executable_and_an_export_hold_standard_loops(tmp_path, varying)
     for name, weight in reference.state_dict().items():
         (found,) = session.run([f"next/weight/{name}"], feeds)
         assert_close(torch.from_numpy(found), weight)
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_stored_loop_that_does_not_fit_its_body_is_refused(side):
+    g = LoopBuilder()
+    loop = g.open_loop(5)
+    doubled = g.stacked(loop, g.entry(loop, g.input("x", torch.float32, (5, 3))) * 2)
+    g.close_loop(loop)
+    graph = g.finish({"y": doubled})
+    data = write_graph(graph, "doubling", lambda origin: 0)
+    assert str(read_graph(data, [Origin()])) == str(graph)
+    model = onnx.load_from_string(data)
+    (node,) = (node for node in model.graph.node if node.op_type == "Scan")
+    body = onnx.helper.get_node_attr_value(node, "body")
+    getattr(body, side)[0].type.tensor_type.shape.dim[0].dim_value = 300
+    with pytest.raises(FormatError):
+        read_graph(model.SerializeToString(), [Origin()])
+
+
+def test_beam_search_serves_every_number_of_frames():
+    def decode(probs, lengths):
+        return poptorch.ctc_beam_search_decoder(probs, lengths, beam_width=4, top_paths=2)
+
+    runner = poptorch.inferenceModel(decode, poptorch.Options().varyingDimensions(probs=0))
+    for frames in (6, 11):
+        batch = torch.randn(frames, 2, 3).log_softmax(2), torch.tensor([frames, 4])
+        assert_close(runner(*batch), decode(*batch))
+    assert "1 of 1 kept" in runner.summary()
