@@ -120,7 +120,9 @@ def start(count: int, command_line: Sequence[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, socket.if_indextoname(1))  # The loopback interface.
-    here = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    store = _private_store()
+    here = [f"--master-addr={store.host}", f"--master-port={store.port}"]
+    here += [f"--nproc-per-node={count}"]
     try:
         torchrun.main([*here, "-m", "--", "poptorch_like", *command_line])
     except ChildFailedError as error:
@@ -128,6 +130,15 @@ def start(count: int, command_line: Sequence[str]) -> int:
         print(f"Instance {instance} ended with status {failure.exitcode}.", file=sys.stderr)
         return max(failure.exitcode, 1)
     return 0
+
+
+def _private_store() -> "torch.distributed.TCPStore":
+    """torchrun shares a store that is open on its port. Its own would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    return torch.distributed.TCPStore(
+        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import horovod.torch as hvd
 import popdist
@@ -9,6 +10,16 @@ import poptorch
 import torch
 
 from tests.poptorch_like.cli.test_poprun import Net, joint_batches
+
+
+def is_on_loopback():
+    """Whether Linux shows 127.0.0.1 as the one address on which the launcher's store listens."""
+    port = f":{int(os.environ['MASTER_PORT']):04X}"
+    tables = (path.read_text() for path in Path("/proc/net").glob("tcp*"))
+    rows = [line.split() for table in tables for line in table.splitlines()]
+    listening = {row[1] for row in rows if row[1].endswith(port) and row[3] == "0A"}
+    return sys.platform != "linux" or listening == {"0100007F" + port}
+
 
 popdist.init()
 hvd.init()
@@ -36,6 +47,7 @@ seen = {
     "averages": [hvd.allreduce(mine), hvd.allreduce(torch.tensor(60000.0).half())],
     "gathered": [hvd.allgather(torch.full([1 + me, 1], me)), hvd.allgather(mine[0])],
     "broadcast": hvd.broadcast(mine.bfloat16(), root_rank=1),
+    "is_on_loopback": is_on_loopback(),
     "executed": popdist.execute_on_instances({1}, int, "7") or 0,
 }
 torch.save(seen, f"{sys.argv[1]}/{me}.pt")

@@ -62,6 +62,7 @@ def test_two_instances_end_with_the_weights_of_one_process_on_the_joint_batch(tm
             "averages": [torch.tensor([1, 10]), torch.tensor(60000.0).half()],
             "gathered": [torch.tensor([[0], [1], [1]]), torch.tensor([1, 2])],
             "broadcast": torch.tensor([2, 10]).bfloat16(),
+            "is_on_loopback": True,
             "executed": 7 * instance,
         }
         assert_close(torch.load(tmp_path / f"{instance}.pt"), expected)
