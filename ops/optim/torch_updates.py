@@ -233,10 +233,6 @@ def adafactor(
     return weight - rate / excess * direction, moved | {"step": step}
 
 
-def _rounded(x: Tensor) -> Tensor:
-    return x.bfloat16().float()
-
-
 def _orthogonalized(x: Tensor, coefficients: tuple[float, ...], steps: int, eps: Number) -> Tensor:
     """Newton-Schulz iterations that bring the singular values near 1.
 
@@ -244,11 +240,11 @@ def _orthogonalized(x: Tensor, coefficients: tuple[float, ...], steps: int, eps:
     """
     if x.shape[0] > x.shape[1]:
         return _orthogonalized(x.T, coefficients, steps, eps).T
-    (a, b, c), x = coefficients, _rounded(x)
-    x = _rounded(x / _rounded(_rounded(x.norm()).clamp(min=eps)))
+    (a, b, c), x = coefficients, x.bfloat16()
+    x = x / x.norm().clamp(min=eps).bfloat16()
     for _ in range(steps):
-        gram = _rounded(x @ x.T)
-        x = _rounded(a * x + _rounded(b * gram + c * (gram @ gram)) @ x)
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 

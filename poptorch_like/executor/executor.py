@@ -115,8 +115,8 @@ class PoplarExecutor(Dispatcher, Inspection):
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self) or name.startswith("__"):
             raise AttributeError(name)
-        if name in ("state_dict", "parameters", "named_parameters"):
-            self._require_module(name)
+        if name in ("state_dict", "parameters", "named_parameters") and self._trains_a_function:
+            return lambda *args, **kwargs: _refuse_for_a_function(f"has no {name}()")
         if name == "training":
             self._fast_path = None
             return self._model.modes()[self._model.root]
@@ -133,13 +133,9 @@ class PoplarExecutor(Dispatcher, Inspection):
         else:
             setattr(self._model.root, name, value)
 
-    def _require_module(self, method: str) -> None:
-        """A checkpoint that is empty would lose the training without a word."""
-        if self._training and self._model.is_function:
-            raise Error(
-                f"This trainer wraps a function, which has no {method}().",
-                fix="Call it on the modules that the function uses.",
-            )
+    @property
+    def _trains_a_function(self) -> bool:
+        return self._training and self._model.is_function
 
     def __repr__(self) -> str:
         return module_repr(self._model.root)
@@ -187,7 +183,8 @@ class PoplarExecutor(Dispatcher, Inspection):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Load the model's weights. The next call uses them."""
-        self._require_module("load_state_dict")
+        if self._trains_a_function:
+            _refuse_for_a_function("has no load_state_dict()")
         with self._lock:
             return self._model.root.load_state_dict(state_dict, *args, **kwargs)
 
@@ -290,6 +287,8 @@ class PoplarExecutor(Dispatcher, Inspection):
 
         Without `export_model` nothing is pickled, and the file is for `loadExecutable`.
         """
+        if export_model and self._trains_a_function:
+            _refuse_for_a_function("can be saved only with export_model=False")
         with self._lock:
             options = self.options if export_model else None
             write = functools.partial(
@@ -417,6 +416,14 @@ def inferenceModel(
 ) -> PoplarExecutor:
     """Wrap a module or any function of tensors for inference, in the mode that it has now."""
     return PoplarExecutor(_unwrapped(model), options, training=False)
+
+
+def _refuse_for_a_function(problem: str) -> NoReturn:
+    """A checkpoint without the function's modules would lose the training without a word."""
+    raise Error(
+        f"A trainer of a function {problem}.",
+        fix="Save and load the state of the modules that the function uses.",
+    )
 
 
 def _unwrapped(model: Any) -> Any:

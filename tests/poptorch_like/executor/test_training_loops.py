@@ -50,13 +50,18 @@ def test_a_method_trains_its_module():
     assert_close(model.state_dict(), reference.state_dict())
 
 
-def test_a_function_needs_an_optimizer_and_has_no_state_dict():
+def test_a_function_needs_an_optimizer_and_has_no_state_dict(tmp_path):
     layer = nn.Linear(3, 2)
     function = loss_function(layer, torch.tanh)
     with pytest.raises(poptorch.Error, match="Pass an optimizer"):
         poptorch.trainingModel(function)
     trainer = poptorch.trainingModel(function, optimizer=sgd(layer.parameters()))
-    for use in (lambda: trainer.state_dict(), lambda: trainer.load_state_dict({})):
+    trainer(*pair())
+    for use in (
+        trainer.state_dict,
+        lambda: trainer.load_state_dict({}),
+        lambda: trainer.save(tmp_path),
+    ):
         with pytest.raises(poptorch.Error, match="modules that the function uses"):
             use()
 
