@@ -17,10 +17,12 @@ from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import GROUPED, POINTWISE, REDUCTIONS
 from poptorch_like.ops.ir.scan import OUTER, Scan
-from poptorch_like.ops.ir.size import always
+from poptorch_like.ops.ir.size import always, hint
 from poptorch_like.ops.ir.variables import Variables
 
 Rule = Callable[..., Value | Sequence[Value] | None]
+_WIDE = 128
+"""From this width, a matmul gains more by leaving rows out than by fusing with its neighbours."""
 _RULES: dict[str, Rule] = {}
 """`rule(self, node, *inputs)` gives the results at capacity, or None if it cannot."""
 
@@ -321,7 +323,26 @@ def _index_add(at: Capacities, node: Node, table: Value, index: Value, rows: Val
 @_rule("MatMul")
 def _matmul(at: Capacities, node: Node, left: Value, right: Value) -> Value:
     a, b = (x.shape for x in node.inputs)
+    if len(a) == 2 and left.dtype.is_floating_point:
+        counted = [at.is_counted(size) for size in (*a, b[1])]
+        fixed = [hint(size) for size in (*a, b[1]) if not at.is_counted(size)]
+        if not counted[2] and len(fixed) == 2 and min(fixed) >= _WIDE:
+            return _on_true_rows(at, a[counted.index(True)], left, right, sums_rows=counted[1])
     return at.g.matmul(at.masked(left, a, [len(a) - 1]), at.masked(right, b, [len(b) - 2]))
+
+
+def _on_true_rows(
+    at: Capacities, rows: int, left: Value, right: Value, *, sums_rows: bool
+) -> Value:
+    """The true rows are one group, so a back end may leave the others out."""
+    g, shape = at.g, (left.shape[0], right.shape[1])
+    end = g.reshape(g.clamp(at.value(rows), 0, at.capacity(rows)), [1])
+    if sums_rows:
+        operands = [g.transpose(left, (1, 0)), right, end]
+        return g.reshape(g.op("GroupedWeightGrad", operands, (1, *shape)), shape)
+    transposed = right.made_by("Transpose")
+    weights = g.unsqueeze(transposed.inputs[0] if transposed else right, 0)
+    return g.op("GroupedMatMul", [left, weights, end], shape, transposed=int(bool(transposed)))
 
 
 def _again(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value]:

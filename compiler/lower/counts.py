@@ -13,8 +13,8 @@ from poptorch_like.ops.registry import Lowering
 
 _MESSAGE = "A size that depends on the data is not what the model was compiled for."
 _FIX = (
-    "The micro-batches of a call must take the same branches on such a size, and agree in it where "
-    "Python needs its value. Run one micro-batch per call, or mask with torch.where."
+    "A call of one micro-batch compiles again by itself, unless the step was loaded from a file. "
+    "Several must take the same branches on such a size, and agree in it where Python needs it."
 )
 
 
@@ -40,9 +40,8 @@ def count_outputs(
     if variables:
         for slot, (_, shape) in results.items():
             if variables.counts_in(shape):
-                outputs[names.true_shape(slot)] = _vector(
-                    g, [g.scalar(n, torch.int64) for n in shape]
-                )
+                sizes = [g.scalar(size, torch.int64) for size in shape]
+                outputs[names.true_shape(slot)] = _vector(g, sizes)
         _name_counts(g, variables)
     return outputs
 
@@ -66,14 +65,8 @@ def _vector(g: Lowering, scalars: Sequence[Value]) -> Value:
 
 def _name_counts(g: Lowering, variables: Variables) -> None:
     """The host fills a message in with the call's sizes, but it does not know the counts."""
-
-    def named(match: re.Match[str]) -> str:
-        is_known = int(match[1]) < len(variables.hints)
-        return (
-            "count"
-            if is_known and variables.counts_in(variables.variable(int(match[1])))
-            else match[0]
-        )
-
+    sizes = map(variables.variable, range(len(variables.hints)))
+    counted = {str(size): "count" for size in sizes if variables.counts_in(size)}
     for failed, check in g.checks.items():
-        g.checks[failed] = check._replace(message=re.sub(r"\bs(\d+)\b", named, check.message))
+        message = re.sub(r"\bs\d+\b", lambda name: counted.get(name[0], name[0]), check.message)
+        g.checks[failed] = check._replace(message=message)

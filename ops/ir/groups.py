@@ -45,22 +45,33 @@ class _Blocks:
         g, rows = self._g, self._g.iota(self._rows)
         places = rows + g.gather(self._shifts, self._group_of(self._rows, self._ends), 0)
         flat = g.reshape(blocks, (-1, blocks.shape[-1]))
-        is_used = g.unsqueeze(rows < g.slice(self._ends, 0, self._ends.numel - 1, 1), 1)
-        return g.where(is_used, g.gather(flat, g.clamp(places, 0, flat.shape[0] - 1), 0), 0)
+        joined = g.gather(flat, g.clamp(places, 0, flat.shape[0] - 1), 0)
+        return _up_to(g, joined, g.slice(self._ends, 0, self._ends.numel - 1, 1))
+
+
+def _up_to(g: Builder, rows: Value, end: Value) -> Value:
+    """`rows`, with zeros from row `end` on."""
+    return g.where(g.iota(rows.shape[0], trailing=1) < end, rows, 0)
 
 
 @composite("GroupedMatMul")
 def grouped_matmul(g: Builder, node: Node, inputs: list[Value]) -> Value:
     x, weights, ends = inputs
+    order = (0, 2, 1) if node.attrs["transposed"] else (0, 1, 2)
+    if ends.numel == 1:
+        matrix = g.transpose(g.reshape(weights, weights.shape[1:]), [i - 1 for i in order[1:]])
+        return _up_to(g, g.matmul(x, matrix), ends)
     blocks = _Blocks(g, x.shape[0], ends)
-    right = g.gather(weights, blocks.groups, 0)
-    right = g.transpose(right, (0, 2, 1)) if node.attrs["transposed"] else right
+    right = g.transpose(g.gather(weights, blocks.groups, 0), order)
     return blocks.join(g.matmul(blocks.cut(x), right))
 
 
 @composite("GroupedWeightGrad")
 def grouped_weight_gradient(g: Builder, node: Node, inputs: list[Value]) -> Value:
     left, right, ends = inputs
+    if ends.numel == 1:
+        product = g.matmul(g.transpose(_up_to(g, left, ends), (1, 0)), _up_to(g, right, ends))
+        return g.unsqueeze(product, 0)
     blocks, out = _Blocks(g, left.shape[0], ends), node.output
     products = g.matmul(g.transpose(blocks.cut(left), (0, 2, 1)), blocks.cut(right))
     wide = g.cast(

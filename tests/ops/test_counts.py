@@ -206,6 +206,48 @@ def test_training_follows_eager(fusion, monkeypatch):
     assert len(trainer._traces.entries) == 1
 
 
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(128, 128) for _ in range(2))
+
+    def forward(self, x, mask):
+        y = x.clone()
+        for expert, chosen in zip(self.experts, (mask, ~mask), strict=True):
+            y[chosen] = expert(y[chosen]).tanh()
+        return functional.mse_loss(y, x)
+
+
+@pytest.mark.parametrize("fusion", ["never", "always"])
+def test_wide_layers_multiply_only_the_selected_rows(fusion, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", fusion)
+    trainer = assert_trains_as_eager(Routed(), [(torch.randn(7, 128), mask) for mask in masks()])
+    assert "MatMul" not in {node.op for node in trainer._latest.portable.programs["gradient"].nodes}
+
+
+def test_a_guess_does_not_raise_the_models_own_error():
+    def checked(x, mask):
+        if len(x[mask]) == 3:
+            raise ValueError("three")
+        return x[mask]
+
+    x, (two, three) = torch.randn(7), masks(counts=(2, 3))
+    compiled = poptorch.inferenceModel(checked)
+    assert_close(compiled(x, two), x[two])
+    with pytest.raises(ValueError, match="three"):
+        compiled(x, three)
+
+
+def test_the_cache_holds_programs_for_counts_and_sizes_that_vary(tmp_path):
+    options = poptorch.Options().enableExecutableCaching(str(tmp_path))
+    for _ in range(2):
+        compiled = poptorch.inferenceModel(branch, options.clone())
+        for rows, count in ((7, 3), (9, 4), (8, 0), (5, 5)):
+            batch = torch.randn(rows, 3), *masks(rows, [count])
+            assert_close(compiled(*batch), branch(*batch))
+    assert [entry.provenance for entry in compiled._traces.entries].count("Cache: hit") == 2
+
+
 def test_micro_batches_may_differ_in_their_counts():
     model, batches = Labelled(), list(map(labelled, masks(counts=(4, 0, 7, 1))))
     reference, expected = copy.deepcopy(model), []

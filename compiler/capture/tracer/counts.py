@@ -207,23 +207,22 @@ class Counts:
         if isinstance(error, SizeNeeded):
             wanted = {n: size for n, size in error.replacements.items() if n in self._sites}
         fixed = {self._sites[n] for n, size in wanted.items() if size == self.variables.hints[n]}
-        if not self._replace_guesses(fixed):
-            for number, size in wanted.items():
-                self._tie(number, size)
-        logger.debug("Fixing %d sizes that depend on data", len(wanted), exc_info=error)
+        is_new = self._replace_guesses(fixed if isinstance(error, SizeNeeded) else {*self.sites})
+        for number, size in () if is_new else wanted.items():
+            self._tie(number, size)
+        logger.debug("A trace with sizes that depend on data has failed", exc_info=error)
         self._sites = {}
-        return bool(wanted)
+        return is_new or bool(wanted)
 
     def _replace_guesses(self, sites: Set[Site]) -> bool:
-        """Before a guess is fixed, look at the data. True if that has told anything new."""
+        """Before guesses are fixed, look at the data. True if that has told anything new."""
         guessed = {site for site in sites if self._plan.get(site, Assumption()).seen is None}
         values = likely_counts(self._recorder.graph, self._tensors) if guessed else []
         for site, value in zip(self.sites, values, strict=False):
             known = self._plan.get(site, Assumption())
-            if known.seen is None:
-                is_special = site in sites and value < SMALLEST
-                equals = _constant(value) if is_special else known.equals
-                self._plan[site] = known._replace(seen=value, equals=equals)
+            if site in guessed:
+                known = known._replace(equals=_constant(value) if value < SMALLEST else None)
+            self._plan[site] = known if known.seen is not None else known._replace(seen=value)
         return not guessed.isdisjoint(self.sites[: len(values)])
 
     def _tie(self, number: int, size: Any) -> None:
