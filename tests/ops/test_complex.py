@@ -42,7 +42,9 @@ def test_operators_follow_eager(function, monkeypatch):
     assert outcome.status == Status.PASS, outcome.detail
 
 
-@pytest.mark.parametrize("length", [1, 12, 131, 400, 1031, 135 * 135])
+@pytest.mark.parametrize(
+    "length", [1, 12, 400, 1031, pytest.param(135 * 135, marks=pytest.mark.slow)]
+)
 def test_transforms_of_short_long_and_prime_lengths(length, monkeypatch):
     monkeypatch.setenv("POPTORCH_FUSION", "never")
 

@@ -86,6 +86,7 @@ def test_one_compilation_serves_every_count(function):
     assert_follows_eager(with_gradient(function), batches, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rows", "joins", "repeats", "attention"])
 def test_the_batch_may_vary_too(name):
     batches = [(torch.randn(n, 3), torch.rand(n) < 0.5) for n in (7, 9, 12, 5)]

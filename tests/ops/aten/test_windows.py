@@ -59,7 +59,7 @@ def random_layer(draw):
     ][draw(0, 5)]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_random_windows_that_hang_over_small_maps(seed, monkeypatch):
     monkeypatch.setenv("POPTORCH_FUSION", "never")
     draw, seen = random.Random(seed).randint, []
