@@ -6,7 +6,6 @@ stack just those values that it reads.
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -157,8 +156,8 @@ class LoopBuilder(Builder):
             return self.reshape(self.sum(self.stacked(loop, first), axes), value.shape)
         if value.rank == 2 and (node.op == "MatMul" or _is_outer_product(node)):
             left, right = (self.stacked(loop, x) for x in (self.transpose(first, (1, 0)), last))
-            rows = [self.reshape(x, (math.prod(x.shape[:2]), x.shape[2])) for x in (left, right)]
-            return self.matmul(self.transpose(rows[0], (1, 0)), rows[1])
+            left, right = (self.reshape(x, (-1, x.shape[2])) for x in (left, right))
+            return self.matmul(self.transpose(left, (1, 0)), right)
         wide = self.cast(value, torch.promote_types(value.dtype, torch.float32))
         so_far = self.carried(loop, self.full(wide.shape, 0, wide.dtype))
         loop.following[so_far] = so_far + wide

@@ -15,7 +15,7 @@ from poptorch_like.compiler.backends.cpu.grouping import (
     loop_nests_of,
 )
 from poptorch_like.compiler.backends.cpu.groups import calls_routine, routine_call
-from poptorch_like.compiler.backends.cpu.statements import Statement, statements_for
+from poptorch_like.compiler.backends.cpu.statements import Analyser, Statement
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, TensorType, Value
 from poptorch_like.ops.ir.scan import CARRIED, Scan
@@ -112,7 +112,8 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
 
 def _members(graph: Graph, materialized: set[Value]) -> list[FusionNode]:
     nodes = (node for node in graph.nodes if node.op != "Constant" and node.output in materialized)
-    return [_fusion_node(node, materialized) for node in nodes]
+    analyser = Analyser(materialized)
+    return [_fusion_node(node, analyser) for node in nodes]
 
 
 def _whole_kernel(node: Node, threads: int) -> Kernel | None:
@@ -153,12 +154,10 @@ def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:
     return [replace(first, allocates=size) for first in kernels[:1]] + kernels[1:]
 
 
-def _fusion_node(node: Node, materialized: set[Value]) -> FusionNode:
+def _fusion_node(node: Node, analyser: Analyser) -> FusionNode:
     if not fusible(node):
         return FusionNode(node, [], [in_place.memory_of(value) for value in node.inputs])
-    statements = statements_for(node)
-    for statement in statements:
-        statement.analyse(materialized)
+    statements = analyser.statements_for(node)
     return FusionNode(node, statements, [access.buffer for s in statements for access in s.loads])
 
 

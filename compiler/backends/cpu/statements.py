@@ -1,8 +1,8 @@
 """Statements as the CPU's planner sees them: what each reads, and the cycles that it takes."""
 
 import math
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends.cpu.fusibility import COSTLY, SCALAR_ONLY
@@ -133,3 +133,46 @@ def statements_for(node: Node) -> list[Statement]:
         return [Statement(**vars(statement)) for statement in statements.statements_for(node)]
     out, (panels, depth) = node.output, node.inputs[1].shape[-3:-1]
     return [MatMul(out, out, out.numel // out.shape[-1] * panels * depth, View(()))]
+
+
+class Analyser:
+    """Analyses each expression once, however many layers compute it from their own tensors."""
+
+    def __init__(self, materialized: Container[Value]) -> None:
+        self._materialized = materialized
+        self._known: dict[Hashable, tuple[list[Statement], list[Value]]] = {}
+
+    def statements_for(self, node: Node) -> list[Statement]:
+        own, (key, values) = statements_for(node), self._expression(node)
+        first, first_values = self._known.setdefault(key, (own, values))
+        if first is own:
+            for statement in own:
+                statement.analyse(self._materialized)
+            return own
+        counterparts = dict(zip(first_values, values, strict=True))
+        return [
+            replace(
+                alike,
+                target=statement.target,
+                source=statement.source,
+                scatter=statement.scatter,
+                loads=[x._replace(buffer=counterparts[x.buffer]) for x in alike.loads],
+            )
+            for alike, statement in zip(first, own, strict=True)
+        ]
+
+    def _expression(self, root: Node) -> tuple[Hashable, list[Value]]:
+        """The form of what computes `root` from materialized values, and the values in it."""
+        values, numbers, parts = [root.output], {root.output: 0}, []
+        for value in values:
+            node, part = value.node, (value.dtype, value.shape)
+            if node is root or (node is not None and value not in self._materialized):
+                for x in node.inputs:
+                    if numbers.setdefault(x, len(values)) == len(values):
+                        values.append(x)
+                # Neither a constant's number nor a copy's port changes the analysis.
+                attrs = () if node.op in ("Constant", "Identity") else node.attrs.items()
+                parts.append((*part, node.op, *attrs, *map(numbers.get, node.inputs)))
+            else:
+                parts.append(part)
+        return tuple(parts), values
