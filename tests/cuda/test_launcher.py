@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from poptorch_like.compiler.executable import NEXT, LibraryCall
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.runtime.devices import cuda
 from poptorch_like.runtime.devices.cudnn import plans
 from tests.cuda.handmade import bound, launch_of, program_of
 
@@ -111,16 +112,18 @@ def test_a_capture_that_fails_by_chance_is_tried_again(stubs):
 
 
 def test_a_program_that_ran_out_of_memory_is_captured_once_there_is_some(stubs):
-    y = torch.zeros(100)
-    run = bound(program_of(AFFINE, AFFINE), x=X, y=y)
+    gc.collect()
+    x = torch.randn(cuda.engine(0).pool.capacity // 4 + 1)  # What the pool holds does not suffice.
+    y, affine = torch.zeros_like(x), launch_of("affine", x)
     stubs.refused_allocations = True
+    run = bound(program_of(affine, affine), x=x, y=y)
     with pytest.raises(RuntimeError, match=r"allocate|out of memory"):
         run()
     stubs.refused_allocations = False
     run()
     run()
     assert (run.loaded.note, stubs.replays) == ("replayed as a CUDA graph", 1)
-    assert_close(y, 4 * X + 3)
+    assert_close(y, 4 * x + 3)
 
 
 def test_device_code_is_shared_and_unloaded_with_its_last_program(stubs):

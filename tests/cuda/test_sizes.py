@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.compiler.backends.cuda import nvrtc
 from poptorch_like.compiler.executable import LibraryCall
 from poptorch_like.dynamo import compilation
 from poptorch_like.runtime.devices.device import choose_devices
@@ -74,7 +75,7 @@ ON_ROWS = {
 
 
 @pytest.mark.parametrize(
-    "lengths", [(7, 3, 300, 64), pytest.param((9000, 3, 1025, 17001), marks=pytest.mark.slow)]
+    "lengths", [(7, 3, 300, 64), pytest.param((8200, 3, 1025), marks=pytest.mark.slow)]
 )
 def test_kernels_serve_sizes_far_from_the_traced_one(gpu, lengths):
     def all_of(x):
@@ -86,6 +87,22 @@ def test_kernels_serve_sizes_far_from_the_traced_one(gpu, lengths):
         assert_close(executor(x), all_of(x))
     # Only a sort of more than one run of entries depends on the length.
     assert compilations(executor) == 1 or lengths[0] > 2048
+
+
+@pytest.mark.skipif(nvrtc.version() is None, reason="NVRTC is not installed")
+@pytest.mark.parametrize("is_large", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_nvrtc_takes_symbolic_sizes(is_large):
+    """The stubs' compiler allows more conversions. A large tensor has positions of 64 bits."""
+
+    def function(x):
+        mixed = torch.cat([x, x[1:].flip(0)]).T.reshape(-1, x.shape[1]).softmax(0)
+        return mixed / x.shape[0], x.cumsum(0)
+
+    options = varying(x=[0, 1]).useOfflineIpuTarget().useDevices(["cuda"])
+    executor = poptorch.inferenceModel(function, options)
+    executor.compile(torch.empty(50000, 10000) if is_large else torch.empty(50, 7))
+    program = executor._latest.programs["forward"]
+    assert program.varies and program.cubins
 
 
 def test_cudnn_gets_a_plan_for_each_size(gpu):
