@@ -3,6 +3,7 @@ strict: true
 nav:
   - index.md
   - guide.md
+  - torch-compile.md
   - models.md
   - performance.md
   - precision.md

@@ -12,6 +12,7 @@ import torch
 FOLDER = Path(__file__).parent.parent / "examples"
 TESTED_ELSEWHERE = {"digits.py", "mixed_precision.py"}
 TESTED_ELSEWHERE |= {"finetune_gpt2.py", "finetune_lora.py", "finetune_text.py"}
+TESTED_ELSEWHERE |= {"with_lightning.py", "with_trainer.py"}
 EXAMPLES = sorted({path.name for path in FOLDER.glob("*.py")} - TESTED_ELSEWHERE)
 SMALL_SIZES = {
     "fashion_mnist.py": "--data . --epochs 1",

@@ -40,11 +40,16 @@ def _under_autocast(x):
     return x * y + (y.dtype == torch.bfloat16)
 
 
+def _through_complex_numbers(x):
+    spectrum = torch.fft.fft(x)
+    return (spectrum * torch.special.bessel_j0(x.detach()) * 2j).imag
+
+
 MIDDLES = {
     "value": (_branch, None),
     "data-dependent-shape": (lambda x: x * x[x > 0].sum(), None),
     "factorisation": (lambda x: x + torch.linalg.det(x), "linalg_det"),
-    "fft": (lambda x: (torch.fft.fft(x) * 2j).imag, "fft"),
+    "complex-result": (_through_complex_numbers, "bessel_j0"),
     "custom-op": (opaque, "opaque"),
     "without-gradients": (_without_gradients, "bessel_j0"),
     "under-autocast": (_under_autocast, "opaque"),
@@ -52,7 +57,7 @@ MIDDLES = {
         lambda x: checkpoint(lambda y: opaque(y @ y), x, use_reentrant=False),
         "opaque",
     ),
-    "in-vmap": (lambda x: torch.vmap(lambda row: torch.fft.fft(row).real)(x), "fft"),
+    "in-vmap": (lambda x: torch.vmap(lambda row: row * row.diag().det())(x), "det"),
 }
 
 

@@ -1,6 +1,9 @@
 """The loops of other libraries follow eager when they are told to use the backend."""
 
 import copy
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -185,3 +188,25 @@ def test_detr_with_its_matcher(float64):
     with torch_operators() as operators:
         model(**given).loss.backward()
     assert not products(operators)
+
+
+@pytest.fixture
+def last_numbers(tmp_path, monkeypatch, capsys, log):
+    """Runs an example, and returns the numbers on the last line that it prints."""
+
+    def run(name):
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(Path(__file__).parents[3] / "examples" / name), run_name="__main__")
+        assert log.compilations and not log.left_to_torch
+        return [*map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out.splitlines()[-1]))]
+
+    return run
+
+
+def test_the_trainer_example_learns_to_count(last_numbers):
+    first, last = last_numbers("with_trainer.py")
+    assert last < first / 5
+
+
+def test_the_lightning_example_learns_the_digits(last_numbers):
+    assert last_numbers("with_lightning.py")[0] > 97
