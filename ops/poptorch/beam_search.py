@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from poptorch_like.ops import context
 from poptorch_like.ops.loops import scan
 from poptorch_like.ops.registry import compute_type
 
@@ -64,7 +65,7 @@ def _advance(
     open_, longer = open_.logaddexp(longer.gather(1, twins)), longer.scatter(1, twins, -math.inf)
 
     totals = torch.cat([closed.logaddexp(open_), longer], 1)
-    scores, best = (x[:, :width] for x in totals.sort(dim=1, descending=True, stable=True))
+    scores, best = _highest(totals, width)
     stays = best < width
     source = best.where(stays, (best - width) // classes)
     label = ((best - width) % classes).where(~stays, blank)
@@ -80,6 +81,13 @@ def _advance(
         own,
     )
     return [x.where(stays, y) for x, y in zip(kept, grown, strict=True)], [source, label]
+
+
+def _highest(scores: Tensor, count: int) -> list[Tensor]:
+    """Ties keep their order. A compiled `topk` sees to that, but torch's own does not."""
+    if context.isRunningOnIpu():
+        return list(scores.topk(count))
+    return [x[:, :count] for x in scores.sort(dim=1, descending=True, stable=True)]
 
 
 def _step_back(rows: list[Tensor], choices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
