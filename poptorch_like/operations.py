@@ -13,13 +13,12 @@ import poptorch_like.replica_groups  # noqa: F401
 from poptorch_like import _torch
 from poptorch_like.compiler.capture import effects
 from poptorch_like.compiler.capture.cond import trace_choice
-from poptorch_like.compiler.capture.for_loop import trace_loop
+from poptorch_like.compiler.capture.for_loop import trace_loop, traces_once
 from poptorch_like.compiler.capture.overlap import set_overlap_for_input, set_overlap_for_output
 from poptorch_like.compiler.executable import PrintFormat
 from poptorch_like.data import AsynchronousDataAccessor
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.ops.loops import is_unrolled
 from poptorch_like.ops.poptorch import beam_search
 from poptorch_like.ops.poptorch.arguments import (
     listed,
@@ -92,7 +91,7 @@ def for_loop(count: int, body: Body, inputs: list[Tensor]) -> list[Tensor]:
         require_alike("for_loop's body must return tensors like its inputs", values, inputs)
         return values
 
-    if not is_unrolled(count):
+    if traces_once(count):
         return trace_loop(count, step, inputs, body)
     if context.isRunningOnIpu() and count > _LONG_LOOP:
         logger.warning(

@@ -42,6 +42,8 @@ class Calls(TorchFunctionMode):
         self._devices = devices
         self.marks: list[LossMark] = []
         self.unrolled: Container[SourceLine | None] = ()
+        self.incomparable: Sequence[object] = ()
+        """What the model has read from iterators, files and their like."""
         self.refusal: Exception | None = None
         """The first error that the model got because it is traced."""
         self._slices = DynamicSlices(recorder, weights)

@@ -5,6 +5,7 @@ then starts again, and unrolls the loop.
 """
 
 from collections.abc import Callable, Iterator
+from types import FrameType
 
 import torch
 from torch import Tensor, fx
@@ -17,17 +18,47 @@ from poptorch_like.compiler.capture.tracer.seeded import TRACE_SEED
 from poptorch_like.ops import context
 from poptorch_like.ops.aten import loops
 from poptorch_like.ops.aten.markers import ENTER_BRANCH
-from poptorch_like.ops.loops import MustUnroll, scan
+from poptorch_like.ops.loops import MustUnroll, is_unrolled, scan
 
 _HOOKING = frozenset({"register_hook", "register_prehook", "retain_grad"})
 """A hook may have its side effects in the backward pass, when it is too late to unroll."""
+
+
+class _BodyState(PythonState):
+    """Ends the trace before a body reads what it cannot put back, such as an iterator's item."""
+
+    def on_code(self, frame: FrameType) -> None:
+        super().on_code(frame)
+        self._require_repeatable()
+
+    def on_attribute(self, name: str) -> None:
+        super().on_attribute(name)
+        self._require_repeatable()
+
+    def on_outside_read(self, name: str) -> None:
+        super().on_outside_read(name)
+        self._require_repeatable()
+
+    def _require_repeatable(self) -> None:
+        if self.incomparable:
+            raise _NotRepeatable
+
+
+class _NotRepeatable(BaseException):
+    """A body's own `except Exception` must not catch this."""
+
+
+def traces_once(count: int) -> bool:
+    """Whether to try one step for all. A trace that has read an iterator cannot start again."""
+    trace = context.current()
+    return isinstance(trace, Calls) and not (is_unrolled(count) or trace.incomparable)
 
 
 def trace_loop(
     count: int, step: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor], body: object
 ) -> list[Tensor]:
     """Apply `step`, which calls the user's `body`, to its own results `count` times."""
-    trace, state = context.running(), PythonState()
+    trace, state = context.running(), _BodyState()
     assert isinstance(trace, Calls)
     source, memory = trace.source(), trace.recorder.memory
     before, oldest, writes = _effects(trace), memory.storages, len(memory.written)
@@ -38,7 +69,7 @@ def trace_loop(
         try:
             with Monitor(state).running():
                 results = step(carried)
-        except Exception:
+        except (Exception, _NotRepeatable):
             # It may have needed a value that is known in each step. If not, it will come again.
             raise MustUnroll(source) from None
         # The gradients of a branch depend on a condition, which no single step has for all.

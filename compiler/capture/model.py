@@ -169,7 +169,7 @@ class Trace:
         _refuse_shared_statistics(request.root, settings)
         devices = Devices(request.weights.values(), request.targets_cuda, undo)
         self._calls = Calls(recorder, self._weights, devices, settings)
-        self._calls.unrolled = request.unrolled
+        self._calls.unrolled, self._calls.incomparable = request.unrolled, python.state.incomparable
         self._effects = Effects(recorder, self._weights)
         self.weight_types = self._weights.types
         self.external, self.host_functions = self._weights.external, self._effects.functions
@@ -177,7 +177,11 @@ class Trace:
         self._hooks_before = _torch.hooks_made()
         undo.callback(python.restore)
         with self._recording():
-            self._forward(inputs)
+            try:
+                self._forward(inputs)
+            except MustUnroll:
+                python.is_abandoned = True
+                raise
 
     def fingerprint(self) -> Fingerprint | None:
         """Equal for traces that compile to the same programs. None if operators are missing.

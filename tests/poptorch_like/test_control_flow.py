@@ -275,3 +275,28 @@ def test_a_loop_may_look_up_a_sparse_embedding():
 
     batch = torch.tensor([1, 4]), torch.randn(2, 3)
     assert_trains_as_eager(Loss(Walking(50, 3, sparse=True)), [batch] * 2, plain_sgd)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log, self.numbers = [], iter(range(100))
+
+    def logging(self, x):
+        self.log.append("start")
+        return for_loop(3, lambda y: self.log.append("step") or y + 1, [x])
+
+    def reading_within(self, x):
+        return for_loop(3, lambda y: y + next(self.numbers), [x])
+
+    def reading_before(self, x):
+        return self.logging(x + next(self.numbers))
+
+
+@pytest.mark.parametrize("method", ["logging", "reading_within", "reading_before"])
+def test_the_trace_that_finds_a_side_effect_leaves_none(method):
+    model, twin, x = Streaming(), Streaming(), torch.zeros(1)
+    runner = poptorch.inferenceModel(getattr(model, method))
+    assert_close(runner(x), getattr(twin, method)(x))
+    assert model.log == twin.log
+    assert_close(runner(x), getattr(twin, method)(x))

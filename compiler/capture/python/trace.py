@@ -83,6 +83,8 @@ class PythonTrace:
     ) -> None:
         """The types of the inputs that come from Python's state are appended to `input_types`."""
         self.state = PythonState()
+        self.is_abandoned = False
+        """Whether another trace takes the place of this one."""
         self.tensors = PlainTensors(recorder, self.state, input_types, changing.sources)
         self._recorder, self._changing = recorder, changing
         self._monitor, self._numbers = Monitor(self.state), Numbers(self.tensors.add_input)
@@ -204,7 +206,8 @@ class PythonTrace:
     def restore(self) -> None:
         """Undo the changes, but for what a useful trace has appended to a log, tensors apart."""
         for record in self._changes:
-            is_kept = record.has_only_grown() and not (record.path or self._numbers.is_needed)
+            is_useful = not (self.is_abandoned or self._numbers.is_needed)
+            is_kept = is_useful and record.has_only_grown() and not record.path
             if not is_kept or holds(
                 record.source.read()[len(record.before) :], (Tensor, StandIn, *SYMBOLIC)
             ):
