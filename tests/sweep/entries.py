@@ -37,7 +37,9 @@ def run_entry(name, dtype, limit=None, varying=False):
         torch.manual_seed(0)
         samples = list(op.sample_inputs("cpu", getattr(torch, dtype), requires_grad=backward))
         order = random.Random(name).sample(range(len(samples)), len(samples))
-        chosen = [i for i in order if not varying or _can_vary(samples[i])][:limit]
+        chosen = [i for i in order if not varying or _can_vary(samples[i])][
+            : limit or scope.SAMPLE_LIMITS.get(name)
+        ]
         for i in sorted(chosen):
             outcome = _run_sample(name, samples[i], backward, varying)
             if _rank(outcome) > _rank(worst):

@@ -19,6 +19,7 @@ Any torch function compiles if the ATen operators under it do. One that cannot r
 PyTorch {version}'s OpInfo database through `inferenceModel` and compares with eager PyTorch:
 float32 forward and backward, the other dtypes forward. Random operators are compared in
 distribution, and uninitialised tensors by shape. `name@variant` is a variant of an entry.
+Of the hundreds of samples of `unique` and `unique_consecutive`, it runs 25 each.
 `python -m tests.sweep.modules` does the like for the layers of `torch.nn`, in both modes.
 
 Where results differ from eager on purpose:

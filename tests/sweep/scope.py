@@ -25,6 +25,8 @@ PARTLY_LEFT_OUT = {
 # Which of several equal entries these point at is unspecified, and integer samples have many.
 # With each, the position of `dim` among the arguments after the input.
 UNSPECIFIED_TIES = {"kthvalue": 1, "topk": 1, "mode": 0, "sort": 0, "argsort": 0}
+# These have hundreds of samples, of which so many seeded ones are run.
+SAMPLE_LIMITS = {"unique": 25, "unique_consecutive": 25}
 # What these return is whatever the memory held.
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_.*")
 

@@ -39,6 +39,18 @@ def test_groups_of_any_size_and_their_gradients(fusion, dtype, monkeypatch):
         compiled(*arguments[:3], torch.tensor([5, 2, 900, 300]).int())
 
 
+@pytest.mark.parametrize("fusion", ["never", "always"])
+def test_half_precision_and_groups_of_the_inner_dimension(fusion, monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", fusion)
+
+    def both(x, experts, ends):
+        return grouped_mm(x, experts, ends), grouped_mm(x.T, x.cos(), ends)
+
+    x, experts = torch.randn(16, 8).bfloat16(), torch.randn(3, 8, 8).bfloat16()
+    ends = torch.tensor([8, 8, 16]).int()
+    assert_close(poptorch.inferenceModel(both)(x, experts, ends), both(x, experts, ends))
+
+
 class Mixture(nn.Module):
     def __init__(self, experts, width=8):
         super().__init__()
