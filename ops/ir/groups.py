@@ -73,10 +73,10 @@ def grouped_weight_gradient(g: Builder, node: Node, inputs: list[Value]) -> Valu
         product = g.matmul(g.transpose(_up_to(g, left, ends), (1, 0)), _up_to(g, right, ends))
         return g.unsqueeze(product, 0)
     blocks, out = _Blocks(g, left.shape[0], ends), node.output
-    products = g.matmul(g.transpose(blocks.cut(left), (0, 2, 1)), blocks.cut(right))
-    wide = g.cast(
-        g.reshape(products, (products.shape[0], -1)), torch.promote_types(out.dtype, torch.float32)
-    )
-    blank = g.full((ends.numel, wide.shape[1]), 0, wide.dtype)
-    summed = g.op("IndexAdd", [blank, blocks.groups, wide], blank.shape)
+    # The blocks of a group are added up afterwards, so their products must not be rounded.
+    dtype = torch.promote_types(out.dtype, torch.float32)
+    left, right = (g.cast(blocks.cut(x), dtype) for x in (left, right))
+    products = g.reshape(g.matmul(g.transpose(left, (0, 2, 1)), right), (left.shape[0], -1))
+    blank = g.full((ends.numel, products.shape[1]), 0, dtype)
+    summed = g.op("IndexAdd", [blank, blocks.groups, products], blank.shape)
     return g.reshape(g.cast(summed, out.dtype), out.shape)
