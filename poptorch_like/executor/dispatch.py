@@ -255,11 +255,11 @@ class Dispatcher:
         """How arguments that are new differ from the latest ones. Strict mode refuses them."""
         if self._latest is None or self._traces.has(request):
             return ""
-        if (self._latest.shape.module, request.shape.module) != (None, None):
+        if self._latest.shape.module is not request.shape.module:
             return ""
         found = arguments.differences(self._latest.shape, request.shape)
         changes = "; ".join(itertools.islice(found, 3))
-        if changes and self.options.strict:
+        if changes and self.options.strict and request.shape.module is None:
             raise Error(f"{changes}.", fix="Pass what was compiled, or turn strictMode off.")
         return changes
 
@@ -268,6 +268,8 @@ class Dispatcher:
         if len(seen) == _SHAPES_BEFORE_WARNING or entry.shape in seen or entry.lifted:
             return
         if seen and not changes:  # Strides and the like take few values, and padding is no cure.
+            return
+        if entry.pattern and entry.shape.module is not None:  # Generation takes a few of these.
             return
         seen.add(entry.shape)
         if len(seen) == _SHAPES_BEFORE_WARNING:

@@ -134,6 +134,18 @@ def test_the_model_stays_eager_for_other_threads_and_after_an_error():
     assert results[0].grad_fn is not None and vars(model) == before
 
 
+def test_a_compilation_for_each_token_is_reported():
+    class Unrolled(Counter):
+        def forward(self, x, past):
+            past[0] = torch.cat([past[0], x], 1)
+            return sum(past[0][:, i : i + 1] for i in range(past[0].shape[1]))
+
+    runner, arguments = poptorch.inferenceModel(Unrolled()), start()
+    with pytest.warns(UserWarning, match="keeps recompiling.*past"):
+        for _ in range(2):
+            runner.generate(*arguments)
+
+
 def test_saving_means_the_users_own_call(tmp_path):
     model, x = Counter().eval(), torch.ones(3, 2)
     runner = poptorch.inferenceModel(model)
