@@ -84,7 +84,7 @@ USED_LATER = """
     _C._autograd._top_saved_tensors_default_hooks _C._current_autograd_node
     _C._disabled_torch_function_impl _C._dispatch_get_registrations_for_dispatch_key
     _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
-    _C._functorch.peek_interpreter_stack
+    _C._functorch.peek_interpreter_stack _C._has_storage
     _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
     _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
     _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward
@@ -583,9 +583,21 @@ def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [vars(module)[name] for name in _HOOKS]
 
 
+def without_dynamo() -> contextlib.AbstractContextManager[object]:
+    """Inside, what `torch.compile` has wrapped runs as it was written. This never loads Dynamo."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
 def is_inside_transform() -> bool:
-    """Whether `vmap`, `torch.func.grad` or their like is running."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
+    """Whether `vmap`, `torch.func.grad`, forward-mode gradients or their like are running."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for several, as under `vmap` or `is_grads_batched`."""
+    return tensor.layout is torch.strided and not torch._C._has_storage(tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:

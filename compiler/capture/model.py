@@ -125,7 +125,7 @@ class Capture:
 def tracing(request: TraceRequest, settings: Settings) -> Iterator["Trace"]:
     """Run forward once without data. On leaving, the model and the globals are as they were."""
     while True:
-        with clean_slate(), contextlib.ExitStack() as undo:
+        with clean_slate(), _torch.without_dynamo(), contextlib.ExitStack() as undo:
             if request.variables:
                 undo.enter_context(symints.passing_for_ints())
             try:

@@ -1,9 +1,11 @@
-"""The CPU's fused attention in its math form, for models that call or select it themselves."""
+"""torch's fused attention in its math form, for models that call or select it themselves."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from poptorch_like.ops.aten.pullback import pullback
 from poptorch_like.ops.registry import Unsupported, aten, compute_type, decomposes
@@ -61,3 +63,43 @@ def flash_attention_backward(
         return flash_attention(query, key, value, dropout, is_causal, attn_mask, scale)[0]
 
     return pullback(attend, grad, query, key, value)
+
+
+@decomposes(aten._transformer_encoder_layer_fwd.default)
+def encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    *rest: Any,
+) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`, which Dynamo records in evaluation."""
+    norms, (up, up_bias, down, down_bias, mask, mask_type) = (rest[:2], rest[2:4]), rest[4:]
+
+    def attend(x: Tensor) -> Tensor:
+        projected = functional.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, heads, -1))
+        query, key, value = projected.permute(2, 0, 3, 1, 4)
+        scores = query * (width // heads) ** -0.5 @ key.mT
+        if mask is not None:
+            is_for_keys = mask_type == 1 and mask.dim() == 2
+            hidden = (mask[:, None, None] if is_for_keys else mask).bool()
+            scores = scores.masked_fill(hidden, -math.inf)
+        attended = (scores.softmax(-1) @ value).transpose(1, 2).flatten(2)
+        return functional.linear(attended, out_weight, out_bias)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        activation: Any = functional.gelu if use_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, up, up_bias)), down, down_bias)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(functional.layer_norm(x, [width], weight, bias, eps))
+        else:
+            x = functional.layer_norm(x + block(x), [width], weight, bias, eps)
+    return x

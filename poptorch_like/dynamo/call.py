@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.region.interface import Held, View
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
@@ -61,12 +62,15 @@ class CompiledGraph(torch.autograd.Function):
     @torch.compiler.disable  # A compiled function may call `backward`.
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise Error(
-                "A compiled graph cannot be differentiated twice, as create_graph=True asks.",
-                fix="Make that forward pass under torch.compiler.set_stance('force_eager'), or "
-                "compile the whole step with poptorch_like.trainingModel.",
-            )
+            raise _refusal("be differentiated twice, as create_graph=True asks")
+        if any(x is not None and _torch.is_batched(x) for x in given):
+            raise _refusal("take a batch of gradients, as vmap and is_grads_batched give it")
         return None, None, *context.call.backward(context.saved_tensors, given)
+
+
+def _refusal(what: str) -> Error:
+    fix = "Make that forward pass under torch.compiler.set_stance('force_eager')."
+    return Error(f"A compiled graph cannot {what}.", fix=fix)
 
 
 def _at(result: Any, values: Sequence[int]) -> Any:

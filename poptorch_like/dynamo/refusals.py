@@ -17,8 +17,6 @@ _SPARSE_GRADIENTS = (functional.embedding, functional.embedding_bag, torch.embed
 
 def of_whole(args: Sequence[Any]) -> str | None:
     """Why no part of a region can be compiled for these arguments."""
-    if _torch.is_inside_transform():
-        return "it is called inside a transform of torch.func"
     if subclass := next((type(x) for x in args if _is_subclass(x)), None):
         return f"it is given a {subclass.__name__}, which is a subclass of Tensor"
     return None

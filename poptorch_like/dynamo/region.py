@@ -32,6 +32,9 @@ class Region:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
+        if _torch.is_inside_transform():
+            self._log_whole("it is called under torch.func or forward-mode gradients")
+            return self._module(*args)
         if self._instead:
             return self._instead(*args)
         key = tuple([_key(args[i]) for i in self._open])

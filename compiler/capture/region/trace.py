@@ -23,6 +23,7 @@ from poptorch_like.compiler.capture.tracer.graph import as_module
 from poptorch_like.compiler.capture.tracer.origins import Origins
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, clean_slate
 from poptorch_like.ops.ir import Origin, TensorType
+from poptorch_like.ops.ir.graph import inverse
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.loops import MustUnroll
 from poptorch_like.options.errors import MissingOp, SourceLine
@@ -86,6 +87,7 @@ def _trace(request: RegionRequest, settings: Settings, modes: tuple[bool, Any]) 
     recorder = Recorder(origins, request.variables)
     boundary = Boundary(recorder)
     with clean_slate(), contextlib.ExitStack() as undo:
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))  # It would read values.
         # Dynamo has made each weight an argument, and has dealt with Python's state.
         root, python = nn.Module(), PythonTrace(recorder, [], Changing())
         weights = Weights(recorder, undo, root, {}, {root: True}, python, ())
@@ -156,10 +158,26 @@ class _Interpreter(fx.Interpreter):
             return None  # They are torch's own, and a trace needs the math form.
         self._origins.begin(node)
         with self.refusing():
-            result = super().run_node(node)
+            result = self._as_in_eager(node, super().run_node(node))
         if any(self._boundary.is_altered(self.env[x]) for x in node.all_input_nodes):
             raise Uncompilable({node: ""})
         return result
+
+    def _as_in_eager(self, node: fx.Node, result: Any) -> Any:
+        """The math form of attention has other strides, say, and a `view` may need eager's."""
+        example = node.meta.get(_torch.EXAMPLE)
+        if not (isinstance(result, Tensor) and isinstance(example, Tensor)):
+            return result
+        with _torch.no_function_modes():
+            if result.dtype != example.dtype:
+                raise TypeError(f"its result is {result.dtype}, where eager's is {example.dtype}")
+            if (order := _other_order(example, result)) is None:
+                return result
+            operands = _torch.tree_leaves([self.env[x] for x in node.all_input_nodes])
+            storages = map(_torch.storage_id, filter(torch.is_tensor, operands))
+            if _torch.storage_id(result) in storages:
+                return result
+            return result.permute(order).contiguous().permute(inverse(order))
 
     @contextlib.contextmanager
     def refusing(self) -> Iterator[None]:
@@ -174,3 +192,20 @@ class _Interpreter(fx.Interpreter):
                 raise Uncompilable({node: f"tracing it failed: {reason.rstrip('.')}"}) from error
         if missing:
             raise origins.refusal(list(missing.values()))
+
+
+def _other_order(wanted: Tensor, tensor: Tensor) -> list[int] | None:
+    """The axes of `wanted` from slowest to fastest, unless those of `tensor` lie alike."""
+    if _torch.is_wrapper(tensor) or wanted.layout != torch.strided or wanted.dim() < 2:
+        return None
+    shape, theirs, ours = map(_hints, (wanted.shape, wanted.stride(), tensor.stride()))
+    if theirs == ours or None in (*shape, *theirs):
+        return None
+    order = sorted(range(len(shape)), key=lambda axis: -theirs[axis])
+    steps = [ours[axis] for axis in order if shape[axis] > 1]
+    return None if steps == sorted(steps, reverse=True) else order
+
+
+def _hints(sizes: Sequence[Any]) -> list[Any]:
+    """None stands for a size that follows from the data."""
+    return [size if type(size) is int else size.node.hint for size in sizes]

@@ -27,7 +27,7 @@ class _Lines(logging.Handler):
 
     @property
     def compilations(self):
-        return len(self.starting("Compiled"))
+        return len(self.starting("Compiled the graph"))
 
     @property
     def left_to_torch(self):

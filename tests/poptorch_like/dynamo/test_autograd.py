@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -153,6 +154,31 @@ def test_a_second_derivative_is_refused_with_a_way_out():
     with torch.compiler.set_stance("force_eager"):
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
     assert slope.requires_grad
+
+
+def test_a_batch_of_gradients_is_refused():
+    x = torch.randn(3, requires_grad=True)
+    with pytest.raises(poptorch.Error, match="a batch of gradients"):
+        torch.autograd.grad(compiled(lambda x: x.sin())(x), x, torch.eye(3), is_grads_batched=True)
+
+
+def test_forward_mode_gradients_and_vmap_are_left_to_torch(log):
+    function, x = compiled(lambda x: x.sin()), torch.randn(2, 3)
+    function(x)
+    with forward_ad.dual_level():
+        result = forward_ad.unpack_dual(function(forward_ad.make_dual(x, torch.ones(2, 3))))
+    assert_close(result.tangent, x.cos())
+    assert_close(torch.vmap(function)(x), x.sin())
+    assert log.left_to_torch
+
+
+def test_anomaly_detection_sees_the_compiled_backward_pass(log):
+    x = torch.zeros(2, requires_grad=True)
+    with torch.autograd.set_detect_anomaly(True), pytest.warns(match="CompiledGraphBackward"):
+        y = compiled(lambda x: x.sqrt() * x)(x)
+        with pytest.raises(RuntimeError, match="returned nan"):
+            y.sum().backward()
+    assert not log.left_to_torch
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -152,3 +152,16 @@ def test_an_argument_that_is_transposed_in_place_stays_so():
     x = torch.randn(2, 3)
     expected = x.clone()
     assert_close((compiled(function)(x), x), (function(expected), expected))
+
+
+def test_attention_has_the_strides_that_eager_gives_it(log):
+    def function(x):
+        heads = x.view(2, 5, 2, 8).transpose(1, 2)
+        attended = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return attended, attended.transpose(1, 2).view(2, 5, 16) * 2
+
+    x = torch.randn(2, 5, 16, requires_grad=True)
+    ours, eager = compiled(function)(x), function(x)
+    assert_close(ours, eager, check_stride=True)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), x) for _, y in (ours, eager)))
+    assert not log.left_to_torch

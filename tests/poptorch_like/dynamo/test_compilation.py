@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import poptorch_like as poptorch
 from poptorch_like.compiler.pipeline import Pipeline
 from tests.poptorch_like.dynamo.compiling import assert_same_gradients, compiled, twins
 
@@ -80,6 +81,31 @@ def test_a_dump_has_both_programs(tmp_path, monkeypatch):
     compiled(nn.Linear(2, 2))(torch.ones(1, 2))
     expected = {"region.fx.py", "region.forward.final.onnx", "region.backward.final.onnx"}
     assert expected <= {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("activation", "norm_first", "masks"),
+    [("relu", False, ()), ("gelu", True, (0,)), ("relu", True, (1,)), ("gelu", False, (0, 1))],
+)
+def test_an_encoder_layers_fast_path_compiles(activation, norm_first, masks, log):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.1, activation, 1e-3, True, norm_first).eval()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    causal, padding = torch.ones(3, 3).triu(1) > 0, torch.arange(3) > torch.arange(3)[:, None] // 2
+    given = (
+        torch.randn(3, 3, 8),
+        *(x if i in masks else None for i, x in enumerate((causal, padding))),
+    )
+    with torch.no_grad():
+        assert_close(compiled(layer)(*given), layer(*given))
+    assert log.compilations == 1 and not log.left_to_torch
+
+
+def test_a_wrapper_traces_a_compiled_model_as_it_was_written(log):
+    model, eager = twins(Encoder())
+    ids = torch.randint(11, (2, 4))
+    assert_close(poptorch.inferenceModel(model)(ids), eager(ids))
+    assert not log.compilations and not log.left_to_torch
 
 
 @pytest.mark.slow
