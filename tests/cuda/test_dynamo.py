@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from poptorch_like.compiler.pipeline import Pipeline
 from poptorch_like.runtime.devices import cuda
 from poptorch_like.runtime.devices.cuda_programs import Replayed
 from tests.cuda.test_training import MODELS, Autocast
@@ -59,12 +60,13 @@ def test_unaligned_arguments_are_read_written_and_saved(place):
     assert_close(*found)
 
 
-def test_lengths_may_vary(place):
+def test_one_compilation_serves_all_lengths(place, monkeypatch):
     net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8)).to(place)
     ours = compiled(net, dynamic=True)
     for length in (3, 5, 3):
         x = torch.randn(length, 4, device=place, requires_grad=True)
         assert_close(*(torch.autograd.grad(f(x).sin().sum(), x) for f in (ours, net)))
+        monkeypatch.delattr(Pipeline, "compile_region", raising=False)
 
 
 def test_a_run_is_replayed_only_at_the_addresses_of_its_capture(stubs, monkeypatch):
@@ -78,7 +80,7 @@ def test_a_run_is_replayed_only_at_the_addresses_of_its_capture(stubs, monkeypat
     compiled(lambda x: x * 2 + 1)(torch.ones(4))
     ((session, program),) = loaded
     assert isinstance(session, Replayed)
-    run = session.by_address(dict.fromkeys([*program.inputs, *program.outputs], (4,)), {})
+    run = session.by_address(dict.fromkeys([*program.inputs, *program.outputs], (4,)), {}, ())
     pairs, replays = torch.zeros(2, 2, 4), []
     for i in (0, 1, 0, 0, 1, 0, 1):
         x, y = pairs[i]

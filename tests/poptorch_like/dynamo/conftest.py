@@ -8,6 +8,15 @@ from poptorch_like.options.log import logger
 
 
 @pytest.fixture(autouse=True)
+def _one_thread():
+    """On such small tensors, further OpenMP threads would only spin beside other tests."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
 def _forgetful_dynamo():
     """Dynamo remembers a function's sizes and counts its compilations, whoever called it."""
     torch.compiler.reset()

@@ -292,6 +292,18 @@ def test_autocast_gives_eagers_dtypes(dtype):
     assert_close(gradients(model), gradients(eager), **tolerance)
 
 
+def test_kernels_run_on_as_many_threads_as_torch_has():
+    net = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 100))
+    model, eager = twins(Wrapped(net))
+    x = torch.randn(120, 200)
+    torch.set_num_threads(3)
+    losses = [[each(x).square().mean() for each in (model, eager)] for _ in range(3)]
+    for threads, pair in zip((3, 1, 4), losses, strict=True):
+        torch.set_num_threads(threads)
+        sum(pair).backward()
+        assert_same_gradients(model, eager)
+
+
 def test_threads_may_share_a_compiled_model():
     net = mlp()
     model, batches, found = compiled(net), torch.randn(4, 64, 4), {}

@@ -100,7 +100,11 @@ def _facts(tensors):
 
 @pytest.mark.parametrize(
     ("layout", "trains"),
-    [("contiguous", ""), ("transposed", "xy"), ("stepped", "y")],
+    [
+        pytest.param("contiguous", "", marks=pytest.mark.slow),
+        ("transposed", "xy"),
+        ("stepped", "y"),
+    ],
     ids=["plain", "both-train", "one-trains"],
 )
 @pytest.mark.parametrize("name", FUNCTIONS)

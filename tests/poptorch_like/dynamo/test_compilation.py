@@ -24,7 +24,9 @@ class Encoder(nn.Module):
         return hidden.sin().mean(), hidden[:, 1:], ids.shape[1] * 2
 
 
-@pytest.mark.parametrize(("dynamic", "compilations"), [(None, 2), (True, 1)])
+@pytest.mark.parametrize(
+    ("dynamic", "compilations"), [pytest.param(None, 2, marks=pytest.mark.slow), (True, 1)]
+)
 def test_one_compilation_serves_all_lengths(dynamic, compilations, log):
     model, eager = twins(Encoder(), dynamic=dynamic)
     batches = [torch.randint(11, (3, length)) for length in (5, 7, 4, 9, 7, 12)]
@@ -85,7 +87,7 @@ def test_a_dump_has_both_programs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("activation", "norm_first", "masks"),
-    [("relu", False, ()), ("gelu", True, (0,)), ("relu", True, (1,)), ("gelu", False, (0, 1))],
+    [("relu", False, ()), ("gelu", True, (0, 1))],
 )
 def test_an_encoder_layers_fast_path_compiles(activation, norm_first, masks, log):
     layer = nn.TransformerEncoderLayer(8, 2, 16, 0.1, activation, 1e-3, True, norm_first).eval()

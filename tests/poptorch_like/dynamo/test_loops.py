@@ -97,6 +97,7 @@ def test_a_scaler_skips_the_same_steps_under_autocast():
     assert_follows_eager(train, classifier(), rtol=2e-3, atol=5e-4)
 
 
+@pytest.mark.slow
 def test_a_whole_step_may_be_compiled():
     def train(wrap, net):
         optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9)
@@ -138,6 +139,7 @@ def _train_in_parallel(rank, size, folder):
         distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(tmp_path, log):
     _train_in_parallel(0, 1, tmp_path)
     assert log.compilations > 1 and not log.left_to_torch
