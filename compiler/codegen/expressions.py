@@ -97,6 +97,8 @@ class Dialect(NamedTuple):
                 return _select(dtype, f"({b} {beats} {a}) | ({b} != {b})", b, a)
             case "Sign":
                 return _select(dtype, f"{a} != {a}", a, f"({a} > 0) - ({a} < 0)")
+            case "Pair":
+                return f"bits_of({a}) >> 16 | bits_of({b})"
             case "IsNaN":
                 return f"{a} != {a}"
             case "IsInf":

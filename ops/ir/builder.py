@@ -363,6 +363,8 @@ class Builder:
         """The product of two matrices, or of two equally long batches of them."""
         assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2], (a, b)
         shape = (*a.shape[:-1], b.shape[-1])
+        if a.dtype == torch.uint32:  # torch multiplies none of those: each is a `Pair` of bfloat16.
+            return self.op("PairMatMul", [a, b], shape, torch.float32)
         if a.shape[-1] == 0:
             return self.full(shape, 0, a.dtype)
         return a * b if a.shape[-1] == 1 else self.op("MatMul", [a, b], shape)

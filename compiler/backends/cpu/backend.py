@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
-from poptorch_like.compiler.backends.cpu import convolutions, groups, panels, prepack
+from poptorch_like.compiler.backends.cpu import convolutions, groups, pairs, panels, prepack
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
@@ -66,7 +66,8 @@ class CpuBackend(Backend):
             sums.join_sums,
             matmul.transpose_matmuls,
             reductions.open_softmax,
-            convolutions.as_matmuls,
+            partial(convolutions.as_matmuls, multiplies_pairs=target.multiplies_pairs),
+            *[pairs.pair_matmuls] * target.multiplies_pairs,
             partial(groups.lay_out_groups, target=target),
             partial(legalize.expand_composites, keep=_has_kernel),
             layout.keep_layouts,
@@ -123,7 +124,8 @@ class CpuBackend(Backend):
         """The programs with `Kernel` nodes, each of which is added to `kernels`."""
         # Training prepacks no weights, not even frozen ones: it has no memory to spare.
         read_only = () if training else prepack.read_only_weights(executable)
-        target = panels.Target(toolchain.find().lanes, read_only, JOINT in executable.programs)
+        tools, is_region = toolchain.find(), JOINT in executable.programs
+        target = panels.Target(tools.lanes, read_only, is_region, tools.multiplies_pairs)
         # A stage hands a value to the next in the order that it already has in memory.
         activations = executable.slots_of(SlotKind.ACTIVATION)
         passes = self.kernel_passes(target, Deferral(activations, lambda n: n.op == "Transpose"))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from poptorch_like.compiler.backends.cpu import pairs
 from poptorch_like.compiler.passes.attention import afresh
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
@@ -23,16 +24,33 @@ _SHALLOW = 9
 """Up to so many taps on one channel, a plain sum over whole vectors beats a matmul's tiles."""
 
 
-def as_matmuls(graph: Graph) -> Graph:
-    """Afterwards no float32 or half convolution is left. Half types compute in float32."""
+def as_matmuls(graph: Graph, multiplies_pairs: bool = False) -> Graph:
+    """Afterwards no float32 or half convolution is left. Half types sum in float32."""
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out, form = node.output, _FORMS[node.op]
         if out.dtype == torch.float64 or len(inputs) != 2:
             return None
-        return g.cast(form(g, node, *(g.cast(x, torch.float32) for x in inputs)), out.dtype)
+        operands = _in_pairs(g, node, inputs) if multiplies_pairs else None
+        operands = operands or [g.cast(x, torch.float32) for x in inputs]
+        return g.cast(form(g, node, *operands), out.dtype)
 
     return rewritten(graph, _FORMS, rewrite)
+
+
+def _in_pairs(g: Builder, node: Node, inputs: list[Value]) -> list[Value] | None:
+    """The operands paired along an axis that is summed: the channels, or else the batch."""
+    first, second = (pairs.in_bfloat16(g, x) for x in inputs)
+    if first is None or second is None:
+        return None
+    if node.op == "ConvWeightGrad":
+        is_worthwhile = divides(2, first.shape[0]) and not _is_depthwise(node, node.output)
+        return [pairs.paired(g, x, 0, 2) for x in (first, second)] if is_worthwhile else None
+    depth = first.shape[1] // node.attrs["group"]
+    if not divides(2, depth) or hint(depth) < pairs.LEAST_DEPTH:
+        return None
+    block, axis = pairs.block_for(depth), int(node.op == "Conv")
+    return [pairs.paired(g, first, 1, block), pairs.paired(g, second, axis, block)]
 
 
 def _is_depthwise(node: Node, weight: Value) -> bool:

@@ -42,6 +42,8 @@ class Target(NamedTuple):
     """The weights that can be packed once, ahead of the calls."""
     takes_large: bool = False
     """Whether kernels take the large plain matmuls too, since they run on other threads."""
+    multiplies_pairs: bool = False
+    """Whether the processor has an instruction for bfloat16."""
 
 
 def _strides(x: Value) -> list[tuple[Loop, int]] | None:
@@ -108,7 +110,9 @@ def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
     """A matmul whose right-hand side is packed once for many uses."""
     left = left if _strides(left) is not None else _copied(g, left)
     shape = (*left.shape[:-1], right.shape[-1])
-    return g.op("PanelMatMul", [left, _panels(g, right, lanes, must_copy=True)], shape)
+    return g.op(
+        "PanelMatMul", [left, _panels(g, right, lanes, must_copy=True)], shape, torch.float32
+    )
 
 
 def choose_matmuls(graph: Graph, target: Target) -> Graph:
@@ -120,7 +124,8 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         out = node.output
         if out.dtype not in (torch.float32, *HALF_TYPES):
             return None
-        left, right = (g.cast(x, torch.float32) for x in inputs)
+        has_pairs = node.op == "PairMatMul"
+        left, right = inputs if has_pairs else (g.cast(x, torch.float32) for x in inputs)
         *batch, rows, columns = map(hint, out.shape)
         is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
         if read_only.get(node.inputs[1]) or is_reused or node.inputs[1] in invariant:
@@ -133,16 +138,16 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         is_vector = rows < 4 and right.numel_hint > _SMALL // 64
         gains = (is_small or spares_packing or target.takes_large) and not is_vector
-        if not (gains or math.prod(batch) > 1 or _is_windowed(left)):
+        if not (gains or has_pairs or math.prod(batch) > 1 or _is_windowed(left)):
             return None
         if transpose:
             left, right = swap_last(g, right), swap_last(g, left)
         left = left if _strides(left) is not None else _copied(g, left)
         shape = (*left.shape[:-1], right.shape[-1])
-        matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape)
+        matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape, torch.float32)
         return g.cast(swap_last(g, matmul) if transpose else matmul, out.dtype)
 
-    return rewritten(graph, {"MatMul"}, rewrite)
+    return rewritten(graph, {"MatMul", "PairMatMul"}, rewrite)
 
 
 def fold_biases(graph: Graph) -> Graph:
@@ -166,7 +171,7 @@ def fold_biases(graph: Graph) -> Graph:
         matmul, bias = memory_of(inputs[sides[node]]), memory_of(inputs[1 - sides[node]])
         assert matmul.node is not None
         g.origin = matmul.node.origin
-        biased = g.op("PanelMatMul", [*matmul.node.inputs, bias], matmul.shape)
+        biased = g.op("PanelMatMul", [*matmul.node.inputs, bias], matmul.shape, matmul.dtype)
         return g.reshape(biased, node.output.shape)
 
     return rewritten(graph, {node.op for node in sides}, rewrite)

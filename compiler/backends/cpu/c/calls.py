@@ -35,7 +35,9 @@ def matmul_call(nest: Addressing, matmul: MatMul) -> Function:
     is_fixed = not varies((*matmul.dims, *steps, *in_left.values(), fields[2]))
     storage = "static " if is_fixed else ""
     nest.head.append(f"{storage}const MatmulShape shape = {{{', '.join(map(str, fields))}}};")
-    line = f"multiply(queue, &shape, {{}}, {{}}, {'{}' if bias else 0}, {{}});"
+    routine = "multiply" if left[0].dtype.is_floating_point else "multiply_pairs"
+    operands = f"(const float *)({{}}), (const float *)({{}}), {'{}' if bias else 0}"
+    line = f"{routine}(queue, &shape, {operands}, {{}});"
     return nest.call({*inner, *across, *down}, line, *located)
 
 

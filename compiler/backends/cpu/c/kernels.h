@@ -75,6 +75,9 @@ void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, cons
 typedef struct { long groups, parts, rows, depth, width, part, chunk, is_transposed; } GroupedShape;
 void grouped_matmul(const GroupedShape *shape, int task, char *const *buffers);
 void grouped_weight_gradient(const GroupedShape *shape, int task, char *const *buffers);
+/* The operands hold pairs of bfloat16, and the shape counts pairs. It needs AVX-512 BF16. */
+void multiply_pairs(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
+                    const float *bias, float *result);
 
 /* result[i * result_step + j] = source[j * source_step + i], for elements of four bytes. */
 void transpose(void *result, long result_step, const void *source, long source_step, long rows,

@@ -13,8 +13,13 @@ from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.variables import Variables
 
 DOMAIN = "poptorch_like.kernels"
-_ROUTINES = {"multiply.c": "multiply(", "transpose.c": "transpose(", "groups.c": "grouped_"}
-"""The hand-written files, and what shows that a loop nest calls each. The last needs them all."""
+_ROUTINES = {
+    "multiply.c": "multiply(",
+    "multiply_pairs.c": "multiply_pairs(",
+    "transpose.c": "transpose(",
+    "groups.c": "grouped_",
+}
+"""The hand-written files, and what shows that a loop nest calls each."""
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)"
 
 
@@ -74,8 +79,8 @@ def build_library(
     if dump:
         dump.text("kernels.c", "\n".join(sources))
     called = [name for name, call in _ROUTINES.items() if any(call in text for text in functions)]
-    called = [*_ROUTINES] if "groups.c" in called else called
-    return toolchain.build(sources, ["driver.c", *called])
+    called += ["multiply.c", "transpose.c"] if "groups.c" in called else []
+    return toolchain.build(sources, ["driver.c", *dict.fromkeys(called)])
 
 
 def _with_variables(source: str) -> str:

@@ -80,14 +80,17 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
 #else
 #define IN_ORDER(sum)
 #endif
+#ifndef ADD_PRODUCT
+#define ADD_PRODUCT(sum, vector, x) sum += (vector) * (x)
+#endif
 /* Adds the panel's next row into the sums from `base` on. */
 #define STEP(base, position) { \
     const Vector first = *(const Vector *)right, last = ((const Vector *)right)[vectors - 1]; \
     const long offset = position; \
     EACH_ROW { \
         const float x = row[r][offset]; \
-        sums[base + r * vectors] += first * x; \
-        if (vectors == 2) sums[base + 2 * r + 1] += last * x; \
+        ADD_PRODUCT(sums[base + r * vectors], first, x); \
+        if (vectors == 2) ADD_PRODUCT(sums[base + 2 * r + 1], last, x); \
         IN_ORDER(sums[base + r * vectors]); \
         if (vectors == 2) IN_ORDER(sums[base + 2 * r + 1]); \
     } \

@@ -26,6 +26,7 @@ _FLAGS = (
     *("-O2", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ftree-vectorize", "-w", "-pipe"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=off"),
 )
+_INCLUDED = (*sorted(_HERE.glob("*.h")), _HERE / "multiply.c", INTEGERS)
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _TIMEOUT_SECONDS = 600
 _build_locks: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
@@ -45,6 +46,11 @@ class Toolchain(NamedTuple):
     def lanes(self) -> int:
         """The floats in one row of a product's tile: two vector registers."""
         return 32 if "__AVX512F__" in self.identity else 16 if "__AVX__" in self.identity else 8
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether the processor has the bfloat16 instruction that `multiply_pairs.c` uses."""
+        return "__AVX512BF16__" in self.identity
 
 
 def find() -> Toolchain:
@@ -108,7 +114,7 @@ def build(sources: Sequence[str], support: Sequence[str]) -> bytes:
 
 
 def _cached(suffix: str, texts: Sequence[str], make: Callable[[], bytes]) -> bytes:
-    tools, headers = find(), (path.read_text() for path in (*sorted(_HERE.glob("*.h")), INTEGERS))
+    tools, headers = find(), (path.read_text() for path in _INCLUDED)
     return kernel_cache.cached(suffix, (*tools.command, tools.identity, *headers, *texts), make)
 
 
