@@ -130,7 +130,7 @@ def test_exceptions_leave_a_healthy_step_as_it_is():
 
 
 def test_only_new_shapes_count_toward_the_recompile_warning(recwarn):
-    model = poptorch.inferenceModel(Custom(lambda m, x: x * len(x) * m.training))
+    model = poptorch.inferenceModel(Custom(lambda m, x: torch.stack([*x]) * m.training))
     for switch in (model.eval, model.train):
         switch()
         for size in range(1, 6):
