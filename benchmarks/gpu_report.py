@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 _ROOT = Path(__file__).parent.parent
 _TESTS = {
-    "models": "tests/cuda/test_resident_models.py",
+    "models": "tests/cuda/test_models_on_the_gpu.py",
     "operators": "tests/cuda/test_sweep.py::test_a_seeded_entry_follows_eager",
     "generated kernels": "tests/compiler/backends/cuda/test_results.py",
     "convolutions": "tests/compiler/backends/cuda/cudnn/test_convolution.py",

@@ -9,6 +9,7 @@ import array
 import collections
 import contextvars
 import ctypes
+import dataclasses
 import functools
 import gc
 import logging
@@ -55,7 +56,13 @@ MAX_OBJECTS = 100_000
 """A model that reaches more Python objects than this is traced on every call."""
 CONTAINERS = (dict, list, set, collections.deque)
 _ATOMS = frozenset({types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, *SYMBOLIC})
-_NOT_ENTERED = (logging.Logger, random.SystemRandom, type(os.environ), np.generic)
+_NOT_ENTERED = (
+    logging.Logger,
+    random.SystemRandom,
+    type(os.environ),
+    np.generic,
+    dataclasses.Field,
+)
 _PATCHED_MODULES = (torch, nn, nn.functional)
 """The modules of torch whose functions a model looks up, and a user may replace."""
 _C_NUMBERS = (
