@@ -69,6 +69,7 @@ for _op in (
     *(aten.hamming_window.default, aten.hamming_window.periodic),
     *(aten.hamming_window.periodic_alpha, aten.hamming_window.periodic_alpha_beta),
     *(aten.tril_indices.default, aten.triu_indices.default),
+    *(aten.fft_fftfreq.default, aten.fft_rfftfreq.default),
 ):
     lowers(_op)(functools.partial(_table, _op))
 
