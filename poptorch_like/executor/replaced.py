@@ -2,9 +2,11 @@
 
 PopTorch knows a compiled weight by its name. Optimum relies on that: for each checkpoint it joins
 its split embeddings and cuts off their padding, and then makes them again. The optimizer would be
-left with the old parameters, and the new ones would stand still.
+left with the old parameters, and the new ones would stand still. They do so in eager PyTorch, so
+this holds only for a program that imports this library as `poptorch`.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -20,6 +22,8 @@ def restore_originals(
 
     `before` has the model's weights by name, as of the last call.
     """
+    if sys.modules.get("poptorch") is not sys.modules["poptorch_like"]:
+        return
     holders = list(named_weight_holders(root))
     known = set(map(id, optimized))
     lost = known - {id(holder[key]) for _, holder, key in holders}

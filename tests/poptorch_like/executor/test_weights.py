@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -186,8 +187,12 @@ def test_autograd_refuses_a_graph_saved_before_a_step():
         loss.backward()
 
 
-def test_a_parameter_that_is_replaced_with_its_copy_goes_on_training():
-    """Optimum does that for each checkpoint. One with fresh values stands still, as in eager."""
+@pytest.mark.parametrize("is_poptorch", [False, True])
+def test_only_in_a_poptorch_program_does_a_copied_parameter_go_on_training(
+    is_poptorch, monkeypatch
+):
+    """Optimum copies them for each checkpoint. One with fresh values stands still, as in eager."""
+    monkeypatch.setitem(sys.modules, "poptorch", poptorch if is_poptorch else None)
     model = Loss(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)))
     twin, data = copy.deepcopy(model), (torch.randn(5, 3), torch.randn(5, 2))
     trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
@@ -195,6 +200,7 @@ def test_a_parameter_that_is_replaced_with_its_copy_goes_on_training():
     for _ in range(2):
         assert_close(trainer(*data), eager_step(twin, optimizer, *data))
         model.net[0] = copy.deepcopy(model.net[0])
+        twin.net[0] = twin.net[0] if is_poptorch else copy.deepcopy(twin.net[0])
         model.net[1].bias = nn.Parameter(torch.full([2], 3.0))
         twin.net[1].bias = nn.Parameter(torch.full([2], 3.0))
         for each in (model, twin):
