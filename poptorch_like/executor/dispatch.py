@@ -350,12 +350,16 @@ _OUTPUT_ATTRIBUTES = {"backward": _refuse_backward, "__getstate__": dict}
 def _in_child() -> None:
     """Keep executors usable in a forked process, such as a loader's worker."""
     TRACING.release()
+    was_running = False
     for executor in _executors.LIVE:
         if executor._lock.acquire(blocking=False):
             executor._lock.release()
-            continue
-        # Another thread was in a call, so its sessions are caught in the middle of a run.
-        executor._lock, executor._fast_path = threading.RLock(), None
+        else:
+            executor._lock, was_running = threading.RLock(), True
+    # Another thread's sessions are caught in the middle of a run, and so is the pool of them all.
+    for executor in _executors.LIVE if was_running else ():
+        executor._fast_path = None
+        executor._state.shared.clear()
         for entry in executor._traces.entries:
             entry.runner = entry.bound_to = None
 

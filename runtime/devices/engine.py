@@ -241,6 +241,11 @@ def _cpu_pool() -> Pool:
     return Pool(_PROVIDER, 0, _cpu_session)
 
 
+if hasattr(os, "register_at_fork"):
+    # Another thread may have held the pool's locks.
+    os.register_at_fork(after_in_child=_cpu_pool.cache_clear)
+
+
 class Engine:
     """A device's sessions, memory and order of work. On the CPU all work is done on return."""
 

@@ -14,7 +14,7 @@ import poptorch_like as poptorch
 from tests.oracle import eager_step
 
 WORDS = 50
-# Float32 sums in another order than torch's.
+# Float32 sums in another order than torch's, through fifty steps of training.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -80,9 +80,10 @@ def llama(dropout=0.0):
 
 
 def t5(dropout=0.0):
+    """As version 1.1, without a ReLU: rounding could switch one, and so change a gradient."""
     config = transformers.T5Config(
         vocab_size=WORDS, d_model=16, d_kv=4, d_ff=32, num_layers=1, num_heads=4,
-        decoder_start_token_id=0, dropout_rate=dropout,
+        decoder_start_token_id=0, dropout_rate=dropout, feed_forward_proj="gated-gelu",
     )  # fmt: skip
     return Step(transformers.T5ForConditionalGeneration(config), language_model), translation
 
@@ -193,7 +194,7 @@ def assert_compiled_twice(executor):
     assert len(executor._traces.entries) == 2, executor.summary()
 
 
-EVERY = [llama, graph_network, *slow(handwritten, bert, t5, cnn, segmentation, transformer)]
+EVERY = [graph_network, *slow(llama, handwritten, bert, t5, cnn, segmentation, transformer)]
 
 
 @pytest.mark.parametrize("make", EVERY)
@@ -204,9 +205,7 @@ def test_training(make):
     for each in sizes():
         batch = batch_of(*each)
         assert_close(trainer(*batch), eager_step(reference, optimizer, *batch), **CLOSE)
-        assert_close(model.state_dict(), reference.state_dict(), rtol=1e-5, atol=1e-5)
-        # Else a ReLU that rounding switches would part the two for good.
-        reference.load_state_dict(model.state_dict())
+    assert_close(model.state_dict(), reference.state_dict(), **CLOSE)
     assert_compiled_twice(trainer)
 
 

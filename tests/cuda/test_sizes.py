@@ -16,6 +16,7 @@ from poptorch_like.dynamo import compilation
 from poptorch_like.runtime.devices.device import choose_devices
 from tests.compiler.codegen.test_varying_programs import assert_follows_at_all_sizes
 from tests.compiler.codegen.varying_programs import varying_program
+from tests.cuda.test_training import Autocast
 from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
 from tests.poptorch_like.executor.test_size_guards import with_gradient
 from tests.poptorch_like.executor.test_sizes import assert_follows, compilations
@@ -48,6 +49,14 @@ def test_a_transformer_trains_on_any_length_in_micro_batches(gpu):
         assert_close(trainer(x, y), losses[-1])
     assert_close(model.state_dict(), reference.state_dict())
     assert compilations(trainer) == 1
+
+
+def test_an_update_that_widens_its_gradients_serves_every_size(gpu):
+    model = Autocast(Loss(nn.Linear(16, 16)), torch.bfloat16)
+    batches = [(torch.randn(n, 16), torch.randn(n, 16)) for n in (3, 5, 1, 8)]
+    # bfloat16 has eight bits, and the two round at other places.
+    trainer = assert_trains_as_eager(model, batches, rtol=1e-2, atol=1e-3)
+    assert len({id(entry.programs["update"]) for entry in trainer._traces.entries}) == 1
 
 
 def test_a_size_that_recurs_is_replayed(stubs):
@@ -105,6 +114,7 @@ def test_nvrtc_takes_symbolic_sizes(is_large):
     assert program.varies and program.cubins
 
 
+@pytest.mark.slow
 def test_cudnn_gets_a_plan_for_each_size(gpu):
     def attend(x):
         heads = functional.conv2d(x, kernel, padding=1).flatten(2).mT.unflatten(2, (2, 8))
@@ -127,6 +137,7 @@ def test_a_recurrent_layer_takes_any_batch_and_length(gpu):
     assert compilations(assert_follows(nn.GRU(4, 3), calls)) == 2
 
 
+@pytest.mark.slow
 def test_a_region_of_torch_compile_takes_any_length(stubs, monkeypatch):
     monkeypatch.setattr(compilation, "device_for", lambda _: choose_devices(["cuda"])[0])
     torch.compiler.reset()
