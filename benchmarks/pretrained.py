@@ -92,6 +92,7 @@ GENERATION = Section(
     _generation_row,
     ["generate-float32", "generate-bfloat16"],
     has_own_models=True,
+    is_quick=False,
 )
 ADAPTER = Section(
     f"{_STEPS} steps of {_EXAMPLE.name} on the CPU, compilation included",
@@ -99,6 +100,7 @@ ADAPTER = Section(
     _adapter_row,
     ["lora"],
     has_own_models=True,
+    is_quick=False,
 )
 
 if __name__ == "__main__":

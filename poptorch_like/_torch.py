@@ -42,6 +42,8 @@ native_batch_norm_legit = torch._native_batch_norm_legit
 pack_padded_sequence = torch._pack_padded_sequence
 pad_packed_sequence = torch._pad_packed_sequence
 sample_dirichlet = torch._sample_dirichlet
+select = torch._C._VariableFunctions.select
+"""torch_geometric replaces `torch.select` with a function that calls this one."""
 standard_gamma = torch._standard_gamma
 weight_norm = torch._weight_norm
 

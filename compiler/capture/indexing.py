@@ -82,7 +82,7 @@ class DynamicSlices:
         self.overrides: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), self._subscript),
             **dict.fromkeys((Tensor.narrow, torch.narrow), self._narrow),
-            **dict.fromkeys((Tensor.select, torch.select), self._select),
+            **dict.fromkeys((Tensor.select, _torch.select), self._select),
             **dict.fromkeys((Tensor.masked_select, torch.masked_select), self._masks.masked_select),
         }
 

@@ -55,9 +55,10 @@ _STEPS: dict[type, Any] = {}
 _HARMLESS_WRAPPERS = (
     "torch.optim.optimizer",
     "torch.optim.lr_scheduler",
+    "torch._dynamo.eval_frame",
     "poptorch_like.optim.mixed",
 )
-"""The modules that wrap `step` to run hooks, to count calls, or for what a compiled step does."""
+"""The modules that wrap `step` to run hooks, to count calls, or for a compiled step or graph."""
 
 
 def register_update_rule(optimizer_type: type) -> Callable[[Reader], Reader]:

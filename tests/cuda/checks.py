@@ -70,11 +70,14 @@ def assert_runs_on_cuda(program):
             _size_for_hints(loaded, program)
             tensors = {port: torch.ones(x.shape, dtype=x.dtype) for port, x in ports.items()}
             try:
-                loaded.bind(tensors)()
+                run = loaded.bind(tensors)
+                run()
+                if "Failed to allocate" in loaded.note:  # The arena grows in the next run.
+                    run()
             except RuntimeError as error:
                 if "cuDNN" not in str(error):
                     raise
-            assert (loaded.note, stubs.captured_transfers) == (Replayed.note, 0)
+            assert (loaded.note, stubs.captured_transfers) == (Replayed.note, 0), loaded.note
 
 
 def _size_for_hints(loaded, program):

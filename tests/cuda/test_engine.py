@@ -228,7 +228,7 @@ def test_a_lost_peer_raises_in_time_although_nccl_does_not_block(stubs, monkeypa
     monkeypatch.setattr(collectives, "_world", lambda: SimpleNamespace(allreduce=lambda *_: Lost()))
     peers = collectives.Peers(Processes(2, 7, True, 0), choose_devices(["cuda"])[0], 1)
     with pytest.raises(poptorch.Error, match="gave no answer in 7 s: timed out after 7 s"):
-        peers.join([torch.ones(1)])
+        peers.join({"weight": torch.ones(1)})
     assert (started, os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ([("nccl", "2")], "1")
 
 

@@ -21,6 +21,12 @@ OPTIMIZERS = {
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=list(OPTIMIZERS))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _after_torch_compile():
+    """Its first use wraps `SparseAdam.step`, which must keep its compiled rule."""
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))
+
+
 class Lookup(nn.Module):
     """The table is used twice. A row that only has a gradient of zero still counts as touched."""
 

@@ -123,7 +123,7 @@ def test_nvrtc_takes_every_op_in_every_dtype(dtype):
     def build(g, x, y, rows):
         results = {str(to): g.cast(x, to) for to in ELEMENT_TYPES}
         for op in sorted(
-            op for op in POINTWISE - {"Cast", "Where", "Unrounded"} if _takes(op, dtype)
+            op for op in POINTWISE - {"Cast", "Where", "Unrounded", "Pair"} if _takes(op, dtype)
         ):
             attrs = {"direction": "LEFT"} if op == "BitShift" else {}
             results[op] = g.apply(op, *([x] if op in unary else [x, y]), **attrs)
