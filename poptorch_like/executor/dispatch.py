@@ -155,7 +155,7 @@ class Dispatcher:
         traced, outputs = self._traces.run(request, found, tensors)
         if not found:
             self._note_shape(traced.entry, changes)
-        is_repeated &= found is not None and traced.entry is before and not self._training
+        is_repeated &= found is not None and traced.entry is before
         if is_repeated and positional is not None and len(positional) == len(shape.names):
             self._fast_path = fast_path(traced, self._state, snapshot, positional)
         return traced, outputs

@@ -1,18 +1,20 @@
-"""Repeats a call of inference with as little Python as can be, for models that take microseconds.
+"""Repeats a call with as little Python as can be, for models that take microseconds.
 
-Such a call changes no state. So it may give up at any point, and leave the executor to start again
-the usual way, which also reports what is wrong.
+A fast path may give up as long as it has changed no state. The executor then starts again the usual
+way, which also reports what is wrong.
 """
 
 from collections.abc import Callable, Sequence
 from operator import call
 from time import perf_counter
+from typing import Any
 
 from torch import Tensor
 
 from poptorch_like._torch import address, tensor_guard
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.python.pytree import public_attributes
+from poptorch_like.executor.arguments import shares_memory
 from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.runtime.devices.transfer import contiguous_address
@@ -22,18 +24,50 @@ FastPath = Callable[[Sequence[Tensor]], list[Tensor] | None]
 
 
 def fast_path(
-    traced: TracedCall, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Tensor]
+    traced: TracedCall, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Any]
 ) -> FastPath | None:
     """For calls like the one that `traced` has just served on `sample`, if that was a plain one.
 
     It must be dropped when the executor's mode or its latest executable changes.
     """
-    entry = traced.entry
-    is_plain = traced.is_plain and entry.is_plain and not traced.python.compares_tensors
-    steps = entry.runner.fast_path_steps() if entry.runner and is_plain else None
-    if steps is None or not all(map(contiguous_address, sample)):
+    if not traced.is_plain or traced.sites or traced.python.compares_tensors:
         return None
-    if any(map(public_attributes, sample)):
+    if not all(type(x) is Tensor and not public_attributes(x) for x in sample):
+        return None
+    direct = None if state.optimizer else _on_sessions(traced, state, snapshot, sample)
+    return direct or _on_entry(traced, state, snapshot, sample)
+
+
+def _on_entry(
+    traced: TracedCall, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Tensor]
+) -> FastPath | None:
+    """Spares a call the flattening of its arguments and the search for its trace."""
+    if traced.shape.aliases or any(x.requires_grad for x in sample):
+        return None
+    entry, guards_hold = traced.entry, traced.python.guards.holds
+    count, are_alike = len(sample), tensor_guard(sample)
+
+    def run(args: Sequence[Tensor]) -> list[Tensor] | None:
+        is_alike = (
+            len(args) == count
+            and are_alike(*args)
+            and not (any(map(vars, args)) and any(map(public_attributes, args)))
+            and state.snapshot() is snapshot
+            and not shares_memory(args, snapshot.storages)
+            and guards_hold()
+        )
+        return entry.run(state, snapshot, args) if is_alike else None
+
+    return run if are_alike(*sample) else None
+
+
+def _on_sessions(
+    traced: TracedCall, state: LiveState, snapshot: StateSnapshot, sample: Sequence[Tensor]
+) -> FastPath | None:
+    """Inference that writes no state calls its sessions itself, and may give up at any point."""
+    entry = traced.entry
+    steps = entry.runner.fast_path_steps() if entry.runner and entry.is_plain else None
+    if steps is None or not all(map(contiguous_address, sample)):
         return None
     feeders, runs, failed, collectors = steps
     feeds = [*enumerate(feeders)]
