@@ -166,9 +166,9 @@ class DynamicSlices:
             if length > 0 and not any(terms.values()):
                 return int(length)
         raise Error(
-            "The length of this slice depends on a tensor's value, but shapes must be fixed.",
+            "The length of this slice depends on a tensor's value.",
             self._recorder.origin().source,
-            "Write it as x[i : i + n] with a positive Python int n, or mask with torch.arange.",
+            "Write it as x[i : i + n] with a positive Python int n, or select with a mask.",
         )
 
     def _add_terms(self, value: Any, factor: Any, terms: dict[Hashable, Any]) -> None:

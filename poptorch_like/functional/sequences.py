@@ -1,4 +1,4 @@
-"""Sequence-length warm-up. Each length is compiled once, so keep to a few."""
+"""Sequence-length warm-up: training starts on short sequences, and they grow."""
 
 from collections.abc import Mapping, MutableMapping
 from typing import Any, TypeVar

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from poptorch_like._executors import is_compiled
+from poptorch_like._executors import is_compiled, trainers_of
 from poptorch_like.apex.amp import levels
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
@@ -151,11 +151,10 @@ def _is_first_process() -> bool:
 
 
 def _check_model(model: object) -> None:
-    mark = getattr(model, "copyWeightsToHostIfNeeded", None)
-    if isinstance(model, PoplarExecutor) or getattr(mark, "executors", None):
-        raise RuntimeError("The model is already wrapped. Call amp.initialize before wrapping it.")
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module | PoplarExecutor):
         raise TypeError(f"models must be a Module or a list of them, got {type(model).__name__}.")
+    if isinstance(model, PoplarExecutor) or any(map(trainers_of, model.modules())):
+        raise RuntimeError("The model is already wrapped. Call amp.initialize before wrapping it.")
     if any(cls.__name__.endswith("DataParallel") for cls in type(model).__mro__):
         raise RuntimeError(
             f"The model is inside {type(model).__name__}. Call amp.initialize first, and wrap the "

@@ -341,6 +341,12 @@ def scaling_a_compiled_optimizer():
     backward(trainer.model, optimizer, stream(1)[0])
 
 
+def initializing_a_trainers_model():
+    trainer = poptorch.trainingModel(model := net())
+    amp.initialize(model, opt_level="O2", verbosity=0)
+    return trainer
+
+
 HALVES = torch.full((2,), 0.5, dtype=HALF)
 MISUSES = {
     "letter O": lambda: initialized("01"),
@@ -351,6 +357,7 @@ MISUSES = {
     "Remove the call to half": lambda: initialized("O2", net().half()),
     "initialize first, and wrap": lambda: initialized("O1", nn.DataParallel(net())),
     "before wrapping it": lambda: amp.initialize(poptorch.trainingModel(net())),
+    "already wrapped": initializing_a_trainers_model,
     "each optimizer once": lambda: amp.initialize(net(), initialized("O1")[1]),
     "must be a Module": lambda: amp.initialize(len),
     "must be an Optimizer": lambda: amp.initialize(net(), "sgd"),
