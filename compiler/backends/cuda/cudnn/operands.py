@@ -9,6 +9,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
 
 _FEATURES_PER_TILE = 8
+_HUGE = 1e30
 
 
 def prepare_attention(graph: Graph) -> Graph:
@@ -39,13 +40,18 @@ class _Preparation:
         query, key, value = (
             _padded(g, x) for x in (attention.query, attention.key, attention.value)
         )
-        attention = attention._replace(query=query, key=key, value=value)
+        attention = attention._replace(
+            query=_zeroed(g, query, mask.absorbed_rows), key=key, value=value
+        )
         if node.op == ATTENTION:
             out, logsumexp = attention.forward(g)
             return _zeroed(g, _cropped(g, out, node.output), mask.hidden_rows), logsumexp
         grad, out, logsumexp = Gradient.of(inputs)
         grad = _zeroed(g, grad, mask.hidden_rows)
-        padded = attention.backward(g, Gradient(_padded(g, grad), _padded(g, out), logsumexp))
+        gradient = Gradient(_padded(g, grad), _padded(g, out), logsumexp)
+        padded = list(attention.backward(g, gradient))
+        if (rows := mask.absorbed_rows) is not None:
+            padded[1] += _key_gradient_of_rows(g, attention._replace(query=query), gradient, rows)
         grads = [_cropped(g, x, like) for x, like in zip(padded, node.outputs, strict=True)]
         return [self._ungrouped(g, x, old) for x, old in zip(grads, node.outputs, strict=True)]
 
@@ -55,8 +61,7 @@ class _Preparation:
         sizes = each.query.shape[2], each.key.shape[2]
         facts = self._facts(Attention.of(node).bias, *sizes)
         mask = masks.safe_mask(g, each.bias, facts, *sizes)
-        query, causal = _zeroed(g, each.query, mask.absorbed_rows), each.causal or facts.is_causal
-        return each._replace(query=query, bias=mask.bias, causal=causal), mask
+        return each._replace(bias=mask.bias, causal=each.causal or facts.is_causal), mask
 
     def _grouped(self, g: Builder, node: Node, each: Attention) -> Attention:
         key, value = _unrepeated(g, each.key), _unrepeated(g, each.value)
@@ -84,6 +89,16 @@ class _Preparation:
         if node := self._group_sum(old, grad.shape[1]):
             self._group_sums[node] = grad
         return g.full(old.shape, 0, old.dtype)  # Nothing will read it.
+
+
+def _key_gradient_of_rows(g: Builder, each: Attention, gradient: Gradient, rows: Value) -> Value:
+    """What absorbed rows add to the keys' gradient, which their zeroed queries have left out.
+
+    Keys of zero give these rows the same scores. A huge logsumexp keeps the other rows finite.
+    """
+    query, key = g.where(rows, each.query, 0), g.full(each.key.shape, 0, each.key.dtype)
+    gradient = gradient._replace(logsumexp=g.where(rows, gradient.logsumexp, _HUGE))
+    return each._replace(query=query, key=key).backward(g, gradient)[1]
 
 
 def _unrepeated(g: Builder, x: Value) -> Value | None:

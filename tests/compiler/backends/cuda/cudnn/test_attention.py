@@ -33,7 +33,9 @@ def compiled_offline(cases, dtype=torch.bfloat16):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_each_form_is_two_calls_that_follow_eager(gpu, dtype):
     trainer = assert_step_as_eager(cases := attentions(), dtype)
-    assert call_counts(trainer) == {"Attention": len(cases), "AttentionGrad": len(cases)}
+    # A bfloat16 bias might round a row's scores away, which takes one more call.
+    backward = len(cases) + (dtype is torch.bfloat16)
+    assert call_counts(trainer) == {"Attention": len(cases), "AttentionGrad": backward}
 
 
 def test_a_refused_backward_pass_takes_its_forward_pass_to_matmuls(stubs):
@@ -94,6 +96,20 @@ def test_a_row_masked_with_the_lowest_number(gpu, dtype):
     scorer = poptorch.inferenceModel(lambda *operands: attend(*operands))
     assert_close(scorer(*operands, mask), attend(*operands, mask), rtol=0.02, atol=0.02)
     assert call_counts(scorer) == {"Attention": 1}
+
+
+@pytest.mark.parametrize("is_refused", [False, True], ids=["fused", "refused"])
+def test_a_row_masked_with_the_lowest_number_adds_to_the_keys_gradient(stubs, is_refused):
+    stubs.cudnn.refuses = lambda ops: is_refused
+    mask, lowest = torch.zeros(8, 8), torch.finfo(torch.bfloat16).min
+    mask[2:6], mask[6, 4:], mask[2, 0], mask[7] = lowest, lowest, -torch.inf, -torch.inf
+    cases = {
+        "plain": Case(attend, *HEADS, mask=mask),
+        "grouped": Case(
+            lambda *x: attend(*x, enable_gqa=True), HEADS[0], *[(2, 1, 8, 8)] * 2, mask=mask
+        ),
+    }
+    assert bool(library_calls(assert_step_as_eager(cases, torch.bfloat16))) != is_refused
 
 
 def _checkpointed(*operands):
