@@ -40,7 +40,6 @@ from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
 
 _FAULT_ELSEWHERE = Check("Another process found bad data.", "See its error.", None, False)
-_HOST_OPS = "poptorch.CPU or ctc_beam_search_decoder"
 _SEED_STRIDE = 0x1E3779B97F4A7C15
 """Keeps the seeds of processes far apart."""
 
@@ -59,7 +58,7 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
     if settings.training and settings.parallel.processes > 1 and UPDATE in executable.programs:
         if host_calls:
             raise Error(
-                f"A model that uses {_HOST_OPS} cannot train in several processes.",
+                "A model that uses poptorch.CPU cannot train in several processes.",
                 fix="Return what that call needs, and make it after the step.",
             )
         executable = _among_processes(executable, name, settings)
@@ -74,7 +73,7 @@ def place(executable: Executable, settings: Settings, devices: int) -> Executabl
     is_spread = len(segments) > 1 or groups.size > 1 or assignments[0].ipu % devices
     if host_calls:
         if is_spread:
-            warn(f"A model that uses {_HOST_OPS} runs all its stages and replicas on one device.")
+            warn("A model that uses poptorch.CPU runs all its stages and replicas on one device.")
         return around_host_steps(executable, name, host_calls)
     if graph.outputs and (is_spread or executable.processes):
         executable = _spread(executable, name, settings, segments, groups)
