@@ -38,7 +38,7 @@ _WORTH_FUSING, _NODE = 50_000, 250
 
 
 class CpuBackend(Backend):
-    """Kernels are generated as C. ONNX Runtime keeps training's large plain matmuls."""
+    """Kernels are generated as C. ONNX Runtime may keep training's large plain matmuls."""
 
     provider = legalize.CPU
     large_softmax = 2**20
@@ -125,7 +125,9 @@ class CpuBackend(Backend):
         # Training prepacks no weights, not even frozen ones: it has no memory to spare.
         read_only = () if training else prepack.read_only_weights(executable)
         tools, is_region = toolchain.find(), JOINT in executable.programs
-        target = panels.Target(tools.lanes, read_only, is_region, tools.multiplies_pairs)
+        target = panels.Target(
+            tools.lanes, read_only, is_region, tools.multiplies_pairs, self.threads
+        )
         # A stage hands a value to the next in the order that it already has in memory.
         activations = executable.slots_of(SlotKind.ACTIVATION)
         passes = self.kernel_passes(target, Deferral(activations, lambda n: n.op == "Transpose"))

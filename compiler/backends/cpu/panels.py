@@ -1,8 +1,9 @@
 """Chooses the matmuls that generated kernels compute, and lays out their right-hand sides.
 
-ONNX Runtime keeps the large plain ones, whose operands it packs on each run. Kernels take those
-whose weight can be packed once, and those that gain from fusing with their neighbours or from
-reading views in place: batched, small, and over a convolution's windows.
+ONNX Runtime keeps the large plain ones, whose operands it packs on each run, unless ours is the
+quicker on this processor. Kernels take those whose weight can be packed once, and those that gain
+from fusing with their neighbours or from reading views in place: batched, small, and over a
+convolution's windows.
 """
 
 import math
@@ -33,6 +34,7 @@ _REUSED = 4
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
 _MAX_LOOPS = 12
+_AVX2_LANES, _ROWS_PER_THREAD, _LEAST_SIDE = 16, 128, 256
 
 
 class Target(NamedTuple):
@@ -44,6 +46,7 @@ class Target(NamedTuple):
     """Whether kernels take the large plain matmuls too, since they run on other threads."""
     multiplies_pairs: bool = False
     """Whether the processor has an instruction for bfloat16."""
+    threads: int = 1
 
 
 def _strides(x: Value) -> list[tuple[Loop, int]] | None:
@@ -106,6 +109,16 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     return copying + right.numel_hint / columns * padding * rows / 14
 
 
+def _is_ours_quicker(left: Value, right: Value, target: Target) -> bool:
+    """With AVX2 ours is about 6% quicker if it has rows enough to repay the packing.
+
+    The packed copy must be no larger than a tensor that the matmul handles anyway.
+    """
+    rows, depth, columns = map(hint, (left.shape[-2], *right.shape[-2:]))
+    has_rows = rows >= max(_ROWS_PER_THREAD * target.threads, min(depth, columns))
+    return target.lanes == _AVX2_LANES and has_rows and min(rows, depth, columns) >= _LEAST_SIDE
+
+
 def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
     """A matmul whose right-hand side is packed once for many uses."""
     left = left if _strides(left) is not None else _copied(g, left)
@@ -137,7 +150,8 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         is_small = hint(out.numel * left.shape[-1]) <= _SMALL
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         is_vector = rows < 4 and right.numel_hint > _SMALL // 64
-        gains = (is_small or spares_packing or target.takes_large) and not is_vector
+        takes_large = target.takes_large or _is_ours_quicker(left, right, target)
+        gains = (is_small or spares_packing or takes_large) and not is_vector
         if not (gains or has_pairs or math.prod(batch) > 1 or _is_windowed(left)):
             return None
         if transpose:
