@@ -26,13 +26,20 @@ def test_as_matmuls_leaves_no_convolution():
     assert (found["Conv"], found["MatMul"]) == (0, 1)
 
 
-def test_choose_matmuls_takes_a_small_one_and_leaves_a_large_one():
-    def square(size):
-        return graph_of(lambda g, a, b: g.matmul(a, b), a=(size, size), b=(size, size))
+def square(size):
+    return graph_of(lambda g, a, b: g.matmul(a, b), a=(size, size), b=(size, size))
 
+
+def test_choose_matmuls_takes_a_small_one_and_leaves_a_large_one():
     verify(small := choose_matmuls(square(16)))
     assert (ops(small)["PanelMatMul"], ops(small)["MatMul"]) == (1, 0)
-    assert ops(choose_matmuls(square(512))) == {"MatMul": 1}
+    assert ops(choose_matmuls(square(512), target=panels.Target(32, ()))) == {"MatMul": 1}
+
+
+def test_with_avx2_choose_matmuls_takes_a_large_one_that_has_rows_for_each_thread():
+    assert ops(choose_matmuls(square(512)))["PanelMatMul"] == 1
+    crowded = panels.Target(16, (), threads=8)
+    assert ops(choose_matmuls(square(512), target=crowded)) == {"MatMul": 1}
 
 
 def test_fold_biases_makes_the_bias_an_operand():
