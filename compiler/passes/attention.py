@@ -27,7 +27,7 @@ def expand_attention(graph: Graph, is_fused: Callable[[Node], bool] = lambda nod
         return graph
 
     def family(each: Attention) -> Hashable:
-        return each.query.shape[:3], each.key.shape[2], each.dropout
+        return each.query.shape[:3], each.key.shape[2], each.query.dtype, each.dropout
 
     users, expanded = graph.users(), set()
     for node, each in nodes.items():

@@ -42,9 +42,9 @@ def key_of(g: Builder, rng_stream: int) -> tuple[Value, Value]:
 
 
 def hashed(g: Builder, shape: Shape, key: tuple[Value, Value]) -> Value:
-    """Uniform uint32 values. The high bits are the better ones."""
-    offset, mask = key
-    x = (g.iota(math.prod(shape), torch.uint32) + offset) * _GOLDEN
+    """Uniform uint32 values. The high bits are the better ones. The offset may broadcast."""
+    (offset, mask), numbers = key, g.iota(math.prod(shape), torch.uint32)
+    x = ((g.reshape(numbers, shape) if offset.rank else numbers) + offset) * _GOLDEN
     x = (x ^ (x >> 16) ^ mask) * 0x7FEB352D
     return g.reshape((x ^ (x >> 15)) * 0x846CA68B, shape)
 

@@ -1,5 +1,6 @@
-"""Traces half-precision attention as one operator, so that a back end can run it fused.
+"""Traces attention as one operator where a back end can gain from seeing it whole.
 
+That is so in half precision, which can run fused, and where a mask may hide large blocks of scores.
 Every other call is traced in torch's math form, as matmuls and a softmax.
 """
 
@@ -17,6 +18,7 @@ from poptorch_like import _torch
 from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
 from poptorch_like.ops.autocast import cuda
 from poptorch_like.ops.autocast.cast_rules import cast_all
+from poptorch_like.ops.ir.attention import BAND
 from poptorch_like.ops.registry import HALF_TYPES, overrides
 
 
@@ -69,7 +71,9 @@ def _fused(
 ) -> Tensor | None:
     """None for a call that the operator does not cover, which includes every wrong one."""
     tensors = query, key, value
-    if query.dtype not in HALF_TYPES or {x.dim() for x in tensors} not in ({3}, {4}):
+    if {x.dim() for x in tensors} not in ({3}, {4}):
+        return None
+    if query.dtype not in HALF_TYPES and not _may_hide_blocks(query, key, attn_mask, is_causal):
         return None
     if not all(x.dtype == query.dtype and _is_plain(x, query) for x in tensors):
         return None
@@ -104,6 +108,14 @@ def _fused(
     operands = (query, key, value, rng_key, attn_mask, float(scale), float(dropout_p), is_causal)
     out = _Attention.apply(*operands)
     return out.squeeze(0) if rank == 3 else out
+
+
+def _may_hide_blocks(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+    sizes = (*query.shape, *key.shape, *(() if mask is None else mask.shape))
+    if query.dtype != torch.float32 or not all(type(size) is int for size in sizes):
+        return False
+    has_rows = mask is not None and math.prod(mask.shape[-2:-1]) > 1
+    return query.shape[-2] >= 2 * BAND and (is_causal or has_rows)
 
 
 def _is_plain(x: Tensor, like: Tensor) -> bool:

@@ -28,6 +28,7 @@ from poptorch_like.compiler.passes import (
 )
 from poptorch_like.compiler.passes.branches import skip_branches
 from poptorch_like.compiler.passes.deferral import Deferral
+from poptorch_like.compiler.passes.hidden_keys import skip_hidden_keys
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.ops.ir import Graph, Node
 from poptorch_like.ops.ir.scan import Scan
@@ -42,6 +43,9 @@ class CpuBackend(Backend):
 
     provider = legalize.CPU
     large_softmax = 2**20
+
+    def whole_step_passes(self) -> Passes:
+        return {**named(skip_hidden_keys), **super().whole_step_passes()}
 
     def standard_passes(self) -> Passes:
         return named(

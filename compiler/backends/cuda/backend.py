@@ -10,6 +10,7 @@ from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainErr
 from poptorch_like.compiler.backends.cuda import native, nvrtc, scan, scatter, sort, standard
 from poptorch_like.compiler.backends.cuda.cudnn.attention import (
     call_attention,
+    expand_float32_attention,
     expand_refused_attention,
 )
 from poptorch_like.compiler.backends.cuda.cudnn.calls import OfflinePlanner, Planner, Switches
@@ -54,7 +55,7 @@ class CudaBackend(Backend):
         if not self._uses_cudnn("attention"):
             return {**super().whole_step_passes(), **named(align_entries)}
         expanding = partial(expand_refused_attention, planner=self.cudnn)
-        return named(prepare_attention, expanding, align_entries)
+        return named(expand_float32_attention, prepare_attention, expanding, align_entries)
 
     def standard_passes(self) -> Passes:
         """An export is legal on the CPU too, which has no bfloat16 matmul, for example."""

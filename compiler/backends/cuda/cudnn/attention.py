@@ -25,6 +25,11 @@ _MOST_SCORES_BYTES = 256 << 20
 """Up to this size the backward pass stores the scores' gradient, and needs no atomic additions."""
 
 
+def expand_float32_attention(graph: Graph) -> Graph:
+    """Afterwards only half-precision attention is left whole, since cuDNN fuses no other."""
+    return expand_attention(graph, lambda node: node.output.dtype != torch.float32)
+
+
 def expand_refused_attention(graph: Graph, planner: Planner) -> Graph:
     """Afterwards attention that cuDNN does not support is in matmuls and a softmax."""
 

@@ -11,8 +11,9 @@ import torch
 
 from poptorch_like.compiler.backends.cuda.cudnn.strides import varying_axes
 from poptorch_like.compiler.passes.constants import evaluate
-from poptorch_like.ops.ir import Builder, Graph, Value
-from poptorch_like.ops.ir.opset import OPS, VIEWS
+from poptorch_like.compiler.passes.masks import MOST_EVALUATED, constant_part
+from poptorch_like.ops.ir import Builder, Value
+from poptorch_like.ops.ir.opset import VIEWS
 from poptorch_like.ops.ir.size import varies
 
 _HIDDEN = -65504.0
@@ -21,7 +22,6 @@ _LOW = -4096.0
 """A row whose largest bias is below this is shifted up, to keep it well apart from `_HIDDEN`."""
 _ABSORBING = -(2.0**28)
 """A bias below this, such as bfloat16's lowest number, leaves no digit of a score in float32."""
-_MOST_EVALUATED = 1 << 27
 
 
 class MaskFacts(NamedTuple):
@@ -45,23 +45,15 @@ class Mask(NamedTuple):
     """True for a query whose scores are rounded away. It must attend to its keys equally."""
 
 
-def constant_values(graph: Graph) -> set[Value]:
-    known: set[Value] = set()
-    for node in graph.nodes:
-        if node.op in OPS and not node.varies and known.issuperset(node.inputs):
-            known.update(node.outputs)
-    return known
-
-
 def mask_facts(bias: Value, queries: int, keys: int, constants: set[Value]) -> MaskFacts:
     axes = frozenset(axis + 4 - bias.rank for axis in varying_axes(bias))
     may_absorb = torch.finfo(bias.dtype).min < _ABSORBING and not _is_boolean(bias)
     facts = MaskFacts(axes, is_causal=False, may_absorb_rows=may_absorb)
-    known = _constant_part(bias, constants)
+    known = constant_part(bias, constants)
     if known is None or varies((queries, keys)):
         return facts
     known = _without_repeats(known.g, known, axes)
-    if varies(known.numel) or known.numel > _MOST_EVALUATED:
+    if varies(known.numel) or known.numel > MOST_EVALUATED:
         return facts
     values = evaluate(known.g.finish({"mask": known}), [known])[0]
     later = torch.ones(queries, keys, dtype=torch.bool, device="cpu").triu(1)
@@ -103,22 +95,3 @@ def _is_boolean(bias: Value) -> bool:
     if node is None or node.op not in (*VIEWS, "Cast", "Add", "Where"):
         return bias.number in (0, -math.inf)
     return all(map(_is_boolean, node.inputs[node.op == "Where" :]))
-
-
-def _constant_part(x: Value, constants: set[Value]) -> Value | None:
-    """A constant bias or boolean mask of the shape of `x`, which hides only what `x` hides too."""
-    g, node = x.g, x.node
-    if x in constants or node is None:
-        return x if node else None
-    first, *others = node.inputs
-    is_float = first.dtype.is_floating_point
-    if (node.op == "Add" and is_float) or node.op == "And":
-        parts = [part for y in node.inputs if (part := _constant_part(y, constants)) is not None]
-        both = g.apply(node.op, *parts) if len(parts) == 2 else next(iter(parts), None)
-        return None if both is None else g.expand(both, x.shape)
-    is_rounding = node.op == "Cast" and is_float and x.dtype.is_floating_point
-    is_conversion = node.op == "Where" and [y.number for y in others] == [0, -math.inf]
-    if node.op in VIEWS or is_rounding or is_conversion:
-        inner = _constant_part(first, constants)
-        return None if inner is None else g.copy(node, [inner, *others])[0]
-    return None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from poptorch_like.compiler.backends.cuda.cudnn import masks
 from poptorch_like.compiler.passes.manager import sole_users
+from poptorch_like.compiler.passes.masks import constant_values
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
 
@@ -26,7 +27,7 @@ class _Preparation:
     def __init__(self, graph: Graph) -> None:
         self._sole_users = sole_users(graph)
         self._used = {x for node in graph.nodes for x in node.inputs} | {*graph.outputs.values()}
-        constants = masks.constant_values(graph)
+        constants = constant_values(graph)
         self._facts = functools.cache(functools.partial(masks.mask_facts, constants=constants))
         self._group_sums: dict[Node, Value] = {}
 

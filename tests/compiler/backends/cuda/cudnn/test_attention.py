@@ -44,6 +44,11 @@ def test_a_refused_backward_pass_takes_its_forward_pass_to_matmuls(stubs):
     assert not library_calls(assert_step_as_eager(cases, torch.float16))
 
 
+def test_long_float32_attention_is_in_matmuls(stubs):
+    case = Case(lambda *x: attend(*x, is_causal=True), *[(1, 1, 512, 2)] * 3)
+    assert not library_calls(assert_step_as_eager({"long": case}, torch.float32))
+
+
 def test_refused_strides_give_way_to_copies(stubs):
     stubs.cudnn.refuses = lambda ops: any(
         48 in op.get("ADESC", {}).get("STRIDES", []) for op in ops
