@@ -1,6 +1,7 @@
 """Turns the changes that a trace has made to Python's state into writes."""
 
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable, Mapping
@@ -120,7 +121,8 @@ class WriteMaker:
         is_function = isinstance(value, types.FunctionType | functools.partial)
         if is_function and holds(value, (_torch.FakeTensor, *SYMBOLIC)):
             raise self._refusal(source, "a function that holds computed tensors")
-        for module in value.modules() if isinstance(value, nn.Module) else ():
+        modules = value.modules() if isinstance(value, nn.Module) else ()
+        for module in itertools.filterfalse(self._state.has_found, modules):
             if list(module.parameters(recurse=False)):
                 raise self._refusal(source, "a new layer with parameters")
             for table in (vars(module), *_torch.weight_registries(module)):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
-from tests.oracle import eager_step, sgd
+from tests.oracle import assert_trains_as_eager, eager_step, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is traced again")
 
@@ -323,6 +323,17 @@ def test_a_layer_with_parameters_cannot_be_made_in_forward():
     with pytest.raises(poptorch.Error, match=r"(?s)new layer with parameters.*__init__"):
         poptorch.inferenceModel(model)(torch.ones(2))
     assert not hasattr(model, "layer")
+
+
+def test_a_layer_made_in_forward_may_take_over_existing_layers():
+    def step(m, x):
+        if isinstance(m.layer, nn.Linear):
+            m.layer = nn.Sequential(m.layer, nn.Tanh())
+        return m.layer(x).sum()
+
+    model, x = Stateful(step, layer=nn.Linear(2, 2)), torch.ones(2)
+    assert_trains_as_eager(model, [(x,)] * 3)
+    assert isinstance(model.layer, nn.Sequential)
 
 
 def assigns_an_item(x, given):
