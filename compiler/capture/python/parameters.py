@@ -290,7 +290,17 @@ class Weights:
         self._python.state.add(root, type(root).__name__)
 
     def _owner_of(self, real: Tensor) -> nn.Module | None:
-        """A tensor does not know that it is a buffer, so this asks every module there is."""
+        """A tensor does not know that it is a buffer, so this asks the modules.
+
+        Finding every module takes a pass over the whole heap. That is spared for a tensor that
+        forward reaches by another way, and which is guarded like any plain tensor.
+        """
+        state = self._python.state
+        for module, registry in state.registries:
+            if any(weight is real for weight in registry.before.values()):
+                return module
+        if id(real) in state.tensors:
+            return None
         if self._owners is None:
             modules = [o for o in _all_objects() if nn.Module in type(o).__mro__]
             self._owners = {

@@ -37,6 +37,7 @@ REACHES = {
     "forward": lambda net: lambda x: net[1].forward(x),
     "parameter": lambda net: lambda x: x @ net[0].weight,
     "buffer": lambda net: lambda x: x + net[1].running_mean,
+    "bare buffer": lambda net: lambda x, mean=net[1].running_mean: x + mean,
     "returned": lambda net: lambda x: net[0].bias,
 }
 
