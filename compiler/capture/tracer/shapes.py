@@ -81,8 +81,8 @@ def _plainly_reshaped(x: Tensor, sizes: Sequence[Any]) -> Layout | None:
         return None
     if shape.count(-1) == 1 and always(1, known := -math.prod(shape)) and divides(known, count):
         shape = tuple(count // known if size == -1 else size for size in shape)
-    is_plain = all(always(SMALLEST if varies(size) else 1, size) for size in shape)
-    fits = is_plain and math.prod(shape) == count
+    # A size such as `length - 1` needs a guard, which only the shortest length breaks.
+    fits = math.prod(shape) == count and all(n >= (SMALLEST if varies(n) else 1) for n in shape)
     return old._replace(shape=shape, strides=contiguous_strides(shape)) if fits else None
 
 
