@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.model import Capture
-from poptorch_like.compiler.capture.tracer.graph import call_of
+from poptorch_like.compiler.capture.tracer.graph import as_module, call_of
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.registry import aten, compute_type
@@ -110,8 +110,9 @@ class _Label(str):
 
 
 def lift(captured: Capture, lifted: Collection[int]) -> Capture:
-    """Make these leaves inputs, after the others. The graph of `captured` is changed for it."""
-    graph, inputs = captured.module.graph, list(captured.inputs)
+    """Make these leaves inputs, after the others, in a copy of the graph."""
+    graph, inputs = fx.Graph(), list(captured.inputs)
+    module = as_module(graph, graph.graph_copy(captured.module.graph, {}))
     constants, first = _constant_nodes(graph), next(iter(graph.nodes))
     indices = iter(range(2**63))
 
@@ -132,7 +133,7 @@ def lift(captured: Capture, lifted: Collection[int]) -> Capture:
         count = len(node.args)
         node.args = tuple(arguments[:count])
         node.kwargs = dict(zip(node.kwargs, arguments[count:], strict=True))
-    return dataclasses.replace(captured, inputs=inputs)
+    return dataclasses.replace(captured, module=module, inputs=inputs)
 
 
 def _digest(tensor: Tensor) -> str:

@@ -193,7 +193,6 @@ class Compilation:
         request = dataclasses.replace(
             self._request, changing=changing, does_writes=does_writes, folds_buffers=folds_buffers
         )
-        self._trace_again = functools.partial(self.trace, changing, does_writes=does_writes)
         with hooks.around_trace():
             while True:
                 request = dataclasses.replace(request, variables=self._counts.variables)
@@ -252,8 +251,11 @@ class Compilation:
         self._take_guards()  # Lowering traces some operators' decompositions.
         return compiled
 
-    def build(self, traced: TracedCall, lifted: Collection[int] = ()) -> CompiledEntry:
-        """Compile the latest trace, with these leaves of its outline as inputs."""
+    def build(self, traced: TracedCall, lifted: Collection[int] = ()) -> CompiledEntry | None:
+        """Compile the latest trace, with these leaves of its outline as inputs.
+
+        None asks for a new trace, since lowering has shown that a count must be fixed.
+        """
         captured, plan, settings = self._captured, self._snapshot.plan, self._settings
         if captured and lifted:
             captured, self._cache = lift(captured, lifted), CachedCompilation(self._pipeline, plan)
@@ -263,7 +265,7 @@ class Compilation:
         except (SizeNeeded, Exception) as error:
             if not self._counts.settle(error):
                 raise
-            return self.build(self._trace_again())
+            return None
         if (proto := os.environ.get("POPTORCH_EXPORT_PROTO_FILE")) and not self._pattern:
             export.export_model(Path(proto), compiled.portable, settings, self._pipeline.backend)
         seconds, provenance = time.perf_counter() - self._start, f"Cache: {self._cache.outcome}"

@@ -173,16 +173,16 @@ class Traces:
         load: Callable[[], CompiledEntry],
     ) -> tuple[CompiledEntry, bool]:
         with self._compiling(request, pattern) as compilation:
-            traced = compilation.trace(asks_cache=True)
-            is_same = traced.outline is not None and traced.outline.digest == digest
-            if is_same:
-                entry = load()
-                entry.key, entry.outline = request.key[1:], traced.outline
-                entry.rebound = traced.rebound
-                self.add(request, traced.take(entry))
-            else:
-                self._give_entry(request, compilation, [traced])
-        return traced.entry, is_same
+            while True:
+                traced = compilation.trace(asks_cache=True)
+                if traced.outline is not None and traced.outline.digest == digest:
+                    entry = load()
+                    entry.key, entry.outline = request.key[1:], traced.outline
+                    entry.rebound = traced.rebound
+                    self.add(request, traced.take(entry))
+                    return entry, True
+                if self._give_entry(request, compilation, [traced]):
+                    return traced.entry, False
 
     def compile(self, request: Request) -> TracedCall:
         """A trace that is right for the call, with its entry. The Python state stays as it is."""
@@ -192,11 +192,13 @@ class Traces:
 
     def _compile(self, request: Request, pattern: Pattern | None) -> TracedCall:
         with self._compiling(request, pattern) as compilation:
-            traced = self._trace(request, compilation)
             is_alone = request.settings.micro_batches_per_call == 1
-            if pattern and not (is_alone or traced.python.is_idle):
-                raise Error("forward changes Python's state between micro-batches")
-            self._give_entry(request, compilation, [traced])
+            while True:
+                traced = self._trace(request, compilation)
+                if pattern and not (is_alone or traced.python.is_idle):
+                    raise Error("forward changes Python's state between micro-batches")
+                if self._give_entry(request, compilation, [traced]):
+                    break
         if pattern:
             pattern.variables.torch_symbols = None
         return traced
@@ -252,7 +254,9 @@ class Traces:
         if traced.is_self_contained and not (is_static and traced.pattern):
             return traced.entry
         with self._compiling(request) as compilation:
-            return compilation.build(compilation.trace(does_writes=False))
+            while True:
+                if entry := compilation.build(compilation.trace(does_writes=False)):
+                    return entry
 
     def run(
         self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]
@@ -347,12 +351,16 @@ class Traces:
         return id(request.snapshot), *(id(entry.bound_to) for entry in self.entries)
 
     def _run_python(
-        self, request: Request, traced: TracedCall | None, undo: contextlib.ExitStack
+        self,
+        request: Request,
+        traced: TracedCall | None,
+        undo: contextlib.ExitStack,
+        compilation: Compilation | None = None,
     ) -> list[_MicroBatch]:
         """Do to Python's state what `forward` does in each micro-batch, and get them an entry."""
         micro_batches: list[_MicroBatch] = []
         with contextlib.ExitStack() as stack:
-            compilation, unfilled = None, set[int]()
+            unfilled: set[int] = set()
             for _ in range(request.settings.micro_batches_per_call):
                 previous = micro_batches[-1].traced if micro_batches else None
                 if traced is None or (previous and not _serves_again(previous)):
@@ -374,7 +382,9 @@ class Traces:
                 unfilled.update(map(id, stored))
             if compilation:
                 distinct = {id(each.traced): each.traced for each in micro_batches}
-                self._give_entry(request, compilation, list(distinct.values()))
+                if not self._give_entry(request, compilation, list(distinct.values())):
+                    undo.close()
+                    return self._run_python(request, None, undo, compilation)
         return micro_batches
 
     @contextlib.contextmanager
@@ -421,8 +431,11 @@ class Traces:
 
     def _give_entry(
         self, request: Request, compilation: Compilation, calls: Sequence[TracedCall]
-    ) -> None:
-        """Find or compile the one entry that serves these traces, of which the last is new."""
+    ) -> bool:
+        """Find or compile the one entry that serves these traces, of which the last is new.
+
+        False if they must all be made again, from the Python state that the first one found.
+        """
         last = calls[-1]
         entry, lifted = self._entry_for(request, calls)
         if entry is None:
@@ -431,12 +444,14 @@ class Traces:
             except UnsupportedOpError:
                 if not lifted or len(calls) > 1:
                     raise
-                # An operator needs its constant, and lifting has changed the graph.
-                entry = compilation.build(compilation.trace(self._changing))
+                entry = compilation.build(last)  # An operator needs its constant.
+            if entry is None:
+                return False
             self._unused += last.pattern is not None
         for traced in calls:
             traced.take(entry)
         self.add(request, last)
+        return True
 
     def _entry_for(
         self, request: Request, calls: Sequence[TracedCall]
