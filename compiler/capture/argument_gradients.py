@@ -94,9 +94,17 @@ class ArgumentGradients:
                 _Receive.apply(inputs[i], leaf, lambda x, i=i: self._gradients.update({i: x}))
 
     def of_weights(
-        self, effects: Effects, weight_types: Mapping[str, TensorType], settings: Settings
+        self,
+        effects: Effects,
+        weight_types: Mapping[str, TensorType],
+        settings: Settings,
+        *,
+        may_repeat: bool,
     ) -> dict[str, Tensor]:
-        """After the backward pass: by name, the gradient that a weight gets through arguments."""
+        """After the backward pass: by name, the gradient that a weight gets through arguments.
+
+        A call that `may_repeat`, as after a wrong count, needs their history a second time.
+        """
         indices, call = sorted(filter(self._sources.get, self._gradients)), self._call
         reached = sorted({name for i in indices for name in self._sources[i]})
         if not reached:
@@ -112,7 +120,9 @@ class ArgumentGradients:
             outputs = [call.arguments[i] for i in indices]
             inputs = [call.weights[name] for name in reached]
             grads = tuple(grad.to(x.device) for grad, x in zip(grads, outputs, strict=True))
-            found = torch.autograd.grad(outputs, inputs, grads, materialize_grads=True)
+            found = torch.autograd.grad(
+                outputs, inputs, grads, retain_graph=may_repeat, materialize_grads=True
+            )
             return [grad.to_dense() for grad in found]
 
         given = [self._gradients[i] for i in indices]

@@ -315,8 +315,9 @@ class Trace:
                 self._add_argument_gradients()
 
     def _add_argument_gradients(self) -> None:
+        has_counts = bool(self._request.counts and self._request.counts.sites)
         found = self._argument_gradients.of_weights(
-            self._effects, self.weight_types, self._settings
+            self._effects, self.weight_types, self._settings, may_repeat=has_counts
         )
         for name, grad in found.items():
             own = self._weights.gradient(name)

@@ -25,25 +25,27 @@ class ReboundBuffers:
         self._on_replace = on_replace
         self._own: dict[int, tuple[weakref.ref[Tensor], Hashable]] = {}
         """By id, each clone and its references after the latest call."""
-        self._are_new = False
+        self._checked: set[tuple[int, str]] = set()
+        """The buffers that are known to be unshared in the running call, which may start again."""
 
     def unshare(self, buffers: Sequence[Buffer], bindings: Hashable) -> bool:
         """Replace those that something else may refer to. True if there were any.
 
         `bindings` must change whenever the executor's own references to its weights may have.
         """
-        if self._are_new:
-            self._are_new = False
-            return False
-        shared = [buffer for buffer in buffers if not self._is_own(buffer, bindings)]
+        new = [(holder, key) for holder, key in buffers if (id(holder), key) not in self._checked]
+        shared = [buffer for buffer in new if not self._is_own(buffer, bindings)]
         for holder, key in shared:
             old = holder[key]
             with torch.inference_mode(False):
                 holder[key] = old.detach().clone()
             holder[key].__dict__.update(vars(old))
             self._on_replace(old, holder[key])
-        self._are_new = bool(shared)
-        return self._are_new
+        self._checked.update((id(holder), key) for holder, key in new)
+        return bool(shared)
+
+    def end_call(self) -> None:
+        self._checked.clear()
 
     def note_call(self, buffers: Sequence[Buffer], bindings: Hashable) -> None:
         self._own = {

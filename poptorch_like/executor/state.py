@@ -88,6 +88,7 @@ class LiveState:
         finally:
             self.example = outer
             forget_call(self.counts)
+            self.rebound.end_call()
 
     def forget(self) -> None:
         """Make the next `snapshot` look at everything again."""

@@ -272,11 +272,10 @@ class Traces:
                 try:
                     return self._run_as_planned(request, traced, tensors)
                 except BrokenAssumption as broken:
-                    # A loaded executable has no trace to learn from.
-                    if not (self._latest and self._latest.sites):
-                        raise
+                    assert self._latest is not None
                     refuted.append(self._latest)
-                    counts.learn(plan, self._latest.sites, broken.rows)
+                    if self._latest.sites:  # A loaded executable has no trace to learn from.
+                        counts.learn(plan, self._latest.sites, broken.rows)
                     traced = self.find(request, refuted)
                     if not broken.can_repeat or (traced is None and plan in tried):
                         raise

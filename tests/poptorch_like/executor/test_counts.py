@@ -39,3 +39,39 @@ def test_a_count_that_lowering_fixes_leaves_python_state_as_in_eager(iterations)
         expected = torch.stack([twin(x, mask) for _ in range(iterations)]).squeeze()
         assert_close(scorer(x.repeat(iterations), mask.repeat(iterations)), expected)
         assert (model.calls, model.long_calls) == (twin.calls, twin.long_calls)
+
+
+def test_a_call_that_runs_again_assigns_and_writes_once():
+    def forward(m, x, mask):
+        m.total.add_(1)
+        m.state = m.state + x.mul_(2)
+        return sum(x[mask], x[0])
+
+    def make():
+        return Holder(forward, total=torch.zeros(()), state=torch.zeros(7))
+
+    follows_eager(make, *[lambda _, n=n: (torch.ones(7), first(n)) for n in (4, 2, 3, 4)])
+
+
+def test_a_call_that_runs_again_trains_through_its_arguments():
+    def forward(m, codes, mask):
+        return sum((row.square().sum() for row in codes[mask]), m.codes.mean())
+
+    def make():
+        return Holder(forward, codes=nn.Parameter(torch.linspace(-1, 1, 7)))
+
+    calls = [lambda m, n=n: (m.codes.tanh(), first(n)) for n in (4, 2, 4)]
+    follows_eager(make, *calls, training=True)
+
+
+class Repeats(nn.Module):
+    def forward(self, x, repeats):
+        return x.repeat_interleave(repeats)
+
+
+def test_a_loaded_executable_compiles_again_when_it_needs_more_room(tmp_path):
+    x, repeats = torch.randn(3), torch.tensor([1, 0, 2])
+    poptorch.inferenceModel(Repeats()).compileAndExport(tmp_path / "file", x, repeats)
+    loaded = poptorch.load(tmp_path / "file", trusted=True)
+    for factor in (1, 40, 2):
+        assert_close(loaded(x, repeats * factor), x.repeat_interleave(repeats * factor))
