@@ -1,5 +1,6 @@
 """Leaves out of a result the parts that `Options.returnOnly` does not name."""
 
+import copy
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,11 +18,20 @@ def wanted_parts(result: Any, wanted: Collection[str | int]) -> Any:
             fix="Name keys or fields of the result, or positions if it is a tuple or a list.",
         )
     if dataclasses.is_dataclass(result) and not isinstance(result, type):
-        return dataclasses.replace(result, **{name: None for name in names if name not in wanted})
+        return _without_fields(result, [name for name in names if name not in wanted])
     if isinstance(result, Mapping):
         return {name: result[name] for name in names if name in wanted}
     parts = [part if name in wanted else None for name, part in zip(names, result, strict=True)]
     return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+
+
+def _without_fields(result: Any, names: Collection[str]) -> Any:
+    if hasattr(result, "keys"):  # Its constructor makes its keys, as in transformers' outputs.
+        return dataclasses.replace(result, **dict.fromkeys(names))
+    kept = copy.copy(result)  # A `__post_init__` may need the fields that are left out.
+    for name in names:
+        object.__setattr__(kept, name, None)
+    return kept
 
 
 def _names_of(result: Any) -> list[Any]:

@@ -147,7 +147,7 @@ class Dispatcher:
         before = self._latest
         is_own = before is not None and before.shape.module is shape.module is None
         if before and is_own and short_batch.is_short(shape, before.shape, self._settings):
-            return self._run_short_batch(shape, tensors)
+            return self._run_short_batch(self._with_sources(shape, tensors, snapshot), tensors)
         request = self._request(shape, tensors, snapshot)
         is_repeated = before is not None and is_own and before.shape == shape
         found = self._traces.find(request)
@@ -156,7 +156,7 @@ class Dispatcher:
         if not found:
             self._note_shape(traced.entry, changes)
         is_repeated &= found is not None and traced.entry is before
-        if is_repeated and positional is not None and len(positional) == len(shape.names):
+        if is_repeated and positional is not None and len(positional) == len(tensors):
             self._fast_path = fast_path(traced, self._state, snapshot, positional)
         return traced, outputs
 
@@ -216,11 +216,7 @@ class Dispatcher:
     ) -> Request:
         """The request for a call, with what its tensors have to do with the weights."""
         settings, weights = self._settings_for(shape), snapshot.weights
-        if any(map(_requires_grad, tensors)):
-            trained = {name: weights[name] for name in snapshot.plan.trained}
-            sources = argument_gradients.find_sources(tensors, trained)
-            # In inference, the history of an eager layer's output is no reason to trace again.
-            shape = shape._replace(sources=tuple(x for x in sources if self._training or x.is_leaf))
+        shape = self._with_sources(shape, tensors, snapshot)
         request = Request(shape, snapshot, settings)
         if settings.micro_batches_per_call == 1 and arguments.shares_memory(
             tensors, snapshot.storages
@@ -232,6 +228,16 @@ class Dispatcher:
             if aliases or originals:
                 return request._replace(shape=shape._replace(aliases=aliases, originals=originals))
         return request
+
+    def _with_sources(
+        self, shape: CallShape, tensors: Sequence[Tensor], snapshot: StateSnapshot
+    ) -> CallShape:
+        if not any(map(_requires_grad, tensors)):
+            return shape
+        trained = {name: snapshot.weights[name] for name in snapshot.plan.trained}
+        sources = argument_gradients.find_sources(tensors, trained)
+        # In inference, the history of an eager layer's output is no reason to trace again.
+        return shape._replace(sources=tuple(x for x in sources if self._training or x.is_leaf))
 
     def _settings_for(self, shape: CallShape) -> Settings:
         """`generate` chooses its own batches, and needs all of each result."""

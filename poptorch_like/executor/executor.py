@@ -276,9 +276,11 @@ class PoplarExecutor(Dispatcher, Inspection):
     ) -> None:
         """`compile`, then `save`. It works on an offline target too."""
         with self._lock:
-            shape, _ = self._binder.bind(args, kwargs)
-            self._entry(Request(shape, self._prepare(), self._settings))
-            self.save(filename, export_model)
+            (shape, tensors), snapshot = self._binder.bind(args, kwargs), self._prepare()
+            shape = self._with_sources(shape, tensors, snapshot)
+            with self._state.serving(tensors):
+                self._entry(Request(shape, snapshot, self._settings))
+                self.save(filename, export_model)
 
     def save(
         self, filename: PathLike, export_model: bool = True, save_rng_state: bool = True
@@ -350,6 +352,8 @@ class PoplarExecutor(Dispatcher, Inspection):
                 f"Cannot {action}: the latest call is one of those that generate makes.",
                 fix="Call the executor itself, or compile(), first.",
             )
+        # A file does not record which of the arguments shared their memory.
+        request = request._replace(shape=request.shape._replace(aliases=(), originals=()))
         entry = self._traces.self_contained(request)
         self._require_compiled_update(action)
         try:

@@ -28,7 +28,9 @@ def is_short(shape: CallShape, full: CallShape, settings: Settings) -> bool:
     has_groups = parallel.input_group_size > 1 or parallel.replica_groups
     if is_refused or has_groups or settings.output_mode not in modes:
         return False
-    if arguments.structure_differences(full, shape):
+    if shape.paths() != full.paths():
+        return False
+    if parallel.strict and arguments.structure_differences(full, shape):
         return False
     pairs = zip(shape.tensors, full.tensors, strict=True)
     rows = {(tuple(new[:1]), tuple(old[:1])) for (_, new), (_, old) in pairs if new or old}

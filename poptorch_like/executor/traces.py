@@ -5,7 +5,6 @@ entry of an earlier one with an equal graph. Where graphs differ only in numbers
 those become inputs of one entry that serves them all.
 """
 
-import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
@@ -79,7 +78,7 @@ class Traces:
         self._state, self._binder, self._options = state, binder, options
         self._traces: dict[Hashable, list[TracedCall]] = {}
         """By the key of their request, or by that of their family if they have symbolic sizes."""
-        self._families: dict[Hashable, Family] = collections.defaultdict(Family)
+        self._families: dict[Hashable, Family] = {}
         self._changing = Changing()
         self._latest: TracedCall | None = None
         self._retraces, self._has_warned = 0, False
@@ -210,7 +209,7 @@ class Traces:
         """
         if request.key in self._traces or not self.can_vary(request):
             return None
-        family = self._families[request.family[0]]
+        family = self._family(request.family[0])
         named = self._options.exists("varying_dimensions") and self._options.varying_dimensions
         lengths = {} if request.shape.module is None else generation.LENGTHS
         declared = declared_numbers(request.shape, {**lengths, **(named or {})})
@@ -227,7 +226,14 @@ class Traces:
     def recall(self, request: Request) -> None:
         """Count a call that was traced under another key towards the sizes that vary."""
         key, numbers = request.family
-        self._families[key].note(numbers)
+        self._family(key).note(numbers)
+
+    def _family(self, key: Hashable) -> Family:
+        """A key holds a call's constants, such as arrays, so the least recently used one goes."""
+        family = self._families[key] = self._families.pop(key, None) or Family()
+        if len(self._families) > MAX_ENTRIES:
+            del self._families[next(iter(self._families))]
+        return family
 
     def can_vary(self, request: Request) -> bool:
         arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.

@@ -1,5 +1,7 @@
 """A parameter that is passed as an argument, or that one is computed from, is trained."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import poptorch_like as poptorch
 from tests.models import Custom
-from tests.oracle import assert_trains_as_eager
+from tests.oracle import assert_trains_as_eager, eager_step, sgd
 from tests.twins import Holder, follows_eager
 
 TARGET = torch.arange(8.0).view(4, 2)
@@ -83,3 +85,22 @@ def test_inference_sees_whether_an_argument_requires_a_gradient():
     scorer = poptorch.inferenceModel(lambda x: x + x.requires_grad)
     for flag in (False, False, False, True, True, True, False):
         assert scorer(torch.zeros(1, requires_grad=flag)).item() == flag
+
+
+def test_the_arguments_of_a_short_batch_keep_requiring_gradients():
+    model = Custom(slope)
+    twin = copy.deepcopy(model)
+    options = poptorch.Options().deviceIterations(2)
+    trainer = poptorch.trainingModel(model, options, sgd(model.parameters()))
+    optimizer = sgd(twin.parameters())
+    for x in (torch.randn(rows, 4, requires_grad=True) for rows in (8, 7)):
+        losses = [eager_step(twin, optimizer, part) for part in x.split(4)]
+        assert_close(trainer(x), losses[-1])
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_the_arguments_of_an_export_keep_requiring_gradients(tmp_path):
+    model, x = Custom(slope), torch.randn(2, 4, requires_grad=True)
+    trainer, expected = poptorch.trainingModel(model), model(x)
+    trainer.compileAndExport(tmp_path / "file", x, export_model=False)
+    assert_close(trainer(x), expected)

@@ -44,6 +44,20 @@ def test_only_the_named_part_comes_back(make, name, expected):
     assert_close(model.state_dict(), twin.state_dict())
 
 
+def test_a_dataclass_may_check_the_fields_that_are_left_out():
+    @dataclasses.dataclass(frozen=True)
+    class Checked:
+        total: torch.Tensor
+        rows: torch.Tensor
+
+        def __post_init__(self):
+            assert self.rows.ndim == 1
+
+    options = poptorch.Options().returnOnly("total")
+    result = poptorch.inferenceModel(lambda x: Checked(x.sum(), -x), options)(torch.ones(2))
+    assert (type(result), result.total, result.rows) == (Checked, 2, None)
+
+
 def test_an_unknown_name_is_refused_with_the_known_ones():
     trainer = poptorch.trainingModel(model_of(dict), poptorch.Options().returnOnly("los"))
     with pytest.raises(poptorch.Error, match=r"\['los'\].*\['loss', 'logits'\]"):

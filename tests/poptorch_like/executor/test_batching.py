@@ -110,6 +110,14 @@ def test_inference_scores_every_row_of_a_short_last_batch():
         assert_close(scorer(torch.ones(rows)), (-torch.ones(rows), torch.tensor(sums).float()))
 
 
+def test_a_short_last_batch_may_have_other_numbers_and_texts():
+    options = poptorch.Options().deviceIterations(2)
+    scorer = poptorch.inferenceModel(lambda batch, step: batch["x"] * step, options)
+    for step, rows in enumerate((8, 7, 8, 5)):
+        x = torch.randn(rows)
+        assert_close(scorer({"x": x, "texts": ["a"] * rows}, step), x * step)
+
+
 @pytest.mark.parametrize(("iterations", "accumulation", "replicas"), [(3, 1, 1), (2, 2, 2)])
 @pytest.mark.parametrize("missing", [1, 5, 10])
 def test_a_short_last_batch_trains_on_the_mean_of_its_rows(

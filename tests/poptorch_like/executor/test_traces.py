@@ -268,3 +268,38 @@ def test_random_edits_between_calls_match_an_eager_twin(seed, memory, monkeypatc
         assert_close((model.calls, model.latest), (eager.calls, eager.latest))
         assert_close(model.log, eager.log)
     assert_close(model.state_dict(), eager.state_dict())
+
+
+class Compares(nn.Module):
+    def forward(self, a, b):
+        return a * 2 if a is b else a - b
+
+
+class Writes(nn.Module):
+    def forward(self, a, b):
+        return a.add_(1) * b
+
+
+@pytest.mark.parametrize("cls", [Compares, Writes])
+def test_a_file_does_not_assume_that_two_arguments_stay_one_tensor(cls, tmp_path):
+    scorer, (x, a, b) = poptorch.inferenceModel(cls()), (torch.randn(3) for _ in range(3))
+    scorer(x, x)
+    scorer.save(tmp_path / "file")
+    assert_close(poptorch.load(tmp_path / "file", trusted=True)(a.clone(), b), cls()(a, b))
+
+
+def test_repeated_calls_get_a_default_that_follows_variadic_arguments():
+    def function(*terms, scale=torch.tensor(3.0)):  # noqa: B008
+        return sum(terms) * scale
+
+    scorer = poptorch.inferenceModel(function)
+    for a, b in torch.randn(4, 2, 3):
+        assert_close(scorer(a, b), function(a, b))
+
+
+def test_the_arrays_of_old_calls_are_not_all_kept(monkeypatch):
+    monkeypatch.setattr("poptorch_like.executor.traces.MAX_ENTRIES", 2)
+    scorer = poptorch.inferenceModel(lambda x, array: x * torch.from_numpy(array))
+    for i in range(5):
+        assert scorer(torch.ones(1), np.full(1, i, np.float32)) == i
+    assert len(scorer._traces._families) == 2
