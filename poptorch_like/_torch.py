@@ -66,7 +66,7 @@ BOOKKEEPING = frozenset(
         "_compiled_call_impl",
     }
 )
-"""The attributes in which torch keeps what follows from others, or what is walked apart."""
+"""The attributes in which torch keeps what follows from others, or what has a walk of its own."""
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_MODULE_HOOKS = [vars(torch.nn.modules.module)[f"_global{name}"] for name in _HOOKS]
 
@@ -86,7 +86,7 @@ USED_LATER = """
     _C._autograd._top_saved_tensors_default_hooks _C._current_autograd_node
     _C._disabled_torch_function_impl _C._dispatch_get_registrations_for_dispatch_key
     _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
-    _C._functorch.peek_interpreter_stack _C._has_storage
+    _C._has_storage
     _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
     _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
     _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward
@@ -589,12 +589,6 @@ def without_dynamo() -> contextlib.AbstractContextManager[object]:
     """Inside, what `torch.compile` has wrapped runs as it was written. This never loads Dynamo."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
-
-
-def is_inside_transform() -> bool:
-    """Whether `vmap`, `torch.func.grad`, forward-mode gradients or their like are running."""
-    is_dual = torch.autograd.forward_ad._current_level >= 0
-    return is_dual or torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -20,7 +20,7 @@ from poptorch_like.compiler.capture.indexing import DynamicSlices
 from poptorch_like.compiler.capture.loss import LossMark
 from poptorch_like.compiler.capture.python.parameters import Weights
 from poptorch_like.compiler.capture.tracer import subclasses
-from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
+from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors, tensors_in
 from poptorch_like.ops.autocast import cast_rules, casting
 from poptorch_like.ops.autocast.cast_rules import Region
 from poptorch_like.ops.poptorch.marks import LOSS_FUNCTIONS
@@ -193,6 +193,4 @@ def _trapped(name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def _floats(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return [x for x in found if x.is_floating_point() and not _torch.is_wrapper(x)]
+    return [x for x in tensors_in(value) if x.is_floating_point() and not _torch.is_wrapper(x)]

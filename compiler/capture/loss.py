@@ -9,7 +9,8 @@ from torch import Tensor, fx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from poptorch_like import _torch
-from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
+from poptorch_like.compiler.capture.tracer.graph import ancestors
+from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import Shape
 from poptorch_like.ops.ir.symints import shape_to_torch

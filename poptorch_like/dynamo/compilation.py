@@ -18,7 +18,8 @@ from poptorch_like.compiler.executable import Executable
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.compiler.pipeline import Compiled, Pipeline, quick_collections
 from poptorch_like.dynamo import refusals
-from poptorch_like.dynamo.call import Call, CompiledRegion
+from poptorch_like.dynamo.call import Call
+from poptorch_like.dynamo.passes import CompiledRegion
 from poptorch_like.dynamo.rewriting import COMPUTED
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.caching import CachedCompilation

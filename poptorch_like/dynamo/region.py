@@ -32,7 +32,7 @@ class Region:
         self._lock = threading.Lock()
 
     def __call__(self, *args: Any) -> Any:
-        if _torch.is_inside_transform():
+        if _torch.is_transforming():
             self._log_whole("it is called under torch.func or forward-mode gradients")
             return self._module(*args)
         if self._instead:

@@ -19,7 +19,8 @@ from poptorch_like.compiler.capture.python.sources import Attribute, Variable
 from poptorch_like.compiler.capture.python.trace import PythonTrace
 from poptorch_like.compiler.capture.tracer.aliasing import byte_range, overlap
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
-from poptorch_like.compiler.capture.tracer.recorder import Recorder, ancestors
+from poptorch_like.compiler.capture.tracer.graph import ancestors
+from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
 from poptorch_like.options.errors import Error
@@ -84,7 +85,7 @@ class Weights:
             return self._recorder.to_fake(tensor)
         if _torch.is_wrapper(tensor):
             return tensor
-        self._python.note_use(tensor)
+        self._python.tensors.note_use(tensor)
         if self._recorder.knows(tensor):
             return self._recorder.to_fake(tensor)
         self._recorder.require_dense(tensor)
@@ -160,7 +161,7 @@ class Weights:
             raise UnfrozenWeights(reached)
 
     def _new_flags(self) -> dict[str, bool]:
-        """The `requires_grad` of each parameter whose own forward has changed."""
+        """The `requires_grad` of each parameter for which forward has changed it."""
         with _torch.no_function_modes():
             return {
                 name: fake.requires_grad

@@ -142,9 +142,6 @@ class PythonTrace:
 
         self._monitor.on_identity_test = note_reads
 
-    def note_use(self, real: Tensor) -> None:
-        self.tensors.note_use(real)
-
     def add_change(self, source: Source, before: Any) -> None:
         """Forward has assigned to `source`, which the executor guards itself."""
         self._changes.append(Record(source, before, Use.ASSIGNED))

@@ -44,7 +44,7 @@ class TensorSpec(NamedTuple):
         return tuple(order) if fills else None
 
     def dense(self) -> "TensorSpec":
-        """Itself if it is dense, and else its contiguous like."""
+        """Itself if it is dense, and else the contiguous spec of its shape."""
         is_dense = self.dense_order() is not None
         return self if is_dense else self._replace(strides=contiguous_strides(self.shape))
 

@@ -45,8 +45,8 @@ from poptorch_like.options.errors import Error, MissingOp, SourceLine, Unsupport
 
 TRACING = threading.RLock()
 """Held while tracing, which swaps the model's parameters and some of torch's global switches."""
-# Writes its running statistics although its schema does not say so.
 _LAYOUT_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
+# It writes its running statistics although its schema does not say so.
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
 
 

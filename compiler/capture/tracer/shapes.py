@@ -120,7 +120,7 @@ def _describe(value: Any) -> tuple[Any, ...]:
 
 
 def _plan(result: Any, arguments: list[Any]) -> Any:
-    """How to make the like of `result`, or None if it is anything but plain."""
+    """How to make a result with the same layouts, or None if it is anything but plain."""
     parts = result if type(result) in (list, tuple) else [result]
     given = [x for a in arguments for x in (a if isinstance(a, list | tuple) else [a])]
     taken = {_torch.storage_id(x) for x in given if isinstance(x, Tensor)}
