@@ -17,7 +17,7 @@ def check_executable(executable: Executable) -> None:
     for name, slot in slots.items():
         if not 0 < slot.rows <= len(schedule):
             raise FormatError(f"{name:.200} has {slot.rows} rows, which its schedule cannot use")
-        if min(slot.type.shape, default=0) < 0:
+        if any(size < 0 for size in slot.type.shape):  # `min` would guard which one is least.
             raise FormatError(f"{name:.200} has a negative size")
     for name, tensor_type in _COUNTERS.items():
         if name not in slots or (slots[name].role, slots[name].type) != (Role.SCRATCH, tensor_type):

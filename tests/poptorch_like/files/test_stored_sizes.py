@@ -72,6 +72,18 @@ def test_a_saved_executable_serves_other_sizes(tmp_path):
     assert_goes_on_as_eager(fresh, copy.deepcopy(model), (12, 31, 101), kept=2)
 
 
+def test_a_saved_size_may_grow_past_the_other_dimensions(tmp_path):
+    model, path = nn.Linear(8, 5), tmp_path / "saved"
+    saved = poptorch.inferenceModel(model)
+    for rows in (3, 4, 9):
+        saved(torch.randn(rows, 8))
+    saved.save(path)
+    loaded = poptorch.load(path)
+    for x in (torch.randn(rows, 8) for rows in (9, 2, 6, 40)):
+        assert_close(loaded(x), model(x))
+        assert "Loaded from" in loaded.summary()
+
+
 def test_an_exported_step_takes_other_sizes_and_refuses_those_that_break_a_guard(tmp_path):
     model, options = Sequence(), poptorch.Options()
     options.Training.gradientAccumulation(2)
