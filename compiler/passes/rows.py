@@ -74,7 +74,7 @@ def operand_rows(node: Node, rows: Rows) -> list[Rows | None] | None:
         part = shape[axes.start : axes.stop]
         if part == out.shape[axes.start : axes.stop]:
             found.append(rows._replace(before=math.prod(shape[: axes.start])))
-        elif math.prod(part) == 1:
+        elif math.prod(part) == 1 and op != "ScatterElements":  # That broadcasts nothing.
             found.append(None)
         else:
             return None

@@ -60,6 +60,14 @@ def test_an_output_layer_and_its_loss(name, loops, fusion):
     assert len(loops) == count
 
 
+def test_a_scatter_into_the_first_row_alone_is_not_repeated_in_each_block(loops):
+    def function(x, weight, index):
+        return (x @ weight).scatter(1, index, 9.0).logsumexp(1)
+
+    inputs = torch.randn(64, 4), torch.randn(4, WORDS), torch.tensor([[3]])
+    assert_close(poptorch.inferenceModel(function)(*inputs), function(*inputs))
+
+
 def attention(attend, length):
     def forward(m, x):
         q, k, v = m.qkv(x).view(2, -1, 6, 4).transpose(1, 2).split([4, 1, 1], 1)
