@@ -17,7 +17,7 @@ from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import GROUPED, POINTWISE, REDUCTIONS
 from poptorch_like.ops.ir.scan import OUTER, Scan
-from poptorch_like.ops.ir.size import always, hint
+from poptorch_like.ops.ir.size import always, hint, is_zero
 from poptorch_like.ops.ir.variables import Variables
 
 Rule = Callable[..., Value | Sequence[Value] | None]
@@ -279,7 +279,7 @@ def _concat(at: Capacities, node: Node, *parts: Value) -> Value:
 def _pad(at: Capacities, node: Node, x: Value, fill: Value) -> Value:
     g, pads, shape = at.g, list(node.attrs["pads"]), node.output.shape
     for axis, (size, pair) in enumerate(zip(node.inputs[0].shape, pads, strict=True)):
-        if pair != (0, 0) and at.is_counted((size, pair)):
+        if at.is_counted((size, pair)) and not all(map(is_zero, pair)):
             index = at.positions(shape, axis) - at.value(pair[0])
             moved = at.gather(x, g.reshape(index, [-1]), axis)
             x, pads[axis] = g.where((index >= 0) & (index < at.value(size)), moved, fill), (0, 0)

@@ -93,6 +93,16 @@ def test_the_batch_may_vary_too(name):
     assert_follows_eager(with_gradient(CASES[name]), batches, 2)
 
 
+def test_a_selection_is_padded_back_to_a_length_that_varies():
+    def function(x, mask):
+        return functional.pad(x[mask], (0, x.shape[0] - x[mask].shape[0]))
+
+    compiled = poptorch.inferenceModel(function)
+    for length, count in ((8, 8), (9, 9), (10, 3), (7, 7), (12, 0)):
+        batch = torch.randn(length), *masks(length, [count])
+        assert_close(compiled(*batch), function(*batch))
+
+
 def branch(x, mask):
     rows = x[mask]
     return rows.amax(0) if rows.shape[0] > 0 else x[0]
