@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from poptorch_like.ops.ir import Graph, Node
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention
 from poptorch_like.ops.ir.scan import Scan
+from poptorch_like.ops.ir.size import hint
 
 _MULTIPLICATIONS_PER_ELEMENT = 24
 """About as many multiply-adds take the time of one element's trip through memory."""
@@ -35,19 +36,19 @@ def _cost(node: Node) -> int:
         return 0
     if node.op == "Scan":
         scan = Scan.of(node)
-        return scan.steps * sum(_cost(each) for each in scan.body.nodes if each.inputs)
+        return hint(scan.steps) * sum(_cost(each) for each in scan.body.nodes if each.inputs)
     values = (*node.inputs, node.output)
     if node.op == "MatMul":
-        multiplications = node.output.numel * node.inputs[0].shape[-1]
+        multiplications = hint(node.output.numel * node.inputs[0].shape[-1])
     elif node.op in (ATTENTION, ATTENTION_GRAD):
         query, key, *_ = Attention.of(node)
-        multiplications = (2 if node.op == ATTENTION else 4) * query.numel * key.shape[2]
+        multiplications = (2 if node.op == ATTENTION else 4) * hint(query.numel * key.shape[2])
     elif node.op in _CONVOLUTIONS:
         filters, narrow = (values[i] for i in _CONVOLUTIONS[node.op])
-        multiplications = filters.numel * narrow.numel // narrow.shape[1]
+        multiplications = filters.numel_hint * narrow.numel_hint // hint(narrow.shape[1])
     else:
-        return max(value.numel for value in (values[-1:] if node.op == "Gather" else values))
-    return node.output.numel + multiplications // _MULTIPLICATIONS_PER_ELEMENT
+        return max(value.numel_hint for value in (values[-1:] if node.op == "Gather" else values))
+    return node.output.numel_hint + multiplications // _MULTIPLICATIONS_PER_ELEMENT
 
 
 def _starts(forward: Sequence[Node], modules: Container[str]) -> dict[int, str]:

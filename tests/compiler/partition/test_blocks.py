@@ -172,6 +172,15 @@ def test_the_suggested_split_balances_the_work(count, expected):
         poptorch.suggestSplit(trainer, 7)
 
 
+def test_a_split_is_suggested_for_sizes_that_vary():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(8, 8), nn.Linear(8, 99), nn.Linear(99, 8))
+    fixed = poptorch.inferenceModel(model)
+    varying = poptorch.inferenceModel(model, poptorch.Options().varyingDimensions(input=0))
+    for executor in (fixed, varying):
+        executor.compile(torch.randn(6, 4, 8))
+    assert poptorch.suggestSplit(varying, 2) == poptorch.suggestSplit(fixed, 2) == ["3"]
+
+
 def test_the_timeline_has_each_task_and_the_summary_each_stage(tmp_path):
     executor = poptorch.inferenceModel(Chain(("a", 0), ("b", 1)), options_for().deviceIterations(3))
     executor.compile(x := torch.randn(6, 3))
