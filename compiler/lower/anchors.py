@@ -8,6 +8,7 @@ import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.model import Capture
+from poptorch_like.compiler.capture.tracer.graph import outputs_of
 from poptorch_like.compiler.executable import Anchored, Role, Slot
 from poptorch_like.compiler.lower import schedule
 from poptorch_like.compiler.lower.update import OptimizerPlan, loss_scale
@@ -36,21 +37,30 @@ class Anchors:
     def in_micro_batch(self, g: Builder, read: Read, outputs: dict[str, Value]) -> None:
         """`outputs` has the trace's, with gradients that are not accumulated yet."""
         wanted = (name for each in self._slots.values() for name in names.spellings(each.long_name))
-        traced = {
-            k: outputs.pop(names.activation(k)) for k in wanted if names.activation(k) in outputs
-        }
+        sources = {k: names.activation(k) for k in wanted if names.activation(k) in outputs}
+        traced = {name: outputs.pop(source) for name, source in sources.items()}
         trained = [name for name in self._captured.weights if names.gradient(name) in outputs]
         traced |= {names.GRADIENT + name: outputs[names.gradient(name)] for name in trained}
-        made = self._inputs(read) | self._scalars(g, trained)
+        sources |= {names.GRADIENT + name: names.gradient(name) for name in trained}
+        given, scalars = self._inputs(), self._scalars(g, trained)
         updated = {names.UPDATED + name: name for name in trained}
-        self.names = list(dict.fromkeys([*made, *self._captured.activations, *traced, *updated]))
+        known = (*given, *scalars, *self._captured.activations, *traced, *updated)
+        self.names, produced = list(dict.fromkeys(known)), outputs_of(self._captured.module)
         g.origin = Origin()
         for slot, anchor in self._slots.items():
             name = self._resolved(anchor)
             if name in updated:
                 self.updated[slot] = updated[name]
+            elif name in traced:
+                outputs[slot], self._types[slot] = (
+                    traced[name],
+                    produced[sources[name]].meta["type"],
+                )
+            elif name in given:
+                source, self._types[slot] = given[name]
+                outputs[slot] = read(source, self._types[slot].as_reals)
             else:
-                outputs[slot] = traced[name] if name in traced else made[name]()
+                outputs[slot] = scalars[name]()
                 self._types[slot] = TensorType.of(outputs[slot])
 
     def in_update(self, update: Graph) -> Graph:
@@ -68,7 +78,7 @@ class Anchors:
             self._types[slot] = TensorType(dtype, (count, *shape))
             # After the optimizer's own step, the host fills the slot.
             if 0 not in shape and not self._plan.own_step:
-                kept = g.slice(g.input(slot, *self._types[slot]), 0, 1, count - 1)
+                kept = g.slice(g.input(slot, *self._types[slot].as_reals), 0, 1, count - 1)
                 new = g.unsqueeze(outputs[NEXT + names.weight(name)], 0)
                 outputs[NEXT + slot] = g.concat([kept, new], 0)
         return g.finish(outputs)
@@ -94,15 +104,14 @@ class Anchors:
     def _history(self, anchor: Anchor) -> int:
         return 1 if anchor.output_mode == OutputMode.Final else self._settings.device_iterations
 
-    def _inputs(self, read: Read) -> dict[str, Callable[[], Value]]:
+    def _inputs(self) -> dict[str, tuple[str, TensorType]]:
+        """The slot and the type of each input and weight."""
         found = {
-            f"input/{i}" if i else "input": functools.partial(read, names.input_(i), tensor_type)
+            f"input/{i}" if i else "input": (names.input_(i), tensor_type)
             for i, tensor_type in enumerate(self._captured.inputs)
         }
         weights = self._captured.weights.items()
-        return found | {
-            k: functools.partial(read, names.weight(k), tensor_type) for k, tensor_type in weights
-        }
+        return found | {name: (names.weight(name), tensor_type) for name, tensor_type in weights}
 
     def _scalars(self, g: Builder, trained: list[str]) -> dict[str, Callable[[], Value]]:
         """The loss scale, and the two factors by which PopTorch describes a step of SGD."""

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import OutputMode
+from tests.twins import Holder
 
 
 class Net(nn.Module):
@@ -122,6 +123,25 @@ def test_asking_too_early_or_for_another_anchor_fails():
         model.getAnchoredTensor("a")
     with pytest.raises(AssertionError, match=r"\['a'\]"):
         model.getAnchoredTensor("b")
+
+
+def test_complex_tensors_stay_complex():
+    model = Holder(lambda m, x: (x * m.w).abs().sum(), w=nn.Parameter(torch.randn(3) + 1j))
+    twin, x = copy.deepcopy(model), torch.randn(2, 3) + 2j
+    found = {"input": [], "w": [], "Mul:0": [], "Gradient___w": [], "UpdatedVar___w": []}
+    for row in x.split(1):
+        (grad,), old = torch.autograd.grad(twin(row), twin.w), twin.w.detach().clone()
+        twin.w.data = old - 0.1 * grad
+        values = (row, old, row * old, grad, twin.w.data)
+        for pieces, value in zip(found.values(), values, strict=True):
+            pieces.append(value)
+    options = poptorch.Options().deviceIterations(2)
+    for name in found:
+        options.anchorTensor(name, name, OutputMode.All)
+    trainer = poptorch.trainingModel(model, options, torch.optim.SGD(model.parameters(), lr=0.1))
+    trainer(x)
+    for name, pieces in found.items():
+        assert_close(trainer.getAnchoredTensor(name), torch.cat(pieces))
 
 
 class Scoped(nn.Module):
