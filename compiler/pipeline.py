@@ -1,4 +1,4 @@
-"""The compiler's front door: from a captured graph to programs that are ready to run."""
+"""Runs the compiler's steps, from a captured graph to programs that are ready to run."""
 
 import contextlib
 import dataclasses

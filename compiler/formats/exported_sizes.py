@@ -79,8 +79,7 @@ class SizingWriter(Writer):
 
     def _variable(self, variables: Variables, number: int) -> str:
         if number >= variables.symbol_count:
-            operands = list(variables.quotients)[number - variables.symbol_count]
-            dividend, divisor = map(self._number, operands)
+            dividend, divisor = map(self._number, variables.operands_of(number))
             # Div rounds toward zero, but Mod has the sign of the divisor, as in Python.
             exact = self._node("Sub", dividend, self._node("Mod", dividend, divisor))
             return self._node("Div", exact, divisor)

@@ -10,7 +10,7 @@ from typing import cast
 
 import torch
 
-from poptorch_like.compiler.passes.matmul import sole_users
+from poptorch_like.compiler.passes.manager import sole_users
 from poptorch_like.ops.aten.activations import gelu
 from poptorch_like.ops.aten.norms import moments
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value

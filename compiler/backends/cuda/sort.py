@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_source
-from poptorch_like.compiler.backends.cuda.tiling import THREADS, ceil_div
+from poptorch_like.compiler.backends.cuda.tiling import THREADS, ceil_div, next_power_of_two
 from poptorch_like.compiler.codegen.expressions import value_type
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
@@ -49,10 +49,6 @@ def _with_row_sort(graph: Graph, sort: RowSort) -> Graph:
     return rewritten(graph, {"TopK"}, rewrite)
 
 
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 def _merge_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequence[Value]:
     def launch(
         function: str, inputs: Sequence[Value], run: int, blocks: int, *sizes: int, total: int = 0
@@ -72,7 +68,7 @@ def _merge_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequen
     rows, length = keys.shape
     # A guard holds a length that varies to one run, so that has room to spare.
     room = max(8 * hint(length), _FEWEST_SLOTS) if varies(length) else length
-    width = min(_power_of_two(room), _MOST_SLOTS)
+    width = min(next_power_of_two(room), _MOST_SLOTS)
     if varies(length) and length <= width:
         return launch("sort_runs", [keys], width, rows, width, width, total=count)
     slots = max(width, _FEWEST_SLOTS)
@@ -90,7 +86,7 @@ def _merge_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequen
 def bitonic_sort(g: Builder, keys: Value, count: int, descending: bool) -> Sequence[Value]:
     """A `RowSort` for keys without NaN. Once runs hold `count` entries, a merge keeps only half."""
     rows, length = keys.shape
-    width, kept = _power_of_two(length), _power_of_two(count)
+    width, kept = next_power_of_two(length), next_power_of_two(count)
     # Padding ties with the worst key at most, and then loses by its index.
     worst = neutral("Max" if descending else "Min", keys.dtype)
     keys = g.concat([keys, g.full((rows, width - length), worst, keys.dtype)], 1)
