@@ -396,7 +396,7 @@ def _is_surely_not_negative(size: Size) -> bool:
 def _bounds_quotient(size: Size, number: int) -> bool:
     """Whether `size` stays above -1 with the quotient `number` at the worst end of its range."""
     variables = size.variables
-    dividend, divisor = list(variables.quotients)[number - variables.symbol_count]
+    dividend, divisor = variables.operands_of(number)
     factor, rest = _long_division(size, variables.variable(number))
     if not always(1, divisor) or any(number in monomial for monomial, _ in _terms(factor)):
         return False

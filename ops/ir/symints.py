@@ -238,16 +238,13 @@ class TorchSymbols:
     def _built(self, number: Size | Formula) -> Any:
         if isinstance(number, Formula):
             return FORMULA_OPS[number.op](*map(to_torch, number.operands))
-        count, quotients = self.variables.symbol_count, list(self.variables.quotients)
 
         def variable(i: int) -> Any:
             if i in self._counts:
                 return self._counts[i]
-            return (
-                self._symints[i]
-                if i < count
-                else operator.floordiv(*map(to_torch, quotients[i - count]))
-            )
+            if i < self.variables.symbol_count:
+                return self._symints[i]
+            return operator.floordiv(*map(to_torch, self.variables.operands_of(i)))
 
         return sum(math.prod(map(variable, monomial), start=k) for monomial, k in number.terms)
 

@@ -119,7 +119,7 @@ class Variables:
         def variable(number: int) -> Any:
             if number < self.symbol_count:
                 return symbols[number]
-            dividend, divisor = list(self.quotients)[number - self.symbol_count]
+            dividend, divisor = self.operands_of(number)
             return self.substituted(dividend, symbols) // (self.substituted(divisor, symbols) or 1)
 
         if not isinstance(size, Size):
@@ -147,6 +147,5 @@ class Variables:
                 if number < self.symbol_count or number in self.counts:
                     found.add(number)
                 else:
-                    operands = list(self.quotients)[number - self.symbol_count]
-                    found.update(*map(self.symbols_in, operands))
+                    found.update(*map(self.symbols_in, self.operands_of(number)))
         return found
