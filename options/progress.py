@@ -25,7 +25,9 @@ def begin(step: str) -> None:
 @contextlib.contextmanager
 def showing() -> Iterator[None]:
     """Inside, the steps of a compilation are shown on standard error."""
-    with _bar() if sys.stderr and sys.stderr.isatty() else _lines() as display:
+    # A program that copies its output to a log may have put any object with `write` there.
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    with _bar() if is_terminal else _lines() as display:
         token = _display.set(display)
         try:
             yield

@@ -3,6 +3,7 @@
 import io
 import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -31,3 +32,8 @@ def test_a_log_gets_each_step_of_a_slow_compilation(monkeypatch, tmp_path):
     with poptorch.registerPreCompileHook(lambda: has_line.wait(60)):
         poptorch.inferenceModel(torch.exp).compile(torch.ones(2))
     assert stream.getvalue().splitlines() == [f"Graph compilation: {x}" for x in progress.STEPS]
+
+
+def test_standard_error_may_be_any_object_that_writes(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=len, flush=lambda: None))
+    assert poptorch.inferenceModel(torch.neg)(torch.ones(1)).item() == -1
