@@ -30,9 +30,9 @@ def translated(error: Exception, doing: str = "running the model") -> Error:
 
 def of_check(check: Check, values: Sequence[int], outcome: str = "") -> Error:
     """The error for a check that has failed in a call whose variables have these `values`."""
-    error_type, message = IndexOutOfRangeError if check.is_index else Error, check.message
-    if values:
-        message = re.sub(r"\bs(\d+)\b", lambda name: str(values[int(name[1])]), message)
+    error_type = IndexOutOfRangeError if check.is_index else Error
+    sizes = {f"s{number}": str(value) for number, value in enumerate(values)}
+    message = re.sub(r"\w+", lambda word: sizes.get(word[0], word[0]), check.message)
     return error_type(message, check.source, f"{check.fix} {outcome}".strip())
 
 

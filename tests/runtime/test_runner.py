@@ -93,3 +93,13 @@ def test_two_trained_parameters_in_one_memory_are_refused(view):
     torch.testing.assert_close(poptorch.inferenceModel(net)(x), net(x))
     with pytest.raises(poptorch.Error, match="share memory"):
         poptorch.trainingModel(Loss(net))(x, x)
+
+
+def test_a_message_may_have_a_word_that_looks_like_a_symbolic_size():
+    def checked(x):
+        torch._assert_async((x > 0).all(), "Stage s7 got a negative number")
+        return x + 1
+
+    compiled = poptorch.inferenceModel(checked, poptorch.Options().varyingDimensions(x=0))
+    with pytest.raises(poptorch.Error, match="Stage s7 got"):
+        compiled(-torch.ones(3))
