@@ -1,12 +1,17 @@
 """The processes of a job, which PopDist calls instances, and the group that joins them."""
 
 import os
+import weakref
 
 import torch
 import torch.distributed as dist
 
 from poptorch_like.options.errors import Error
 from poptorch_like.options.parallel import DistributedOptions, number_in
+
+_host_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]"
+_host_groups = weakref.WeakKeyDictionary()
+"""For a default group that takes no tensors on the host, as NCCL's, one that does."""
 
 
 def _is_started() -> bool:
@@ -33,10 +38,13 @@ def local_count() -> int:
     return number_in("LOCAL_WORLD_SIZE", count())
 
 
-def connect() -> bool:
-    """Start the default group, in which executors train too. False if this process is alone."""
+def connect() -> "dist.ProcessGroup | None":
+    """A group of all processes for tensors on the host, or None if this process is alone.
+
+    It starts the default group, in which executors train too.
+    """
     if count() == 1:
-        return False
+        return None
     if not _is_started():
         if "MASTER_ADDR" not in os.environ:
             raise Error(
@@ -46,10 +54,17 @@ def connect() -> bool:
         # By default NCCL's watchdog would end the process before an executor can report the error.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    return True
+    world = dist.group.WORLD
+    assert world is not None
+    if "cpu:" in dist.get_backend_config():
+        return world
+    if world not in _host_groups:
+        _host_groups[world] = dist.new_group(backend="gloo")
+    return _host_groups[world]
 
 
 def barrier() -> None:
     """Wait for all processes."""
-    if connect():
-        dist.all_reduce(torch.zeros(1))  # `dist.barrier` would choose a GPU.
+    if group := connect():
+        # `dist.barrier` would choose a GPU.
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=group)

@@ -86,8 +86,8 @@ def allreduce(
         # A half sum could overflow where the average does not.
         total = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x
         total = _scaled(total, prescale_factor)
-        if instances.connect():
-            dist.all_reduce(total, _REDUCTIONS[op])
+        if group := instances.connect():
+            dist.all_reduce(total, _REDUCTIONS[op], group)
         if op == Average:
             total = total / size() if x.is_floating_point() or x.is_complex() else total // size()
         return _scaled(total, postscale_factor).to(x.dtype)
@@ -120,8 +120,8 @@ def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """The object of each process."""
     objects = [obj] * size()
-    if instances.connect():
-        dist.all_gather_object(objects, obj)
+    if group := instances.connect():
+        dist.all_gather_object(objects, obj, group)
     return objects
 
 
@@ -129,8 +129,9 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
     """The tensor of process `root_rank`."""
 
     def exchange(x: Tensor) -> Tensor:
-        if _connect_to(root_rank):
-            dist.broadcast(x.view(-1).view(torch.uint8), root_rank)  # gloo lacks some dtypes.
+        if group := _connect_to(root_rank):
+            # gloo lacks some dtypes.
+            dist.broadcast(x.view(-1).view(torch.uint8), root_rank, group)
         return x
 
     return _Collective.apply(tensor, exchange)
@@ -145,8 +146,8 @@ def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tenso
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
     """The object of process `root_rank`."""
     objects = [obj]
-    if _connect_to(root_rank):
-        dist.broadcast_object_list(objects, root_rank)
+    if group := _connect_to(root_rank):
+        dist.broadcast_object_list(objects, root_rank, group)
     return objects[0]
 
 
@@ -166,7 +167,7 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
         optimizer.load_state_dict(state)
 
 
-def _connect_to(root_rank: int) -> bool:
+def _connect_to(root_rank: int) -> dist.ProcessGroup | None:
     if root_rank not in range(size()):
         raise ValueError(f"root_rank must lie in [0, {size()}), got {root_rank!r}.")
     return instances.connect()

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import profiling
+from poptorch_like.compat import instances
 
 
 def test_popdist_describes_a_lone_process(aliased):
@@ -75,3 +76,17 @@ def test_libpvti_records_on_the_profiling_channels(aliased, monkeypatch):
         *(("loss.train", "C"), ("app.epoch", "E")),
     ]
     assert events[3]["args"] == {"nats": 2} and events[0]["ts"] < events[-1]["ts"]
+
+
+def test_collectives_work_beside_a_group_that_takes_only_gpu_tensors(aliased, monkeypatch):
+    hvd, dist = aliased("horovod.torch"), torch.distributed
+    monkeypatch.setattr(instances, "count", lambda: 2)  # A lone process would skip the group.
+    dist.init_process_group("cuda:gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x = torch.arange(3.0)
+        aliased("popdist").synchronize()
+        for result in (hvd.allreduce(x), hvd.broadcast(x, 0), hvd.allgather(x)):
+            assert_close(result, x)
+        assert hvd.broadcast_object("text") == "text"
+    finally:
+        dist.destroy_process_group()
