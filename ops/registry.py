@@ -122,6 +122,11 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_TYPES else dtype
 
 
+def as_reals(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as programs see it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def is_in_forward(origin: Origin) -> bool:
     """Whether the model computes on with the value, and so may magnify its least detail, as in
     `1 / x` or `x - x.sum() / n`. Gradients and updates are only added to weights."""

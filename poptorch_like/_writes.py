@@ -146,10 +146,12 @@ class WriteCounter:
 
 def same_bytes(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors of one dtype and shape are equal bit for bit, so that NaN equals NaN."""
+    if a.is_complex():
+        a, b = (torch.view_as_real(x.resolve_conj()) for x in (a, b))
     if a.is_cpu and b.is_cpu and a.is_contiguous() and b.is_contiguous():
         return not _memcmp(_torch.address(a), _torch.address(b), a.nbytes)
     bits = getattr(torch, f"int{8 * a.itemsize}")
-    return torch.equal(a.view(bits), b.view(bits))
+    return torch.equal(a.resolve_neg().view(bits), b.resolve_neg().view(bits))
 
 
 def _is_in_checkpoint(address: int) -> bool:

@@ -1,7 +1,8 @@
 """Complex tensors, which a graph holds as pairs of reals. Importing this fills their table."""
 
 from poptorch_like.ops.complex import arithmetic, fourier, partwise
-from poptorch_like.ops.complex.pairs import COMPLEX_RULES, Complex, as_reals, involves_complex
+from poptorch_like.ops.complex.pairs import COMPLEX_RULES, Complex, involves_complex
+from poptorch_like.ops.registry import as_reals
 
 __all__ = [
     "COMPLEX_RULES",

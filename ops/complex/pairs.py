@@ -116,11 +116,6 @@ class Complex:
         return (self * unit.conjugate()).map(lambda x: x / norm)
 
 
-def as_reals(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor as programs see it."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
 def part_type(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """The dtype in which torch computes the parts of the widest of these."""
     reals = (x.to_real() for x in dtypes if x.is_complex or x.is_floating_point)

@@ -20,9 +20,9 @@ from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import backend_for
 from poptorch_like.files import state_file
 from poptorch_like.files.state_file import STATE_FILE
-from poptorch_like.ops.complex import as_reals
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.ir.onnx import ELEMENT_TYPES
+from poptorch_like.ops.registry import as_reals
 from poptorch_like.optim.recipes import PAIRS
 from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
@@ -62,7 +62,7 @@ def export_step(
         if names.RANDOM in values:
             values[names.RANDOM] = torch.tensor(state.random.state())
         values[names.FAULT] = torch.zeros((), dtype=torch.int32)
-        listed = {name: as_reals(values[name]) for name in manifest["state"]}
+        listed = {name: values[name] for name in manifest["state"]}
         contents = {
             _MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n",
             "step.onnx": model.SerializeToString(),
@@ -158,14 +158,14 @@ def assign(values: Mapping[str, Tensor], state: LiveState, snapshot: StateSnapsh
     for name, weight in snapshot.weights.items():
         slots[names.gradient(name)] = Slot(Role.SCRATCH, TensorType.of(weight))
     targets = present_state(state, snapshot, Executable({}, slots, (), (), (), {}, ()))
-    targets = {name: as_reals(target) for name, target in targets.items()}
-    _require_compatible(values, targets)
+    _require_compatible(values, {name: as_reals(target) for name, target in targets.items()})
     with torch.inference_mode():
         for name, value in values.items():
             if name == names.RANDOM:
                 state.random.restore(value.tolist())
             elif name not in state.hyperparameters:
-                targets[name].copy_(value)
+                target = targets[name]
+                target.copy_(torch.complex(*value.unbind(-1)) if target.is_complex() else value)
             elif value.item() != state.hyperparameters[name]:
                 _set_hyperparameter(state, name, value.item())
     state.note_run()  # Or the replicas would take replica 0's buffers.

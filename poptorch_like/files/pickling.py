@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from poptorch_like.executor.model import _Function
@@ -98,7 +99,8 @@ def _restore(group: OptionGroup, saved: Mapping[str, Any]) -> None:
 
 
 def _location(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+    return tensor.device, tensor.data_ptr(), *layout
 
 
 class _Pickler(pickle.Pickler):
@@ -112,7 +114,7 @@ class _Pickler(pickle.Pickler):
         # A parameter is pickled as usual, around its data, which is such a tensor.
         if type(value) is Tensor and not (value.requires_grad or vars(value) or value.is_sparse):
             name = self._names.get(_location(value))
-            return ("tensor", name) if name else None
+            return ("complex" if value.is_complex() else "tensor", name) if name else None
         # Our classes go by their public names, which stay when their modules move.
         if isinstance(value, type) and value.__module__.startswith("poptorch_like."):
             for module in _PUBLIC_MODULES:
@@ -129,6 +131,8 @@ class _PersistentIds:
 
     def persistent_load(self, key: Any) -> Any:
         space, name = key
+        if space == "complex":
+            return torch.view_as_complex(self.tensors[name]).detach()
         return self.tensors[name] if space == "tensor" else self.find_class(space, name)
 
 

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.records import FormatError
+from poptorch_like.ops.registry import as_reals
 
 STATE_FILE = "state.safetensors"
 _CHECKSUM = "poptorch_like.sha256"
 
 
 def serialized(tensors: Mapping[str, Tensor], *, with_checksum: bool = False) -> bytes:
-    """safetensors refuses tensors that share memory, so those are copied."""
+    """Complex tensors become pairs of reals. Tensors that share memory have to be copied."""
     own, seen = {}, set()
     for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = as_reals(tensor.detach()).cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()
         own[name] = tensor.clone() if address in seen else tensor
         seen.add(address)

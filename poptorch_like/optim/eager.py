@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.ops.optim.apex_updates import norm
-from poptorch_like.ops.registry import compute_type
+from poptorch_like.ops.registry import as_reals, compute_type
 from poptorch_like.optim.recipes import reader_for, state_for
 
 
@@ -21,11 +21,12 @@ def step_by_rule(optimizer: torch.optim.Optimizer, grads: Mapping[Tensor, Tensor
     """Update the parameters in `grads`, and their state, as the compiled step would."""
     _, read = reader_for(optimizer)
     groups = [(group, read(optimizer, group)) for group in optimizer.param_groups]
-    grads = dict(grads)
+    grads = {weight: as_reals(grad) for weight, grad in grads.items()}
     for group, recipe in groups:
         if before := recipe.before:
             for weight in filter(grads.__contains__, group["params"]):
-                grads[weight], _ = before.update.apply(weight, grads[weight], {}, before.numbers)
+                reals = as_reals(weight)
+                grads[weight], _ = before.update.apply(reals, grads[weight], {}, before.numbers)
     shared = {}
     if any("grads_norm" in recipe.shared for _, recipe in groups):
         shared["grads_norm"] = _joint_norm(grads.values())
@@ -39,10 +40,11 @@ def step_by_rule(optimizer: torch.optim.Optimizer, grads: Mapping[Tensor, Tensor
         hyperparameters = {**recipe.numbers, **{key: shared[key] for key in recipe.shared}}
         for weight in filter(grads.__contains__, group["params"]):
             state = state_for(optimizer.state[weight], weight, recipe)
-            new, moved = update.apply(weight, grads[weight], state, hyperparameters)
+            reals, state = as_reals(weight), {key: as_reals(x) for key, x in state.items()}
+            new, moved = update.apply(reals, grads[weight], state, hyperparameters)
             for key, value in moved.items():
                 state[key].copy_(value)
-            weight.copy_(new)
+            weight.copy_(torch.view_as_complex(new) if weight.is_complex() else new)
 
 
 def _joint_norm(grads: Iterable[Tensor]) -> Tensor:

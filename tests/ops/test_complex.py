@@ -157,3 +157,50 @@ def test_a_loop_carries_a_complex_state():
     z, turn = torch.randn(2, 4, dtype=torch.complex64).unbind()
     outcome = compare(rotate, (z.requires_grad_(), turn.requires_grad_()), backward=True)
     assert outcome.status == Status.PASS, outcome.detail
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_a_saved_step_keeps_a_lazy_conjugate_and_either_precision(tmp_path, dtype):
+    model = Spectral()
+    model.weight = nn.Parameter(model.weight.detach().to(dtype))
+    turns = model.turns.to(dtype).conj()
+    model.turns, model.total = turns, model.total.to(dtype)
+    z, target = spectral_batches()[0]
+    batch, model = (z.to(dtype), target.to(dtype.to_real())), Loss(model)
+    trainer = poptorch.trainingModel(model, optimizer=torch.optim.Adam(model.parameters(), 0.1))
+    trainer(*batch)
+    trainer.save(tmp_path / "model.poptorch")
+    trainer.exportStep(tmp_path / "step")
+    loaded = poptorch.load(tmp_path / "model.poptorch")
+    expected = [trainer(*batch) for _ in range(2)]
+    assert_close([loaded(*batch) for _ in expected], expected)
+    turns.zero_()
+    trainer.importState(tmp_path / "step")
+    assert_close([trainer(*batch) for _ in expected], expected)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [torch.t, torch.adjoint, torch.conj, lambda z: z.conj().imag],
+    ids=["T", "H", "conj", "imag"],
+)
+def test_a_view_of_a_complex_constant_is_guarded_by_its_values(view):
+    base, z = torch.randn(2, 3, 3, dtype=torch.complex128)
+    constant = view(base)
+    compiled = poptorch.inferenceModel(lambda z: z * constant)
+    for factor in (1, 1, 2):
+        base.data.mul_(factor)
+        assert_close(compiled(z), z * constant)
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop"])
+def test_an_eager_step_treats_the_two_parts_as_torch_does(name):
+    start = torch.randn(3, 2, dtype=torch.complex64)
+    ours, theirs = nn.Parameter(start.clone()), nn.Parameter(start.clone())
+    for weight, module in ((ours, poptorch.optim), (theirs, torch.optim)):
+        optimizer = getattr(module, name)([weight], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            weight.abs().square().sum().backward()
+            optimizer.step()
+    assert_close(ours, theirs)
