@@ -13,13 +13,13 @@ from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.graph import call_of, outputs_of
 from poptorch_like.compiler.capture.tracer.recorder import map_tensors, trace_function
 from poptorch_like.ops.aten.unsupported import why_missing
-from poptorch_like.ops.complex import COMPLEX_RULES, Complex, as_reals, involves_complex
+from poptorch_like.ops.complex import COMPLEX_RULES, Complex, involves_complex
 from poptorch_like.ops.ir import Origin, TensorType, Value
 from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded
 from poptorch_like.ops.ir.symints import to_torch
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.poptorch.blocks import KEEP
-from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported, aten
+from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, Lowering, Unsupported, as_reals, aten
 from poptorch_like.options.errors import Error, MissingOp, UnsupportedOpError
 
 Inputs = Callable[[str, TensorType], Value]

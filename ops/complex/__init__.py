@@ -2,13 +2,11 @@
 
 from poptorch_like.ops.complex import arithmetic, fourier, partwise
 from poptorch_like.ops.complex.pairs import COMPLEX_RULES, Complex, involves_complex
-from poptorch_like.ops.registry import as_reals
 
 __all__ = [
     "COMPLEX_RULES",
     "Complex",
     "arithmetic",
-    "as_reals",
     "fourier",
     "involves_complex",
     "partwise",

@@ -12,7 +12,7 @@ from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.update import OptimizerPlan, keeps_running_mean
 from poptorch_like.executor import leftover_step
-from poptorch_like.ops.complex import as_reals
+from poptorch_like.ops.registry import as_reals
 from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.masters import MasterWeights, unrounded
 from poptorch_like.optim.recipes import has_rule, innermost, plain_step, reader_for, steps_by_rule

@@ -230,7 +230,7 @@ class Traces:
 
     def _family(self, key: Hashable) -> Family:
         """A key holds a call's constants, such as arrays, so the least recently used one goes."""
-        family = self._families[key] = self._families.pop(key, None) or Family()
+        family = self._families[key] = self._families.pop(key, Family())
         if len(self._families) > MAX_ENTRIES:
             del self._families[next(iter(self._families))]
         return family

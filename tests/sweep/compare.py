@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 import poptorch_like as poptorch
-from poptorch_like.ops.complex import as_reals
+from poptorch_like.ops.registry import as_reals
 from tests.sweep import symbolic
 
 # (rtol, atol). Other dtypes must be equal.
