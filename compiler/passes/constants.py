@@ -1,5 +1,7 @@
 """Constant folding: computes what depends on no input, such as a convolution's patch indices."""
 
+from collections.abc import Container
+
 import onnxruntime as ort
 import torch
 
@@ -20,15 +22,32 @@ def fold_constants(graph: Graph) -> Graph:
 
     That also keeps on the host the operands that CUDA kernels read there, such as TopK's count.
     """
+    known = _foldable(graph)
+    read = [x for node in graph.nodes if node.output not in known for x in node.inputs]
+    return _folded(graph, [x for x in read if x in known and not x.made_by("Constant")])
+
+
+def fold_costly_constants(graph: Graph, costly: Container[str]) -> Graph:
+    """Afterwards no `costly` op computes a table that never changes, such as of positions.
+
+    The other constants stay as they are, since a kernel computes those faster than it loads them.
+    """
+    known, results = _foldable(graph), (n.output for n in graph.nodes if n.op in costly)
+    return _folded(graph, [x for x in results if x in known and x.numel > 1])
+
+
+def _foldable(graph: Graph) -> set[Value]:
     known: set[Value] = set()
     for node in graph.nodes:
         limit = _LARGEST_EXPANDED if node.op == "Expand" else _LARGEST
         folds = node.op in _FOLDED and not node.varies and node.output.nbytes <= limit
         if node.op == "Constant" or (folds and known.issuperset(node.inputs)):
             known.add(node.output)
-    read = [x for node in graph.nodes if node.output not in known for x in node.inputs]
-    wanted = [x for x in dict.fromkeys(read) if x in known and not x.made_by("Constant")]
-    if not wanted:
+    return known
+
+
+def _folded(graph: Graph, values: list[Value]) -> Graph:
+    if not (wanted := list(dict.fromkeys(values))):
         return graph
     tensors = dict(zip(wanted, evaluate(graph, wanted), strict=True))
 

@@ -12,7 +12,7 @@ from poptorch_like.compiler.backends.cpu import convolutions, groups, pairs, pan
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
-from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
+from poptorch_like.compiler.backends.cpu.fusibility import COSTLY, fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.executable import JOINT, NEXT, PREPACK, Executable, Role, SlotKind
 from poptorch_like.compiler.partition.backward import split_joint
@@ -27,6 +27,7 @@ from poptorch_like.compiler.passes import (
     sums,
 )
 from poptorch_like.compiler.passes.branches import skip_branches
+from poptorch_like.compiler.passes.constants import fold_costly_constants
 from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.hidden_keys import skip_hidden_keys
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
@@ -45,7 +46,8 @@ class CpuBackend(Backend):
     large_softmax = 2**20
 
     def whole_step_passes(self) -> Passes:
-        return {**named(skip_hidden_keys), **super().whole_step_passes()}
+        folding = partial(fold_costly_constants, costly=COSTLY)
+        return {**named(folding, skip_hidden_keys), **super().whole_step_passes()}
 
     def standard_passes(self) -> Passes:
         return named(

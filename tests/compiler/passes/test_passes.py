@@ -137,6 +137,16 @@ def test_fold_constants_computes_what_needs_no_input():
     assert ops(applied(constants.fold_constants, graph)) == {"Add": 1}
 
 
+def test_fold_costly_constants_leaves_the_cheap_ones():
+    def build(g, x):
+        return x * g.apply("Exp", g.iota(4, torch.float32)) + g.iota(4, torch.float32)
+
+    folded = applied(
+        partial(constants.fold_costly_constants, costly={"Exp"}), graph_of(build, x=(4,))
+    )
+    assert ops(folded) == {"Mul": 1, "Add": 1, "Range": 1, "Cast": 1}
+
+
 def test_own_outputs_writes_a_slot_after_its_last_reader():
     graph = graph_of(lambda g, x: {"next/x": -x, "y": g.apply("Exp", x)}, x=(3,))
     assert [node.op for node in in_place.own_outputs(graph).nodes] == ["Exp", "Neg"]
