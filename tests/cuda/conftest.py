@@ -5,9 +5,9 @@ from tests.cuda import checks, machine
 
 
 @pytest.fixture
-def stubs():
+def stubs(monkeypatch):
     """Runs a test on the stubs that compute, which count from zero."""
-    with machine.on_stubs() as loaded:
+    with machine.on_stubs(monkeypatch) as loaded:
         yield loaded
 
 

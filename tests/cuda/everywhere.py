@@ -22,5 +22,5 @@ def _as_on_a_gpu(request, monkeypatch):
     # Many tests turn fusion off to save a build, but only generated kernels can run on the stubs.
     monkeypatch.setattr(targets, "CudaBackend", functools.partial(CudaBackend, fusion="always"))
     standard_ops = request.config.getoption("--standard-ops")
-    with checks.lowered_for_cuda(monkeypatch) if standard_ops else machine.on_stubs():
+    with checks.lowered_for_cuda(monkeypatch) if standard_ops else machine.on_stubs(monkeypatch):
         yield

@@ -26,14 +26,18 @@ def _sources_as_images(kernels, architecture):
 
 
 @contextlib.contextmanager
-def on_stubs():
-    """Inside, `cuda` names the stubs and is the default device. Any fault there fails the test."""
+def on_stubs(patch=None):
+    """Inside, `cuda` names the stubs and is the default device. Any fault there fails the test.
+
+    A test that patches the same settings must share its `patch`, so that they are undone in order.
+    """
     if not CAN_STUB:
         pytest.skip("the stubs need Linux, onnxruntime-gpu, and a torch that has not loaded CUDA")
     loaded = stubs.load()
     loaded.reset()
     loaded.take_faults()
-    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup:
+        patch = patch or cleanup.enter_context(pytest.MonkeyPatch.context())
         # torch computes many tiny library calls, between which further threads would only spin.
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

@@ -29,9 +29,7 @@ MODELS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_trains_in_place_as_eager_does(gpu, name, autocast, monkeypatch):
-    # oneDNN has a bfloat16 LSTM for some processors only.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def test_a_model_trains_in_place_as_eager_does(gpu, name, autocast):
     net, batch = MODELS[name]
     model, batch = WithLoss(net()).to(DEVICE), [x.to(DEVICE) for x in batch]
     reference = copy.deepcopy(model)
@@ -41,7 +39,9 @@ def test_a_model_trains_in_place_as_eager_does(gpu, name, autocast, monkeypatch)
     # bfloat16 has 8 bits, and eager rounds after each op that a fused kernel keeps in float32.
     close = {"rtol": 3e-2, "atol": 1e-2} if autocast else {"rtol": 1e-4, "atol": 2e-5}
     for _ in range(3):
-        expected = eager_step(mixed(reference), optimizer, *batch)
+        # oneDNN has a bfloat16 LSTM for some processors only.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            expected = eager_step(mixed(reference), optimizer, *batch)
         assert_close(mixed(trainer)(*batch), expected, **close)
     assert_close(model.state_dict(), reference.state_dict(), **close)
 

@@ -73,7 +73,8 @@ def test_each_form_of_attention_has_a_plan(offline, monkeypatch):
     calls = calls_of(cases.attentions() | hardest, torch.bfloat16, offline)
     monkeypatch.setattr(attention, "_MOST_SCORES_BYTES", 0)
     calls += calls_of(hardest, torch.float16, offline)
-    assert len(calls) == 2 * (len(cases.attentions()) + 2) and not refused(calls)
+    # The bfloat16 bias takes a second backward call.
+    assert len(calls) == 2 * (len(cases.attentions()) + 2) + 1 and not refused(calls)
 
 
 @pytest.mark.parametrize("name", ["encoder", "resnet18", "llama"])
