@@ -316,9 +316,13 @@ class Runner:
         if not number:
             return None
         self._memory[FAULT].zero_()
-        check, variables = self._executable.checks[number - 1], self._executable.variables
+        checks, variables = self._executable.checks, self._executable.variables
+        if not 0 < number <= len(checks):
+            problem = "A program reports a failed check that its executable does not list."
+            return Error(problem, fix="If it was loaded from a file, save that file again.")
         values = variables.values(self._symbols) if variables else ()
-        return failures.of_check(check, values, "The model stands at its last whole update.")
+        outcome = "The model stands at its last whole update."
+        return failures.of_check(checks[number - 1], values, outcome)
 
     def _allocated(self, name: str, shared: MutableMapping[Hashable, Any]) -> Tensor:
         slot, home = self._executable.slots[name], self._home(name)
