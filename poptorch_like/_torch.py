@@ -631,5 +631,6 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Tells in one call if as many tensors have these classes, devices, layouts and flags.
 
     It may also say no without reason: to a tensor given twice, or in another of torch's modes.
+    A nested tensor would abort the process.
     """
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -74,6 +74,15 @@ def test_bad_input_gives_eagers_result_or_an_error_that_loses_nothing(position, 
         assert_close(executor(*data), expected)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_nested_tensor_is_refused_after_repeated_inference():
+    executor, x = poptorch.inferenceModel(nn.Linear(8, 3)), torch.ones(4, 8)
+    for _ in range(3):
+        executor(x)
+    with pytest.raises(poptorch.Error, match="nested"):
+        executor(SPOILERS["nested"](x))
+
+
 NAMES = ['"); abort(); /*', "*/\n#error", "/a/b", "next/weight/0", "%s%n\\", "é 名\0", "<scaler>"]
 
 

@@ -5,7 +5,7 @@ way, which also reports what is wrong.
 """
 
 from collections.abc import Callable, Sequence
-from operator import call
+from operator import attrgetter, call
 from time import perf_counter
 from typing import Any
 
@@ -22,6 +22,7 @@ from poptorch_like.runtime.devices.transfer import contiguous_address
 
 FastPath = Callable[[Sequence[Tensor]], list[Tensor] | None]
 """From a call's positional arguments to its outputs, or to None."""
+_is_nested = attrgetter("is_nested")
 
 
 def fast_path(
@@ -47,11 +48,12 @@ def _on_entry(
     if traced.shape.aliases or any(x.requires_grad for x in sample):
         return None
     entry, guards_hold = traced.entry, traced.python.guards.holds
-    count, are_alike = len(sample), tensor_guard(sample)
+    classes, are_alike = [Tensor] * len(sample), tensor_guard(sample)
 
     def run(args: Sequence[Tensor]) -> list[Tensor] | None:
         is_alike = (
-            len(args) == count
+            [*map(type, args)] == classes
+            and not any(map(_is_nested, args))
             and are_alike(*args)
             and not (any(map(vars, args)) and any(map(public_attributes, args)))
             and state.snapshot() is snapshot
@@ -75,13 +77,14 @@ def _on_sessions(
     feeds = [*enumerate(feeders)]
     weights = tuple(snapshot.weights.values())
     guards_hold = Guards([*state.model.guards(), *traced.python.guards]).holds
-    count, address_of = len(sample), address
+    classes, address_of = [Tensor] * len(sample), address
     addresses = [*map(address_of, weights)]
     are_alike = tensor_guard((*sample, *weights))
 
     def run(args: Sequence[Tensor]) -> list[Tensor] | None:
         if not (
-            len(args) == count
+            [*map(type, args)] == classes
+            and not any(map(_is_nested, args))
             and are_alike(*args, *weights)
             and [*map(address_of, weights)] == addresses
             and not (any(map(vars, args)) and any(map(public_attributes, args)))
