@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self
 from torch import Tensor, nn
 
 from poptorch_like import _executors
+from poptorch_like._executors import trainers_of
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.executor import model
@@ -432,3 +433,8 @@ def _refuse_for_a_function(problem: str) -> NoReturn:
 
 def _unwrapped(model: Any) -> Any:
     return model._model.root if isinstance(model, PoplarExecutor) else model
+
+
+def is_wrapped(model: nn.Module | PoplarExecutor) -> bool:
+    """Whether this is an executor, or a module that a live `trainingModel` trains."""
+    return isinstance(model, PoplarExecutor) or any(map(trainers_of, model.modules()))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from poptorch_like import _torch
 from poptorch_like.apex.parallel import DistributedDataParallel
+from poptorch_like.executor.executor import is_wrapped
 from poptorch_like.functional.checks import NoEffectWarning
 from poptorch_like.functional.optimizers import (
     Optimizers,
@@ -17,7 +18,6 @@ from poptorch_like.functional.optimizers import (
     listed,
     remove_parameters,
 )
-from poptorch_like.functional.wrappers import is_wrapped
 from poptorch_like.options.log import logger, warn
 
 Policy = Callable[[Any, int], nn.Module | None]

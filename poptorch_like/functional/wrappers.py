@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from poptorch_like._executors import trainers_of
 from poptorch_like.executor.executor import PoplarExecutor
 from poptorch_like.executor.optimizer import LinkedOptimizer
 
@@ -13,11 +12,6 @@ Model = nn.Module | PoplarExecutor
 
 def unwrapped(model: Model) -> nn.Module:
     return model._model.root if isinstance(model, PoplarExecutor) else model
-
-
-def is_wrapped(model: Model) -> bool:
-    """Whether this is an executor, or a module that a live `trainingModel` trains."""
-    return isinstance(model, PoplarExecutor) or any(map(trainers_of, model.modules()))
 
 
 def is_trainer(model: Any) -> bool:

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from poptorch_like._executors import is_compiled, trainers_of
+from poptorch_like._executors import is_compiled
 from poptorch_like.apex.amp import levels
 from poptorch_like.apex.amp.functions import take_casting
 from poptorch_like.apex.fp16_utils.optimizer import FP16_Optimizer
 from poptorch_like.apex.half_models import CastingForward, checkpoint_in_float, convert
 from poptorch_like.autocasting import Policy
-from poptorch_like.executor.executor import PoplarExecutor
+from poptorch_like.executor.executor import PoplarExecutor, is_wrapped
 from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import MixedStep, Setup, mixed_step_of
@@ -153,7 +153,7 @@ def _is_first_process() -> bool:
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module | PoplarExecutor):
         raise TypeError(f"models must be a Module or a list of them, got {type(model).__name__}.")
-    if isinstance(model, PoplarExecutor) or any(map(trainers_of, model.modules())):
+    if is_wrapped(model):
         raise RuntimeError("The model is already wrapped. Call amp.initialize before wrapping it.")
     if any(cls.__name__.endswith("DataParallel") for cls in type(model).__mro__):
         raise RuntimeError(
