@@ -1,6 +1,6 @@
 """Constant folding: computes what depends on no input, such as a convolution's patch indices."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import onnxruntime as ort
 import torch
@@ -9,7 +9,7 @@ from poptorch_like.compiler.passes import in_place, legalize
 from poptorch_like.ops.aten.foreign import results_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.onnx import to_onnx
-from poptorch_like.ops.ir.opset import MOVES_DATA, POINTWISE
+from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, POINTWISE
 from poptorch_like.ops.registry import compute_type
 
 _FOLDED = POINTWISE | MOVES_DATA - {"Strided", "GatherElements", "Identity"} | {"Range"}
@@ -22,7 +22,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     That also keeps on the host the operands that CUDA kernels read there, such as TopK's count.
     """
-    known = _foldable(graph)
+    known = constant_values(graph, _is_foldable)
     read = [x for node in graph.nodes if node.output not in known for x in node.inputs]
     return _folded(graph, [x for x in read if x in known and not x.made_by("Constant")])
 
@@ -32,17 +32,27 @@ def fold_costly_constants(graph: Graph, costly: Container[str]) -> Graph:
 
     The other constants stay as they are, since a kernel computes those faster than it loads them.
     """
-    known, results = _foldable(graph), (n.output for n in graph.nodes if n.op in costly)
+    known = constant_values(graph, _is_foldable)
+    results = (node.output for node in graph.nodes if node.op in costly)
     return _folded(graph, [x for x in results if x in known and x.numel > 1])
 
 
-def _foldable(graph: Graph) -> set[Value]:
+def _is_static(node: Node) -> bool:
+    return node.op in OPS and not node.varies
+
+
+def _is_foldable(node: Node) -> bool:
+    limit = _LARGEST_EXPANDED if node.op == "Expand" else _LARGEST
+    folds = node.op in _FOLDED and not node.varies and node.output.nbytes <= limit
+    return node.op == "Constant" or folds
+
+
+def constant_values(graph: Graph, admits: Callable[[Node], bool] = _is_static) -> set[Value]:
+    """The values that follow from no input, by way of admitted nodes alone."""
     known: set[Value] = set()
     for node in graph.nodes:
-        limit = _LARGEST_EXPANDED if node.op == "Expand" else _LARGEST
-        folds = node.op in _FOLDED and not node.varies and node.output.nbytes <= limit
-        if node.op == "Constant" or (folds and known.issuperset(node.inputs)):
-            known.add(node.output)
+        if known.issuperset(node.inputs) and admits(node):
+            known.update(node.outputs)
     return known
 
 

@@ -2,19 +2,11 @@
 
 import math
 
-from poptorch_like.ops.ir import Graph, Value
-from poptorch_like.ops.ir.opset import OPS, VIEWS
+from poptorch_like.ops.ir import Value
+from poptorch_like.ops.ir.opset import VIEWS
 
 MOST_EVALUATED = 1 << 27
 """The elements of the largest mask that is computed when compiling."""
-
-
-def constant_values(graph: Graph) -> set[Value]:
-    known: set[Value] = set()
-    for node in graph.nodes:
-        if node.op in OPS and not node.varies and known.issuperset(node.inputs):
-            known.update(node.outputs)
-    return known
 
 
 def constant_part(x: Value, constants: set[Value]) -> Value | None:

@@ -12,7 +12,7 @@ from poptorch_like.ops.ir.builder import Builder
 from poptorch_like.ops.ir.graph import Node, TensorType, Value
 
 ATTENTION, ATTENTION_GRAD = "Attention", "AttentionGrad"
-BAND = 256
+QUERY_CHUNK = 256
 """The fewest queries that are worth computing apart, to skip the keys that are hidden from them."""
 
 

@@ -18,7 +18,7 @@ from poptorch_like import _torch
 from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
 from poptorch_like.ops.autocast import cuda
 from poptorch_like.ops.autocast.cast_rules import cast_all
-from poptorch_like.ops.ir.attention import BAND
+from poptorch_like.ops.ir.attention import QUERY_CHUNK
 from poptorch_like.ops.registry import HALF_TYPES, overrides
 
 
@@ -115,7 +115,7 @@ def _may_hide_blocks(query: Tensor, key: Tensor, mask: Tensor | None, is_causal:
     if query.dtype != torch.float32 or not all(type(size) is int for size in sizes):
         return False
     has_rows = mask is not None and math.prod(mask.shape[-2:-1]) > 1
-    return query.shape[-2] >= 2 * BAND and (is_causal or has_rows)
+    return query.shape[-2] >= 2 * QUERY_CHUNK and (is_causal or has_rows)
 
 
 def _is_plain(x: Tensor, like: Tensor) -> bool:

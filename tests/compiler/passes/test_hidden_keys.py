@@ -20,16 +20,16 @@ attend = F.scaled_dot_product_attention
 
 
 @pytest.fixture
-def bands(monkeypatch):
-    """Makes short attention count as long. Holds the keys of each band, as (start, size)."""
+def chunks(monkeypatch):
+    """Makes short attention count as long. Holds the keys of each chunk, as (start, size)."""
     for module in (hidden_keys, tracing):
-        monkeypatch.setattr(module, "BAND", 8)
+        monkeypatch.setattr(module, "QUERY_CHUNK", 8)
     monkeypatch.setattr(hidden_keys, "_ALIGNMENT", 4)
     made, part = {}, hidden_keys._part
 
-    def noting(g, whole, band):
-        made[band.queries] = band.keys
-        return part(g, whole, band)
+    def noting(g, whole, chunk):
+        made[chunk.queries] = chunk.keys
+        return part(g, whole, chunk)
 
     monkeypatch.setattr(hidden_keys, "_part", noting)
     return made.values()
@@ -63,20 +63,20 @@ MASKS = {
     "with padding": (masked(lambda padding: earlier() & padding), CAUSAL),
     "additive": (masked(lambda x: torch.where(earlier(), 0, -torch.inf) + x.float()), CAUSAL),
     "window": (masked(lambda _: earlier().triu(-3)), [(0, 8), (4, 12), (12, 12), (20, 17)]),
-    "blind band": (masked(lambda _: earlier().tril(-9)), [(0, 1), (0, 7), (0, 15), (0, 28)]),
+    "blind chunk": (masked(lambda _: earlier().tril(-9)), [(0, 1), (0, 7), (0, 15), (0, 28)]),
     "not known": (masked(lambda padding: earlier() | padding), []),
 }
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_each_band_has_the_keys_that_it_may_see(name, bands, fusion):
+def test_each_chunk_has_the_keys_that_it_may_see(name, chunks, fusion):
     function, expected = MASKS[name]
     assert_trains_as_eager(layer(function), [batch(), batch()])
-    assert list(bands) == expected
+    assert list(chunks) == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_dropout_draws_the_mask_that_it_draws_without_bands(dtype, bands, monkeypatch):
+def test_dropout_draws_the_mask_that_it_draws_without_chunks(dtype, chunks, monkeypatch):
     def function(*operands):
         cast = (x.to(dtype) for x in operands[:3])
         return attend(*cast, dropout_p=0.5, is_causal=True, enable_gqa=True)
@@ -86,14 +86,14 @@ def test_dropout_draws_the_mask_that_it_draws_without_bands(dtype, bands, monkey
         return poptorch.trainingModel(model, options, sgd(model.parameters()))(*x), model.qkv.weight
 
     model, x = layer(function), batch()
-    in_bands = trained(copy.deepcopy(model))
-    assert list(bands) == CAUSAL
-    monkeypatch.setattr(hidden_keys, "BAND", LENGTH)
-    # In bfloat16 each band rounds its share of the keys' gradient.
-    assert_close(in_bands, trained(model), rtol=0, atol=torch.finfo(dtype).eps / 16 + 1e-6)
+    in_chunks = trained(copy.deepcopy(model))
+    assert list(chunks) == CAUSAL
+    monkeypatch.setattr(hidden_keys, "QUERY_CHUNK", LENGTH)
+    # In bfloat16 each chunk rounds its share of the keys' gradient.
+    assert_close(in_chunks, trained(model), rtol=0, atol=torch.finfo(dtype).eps / 16 + 1e-6)
 
 
-def test_the_mask_of_a_language_model_is_seen_to_be_causal(bands):
+def test_the_mask_of_a_language_model_is_seen_to_be_causal(chunks):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 9}
     config = hf.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
     model = Holder(
@@ -101,10 +101,10 @@ def test_the_mask_of_a_language_model_is_seen_to_be_causal(bands):
         net=hf.LlamaForCausalLM(config),
     )
     assert_trains_as_eager(model, [(torch.randint(9, (2, LENGTH)), batch()[1].long())])
-    assert list(bands) == CAUSAL
+    assert list(chunks) == CAUSAL
 
 
-def test_a_saved_executable_trains_on(bands, tmp_path):
+def test_a_saved_executable_trains_on(chunks, tmp_path):
     model, x = layer(MASKS["with padding"][0]), batch()
     twin = copy.deepcopy(model)
     first, second = (poptorch.trainingModel(each) for each in (model, twin))

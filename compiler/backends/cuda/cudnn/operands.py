@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from poptorch_like.compiler.backends.cuda.cudnn import masks
+from poptorch_like.compiler.passes.constants import constant_values
 from poptorch_like.compiler.passes.manager import sole_users
-from poptorch_like.compiler.passes.masks import constant_values
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
 
