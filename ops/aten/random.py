@@ -8,7 +8,8 @@ import torch
 from poptorch_like.ops.aten import rng
 from poptorch_like.ops.aten.cumulative import running_sum
 from poptorch_like.ops.aten.indexing import gather_elements
-from poptorch_like.ops.ir import Operand, Shape, TensorType, Value
+from poptorch_like.ops.aten.sorting import top_positions
+from poptorch_like.ops.ir import Operand, Shape, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
 _GAMMA_TRIES = 8
@@ -26,9 +27,8 @@ def _unit(g: Lowering, shape: Shape, dtype: torch.dtype) -> Value:
 
 def _exponential(g: Lowering, shape: Shape, dtype: torch.dtype) -> Value:
     """Never zero, since callers divide by it or take its logarithm."""
-    return -g.apply(
-        "Log", 1 - g.apply("Max", _unit(g, shape, dtype), torch.finfo(compute_type(dtype)).eps / 2)
-    )
+    least = torch.finfo(compute_type(dtype)).eps / 2
+    return -g.apply("Log", 1 - g.apply("Max", _unit(g, shape, dtype), least))
 
 
 def _words(g: Lowering, shape: Shape) -> Value:
@@ -36,15 +36,6 @@ def _words(g: Lowering, shape: Shape) -> Value:
     high, low = (g.cast(rng.bits(g, shape, g.next_rng_stream()), torch.int64) for _ in range(2))
     # The low bits of each are the poorer ones, so its high bits are folded into them.
     return (high ^ (high / 2**16)) * 2**32 + (low ^ (low / 2**16))
-
-
-def _largest(g: Lowering, keys: Value, count: int) -> Value:
-    """The positions of the `count` largest keys along the last axis, in order."""
-    shape = (*keys.shape[:-1], count)
-    tensor_types = [TensorType(dtype, shape) for dtype in (keys.dtype, torch.int64)]
-    return g.emit(
-        "TopK", [keys, g.full((1,), count, torch.int64)], tensor_types, axis=keys.rank - 1
-    )[1]
 
 
 # Continuous
@@ -172,7 +163,7 @@ def randint_like(
 
 @lowers(aten.randperm.default, aten.randperm.generator)
 def randperm(g: Lowering, count: int, *_: Any) -> Value:
-    return _largest(g, _unit(g, (count,), torch.float64), count)
+    return top_positions(g, _unit(g, (count,), torch.float64), 0, count, largest=True)
 
 
 @lowers(aten.multinomial.default)
@@ -185,7 +176,8 @@ def multinomial(g: Lowering, weights: Value, count: int, replacement: bool, *_: 
         "Pass probabilities, such as the softmax of scores.",
     )
     if not replacement or count == 1:
-        return _largest(g, weights / _exponential(g, weights.shape, weights.dtype), count)
+        keys = weights / _exponential(g, weights.shape, weights.dtype)
+        return top_positions(g, keys, axis, count, largest=True)
     # A binary search for how many of the running sums each draw has passed.
     sums, last = running_sum(g, weights, axis), weights.shape[axis] - 1
     drawn = _unit(g, g.out.shape, sums.dtype) * g.slice(sums, axis, last, 1)

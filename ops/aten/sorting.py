@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from poptorch_like.ops.aten.cumulative import running_sum
 from poptorch_like.ops.aten.indexing import at_least_1d, gather_elements, scatter_elements
 from poptorch_like.ops.aten.pointwise import is_nan
 from poptorch_like.ops.ir import TensorType, Value
 from poptorch_like.ops.registry import Lowering, aten, lowers
 
 
-def _top(g: Lowering, keys: Value, axis: int, count: int, largest: bool) -> Value:
+def top_positions(g: Lowering, keys: Value, axis: int, count: int, largest: bool) -> Value:
+    """Where the `count` largest or smallest keys are, in order. No key may be NaN."""
     shape = (*keys.shape[:axis], count, *keys.shape[axis + 1 :])
     if 0 in shape or keys.shape[axis] == 1:
         return g.full(shape, 0, torch.int64)
@@ -24,17 +26,15 @@ def _top(g: Lowering, keys: Value, axis: int, count: int, largest: bool) -> Valu
 def _order(g: Lowering, x: Value, axis: int, count: int, largest: bool = False) -> Value:
     """The positions of the first `count` entries in sorted order. ONNX's TopK cannot order NaN."""
     if not x.dtype.is_floating_point:
-        return _top(g, x, axis, count, largest)
+        return top_positions(g, x, axis, count, largest)
     nan = g.apply("IsNaN", x)
     if x.dtype != torch.float64:
         # A wider type has room between the numbers and infinity.
         keys = g.apply("Min", g.cast(x, torch.float64), torch.finfo(torch.float64).max)
-        return _top(g, g.where(nan, math.inf, keys), axis, count, largest)
-    by_number = _top(g, g.where(nan, 0, x), axis, x.shape[axis], largest)
-    by_class = _top(
-        g, gather_elements(g, g.cast(nan, torch.int32), by_number, axis), axis, count, largest
-    )
-    return gather_elements(g, by_number, by_class, axis)
+        return top_positions(g, g.where(nan, math.inf, keys), axis, count, largest)
+    by_number = top_positions(g, g.where(nan, 0, x), axis, x.shape[axis], largest)
+    nan = gather_elements(g, g.cast(nan, torch.int32), by_number, axis)
+    return gather_elements(g, by_number, top_positions(g, nan, axis, count, largest), axis)
 
 
 def _along(g: Lowering, x: Value, dim: int) -> tuple[Value, int]:
@@ -86,10 +86,10 @@ def mode(g: Lowering, x: Value, dim: int, _keep: bool) -> list[Value]:
     ordered = gather_elements(g, x, order, axis)
     previous = g.concat([g.slice(ordered, axis, 0, n) for n in (1, size - 1)], axis)
     starts = g.cast(~ordered.eq(previous), torch.int64)
-    runs = g.op("CumSum", [starts, g.scalar(axis, torch.int64)], x.shape)
+    runs = running_sum(g, starts, axis)
     runs = runs - g.slice(runs, axis, 0, 1)
-    lengths = gather_elements(
-        g, scatter_elements(g, g.full(x.shape, 0, runs.dtype), axis, runs, 1, "add"), runs, axis
-    )
-    last = _top(g, lengths, axis, 1, largest=True) + g.reduce("ReduceMax", lengths, [axis]) - 1
+    by_run = scatter_elements(g, g.full(x.shape, 0, runs.dtype), axis, runs, 1, "add")
+    lengths = gather_elements(g, by_run, runs, axis)
+    first = top_positions(g, lengths, axis, 1, largest=True)
+    last = first + g.reduce("ReduceMax", lengths, [axis]) - 1
     return [gather_elements(g, ordered, last, axis), gather_elements(g, order, last, axis)]

@@ -103,6 +103,14 @@ def test_a_selection_is_padded_back_to_a_length_that_varies():
         assert_close(compiled(*batch), function(*batch))
 
 
+def test_one_compilation_draws_from_selections_of_every_length():
+    def draw(weights, mask):
+        return torch.multinomial(weights[mask], 1)
+
+    batches = [(torch.eye(7)[6], torch.arange(7) >= first) for first in (3, 1, 5)]
+    assert_follows_eager(draw, batches, 1)
+
+
 def branch(x, mask):
     rows = x[mask]
     return rows.amax(0) if rows.shape[0] > 0 else x[0]
