@@ -30,7 +30,25 @@ def cov(
     _torch.assert_async(total != 0, "The weights of cov add up to zero")
     centred = x - (x * weights).sum(1, keepdim=True) / total
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
-    return (centred @ (centred * weights).T / (total - lost).clamp(min=0)).squeeze()
+    return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
+
+
+@overrides(torch.multinomial, Tensor.multinomial)
+def multinomial(
+    function: Callable[..., Any],
+    input: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    **options: Any,
+) -> Any:
+    """torch checks the number of weights only in its kernel, which a trace does not run."""
+    needed = 1 if replacement else num_samples
+    if input.ndim and input.shape[-1] < needed:
+        raise RuntimeError(
+            f"multinomial got {input.shape[-1]} weights, but needs at least {needed} for "
+            f"num_samples={num_samples} and replacement={replacement}"
+        )
+    return function(input, num_samples, replacement, **options)
 
 
 @overrides(_torch.sample_dirichlet)

@@ -44,6 +44,18 @@ def test_randperm_holds_each_number_once():
     assert torch.equal(drawn.sort().values, torch.arange(5000))
 
 
+@pytest.mark.parametrize(("samples", "replacement", "too_few"), [(6, False, 5), (3, True, 0)])
+def test_multinomial_refuses_too_few_weights(samples, replacement, too_few):
+    weights = torch.ones(7)
+    with pytest.raises(RuntimeError, match=f"got {too_few} weights"):
+        compiled(lambda x: x.multinomial(samples, replacement), weights[:too_few])
+
+    masked = poptorch.inferenceModel(lambda x, mask: x[mask].multinomial(samples, replacement))
+    assert set(masked(weights, torch.arange(7) < 6).tolist()) <= set(range(6))
+    with pytest.raises(RuntimeError, match=f"got {too_few} weights"):
+        masked(weights, torch.arange(7) < too_few)
+
+
 @pytest.mark.parametrize(
     ("draw", "complaint"),
     [
