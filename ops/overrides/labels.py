@@ -36,8 +36,8 @@ _widening(
 
 
 @overrides(functional.one_hot)
-def one_hot(function: Callable[..., Any], tensor: torch.Tensor, num_classes: int = -1) -> Any:
-    labels = tensor.long() if tensor.dtype == torch.int32 else tensor
+def one_hot(function: Callable[..., Any], input: torch.Tensor, num_classes: int = -1) -> Any:
+    labels = input.long() if input.dtype == torch.int32 else input
     if num_classes == -1:
         num_classes = int(labels.max()) + 1
     # torch leaves its range check out when it traces.

@@ -107,7 +107,7 @@ def recurrent(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
 @overrides(*_SINGLE_STEPS)
 def single_step(
     function: Callable[..., Any],
-    x: Tensor,
+    input: Tensor,
     hx: Tensor | Sequence[Tensor],
     w_ih: Tensor,
     w_hh: Tensor,
@@ -116,6 +116,13 @@ def single_step(
 ) -> Any:
     """torch's own cells write their gates in place, which would cost a scatter each."""
     state = [hx] if isinstance(hx, Tensor) else list(hx)
-    gates = functional.linear(x, w_ih, b_ih), functional.linear(state[0], w_hh, b_hh)
+    shape = (input.shape[0], w_hh.shape[1])
+    for part in state:
+        if part.shape != shape:
+            raise RuntimeError(
+                f"A recurrent cell needs a state of shape {list(shape)}, the input's batch size by "
+                f"the hidden size, but got {list(part.shape)}"
+            )
+    gates = functional.linear(input, w_ih, b_ih), functional.linear(state[0], w_hh, b_hh)
     state = _SINGLE_STEPS[function](*gates, state)
     return state[0] if isinstance(hx, Tensor) else tuple(state)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from poptorch_like.ops.registry import overrides
 
+_ZEROS = {torch.bool: False, torch.int64: 0, torch.float64: 0.0, torch.complex128: 0j}
+
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
@@ -18,8 +20,8 @@ def full(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     *others, fill = (*args, kwargs["fill_value"]) if "fill_value" in kwargs else args
     if not _is_number(fill):
         return function(*args, **kwargs)
-    # The kind of number decides the dtype of `torch.full`.
-    zero = 0.0 if fill.is_floating_point() else False if fill.dtype == torch.bool else 0
+    # The type of the Python number decides the dtype of `torch.full`.
+    zero = next(x for dtype, x in _ZEROS.items() if torch.can_cast(fill.dtype, dtype))
     result = function(*others, **kwargs | {"fill_value": zero})
     result.detach().copy_(fill)
     return result
@@ -41,10 +43,13 @@ def _has_tensors(data: Any) -> bool:
     return is_list and any(isinstance(item, Tensor) or _has_tensors(item) for item in data)
 
 
-def _stacked(data: Any) -> Tensor:
+def _stacked(data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Each item is converted to `dtype` directly, so that no number is rounded on the way."""
     if isinstance(data, Tensor):
-        return data.reshape(())
-    return torch.stack([*map(_stacked, data)]) if _has_tensors(data) else torch.tensor(data)
+        return data.detach().reshape(()).to(dtype or data.dtype)
+    if not _has_tensors(data):
+        return torch.tensor(data, dtype=dtype)
+    return torch.stack([_stacked(item, dtype) for item in data])
 
 
 @overrides(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -53,6 +58,6 @@ def from_scalars(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     args += (kwargs.pop("data"),) if "data" in kwargs else ()
     if not any(map(_has_tensors, args)):
         return function(*args, **kwargs)
-    stacked = [_stacked(arg).detach() if _has_tensors(arg) else arg for arg in args]
-    dtype = kwargs.get("dtype") or stacked[0].dtype
-    return stacked[-1].to(dtype).requires_grad_(kwargs.get("requires_grad", False))
+    like = args[0] if isinstance(args[0], Tensor) else _stacked(args[0])
+    dtype = kwargs.get("dtype") or like.dtype
+    return _stacked(args[-1], dtype).requires_grad_(kwargs.get("requires_grad", False))

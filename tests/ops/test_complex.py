@@ -29,6 +29,8 @@ CASES = {
     "matmuls": lambda z, x: (z @ z.mH, torch.einsum("ab,cb->ca", z, z), z[0].vdot(z[1])),
     "moves": lambda z, x: torch.cat([z.flip(0)[:, 1::2], z.where(x > 0, 2j)], 1).cumsum(1).mean(0),
     "casts": lambda z, x: (z.cdouble(), x.cfloat(), z.bool(), z == z.conj(), torch.ones_like(z)),
+    "filled": lambda z, x: torch.full((2,), z.detach()[0, 0]) * x[0, 0],
+    "weighted-covariance": lambda z, x: z.cov(aweights=x[0].detach().abs()),
     "writes": writes_through_views,
     "extremes": lambda z, x: ((z * 1e30) / (z.flip(0) * 1e30), (z * 1e30).abs(), (0 * z).abs()),
 }

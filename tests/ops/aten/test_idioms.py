@@ -52,6 +52,12 @@ IDIOMS = {
     ),
     "clamped-by-both-kinds": lambda x: (x.clamp(0, top(x) / 2), x.clone().clamp_(-top(x) / 2, 0.5)),
     "lists-of-scalars": lambda x: (torch.tensor(data=[top(x), 1]), torch.asarray([top(x)])),
+    "arguments-by-keyword": lambda x: (
+        F.one_hot(input=x.argmax(0), num_classes=4),
+        torch.rnn_tanh_cell(input=x, hx=x, w_ih=x, w_hh=x),
+        torch._foreach_add([x], other=[x.T], alpha=2),
+        torch._foreach_mul([x, x.T], scalars=[2, 3]),
+    ),
     "addresses": lambda x: [x.data_ptr() == y.data_ptr() for y in (x.T, x[1:], x + 1)],
     "deep-copy": lambda x: copy.deepcopy({"x": x.detach()})["x"].add_(1) * x,
     "fake-quantised": lambda x: (
@@ -96,6 +102,26 @@ def test_is_refused_at_the_users_line(idiom, reason):
     with pytest.raises(poptorch.Error, match=reason) as refusal:
         poptorch.inferenceModel(idiom)(torch.randn(4, 4))
     assert __file__ in str(refusal.value)
+
+
+def test_numbers_in_a_list_of_tensors_keep_their_precision():
+    def lists(x):
+        return (
+            torch.tensor([x.double(), 0.1]),
+            torch.tensor([[x, 0.1], [0.2, 2**24 + 1]], dtype=torch.float64),
+            x.double().new_tensor([x, 0.1]),
+        )
+
+    x = torch.tensor(0.5)
+    assert_close(poptorch.inferenceModel(lists)(x), lists(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("cell", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_a_cell_refuses_a_state_of_another_batch_size(cell):
+    state = (torch.ones(3, 2), torch.ones(1, 2)) if cell is nn.LSTMCell else torch.ones(1, 2)
+    for model in (cell(4, 2), poptorch.inferenceModel(cell(4, 2))):
+        with pytest.raises(RuntimeError, match="batch size"):
+            model(torch.ones(3, 4), state)
 
 
 def test_a_mask_from_a_buffer_may_change_and_so_may_its_count():
