@@ -19,10 +19,10 @@ def require(condition: object, message: str) -> None:
 
 def checked(name: str, value: Any, *types: type) -> Any:
     """Return `value` if it is of one of `types`. A bool does not pass for an int."""
-    fits = isinstance(value, types) and (bool in types or not isinstance(value, bool))
+    if isinstance(value, types) and (bool in types or not isinstance(value, bool)):
+        return value
     expected = " or ".join(cls.__name__ for cls in types)
-    require(fits, f"{name} needs a value of type {expected}, got {value!r}")
-    return value
+    raise AssertionError(f"{name} needs a value of type {expected}, got {value!r}")
 
 
 def positive(name: str, value: int) -> int:

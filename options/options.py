@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -137,7 +137,8 @@ class Options(DebuggingOptions, ParallelOptions):
 
     def useDevices(self, names: Sequence[str]) -> Self:
         """Run on these devices, such as `["cuda:0", "cuda:1"]` or `["cpu"]`."""
-        listed = [names] if isinstance(names, str | torch.device) else list(names)
+        is_one = isinstance(names, str) or not isinstance(names, Iterable)
+        listed: list[object] = [names] if is_one else list(names)
         require(listed, "useDevices needs at least one device, such as ['cpu']")
         names = [str(checked("useDevices", name, str, torch.device)) for name in listed]
         return self._store(devices=names)

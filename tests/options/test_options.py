@@ -40,6 +40,7 @@ def test_both_spellings_share_one_value():
         ("randomSeed", 2**64),
         ("updatableNamedBuffers", [1]),
         ("useDevices", []),
+        ("useDevices", 0),
     ],
 )
 def test_a_wrong_value_is_refused_and_changes_nothing(setter, value):

@@ -74,6 +74,15 @@ def test_a_serialized_product_is_the_product(mode):
     assert_trains_as_eager(Loss(model), [(x, torch.randn(3, 4, 8))])
 
 
+def test_checking_valid_operands_does_not_print_them():
+    class Unprintable(torch.Tensor):
+        def __repr__(self):
+            raise AssertionError("Printing a tensor reads its values from the device.")
+
+    x = torch.ones(2, 2).as_subclass(Unprintable)
+    assert poptorch.serializedMatMul(x, x, REDUCING, 2).tolist() == [[2, 2], [2, 2]]
+
+
 def test_half_parts_can_be_added_in_float32():
     lhs, rhs = torch.tensor([2048.0, 1, 1]).half(), torch.ones(3).half()
     model = poptorch.inferenceModel(
