@@ -53,7 +53,7 @@ def lamb(
     decoupled: bool,
     use_nvlamb: bool,
 ) -> tuple[Tensor, State]:
-    """Adam's step on clipped gradients. That of a decayed tensor takes the tensor's length."""
+    """Adam's step on clipped gradients. With weight decay, it is scaled to the weight's norm."""
     grad = grad / (grads_norm / max_grad_norm).clamp(min=1.0)
     decay = weight_decay * weight
     grad, state = grad if decoupled else grad + decay, state | {"step": step - 1}

@@ -5,15 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from poptorch_like.ops.optim.updates import Number, State, descent
-
-
-def _adam_moments(grad: Tensor, state: State, beta1: Number, beta2: Number) -> State:
-    return {
-        "step": state["step"] + 1,
-        "exp_avg": beta1 * state["exp_avg"] + (1 - beta1) * grad,
-        "exp_avg_sq": beta2 * state["exp_avg_sq"] + (1 - beta2) * (grad * grad),
-    }
+from poptorch_like.ops.optim.updates import Number, State, adam_moments, descent
 
 
 def _decayed(
@@ -58,7 +50,7 @@ def sparse_adam(
     maximize: bool,
 ) -> tuple[Tensor, State]:
     """It is given the rows that have a gradient. Unlike Adam, it corrects the bias after `eps`."""
-    moved = _adam_moments(descent(grad, weight, None, maximize), state, beta1, beta2)
+    moved = adam_moments(descent(grad, weight, None, maximize), state, beta1, beta2)
     rate = lr * (1 - beta2 ** moved["step"]).sqrt() / (1 - beta1 ** moved["step"])
     return weight - rate * moved["exp_avg"] / (moved["exp_avg_sq"].sqrt() + eps), moved
 
@@ -116,7 +108,7 @@ def nadam(
     weight_decay: Number = None,
 ) -> tuple[Tensor, State]:
     weight, grad = _decayed(weight, grad, lr, weight_decay, decoupled, maximize)
-    moved = _adam_moments(grad, state, beta1, beta2)
+    moved = adam_moments(grad, state, beta1, beta2)
     step = moved["step"].double()
     mu, next_mu = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
     # torch goes on with the product as it is stored.
@@ -142,7 +134,7 @@ def radam(
 ) -> tuple[Tensor, State]:
     """Momentum alone until the variance rests on enough samples, and then a damped Adam."""
     weight, grad = _decayed(weight, grad, lr, weight_decay, decoupled, maximize)
-    moved = _adam_moments(grad, state, beta1, beta2)
+    moved = adam_moments(grad, state, beta1, beta2)
     step = moved["step"].double()
     filled, most = 1 - beta2**step, 2 / (1 - beta2) - 1
     samples = most - 2 * step * beta2**step / filled

@@ -112,6 +112,15 @@ def sgd(
     return weight - lr * direction, moved | {"momentum_buffer": velocity}
 
 
+def adam_moments(
+    grad: Tensor, state: State, beta1: Number, beta2: Number, averaged: bool = True
+) -> State:
+    """Adam's two moments and its count of steps, after `grad`."""
+    mean = beta1 * state["exp_avg"] + ((1 - beta1) * grad if averaged else grad)
+    square = beta2 * state["exp_avg_sq"] + (1 - beta2) * (grad * grad)
+    return {"step": state["step"] + 1, "exp_avg": mean, "exp_avg_sq": square}
+
+
 def adam_direction(
     grad: Tensor,
     state: State,
@@ -122,9 +131,8 @@ def adam_direction(
     averaged: bool = True,
 ) -> tuple[Tensor, State]:
     """Adam's moments after `grad`, and the step that they point in."""
-    mean = beta1 * state["exp_avg"] + ((1 - beta1) * grad if averaged else grad)
-    square = beta2 * state["exp_avg_sq"] + (1 - beta2) * (grad * grad)
-    moved = {"step": state["step"] + 1, "exp_avg": mean, "exp_avg_sq": square}
+    moved = adam_moments(grad, state, beta1, beta2, averaged)
+    mean, square = moved["exp_avg"], moved["exp_avg_sq"]
     if "max_exp_avg_sq" in state:
         square = moved["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
     if not bias_correction:
