@@ -42,8 +42,9 @@ class Blocks:
     opened: list[tuple[str, int | None]] = field(default_factory=list)
     """The id and the IPU that was asked for, in running order."""
     is_closed: bool = False
-    """The latest one has been left."""
+    """Whether the model has left the latest one."""
     next_id: int = 0
+    """The id for the next block that is given none."""
 
 
 _local = threading.local()

@@ -41,8 +41,9 @@ class Count(NamedTuple):
     """What its capacity is in proportion to."""
     origin: Origin
     number: int | None = None
-    """Of its variable, if it has one of its own."""
+    """The number of its variable, if it has one of its own."""
     definition: Value | None = None
+    """The value of that variable in the program: `value`, clamped to the capacity."""
 
 
 class Lowering(LoopBuilder):
@@ -128,8 +129,11 @@ def as_reals(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_in_forward(origin: Origin) -> bool:
-    """Whether the model computes on with the value, and so may magnify its least detail, as in
-    `1 / x` or `x - x.sum() / n`. Gradients and updates are only added to weights."""
+    """Whether a node belongs to the model's forward pass.
+
+    The model may magnify the smallest error there, as in `1 / x` or `x - x.sum() / n`. Gradients
+    and updates are only added to weights.
+    """
     return origin.source is not None and not origin.backward
 
 

@@ -57,7 +57,8 @@ class DebuggingOptions(OptionGroup):
     ) -> Self:
         """Keep the tensor `long_name` for `getAnchoredTensor(short_name)`.
 
-        It follows the model's output mode unless given its own. `anchor_*` are 2.3's keywords.
+        It follows the model's output mode unless given its own. `anchor_mode` and
+        `anchor_return_period` are PopTorch 2.3's names for the two arguments before them.
         """
         checked("anchorTensor's short name", short_name, str)
         checked("anchorTensor's long name", long_name, str)

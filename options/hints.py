@@ -1,6 +1,6 @@
 """The groups of `Options` that tune an IPU. They are checked and kept, and change no result.
 
-Only the sharding of the optimizer's state acts.
+The only setting here that has any effect is the sharding of the optimizer's state.
 """
 
 from typing import Any, Self
@@ -44,7 +44,7 @@ class TensorLocationSettings(OptionGroup):
         return self._store(onChip=checked("useOnChipStorage", use, bool))
 
     def useReplicatedTensorSharding(self, use: bool = True) -> Self:
-        """Give each process a part of each tensor. It acts for the optimizer's state alone."""
+        """Give each process a part of each tensor. Only the optimizer's state is sharded."""
         checked("useReplicatedTensorSharding", use, bool)
         return self._store(useReplicatedTensorSharding=use)
 
@@ -82,7 +82,7 @@ class TensorLocationOptions(OptionGroup):
         return self._place("weight", location)
 
     def setOptimizerLocation(self, location: TensorLocationSettings) -> Self:
-        """Place the optimizer's state. Its sharding acts, and the other settings are hints."""
+        """Place the optimizer's state. Every setting but its sharding is only a hint."""
         return self._place("optimizer", location)
 
     @hint

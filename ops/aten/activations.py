@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from poptorch_like.ops.aten.indexing import at_least_1d
 from poptorch_like.ops.aten.pointwise import pointwise
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.registry import Lowering, aten, axes_of, compute_type, lowers
@@ -70,7 +71,7 @@ def gelu_backward(g: Lowering, grad: Value, x: Value, approximate: str) -> Value
 
 
 def _softmax(op: str, g: Lowering, x: Value, dim: int) -> Value:
-    x = g.reshape(g.cast(x, compute_type(g.out.dtype)), x.shape or (1,))
+    x = at_least_1d(g, g.cast(x, compute_type(g.out.dtype)))
     return g.op(op, [x], x.shape, axis=dim % x.rank)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from poptorch_like.ops.aten.elementary import logaddexp
+from poptorch_like.ops.aten.indexing import at_least_1d
 from poptorch_like.ops.aten.reductions import accumulable, from_zero
 from poptorch_like.ops.ir import Builder, Operand, Value
 from poptorch_like.ops.ir.builder import neutral
@@ -39,9 +40,8 @@ def cumsum(g: Lowering, x: Value, dim: int, _dtype: torch.dtype | None) -> Value
 @lowers(aten.cumprod.default)
 def cumprod(g: Lowering, x: Value, dim: int, _dtype: torch.dtype | None) -> Value:
     x = accumulable(g, x)
-    return _scan(
-        g, Value.__mul__, g.cast(x, torch.float64) if x.dtype.is_floating_point else x, dim, 1
-    )
+    wide = g.cast(x, torch.float64) if x.dtype.is_floating_point else x
+    return _scan(g, Value.__mul__, wide, dim, 1)
 
 
 @lowers(aten.logcumsumexp.default, aten._logcumsumexp.default)
@@ -51,7 +51,7 @@ def logcumsumexp(g: Lowering, x: Value, dim: int) -> Value:
 
 def _running_extremum(op: str, g: Lowering, x: Value, dim: int) -> list[Value]:
     """The extreme value so far and its last position. NaN beats every number."""
-    x = g.reshape(accumulable(g, x), x.shape or (1,))
+    x = at_least_1d(g, accumulable(g, x))
     axis = dim % x.rank
     best = _scan(g, functools.partial(g.apply, op), x, axis, neutral(op, x.dtype))
     hit = x.eq(best) | g.apply("IsNaN", x) if x.dtype.is_floating_point else x.eq(best)

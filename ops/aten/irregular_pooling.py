@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from poptorch_like.ops.aten.indexing import gather_elements, in_range
+from poptorch_like.ops.aten.indexing import gather_elements, in_range, scatter_elements
 from poptorch_like.ops.aten.pooling import max_pool, max_pool_backward, position_of, ranked
 from poptorch_like.ops.aten.resizing import adaptive_windows
 from poptorch_like.ops.ir import Shape, Value
@@ -79,8 +79,7 @@ def _scattered(g: Lowering, rank: int, x: Value, positions: Value, reduction: st
     """The call's result: zeros, with each entry of `x` at its position on its map."""
     x = _planes(g, g.cast(x, compute_type(x.dtype)), rank)
     blank = _planes(g, g.full(g.out.shape, 0, x.dtype), rank)
-    operands = [blank, _planes(g, positions, rank), x]
-    return g.op("ScatterElements", operands, blank.shape, axis=1, reduction=reduction)
+    return scatter_elements(g, blank, 1, _planes(g, positions, rank), x, reduction)
 
 
 def _adaptive_backward(rank: int, g: Lowering, grad: Value, x: Value, positions: Value) -> Value:

@@ -15,7 +15,10 @@ NO_REDUCTION, MEAN = 0, 1
 def _labels(
     g: Lowering, x: Value, target: Value, weight: Value | None, ignored: int
 ) -> tuple[int, Value, Value, Value]:
-    """The class axis; and, with size one on it, the labels, which count, and their weights."""
+    """The class axis, and three values of size one on it.
+
+    Those are the labels, whether each is counted rather than ignored, and their weights.
+    """
     if target.dtype not in (torch.int64, torch.int32, torch.uint8):
         message = f"Class labels must be int64, int32 or uint8, but got {target.dtype}."
         raise Error(message, g.origin.source, "Convert them with labels.long().")

@@ -13,7 +13,8 @@ from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.symints import from_torch
 from poptorch_like.ops.registry import Lowering, Unsupported, aten, compute_type, lowers
 
-_SMALL_IMAGE = 128  # In height plus width.
+_SMALL_IMAGE = 128
+"""Up to this height plus width of the result, torch uses another kernel for nearest neighbours."""
 
 
 class Axis:
@@ -25,9 +26,8 @@ class Axis:
         self.size, self.count, self.corners = size, count, corners
         self.results = torch.arange(count, dtype=dtype)[:, None]
         if corners:
-            self.step = torch.full((), size - 1 if count > 1 else 0, dtype=dtype) / max(
-                count - 1, 1
-            )
+            span = torch.full((), size - 1 if count > 1 else 0, dtype=dtype)
+            self.step = span / max(count - 1, 1)
         elif factor:
             self.step = torch.tensor(1 / factor, dtype=dtype)
         else:

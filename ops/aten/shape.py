@@ -175,7 +175,7 @@ def select_scatter(g: Lowering, x: Value, source: Value, dim: int, index: int) -
 
 @lowers(aten.as_strided.default)
 def as_strided(g: Lowering, x: Value, shape: list[int], strides: list[int], offset: int) -> Value:
-    """The recorder passes the whole storage as `x`."""
+    """The tracer passes the whole storage as `x`."""
     return g.strided(x, shape, strides, offset or 0)
 
 

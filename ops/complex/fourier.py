@@ -45,7 +45,7 @@ def _transform(g: Builder, rows: Complex, length: int, count: int) -> Complex:
 
 
 def _cooley_tukey(g: Builder, rows: Complex, outer: int, inner: int, count: int) -> Complex:
-    """Each row as a matrix: transform its columns, turn each entry, and transform its rows."""
+    """Each row as a matrix: transform its columns, apply the twiddle factors, then its rows."""
     batch, needed = rows.shape[0], ceiling_divide(count, outer)
 
     def transposed(z: Complex, height: int, width: int) -> Complex:
@@ -55,8 +55,8 @@ def _cooley_tukey(g: Builder, rows: Complex, outer: int, inner: int, count: int)
         return z.map(lambda x: g.reshape(x, shape))
 
     z = _transform(g, shaped(transposed(rows, outer, inner), -1, outer), outer, outer)
-    turns = _roots(torch.arange(inner)[:, None] * torch.arange(outer), outer * inner)
-    z = shaped(z, batch, inner, outer) * _constant(g, turns, z)
+    twiddles = _roots(torch.arange(inner)[:, None] * torch.arange(outer), outer * inner)
+    z = shaped(z, batch, inner, outer) * _constant(g, twiddles, z)
     z = _transform(g, shaped(transposed(z, inner, outer), -1, inner), inner, needed)
     return shaped(transposed(z, outer, needed), batch, -1)
 

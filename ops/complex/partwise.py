@@ -96,13 +96,9 @@ def _on_pairs(op: Any, g: Lowering, *args: Any) -> Any:
     """A loop passes whole tensors, so its real rules apply to the pairs as they are."""
 
     def joined(x: Any) -> Any:
-        return (
-            [*map(joined, x)]
-            if isinstance(x, list)
-            else x.joined()
-            if isinstance(x, Complex)
-            else x
-        )
+        if isinstance(x, list):
+            return [*map(joined, x)]
+        return x.joined() if isinstance(x, Complex) else x
 
     g.results = tuple(result and result.as_reals for result in g.results)
     return RULES[op](g, *map(joined, args))

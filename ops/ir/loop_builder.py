@@ -214,7 +214,8 @@ class _Nester:
             return True
 
         for member in self._members[loop]:
-            if member not in self._results if isinstance(member, Loop) else member.op in _ENTERING:
+            is_unread = isinstance(member, Loop) and member not in self._results
+            if is_unread or (isinstance(member, Node) and member.op in _ENTERING):
                 continue
             # What reads a loop's sums may have been built before the loop was closed.
             if not attempt(member):

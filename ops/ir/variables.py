@@ -48,7 +48,8 @@ class Variables:
     def count(self, index: int, likely: int) -> int:
         """The number of a variable for a trace's count of this index, whose hint is `likely`.
 
-        No call gives its value, so it holds the place of a quotient that is always zero.
+        No call gives its value, so it holds the place of a quotient that is always zero. The
+        divisor only tells it from the other counts.
         """
         number = self.quotients.setdefault((0, -1 - index - (likely << 16)), len(self.hints))
         self.hints += [likely] * (number == len(self.hints))

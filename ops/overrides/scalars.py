@@ -31,7 +31,7 @@ def full(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def clamp(
     function: Callable[..., Any], input: Tensor, min: Any = None, max: Any = None, **out: Any
 ) -> Any:
-    """Both bounds must be tensors, or both numbers."""
+    """Beside a number, torch would read a tensor bound into Python, so each is applied alone."""
     bounds = (min, max)
     if not (any(map(_is_number, bounds)) and any(isinstance(x, int | float) for x in bounds)):
         return function(input, min, max, **out)

@@ -10,17 +10,15 @@ from poptorch_like.ops import context
 from poptorch_like.ops.loops import scan
 from poptorch_like.ops.registry import compute_type
 
-_ODD = 0x2545F4914F6CDD1D
+_HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 def decode(
     probs: Tensor, lengths: Tensor, blank: int, width: int, count: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each sample's `count` best paths: log probabilities, lengths and zero-padded labels."""
-    (frames, batch, classes), upto = (
-        probs.shape,
-        functools.partial(torch.arange, device=probs.device),
-    )
+    frames, batch, classes = probs.shape
+    upto = functools.partial(torch.arange, device=probs.device)
     dtype = compute_type(probs.dtype)
     # A certain blank changes no path, so it stands for the frames beyond a length, and one more.
     nothing = torch.where(upto(classes) == blank, 0, -math.inf).to(dtype).expand(1, batch, classes)
@@ -46,8 +44,8 @@ def _advance(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The best paths after one more frame, and for each its source and its new label or a blank.
 
-    A path has two scores: ending in a blank, and not. It is known by a hash of 64 bits, and so is
-    its parent, which lacks the last label.
+    A path has two scores: `closed` if it ends in a blank, and `open_` if not. It is known by a hash
+    of 64 bits, and so is its parent, which lacks the last label.
     """
     (closed, open_, last, own, parent), (frame,) = beams, entries
     width, classes = closed.shape[1], frame.shape[1]
@@ -61,8 +59,9 @@ def _advance(
     is_alive = total != -math.inf
     is_parent = (parent[..., None] == own[:, None]) & is_alive[..., None] & is_alive[:, None]
     rows = torch.arange(width, device=frame.device).where(is_parent, -1).amax(2)
-    twins = (rows * classes + last).where(rows >= 0, blank)
-    open_, longer = open_.logaddexp(longer.gather(1, twins)), longer.scatter(1, twins, -math.inf)
+    duplicates = (rows * classes + last).where(rows >= 0, blank)
+    open_ = open_.logaddexp(longer.gather(1, duplicates))
+    longer = longer.scatter(1, duplicates, -math.inf)
 
     totals = torch.cat([closed.logaddexp(open_), longer], 1)
     scores, best = _highest(totals, width)
@@ -73,13 +72,8 @@ def _advance(
         x.gather(1, source) for x in (closed, open_, last, own, parent)
     )
     kept = closed, open_, last, own, parent
-    grown = (
-        torch.full_like(scores, -math.inf),
-        scores,
-        label,
-        (own ^ (own >> 29)) * _ODD + label,
-        own,
-    )
+    child = (own ^ (own >> 29)) * _HASH_MULTIPLIER + label
+    grown = torch.full_like(scores, -math.inf), scores, label, child, own
     return [x.where(stays, y) for x, y in zip(kept, grown, strict=True)], [source, label]
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from poptorch_like.ops import context
 from poptorch_like.ops.aten.foreign import ONNX_MODEL, session_of
+from poptorch_like.ops.ir.onnx import OPSET
 from poptorch_like.ops.poptorch.arguments import listed, misuse, require_alike, require_tensors
 from poptorch_like.ops.registry import F
 from poptorch_like.options.errors import Error
 from poptorch_like.options.libraries import LIBRARIES
 
-_OPSET = 21
 _IMPLEMENTATIONS: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
@@ -129,15 +129,15 @@ def _ports(prefix: str, tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
 def _model_of(
     node: onnx.NodeProto, version: int, inputs: Sequence[Tensor], examples: Sequence[Tensor]
 ) -> onnx.ModelProto:
-    """The node as a model of our opset, which keeps what it means in its own."""
+    """A model of this one node, converted from the opset `version` to ours."""
     graph = helper.make_graph([node], "op", _ports("x", inputs), _ports("y", examples))
-    # Scripts often pass 1 for any op. One that is younger than that gets today's meaning.
-    is_dated = not node.domain and onnx.defs.has(node.op_type, version)
-    opsets = {node.domain: 1} | {"": version if is_dated else _OPSET}
+    # Scripts often pass 1 for any op. An op that did not exist then is read as in our opset.
+    has_version = not node.domain and onnx.defs.has(node.op_type, version)
+    opsets = {node.domain: 1} | {"": version if has_version else OPSET}
     imports = [helper.make_opsetid(*item) for item in opsets.items()]
     model = helper.make_model(graph, opset_imports=imports, ir_version=10)
-    if is_dated:
-        model = version_converter.convert_version(model, _OPSET)
+    if has_version:
+        model = version_converter.convert_version(model, OPSET)
     return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
 

@@ -1,4 +1,4 @@
-"""Marks the results of loss functions as they are called, since the graph cannot tell them."""
+"""The calls whose results count as losses: torch's loss functions, and `identity_loss`."""
 
 from collections.abc import Callable
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.ops.poptorch.arguments import misuse, note_portability, require_tensors
+from poptorch_like.ops.registry import HALF_TYPES
 from poptorch_like.options.enums import MatMulSerializationMode
 from poptorch_like.options.group import checked, require
 
@@ -90,6 +91,6 @@ def serializedMatMul(
         return torch.cat([lhs @ part for part in split(rhs, -1)], -1)
     parts = [a @ b for a, b in zip(split(lhs, -1), split(rhs, -2), strict=True)]
     dtype = parts[0].dtype
-    if keep_precision and dtype in (torch.float16, torch.bfloat16):
+    if keep_precision and dtype in HALF_TYPES:
         parts = [part.float() for part in parts]
     return functools.reduce(torch.add, parts).to(dtype)
