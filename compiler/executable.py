@@ -245,8 +245,6 @@ class KernelLaunch(NamedTuple):
     outputs: tuple[TensorType, ...]
     bytes_moved: int = 0
     """What it reads from global memory, counting each element once, and what it writes."""
-    shared_bytes: int = 0
-    """Dynamic shared memory."""
 
 
 class StridedView(NamedTuple):

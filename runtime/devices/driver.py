@@ -5,7 +5,6 @@ import ctypes
 import functools
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -22,7 +21,6 @@ _PARAMETERS: dict[str, list[Any]] = {
     "cuLibraryLoadData": [_HANDLE, c_char_p, *[c_void_p, c_void_p, c_uint] * 2],
     "cuLibraryUnload": [c_void_p],
     "cuLibraryGetKernel": [_HANDLE, c_void_p, c_char_p],
-    "cuKernelSetAttribute": [c_int, c_int, c_void_p, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, _HANDLE, _HANDLE],
     "cuStreamBeginCapture_v2": [c_void_p, c_int],
     "cuStreamEndCapture": [c_void_p, _HANDLE],
@@ -33,7 +31,6 @@ _PARAMETERS: dict[str, list[Any]] = {
 }
 # These constants have the names that cuda.h gives them, without the prefixes.
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 _CAPTURE_MODE_THREAD_LOCAL = 1
 
@@ -113,24 +110,17 @@ class _Module:
     def __init__(self, cubin: bytes) -> None:
         self.handle = _result(c_void_p, "cuLibraryLoadData", cubin, None, None, 0, None, None, 0)
         _free_with(self, "cuLibraryUnload", self.handle)
-        self.shared_bytes: Counter[str] = Counter()
-        """The most dynamic shared memory that any user of each kernel asks for."""
 
 
 _modules: weakref.WeakValueDictionary[bytes, _Module] = weakref.WeakValueDictionary()
 
 
 class Kernel:
-    """A kernel of a cubin, for one GPU and one size of dynamic shared memory."""
+    """A kernel of a cubin. It can run on any GPU that the cubin was compiled for."""
 
-    def __init__(self, cubin: bytes, name: str, shared_bytes: int, ordinal: int) -> None:
-        module = _modules[cubin] = _modules.get(cubin) or _Module(cubin)
-        self._module, self._shared_bytes = module, shared_bytes
+    def __init__(self, cubin: bytes, name: str) -> None:
+        self._module = module = _modules[cubin] = _modules.get(cubin) or _Module(cubin)
         self._handle = _result(c_void_p, "cuLibraryGetKernel", module.handle, name.encode())
-        if shared_bytes:
-            module.shared_bytes[name] = max(module.shared_bytes[name], shared_bytes)
-            setting = (_MAX_DYNAMIC_SHARED_SIZE_BYTES, module.shared_bytes[name])
-            _call("cuKernelSetAttribute", *setting, self._handle, _device(ordinal))
 
     def launch(self, stream: int, blocks: int, threads: int, words: Sequence[int]) -> None:
         """Queue a run on the stream, and so in its context. `words` are the packed parameters."""
@@ -139,8 +129,10 @@ class Kernel:
         extra = (c_void_p * 5)(
             _BUFFER_POINTER, ctypes.addressof(packed), _BUFFER_SIZE, ctypes.addressof(size), _END
         )
-        geometry = (blocks, 1, 1, threads, 1, 1, self._shared_bytes)
-        _call("cuLaunchKernel", self._handle, *geometry, stream, None, extra)
+        grid, block, dynamic_shared_bytes = (blocks, 1, 1), (threads, 1, 1), 0
+        _call(
+            "cuLaunchKernel", self._handle, *grid, *block, dynamic_shared_bytes, stream, None, extra
+        )
 
 
 class Graph:

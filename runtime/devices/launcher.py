@@ -20,7 +20,7 @@ def nodes_of(program: OptimizedProgram, ordinal: int, values: Sequence[int] = ()
     def node(general: KernelLaunch | LibraryCall) -> Node:
         each = map_sizes(resolve, general)
         if isinstance(each, KernelLaunch):
-            launch = _kernel_launcher(each, program.cubins[each.kernel], ordinal)
+            launch = _kernel_launcher(each, program.cubins[each.kernel])
         else:
             if each is not general:
                 each = plans.on(ordinal).with_workspace(each)
@@ -30,8 +30,8 @@ def nodes_of(program: OptimizedProgram, ordinal: int, values: Sequence[int] = ()
     return [*map(node, program.launches)]
 
 
-def _kernel_launcher(each: KernelLaunch, cubin: bytes, ordinal: int) -> Launch:
-    kernel = driver.Kernel(cubin, each.kernel, each.shared_bytes, ordinal)
+def _kernel_launcher(each: KernelLaunch, cubin: bytes) -> Launch:
+    kernel = driver.Kernel(cubin, each.kernel)
 
     def launch(stream: int, buffers: Sequence[int]) -> None:
         addresses = [buffers[index] + offset for index, offset in each.pointers]

@@ -11,8 +11,6 @@ _BODIES = {
     "affine": "if (i < n) y[i] = 2 * x[i] + 1;",
     "four_at_a_time": "if (i < n / 4) ((Vector<float, 4> *)y)[i] = ((Vector<float, 4> *)x)[i];",
     "reverse": "__shared__ float s[64]; s[t] = x[i]; __syncthreads(); y[i] = s[63 - t];",
-    "reverse_dynamic": """extern __shared__ float d[];
-        d[t] = x[i]; __syncthreads(); y[i] = d[63 - t];""",
     "no_barrier_after_the_first": "__shared__ float s; if (t == 0) s = x[i]; y[i] = s;",
     "no_barrier_after_the_last": "__shared__ float s; if (t == 63) s = x[i]; y[i] = s;",
     "warp_sum": """float v = x[i];

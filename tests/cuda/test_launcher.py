@@ -53,14 +53,6 @@ def test_tensors_that_are_not_aligned_pass_through_buffers(stubs, replayed):
         assert_close(y, x)
 
 
-def test_a_kernel_may_use_more_than_the_default_shared_memory(stubs):
-    x, y = X[:64], torch.zeros(64)
-    sizes = (100 << 10, 256)
-    launches = [launch_of("reverse_dynamic", x, shared_bytes=size) for size in sizes]
-    bound(program_of(*launches), x=x, y=y)()
-    assert_close(y, x)
-
-
 def test_an_exception_in_a_launch_stops_the_run_with_its_text(stubs, calling):
     y = torch.zeros(100)
     with pytest.raises(RuntimeError, match="ZeroDivisionError: division by zero"):

@@ -25,7 +25,6 @@ def result_of(*launches):
 def test_barriers_and_shuffles_work_in_each_order(stubs, order):
     stubs.thread_order = order
     assert_close(result_of(launch_of("reverse", X)), REVERSED)
-    assert_close(result_of(launch_of("reverse_dynamic", X, shared_bytes=256)), REVERSED)
     assert_close(result_of(launch_of("warp_sum", X)), X.view(4, 32).sum(1).repeat_interleave(32))
 
 
@@ -62,14 +61,12 @@ MISTAKES = {
     "a read out of bounds": launch_of("affine", X, pointers=((0, 4), (1, 0))),
     "a write out of bounds, by thread 63": launch_of("affine", X, pointers=((0, 0), (1, 4))),
     "a write out of bounds": launch_of("write_input", X),
-    "a write out of bounds, by": launch_of("reverse_dynamic", X, shared_bytes=252),
     "misaligned address": launch_of("four_at_a_time", X, pointers=((0, 4), (1, 0)), sizes=(64,)),
     "a warp operation that not all lanes": launch_of("skipped_shuffle", X),
     "a barrier that not all threads reach": launch_of("skipped_barrier", X),
     "invalid size of grid": launch_of("idle", X, blocks=0),
     "invalid size of block": launch_of("idle", X, threads=288),
     "invalid size of parameters": launch_of("idle", X, sizes=()),
-    "invalid size of dynamic shared memory": launch_of("idle", X, shared_bytes=1 << 18),
 }
 
 

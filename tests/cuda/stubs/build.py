@@ -24,7 +24,6 @@ _KERNEL_FLAGS = (
 _KERNEL = re.compile(
     r"__global__\s+(?:void\s+)?(?:__launch_bounds__\(([^,)]+)[^)]*\)\s*)?(?:void\s+)?(\w+)\s*\("
 )
-_DYNAMIC_SHARED = re.compile(r"extern __shared__ ([^;]*\[\]);")
 _COMPUTES = re.compile(r"cublas[SDH][a-z]|cublasLtMat\w+(mul|form)$|cublasLtMatmul$|Launch|2DAsync")
 """Of the functions that no stub defines, those that would change memory."""
 
@@ -62,7 +61,6 @@ def _built(source, *flags):
 def kernels(source, checks_accesses):
     """The path of a library with this CUDA source's kernels, as `kernels.cpp` runs them."""
     entries = (f"ENTRY({name}, {threads or 1024})" for threads, name in _KERNEL.findall(source))
-    source = _DYNAMIC_SHARED.sub(r'extern \1 asm("dynamic_shared");', source)
     choice = ("-O0", "-fsanitize=alignment,kernel-address") if checks_accesses else ("-O1",)
     return _built("\n".join([source, *entries]), *choice, *_KERNEL_FLAGS)
 

@@ -12,12 +12,10 @@
 #include "stubs.h"
 
 enum { WARP = 32, MOST_THREADS = 1024, MOST_PARAMETER_BYTES = 32764, STACK_BYTES = (256 << 10) + 256 };
-enum { DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 227 << 10 };
 enum ThreadOrder { ALTERNATING, FORWARDS, BACKWARDS };
 
 extern "C" {
 dim3 threadIdx, blockIdx, blockDim, gridDim;
-alignas(16) char dynamic_shared[MOST_SHARED_BYTES];
 // Builds CUDA source for the host, and returns the library's path or null. Python sets it.
 const char *(*stubs_build)(const char *source);
 }
@@ -25,7 +23,7 @@ const char *(*stubs_build)(const char *source);
 struct Kernel {
     std::string name;
     const Entry *entry;
-    unsigned most_shared_bytes = DEFAULT_SHARED_BYTES, launches = 0;
+    unsigned launches = 0;
 };
 
 struct Buffer {
@@ -52,7 +50,6 @@ static void *scheduler;
 static const Entry *entry;
 static const char *parameters;
 static std::vector<Buffer> buffers;
-static unsigned dynamic_shared_bytes;
 static unsigned long exchanged[WARP];
 static std::string problem;
 static Error problem_code;
@@ -108,8 +105,6 @@ extern "C" void __ubsan_handle_type_mismatch_v1(const void *report) {
 
 // Besides its tensors, a kernel may use its parameters and the data of its own library and this one.
 static bool may_access(const char *address, size_t size, bool writes) {
-    if (Buffer{dynamic_shared, std::end(dynamic_shared)}.holds(address, 1))
-        return address + size <= dynamic_shared + dynamic_shared_bytes;
     if (Buffer{__ehdr_start, _end}.holds(address, size) || Buffer{entry->library, entry->library_end}.holds(address, size))
         return true;
     for (const Buffer &buffer : buffers)
@@ -172,7 +167,6 @@ static void run_block(unsigned count, bool backwards) {
 struct Launch {
     Kernel kernel;
     dim3 grid, block;
-    unsigned shared_bytes;
     std::string arguments;
     std::vector<Buffer> tensors;
 
@@ -193,7 +187,7 @@ struct Launch {
     int operator()() {
         std::lock_guard lock(one_kernel_at_a_time);
         entry = kernel.entry, parameters = arguments.data(), gridDim = grid, blockDim = block;
-        buffers = {{arguments.data(), arguments.data() + arguments.size()}}, dynamic_shared_bytes = shared_bytes;
+        buffers = {{arguments.data(), arguments.data() + arguments.size()}};
         buffers.insert(buffers.end(), tensors.begin(), tensors.end());
         problem.clear();
         poison_outputs();
@@ -202,10 +196,7 @@ struct Launch {
             const unsigned long index = is_backwards(0) ? blocks - 1 - i : i;
             blockIdx = {unsigned(index % grid.x), unsigned(index / grid.x % grid.y), unsigned(index / grid.x / grid.y)};
             // A block whose threads never waited has shared nothing, so the poison is still there.
-            if (!i || stacks_in_use) {
-                memset(entry->shared, 0xff, entry->library_end - entry->shared);
-                memset(dynamic_shared, 0xff, shared_bytes);
-            }
+            if (!i || stacks_in_use) memset(entry->shared, 0xff, entry->library_end - entry->shared);
             run_block(block.x * block.y * block.z, is_backwards(index));
         }
         kernel.launches++;
@@ -216,7 +207,6 @@ struct Launch {
         if (!grid.x || !grid.y || !grid.z || grid.x >> 31 || grid.y >> 16 || grid.z >> 16) return "grid";
         const unsigned long count = 1ul * block.x * block.y * block.z;
         if (!count || block.z > 64 || count > std::min<unsigned>(MOST_THREADS, kernel.entry->most_threads)) return "block";
-        if (shared_bytes > kernel.most_shared_bytes) return "dynamic shared memory";
         const size_t bytes = arguments.size();
         return bytes != kernel.entry->parameter_bytes || bytes > MOST_PARAMETER_BYTES ? "parameters" : nullptr;
     }
@@ -246,20 +236,14 @@ int cuLibraryGetKernel(Kernel **kernel, void *library, const char *name) {
     return *kernel = new Kernel{name, found}, SUCCESS;
 }
 
-int cuKernelSetAttribute(int attribute, unsigned value, Kernel *kernel) {
-    enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8 };
-    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || value > MOST_SHARED_BYTES)
-        return fault(INVALID_VALUE, kernel->name + ": invalid size of dynamic shared memory");
-    return kernel->most_shared_bytes = value, SUCCESS;
-}
-
 int cuLaunchKernel(Kernel *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared_bytes, void *stream, void **separate, void **packed) {
     if (separate || packed[0] != (void *)1 || packed[2] != (void *)2 || packed[4])
         return fault(INVALID_VALUE, "the stubs take a kernel's parameters in one buffer");
+    if (shared_bytes) return fault(INVALID_VALUE, "the stubs have no dynamic shared memory");
     // As the real driver does, this copies the arguments now.
     const std::string arguments((char *)packed[1], *(size_t *)packed[3]);
-    Launch launch = {*kernel, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments, declared_buffers};
+    Launch launch = {*kernel, {gx, gy, gz}, {bx, by, bz}, arguments, declared_buffers};
     if (const char *limit = launch.broken_limit()) return fault(INVALID_VALUE, kernel->name + ": invalid size of " + limit);
     generated_launches++, kernel->launches++;
     return submit(stream, launch);
