@@ -209,10 +209,13 @@ class Replayed(_CudaProgram):
             queue_work()  # It also allocates and loads all that a capture needs.
             if graphs.failures == _CAPTURE_ATTEMPTS or not is_worthwhile:
                 return
+            # The nodes get other launchers at the next size, but a replay needs these cuDNN plans.
+            engine, launchers = self._engine, [node.launch for node in self._nodes]
             try:
                 with _collector_paused():
-                    engine = self._engine
-                    graph = driver.Graph(engine.ordinal, engine.stream_handle, queue_work)
+                    graph = driver.Graph(
+                        engine.ordinal, engine.stream_handle, queue_work, launchers
+                    )
                 graphs.by_key[key], graphs.failures = graph, 0
                 self.note = Replayed.note
             except Exception as error:

@@ -142,8 +142,11 @@ class Graph:
     allocates, such as a loader's `pin_memory` thread, would fail.
     """
 
-    def __init__(self, ordinal: int, stream: int, queue_work: Callable[[], None]) -> None:
-        self._ordinal, self._stream = ordinal, stream
+    def __init__(
+        self, ordinal: int, stream: int, queue_work: Callable[[], None], owners: object
+    ) -> None:
+        """`owners` is kept alive. It holds the device code that the work launches."""
+        self._ordinal, self._stream, self._owners = ordinal, stream, owners
         graph = c_void_p()
         with in_context(ordinal), contextlib.ExitStack() as cleanup:
             cleanup.callback(lambda: _call("cuGraphDestroy", graph) if graph else None)

@@ -13,6 +13,7 @@ import poptorch_like as poptorch
 from poptorch_like.compiler.backends.cuda import nvrtc
 from poptorch_like.compiler.executable import LibraryCall
 from poptorch_like.dynamo import compilation
+from poptorch_like.runtime.devices.cudnn import plans
 from poptorch_like.runtime.devices.device import choose_devices
 from tests.compiler.codegen.test_varying_programs import assert_follows_at_all_sizes
 from tests.compiler.codegen.varying_programs import varying_program
@@ -129,6 +130,17 @@ def test_cudnn_gets_a_plan_for_each_size(gpu):
     launches = executor._latest.programs["forward"].launches
     assert len({each.op for each in launches if isinstance(each, LibraryCall)}) == 4
     assert compilations(executor) == 1
+
+
+def test_old_plans_are_dropped_unless_a_graph_replays_them(stubs, monkeypatch):
+    monkeypatch.setattr(plans, "_MOST_PLANS", 1)
+    gc.collect()
+    before, model = stubs.cudnn.live_plans(), nn.Conv2d(2, 2, 1, bias=False)
+    executor = poptorch.inferenceModel(model, varying(input=0))
+    for n in (9, 9, 8, 7, 6, 5, 9):
+        x = torch.randn(n, 2, 1, 1)
+        assert_close(executor(x), model(x))
+    assert (stubs.replays, stubs.cudnn.live_plans() - before) == (1, 2)
 
 
 @pytest.mark.slow

@@ -20,6 +20,8 @@ _OLDEST = 91501
 """Earlier versions have known faults in attention and in convolutions over three axes."""
 _MOST_ENGINES, _MOST_NOTES = 64, 32
 _SMALL_WORKSPACE = 256 << 20
+_MOST_PLANS = 10_000
+"""As many as torch keeps. Each takes about 200 KiB, and each new size needs its own."""
 
 
 class Plan(NamedTuple):
@@ -46,11 +48,12 @@ def problem() -> str | None:
 
 
 class Cudnn:
-    """cuDNN on one GPU. Its plans last as long as the process, since captured graphs use them."""
+    """cuDNN on one GPU."""
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
         self._plans: dict[Hashable, Plan | None] = {}
+        """The most recently used last. A plan that is dropped lasts as long as its launchers."""
         self._supported: dict[Hashable, bool] = {}
         self._lock = threading.RLock()  # One thread at a time may use a handle.
 
@@ -99,9 +102,14 @@ class Cudnn:
 
     def _plan(self, call: LibraryCall, room: int | None = None) -> Plan | None:
         with self._lock, self._current():
-            if (key := (_key(call), room)) not in self._plans:
-                self._plans[key] = self._best_plan(call, room or _modest_workspace(call))
-            return self._plans[key]
+            if (key := (_key(call), room)) in self._plans:
+                plan = self._plans.pop(key)
+            else:
+                plan = self._best_plan(call, room or _modest_workspace(call))
+            self._plans[key] = plan
+            if len(self._plans) > _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
+            return plan
 
     def _best_plan(self, call: LibraryCall, room: int) -> Plan | None:
         """The first plan whose workspace fits in `room` bytes, or else the one that needs least."""

@@ -82,6 +82,9 @@ class Cudnn:
         self.engines_run = []
         """The numerical notes of the engine of each call that was queued."""
 
+    def live_plans(self):
+        return sum(each.kind == "EXECUTION_PLAN" for each in [*self._descriptors.values()])
+
     def _create_handle(self, out):
         c_void_p.from_address(out).value = next(self._addresses)
 
@@ -170,9 +173,12 @@ class Cudnn:
         assert pack["WORKSPACE"] % 16 == 0
         workspace = tensor_at(pack["WORKSPACE"], torch.uint8, (_WORKSPACE,))
         self.engines_run.append(config["notes"])
-        return self._stubs.submit(
-            self._streams[handle], lambda: _run(operations, memory, workspace)
-        )
+
+        def run():
+            assert plan in self._descriptors, "a plan was destroyed before its kernels ran"
+            _run(operations, memory, workspace)
+
+        return self._stubs.submit(self._streams[handle], run)
 
 
 def _tensors(operation):
