@@ -12,7 +12,7 @@ from poptorch_like.compiler.executable import StridedView
 from poptorch_like.compiler.passes.attention import expand_attention
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
-from poptorch_like.ops.ir.size import divides, hint
+from poptorch_like.ops.ir.size import divides
 
 _RESULTS = {
     ATTENTION: ("out", "logsumexp"),
@@ -106,7 +106,8 @@ def _atomics_choices(each: Attention) -> list[bool]:
     if Switches.current().deterministic:
         return [False]
     scores_bytes = math.prod(each.query.shape[:3]) * each.key.shape[2] * each.query.dtype.itemsize
-    return [False, True] if hint(scores_bytes) <= _MOST_SCORES_BYTES else [True]
+    # This guards symbolic sizes: a program for small scores would also store huge ones.
+    return [False, True] if scores_bytes <= _MOST_SCORES_BYTES else [True]
 
 
 def _lengths(g: Builder, each: Attention) -> dict[str, InMemory]:

@@ -92,6 +92,19 @@ def test_large_scores_are_added_atomically_unless_torch_forbids_it(gpu, monkeypa
     assert not library_calls(trainer)[-1].attrs["atomics"]
 
 
+def test_scores_that_outgrow_the_limit_are_no_longer_stored(gpu, monkeypatch):
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(attend(x, x, x), x, x)[0]
+
+    monkeypatch.setattr(attention, "_MOST_SCORES_BYTES", 2 * 10 * 10)
+    executor = poptorch.inferenceModel(gradient, poptorch.Options().varyingDimensions(x=2))
+    for length in (8, 11, 10):
+        x = torch.randn(1, 1, length, 8).half()
+        assert_close(executor(x), gradient(x), rtol=1e-2, atol=2e-2)
+        assert library_calls(executor)[-1].attrs["atomics"] == (length > 10)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_row_masked_with_the_lowest_number(gpu, dtype):
     """In bfloat16 that number rounds the scores away, so the row attends to all keys equally."""
