@@ -41,7 +41,7 @@ def run_between_steps(tasks: Sequence[Task], runs: Sequence[Callable[[], None]])
 
 
 class Workers:
-    """After an error or an interrupt no task starts, but those of an update that has begun."""
+    """After an error or an interrupt, only the tasks of an update that has begun still start."""
 
     def __init__(self, tasks: Sequence[Task], runs: Sequence[Callable[[], None]]) -> None:
         self._tasks, self._runs = tasks, runs
@@ -51,6 +51,7 @@ class Workers:
         self._changed, self._left = threading.Condition(lock), threading.Condition(lock)
         self._failure: BaseException | None = None
         self._commit = 0
+        """The number of the update that has begun, whose tasks all have to run."""
         self._working = 0
 
     def run(self, queues: Sequence[Sequence[int]]) -> list[Span]:
@@ -108,11 +109,12 @@ class Workers:
         try:
             self._runs[index]()
         except BaseException as error:
-            if task.commit:
-                self._commit = 0  # The rest of it would wait for this task forever.
             if task.commit and task.program != ALL_REDUCE:
                 error.add_note("This happened while the update was written: it may be partial.")
-            self._stop(error)
+            with self._changed:  # In one go, or another thread could take the commit up again.
+                if task.commit:
+                    self._commit = 0  # The rest of it would wait for this task forever.
+                self._stop(error)
             return False
         with self._changed:
             self._spans[index] = Span(task, start, time.perf_counter_ns())
