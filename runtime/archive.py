@@ -15,8 +15,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 PARTIAL = ".partial"
-_STEM = 160
-"""So much of a name is kept in that of its partial file, which must not grow too long."""
 _MANIFEST, _CHECKSUMS = "manifest.json", "checksums.json"
 
 
@@ -81,7 +79,7 @@ def _partial_file(path: Path, mode: int) -> Iterator[Path]:
     """An empty file beside `path`. It is locked while its writer lives, and is then removed."""
     with contextlib.ExitStack() as cleanup:
         while True:
-            partial = path.with_name(f"{path.name[:_STEM]}.{uuid.uuid4().hex}{PARTIAL}")
+            partial = path.with_name(f"{_stem(path)}.{uuid.uuid4().hex}{PARTIAL}")
             cleanup.callback(_remove, partial)
             partial.touch(mode, exist_ok=False)
             with contextlib.suppress(OSError):  # Not every file system has locks.
@@ -91,9 +89,14 @@ def _partial_file(path: Path, mode: int) -> Iterator[Path]:
         yield partial
 
 
+def _stem(path: Path) -> str:
+    """The start of a partial file's name. File systems limit a whole name to 255 bytes."""
+    return os.fsencode(path.name)[:160].decode(errors="ignore")
+
+
 def _remove_abandoned(path: Path) -> None:
     """Remove the partial files that writers of `path` left when they were killed."""
-    pattern = f"{glob.escape(path.name[:_STEM])}.{'[0-9a-f]' * 32}{PARTIAL}"
+    pattern = f"{glob.escape(_stem(path))}.{'[0-9a-f]' * 32}{PARTIAL}"
     for partial in path.parent.glob(pattern):
         with contextlib.suppress(OSError), _locked(partial, wait=False):
             partial.unlink()

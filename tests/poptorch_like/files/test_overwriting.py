@@ -43,6 +43,11 @@ def test_a_link_is_written_through(scorer, tmp_path, link):
     assert sorted(os.listdir(tmp_path)) == ["file", "latest"]
 
 
+def test_a_name_may_take_all_the_bytes_that_the_file_system_allows(scorer, tmp_path):
+    scorer.save(path := tmp_path / ("模" * 85))
+    assert_close(poptorch.load(path)(X), scorer(X))
+
+
 def test_a_pipe_stays_a_pipe(scorer, tmp_path):
     pipe, copy = tmp_path / "pipe", tmp_path / "copy"
     os.mkfifo(pipe)
