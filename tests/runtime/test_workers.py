@@ -7,7 +7,8 @@ from poptorch_like.runtime.workers import Workers
 
 
 def test_a_failed_update_leaves_no_thread_waiting_for_it():
-    failing, begun, raised = threading.Event(), threading.Event(), []
+    holding, failing, begun = (threading.Event() for _ in range(3))
+    raised = []
 
     class SlowError(Exception):
         def add_note(self, note):
@@ -16,7 +17,12 @@ def test_a_failed_update_leaves_no_thread_waiting_for_it():
             begun.wait()
 
     def fail():
+        holding.wait()
         raise SlowError
+
+    def hold():
+        holding.set()
+        failing.wait()
 
     def call():
         try:
@@ -30,9 +36,7 @@ def test_a_failed_update_leaves_no_thread_waiting_for_it():
         Task("update", 1, {}, commit=1),
         Task("update", 1, {}, after=(0,), commit=1),
     ]
-    started = threading.Event()
-    runs = [lambda: started.wait() and fail(), lambda: (started.set(), failing.wait()), begun.set]
-    workers = Workers(tasks, [*runs, lambda: raised.append("the last task ran")])
+    workers = Workers(tasks, [fail, hold, begun.set, lambda: raised.append("the last task ran")])
     (caller := threading.Thread(target=call, daemon=True)).start()
     caller.join(30)
     assert [type(error) for error in raised] == [SlowError]
