@@ -32,11 +32,11 @@ class Peers:
         self._shards: dict[str, shards.Shard] = {}
 
     def join(self, state: Mapping[str, Tensor]) -> int:
-        """Give process 0's value to the state that has not had it. Returns this one's number."""
+        """Copy process 0's values into the state that is new. Returns this process's number."""
         self._start_group()
         found = {slot: shards.shard_of(state[slot]) for slot in sorted(state)}
         wholes = {slot: shard.whole if shard else state[slot] for slot, shard in found.items()}
-        # A recompile in one process must not ask again.
+        # One process may recompile alone, and must not wait for a broadcast then.
         fresh = [x for x in wholes.values() if x is not None and x not in shards.agreed]
         if fresh:
             self._agree(1 + sum(tensor.nbytes for tensor in fresh), 0)
@@ -86,10 +86,8 @@ class Peers:
 
     def all_gather(self, tensors: Mapping[str, Tensor]) -> None:
         """After an update of shards, give every process the others' parts of the other tensors."""
-        size, wholes = (
-            self._processes.size,
-            [x for k, x in tensors.items() if k not in self._shards],
-        )
+        size = self._processes.size
+        wholes = [tensor for slot, tensor in tensors.items() if slot not in self._shards]
         with self._waiting(stands="The weights may hold a part of the last update."):
             updated = ((shard, tensors[slot]) for slot, shard in self._shards.items())
             shards.note_update(updated, self._timeout)
@@ -120,7 +118,7 @@ class Peers:
             )
 
     def _agree(self, purpose: int, fault: int) -> bool:
-        """Check that all are about to send the same, and tell whether any has a fault."""
+        """Check that all processes have one model and `purpose`, and tell if any has a fault."""
         mine = self._processes.signature + purpose
         header = torch.tensor([mine, -mine, fault], device=self._device.memory)
         with self._waiting(), shards.needing_all():

@@ -1,6 +1,6 @@
 """The parts of an optimizer's state that this process holds, and the way back to the whole.
 
-Programs save a checkpoint in one process, while the others wait at a barrier, start their next
+Scripts save a checkpoint in one process, while the others wait at a barrier, start their next
 step or end. So no collective could gather the state: threads in each process serve its parts.
 """
 

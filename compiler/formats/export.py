@@ -63,7 +63,7 @@ def export_step(
 
 
 def _clear_sources(graph: onnx.GraphProto) -> None:
-    """They hold paths of this machine."""
+    """Remove the nodes' source lines, which hold paths of the machine that exports."""
     for node in graph.node:
         node.ClearField("doc_string")
         for attribute in node.attribute:

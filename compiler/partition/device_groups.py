@@ -45,7 +45,7 @@ def of_device_group(slot: str, group: int) -> str:
 
 
 def counting_local_steps(graph: Graph, gradients: Container[str]) -> tuple[Graph, set[str]]:
-    """Afterwards accumulators go by `LOCAL_STEP`, while draws and buffers still go by the position.
+    """Afterwards accumulators go by `LOCAL_STEP`, and random numbers and buffers by the position.
 
     Also names the accumulators that hold a mean, not a sum.
     """

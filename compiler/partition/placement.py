@@ -1,4 +1,4 @@
-"""Spreads an executable over stages, devices and processes. `place` is the way in."""
+"""Spreads an executable over stages, devices and processes. `place` is the entry point."""
 
 import dataclasses
 import hashlib
@@ -108,7 +108,7 @@ def _with_input_groups(executable: Executable, settings: Settings) -> Executable
 
 
 def _among_processes(executable: Executable, name: str, settings: Settings) -> Executable:
-    """Afterwards a host step reduces the gradients, and each process has its own draws."""
+    """Afterwards a host step reduces the gradients, and each process has its own seed."""
     graph, update = executable.programs[name], executable.programs[UPDATE]
     if executable.slots_of(SlotKind.SPARSE_GRADIENT):
         raise Error(

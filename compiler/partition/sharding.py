@@ -54,7 +54,7 @@ def shard_state(executable: Executable, processes: int, fewest_elements: int) ->
 
 
 def _large_moments(executable: Executable, fewest_elements: int) -> dict[str, str]:
-    """The weight of each slot of state that has as many elements, and at least these."""
+    """Each moment that is as large as its weight and has `fewest_elements`, with that weight."""
     slots, found = executable.slots, {}
     for slot, value in executable.programs[UPDATE].inputs.items():
         name = slots[slot].weight if slots[slot].role is Role.MOMENT else None
@@ -75,10 +75,8 @@ class _Dependents:
         after_sums: set[Value] = set()
         for node in update.nodes:
             sharded = [x for x in node.inputs if x in self.weights]
-            owners, is_late = (
-                {self.weights[x] for x in sharded},
-                not after_sums.isdisjoint(node.inputs),
-            )
+            owners = {self.weights[x] for x in sharded}
+            is_late = not after_sums.isdisjoint(node.inputs)
             is_sum = _is_total(node) and bool(sharded)
             if is_late or is_sum:
                 after_sums.update(node.outputs)
@@ -161,5 +159,5 @@ class _Sharder:
         return g.input(PROCESS, torch.int64) * count + g.iota(count)
 
     def _indices(self, whole: Value) -> Value:
-        """Those of this process's rows."""
+        """The indices of this process's rows. The last row stands in for those past the end."""
         return self.g.apply("Min", self._positions(whole), whole.numel // self._shape(whole)[1] - 1)

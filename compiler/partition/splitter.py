@@ -11,7 +11,7 @@ from poptorch_like.ops.ir.graph import NEXT
 def split(
     graph: Graph, nodes: Mapping[Node, int], outputs: Mapping[str, int], prefix: str
 ) -> dict[int, Graph]:
-    """The parts, in order. Run so, they write what `graph` does.
+    """The parts by number. Run in that order, they write what `graph` does.
 
     `nodes` and `outputs` give each its part, which may not come before that of an operand. A node
     that has none is repeated in every part that needs it. A value that goes from one part to

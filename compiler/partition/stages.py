@@ -155,7 +155,7 @@ def _cheap_to_repeat(graph: Graph, inputs: Container[str]) -> set[Node]:
     repeated = set()
     for node in graph.nodes:
         counts = not counters.isdisjoint(node.inputs)
-        # A number that follows from the position is cheap, but a tensor of draws is not.
+        # A number that follows from the position is cheap, but a random tensor is not.
         varies = not varying.isdisjoint(node.inputs) or (counts and node.output.numel != 1)
         if varies:
             varying.update(node.outputs)

@@ -26,7 +26,7 @@ from poptorch_like.runtime.devices.pool import Pool
 
 _CONVOLUTIONS, _MATMULS = {"Conv", "ConvTranspose"}, {"Gemm", "MatMul", "FusedMatMul"}
 _NCCL_ERROR_HANDLING, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-# Neg is a kernel of the provider's own.
+# Neg runs one of the provider's own kernels, which it may lack for this GPU.
 _PROBE = """<ir_version: 10, opset_import: ["": 21]>
 probe (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {y = Neg(x)}"""
 
@@ -194,7 +194,7 @@ class CudaEngine(Engine):
         options.use_deterministic_compute = True  # Else its reductions add with atomics.
         settings = {
             "user_compute_stream": str(self.stream_handle),
-            # It has ONNX Runtime refuse what it could not capture, but that takes in every loop.
+            # This makes ONNX Runtime refuse what cannot be captured. It would refuse loops too.
             "enable_cuda_graph": int(captured and "Scan" not in program.op_counts),
             "use_tf32": int(_allows_tf32(program)),
             "cudnn_conv_algo_search": "EXHAUSTIVE"

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _CAPTURE_ATTEMPTS = 3
 """A capture can fail by chance: the arena had to grow, or another thread waited for the GPU."""
 _MOST_GRAPHS = 128
-"""For the sizes that recur, or in a region for the addresses of each layer and forward pass."""
+"""A binding has a graph for each size that recurs, or in a region each set of addresses."""
 _QUEUE = ort.RunOptions()
 """With these options a run only queues its work: ONNX Runtime neither waits nor captures it."""
 _QUEUE.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -228,7 +228,7 @@ class _Graphs:
 
     def __init__(self) -> None:
         self.by_key: dict[tuple[int, ...], driver.Graph | None] = {}
-        """For the sizes or the addresses that it has lately run with, the latest last."""
+        """By the sizes or addresses of recent runs, the latest last. None if not yet captured."""
         self.failures = 0
         self._memory: tuple[int, ...] = ()
 

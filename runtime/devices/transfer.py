@@ -1,8 +1,8 @@
 """Moves a call's inputs into their slots, and its results out of theirs.
 
 On the CPU it copies bytes itself. torch's copy is slow to start, and a large one leaves its threads
-spinning for milliseconds on the cores that the programs need. On a device that
-queues its work, inputs and results travel by pinned memory.
+spinning for milliseconds on the cores that the programs need. On a device that queues its work,
+inputs and results travel by pinned memory.
 """
 
 import ctypes

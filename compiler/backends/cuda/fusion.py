@@ -68,7 +68,7 @@ class Group:
     """A loop nest; a long Concat, with a nest for each part; or a node that is not generated."""
 
     node: Node
-    """The first."""
+    """The node of its first statement, or the one that is not generated."""
     members: list[Member]
     reads: dict[Value, None]
     domain: Domain | None = None
@@ -216,9 +216,8 @@ class _Fuser:
                 if group is not None and group.domain is not None:
                     saved[group] += hint(value.nbytes)
         for group, _ in saved.most_common():
-            if self._is_in_time(group, single, needs - {group}) and _can_join(
-                group, single.members
-            ):
+            is_in_time = self._is_in_time(group, single, needs - {group})
+            if is_in_time and _can_join(group, single.members):
                 return group
         return None
 
@@ -264,7 +263,7 @@ def _can_join(group: Group, new: list[Member]) -> bool:
 
 
 def registers_for_each_lane(members: Sequence[Member], domain: Domain) -> int:
-    """Roughly, and at least 1."""
+    """An estimate of the registers that a thread needs for each of its lanes."""
     loads = {
         x for member in members for x, _ in member.loads if x.numel_hint * 4 >= hint(domain.size)
     }

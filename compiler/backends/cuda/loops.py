@@ -24,9 +24,8 @@ def align_entries(graph: Graph) -> Graph:
         results = list(inner.inline(scan.body, given).values())
         results[count:] = [_padded(x, 0) for x in results[count:]]
         body = inner.finish(result_ports(results))
-        outputs = scan._replace(body=body, sequences=[_padded(x, 1) for x in scan.sequences]).emit(
-            g
-        )
+        sequences = [_padded(x, 1) for x in scan.sequences]
+        outputs = scan._replace(body=body, sequences=sequences).emit(g)
         return [_cropped(x, old.shape, 1) for x, old in zip(outputs, node.outputs, strict=True)]
 
     return rewritten(graph, {"Scan"}, rewrite)

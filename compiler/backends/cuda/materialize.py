@@ -16,7 +16,7 @@ from poptorch_like.ops.ir.opset import GATHERS, POINTWISE, VIEWS, source_of
 from poptorch_like.ops.ir.size import hint
 
 MOST_INSTRUCTIONS = 300
-"""In the expression of one value."""
+"""The most instructions in the expression of one value."""
 _DEEPEST = 80
 _FEW_PARTS = 4
 """A Concat of up to so many parts is an expression that selects one of them."""

@@ -137,7 +137,7 @@ def _as_half(g: Builder, x: Value, dtype: torch.dtype) -> Value | None:
     return source if source is not None and source.dtype == dtype else None
 
 
-def counted(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+def masks_as_sums(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
     """A rewrite: "any" and "all masked" are sums, which need no casts of their own and no cuDNN."""
     largest = inputs[0].made_by("ReduceMax") if node.op in ("Greater", "Equal") else None
     if largest is None:

@@ -41,8 +41,7 @@ def tile_reductions(graph: Graph) -> Graph:
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value:
         x, axes, reducer = inputs[0], node.attrs["axes"], _Reducer(g, node.op, row_shapes)
-        if x.dtype.itemsize < 4:
-            x = g.cast(x, torch.float32 if x.dtype.is_floating_point else torch.int32)
+        x = g.cast(x, tiling.word_type(x.dtype))
         result = reducer.variance(x, axes) if _is_variance(node) else None
         result = reducer.reduce(x, axes) if result is None else result
         return g.cast(g.reshape(result, node.output.shape), node.output.dtype)
@@ -86,9 +85,8 @@ def _is_variance(node: Node) -> bool:
     x, mean = difference.inputs
     total = source_through(mean, "Reshape", "Cast", "Div").made_by("ReduceSum")
     fits = (1,) * (x.rank - mean.rank) + mean.shape == node.output.shape
-    same = total is not None and source_through(total.inputs[0], "Cast") is source_through(
-        x, "Cast"
-    )
+    source = source_through(x, "Cast")
+    same = total is not None and source_through(total.inputs[0], "Cast") is source
     return same and fits and x.dtype in (torch.float32, torch.float64)
 
 

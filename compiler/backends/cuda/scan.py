@@ -9,14 +9,20 @@ from pathlib import Path
 import torch
 
 from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_source
-from poptorch_like.compiler.backends.cuda.tiling import THREADS, ceil_div, likely, next_power_of_two
+from poptorch_like.compiler.backends.cuda.tiling import (
+    THREADS,
+    WARP,
+    ceil_div,
+    likely,
+    next_power_of_two,
+    word_type,
+)
 from poptorch_like.compiler.codegen.expressions import value_type
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.size import hint
 
 _SCAN = Path(__file__).with_name("scan.cuh").read_text()
-_WARP = 32
 
 RowScan = Callable[[Builder, Value], Value]
 """The running sums of each row of a matrix."""
@@ -24,7 +30,7 @@ RowScan = Callable[[Builder, Value], Value]
 
 def call_scans(graph: Graph) -> Graph:
     """Afterwards each CumSum is made of calls of `scan.cuh`."""
-    return _with_row_scan(graph, _by_warps, block=32 * _WARP)
+    return _with_row_scan(graph, _by_warps, block=32 * WARP)
 
 
 def shorten_scans(graph: Graph) -> Graph:
@@ -40,8 +46,7 @@ def _with_row_scan(graph: Graph, scan: RowScan, block: int) -> Graph:
         axis = int(inputs[1].number) % x.rank
         moved = g.move_axis(x, axis, last)
         rows = g.reshape(moved, (-1, x.shape[axis]))
-        if rows.dtype.itemsize < 4:
-            rows = g.cast(rows, torch.float32 if rows.dtype.is_floating_point else torch.int32)
+        rows = g.cast(rows, word_type(rows.dtype))
         sums = g.reshape(_in_blocks(g, rows, scan, block), moved.shape)
         return g.cast(g.move_axis(sums, last, axis), x.dtype)
 
@@ -66,7 +71,7 @@ def _by_provider(g: Builder, x: Value) -> Value:
 
 def _by_warps(g: Builder, x: Value) -> Value:
     (rows, length), element = x.shape, value_type(x.dtype)
-    lanes = min(next_power_of_two(likely(length)), _WARP)
+    lanes = min(next_power_of_two(likely(length)), WARP)
     pointers = ", ".join(f"global<{element}>(a.pointers[{i}])" for i in range(2))
     name, source = kernel_source(_SCAN, f"    scan_rows({pointers}, a.sizes);", 2, 3)
     grid = {"blocks": ceil_div(rows * lanes, THREADS), "threads": THREADS}

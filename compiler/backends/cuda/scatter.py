@@ -7,12 +7,10 @@ import functools
 import operator
 from pathlib import Path
 
-import torch
-
 from poptorch_like.compiler.backends.cuda import tiling
 from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_source
 from poptorch_like.compiler.backends.cuda.printer import CUDA_C
-from poptorch_like.compiler.backends.cuda.tiling import ceil_div
+from poptorch_like.compiler.backends.cuda.tiling import WARP, ceil_div
 from poptorch_like.compiler.codegen.expressions import memory_type, value_type
 from poptorch_like.compiler.codegen.statements import COMBINERS
 from poptorch_like.compiler.passes.manager import rewritten
@@ -22,8 +20,7 @@ from poptorch_like.ops.ir.opset import source_of
 from poptorch_like.ops.ir.size import always, gcd, hint, varies
 
 _SCATTER = Path(__file__).with_name("scatter.cuh").read_text()
-_WARP = 32
-_WARPS = tiling.FULL_GRID * tiling.THREADS // _WARP
+_WARPS = tiling.FULL_GRID * tiling.THREADS // WARP
 _LEAST_PART = 32
 """The fewest indices that are worth a partial result."""
 _MOST_OVERLAPS = 64
@@ -69,8 +66,8 @@ def _merged_with_run(g: Builder, x: Value, stride: int) -> Value:
             for i, run in enumerate(runs)
         ]
         return functools.reduce(operator.add, terms)
-    # The same chunk of each run overlaps no other.
-    x = g.pad(x, [*unpadded, (0, 0), (0, max(chunks * stride - length, 0))])  # `max` guards it.
+    # The same chunk of each run overlaps no other. `max` guards that the chunks cover a run.
+    x = g.pad(x, [*unpadded, (0, 0), (0, max(chunks * stride - length, 0))])
     slices = (g.slice(x, x.rank - 1, i * stride, stride) for i in range(chunks))
     terms = [
         g.pad(chunk, [*unpadded, (i, chunks - 1 - i), (0, 0)]) for i, chunk in enumerate(slices)
@@ -85,9 +82,7 @@ def call_scatters(graph: Graph) -> Graph:
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value:
         (base, indices, source), out = inputs, node.output
-        wide = out.dtype
-        if wide.itemsize < 4 and node.op != "IndexCopy":
-            wide = torch.float32 if wide.is_floating_point else torch.int32
+        wide = out.dtype if node.op == "IndexCopy" else tiling.word_type(out.dtype)
         base, source = g.cast(base, wide), g.cast(source, wide)
         axis = node.attrs.get("axis", 0)
         indices = g.where(indices < 0, indices + out.shape[axis], indices)
@@ -116,7 +111,7 @@ def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) 
     """`source[batch, count, columns]` combined into `base[batch, rows, columns]`."""
     (batch, rows, columns), count = base.shape, source.shape[1]
     lanes = gcd(columns, 16 // base.dtype.itemsize)
-    across = batch * ceil_div(columns, _WARP * lanes)
+    across = batch * ceil_div(columns, WARP * lanes)
     # A small table has too few rows to share out, so the source is shared out too.
     parts = min(_WARPS // 4 // hint(across * rows), hint(count) // max(_LEAST_PART, 4 * hint(rows)))
     if op == "Add" and batch == 1 and parts > 1 and not varies(rows):
@@ -127,7 +122,7 @@ def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) 
         return base + g.sum(_scattered(g, op, zeros, indices, source), [0])
     down = ceil_div(_WARPS, hint(across))
     if not varies(rows):
-        down = min(down, ceil_div(rows * hint(columns), _WARP))
+        down = min(down, ceil_div(rows * hint(columns), WARP))
     span = ceil_div(rows, down)
     fill, element = source_of(base).number, memory_type(base.dtype)
     inputs = [indices, source] if fill is not None else [indices, source, base]
@@ -142,7 +137,7 @@ def _scattered(g: Builder, op: str, base: Value, indices: Value, source: Value) 
     sizes = (batch, rows, count, columns, span)
     call = f"    scatter<{op}, {element}, {index}, {lanes}>({', '.join(arguments)}, a.sizes);"
     name, text = kernel_source(_SCATTER, call, len(inputs) + 1, len(sizes))
-    blocks = ceil_div(across * ceil_div(rows, span) * _WARP, tiling.THREADS)
+    blocks = ceil_div(across * ceil_div(rows, span) * WARP, tiling.THREADS)
     attrs = {"name": name, "source": text, "blocks": blocks, "threads": tiling.THREADS}
     attrs |= {"scatters_onto": 2} if fill is None else {}
     return g.op(HAND_WRITTEN, inputs, base.shape, base.dtype, sizes=sizes, **attrs)

@@ -9,7 +9,12 @@ from pathlib import Path
 import torch
 
 from poptorch_like.compiler.backends.cuda.kernels import HAND_WRITTEN, kernel_source
-from poptorch_like.compiler.backends.cuda.tiling import THREADS, ceil_div, next_power_of_two
+from poptorch_like.compiler.backends.cuda.tiling import (
+    THREADS,
+    ceil_div,
+    next_power_of_two,
+    word_type,
+)
 from poptorch_like.compiler.codegen.expressions import value_type
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
@@ -40,8 +45,7 @@ def _with_row_sort(graph: Graph, sort: RowSort) -> Graph:
         axis = node.attrs.get("axis", last) % (last + 1)
         keys, count = g.move_axis(inputs[0], axis, last), node.outputs[0].shape[axis]
         rows = g.reshape(keys, (-1, keys.shape[last]))
-        if rows.dtype.itemsize < 4:
-            rows = g.cast(rows, torch.float32 if rows.dtype.is_floating_point else torch.int32)
+        rows = g.cast(rows, word_type(rows.dtype))
         results = sort(g, rows, count, bool(node.attrs.get("largest", 1)))
         shaped = (g.move_axis(g.reshape(x, (*keys.shape[:-1], count)), last, axis) for x in results)
         return [g.cast(new, old.dtype) for new, old in zip(shaped, node.outputs, strict=True)]

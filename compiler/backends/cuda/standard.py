@@ -30,7 +30,7 @@ def launch_saving_passes(slots: Mapping[str, Slot]) -> Passes:
         matmul.fold_transposes,
         partial(flat.flatten_update, slots=slots),
         flat.flatten_keys,
-        *map(as_pass, (native.batched_matmul, native.in_half, native.counted)),
+        *map(as_pass, (native.batched_matmul, native.in_half, native.masks_as_sums)),
     )
 
 

@@ -11,10 +11,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import torch
+
 from poptorch_like.ops.ir.size import always, hint, varies
 
 THREADS = 256
-"""In every block, so that any two nests can share a launch."""
+"""The threads of every block, so that any two nests can share a launch."""
+WARP = 32
 FULL_GRID = 1024
 """Blocks that keep the multiprocessors of a large GPU busy."""
 SMALL_GRID = 256
@@ -26,11 +29,19 @@ _LEAST_LIKELY = 32
 
 
 def ceil_div(a: int, b: int) -> int:
+    """Unlike `ceiling_divide`, this gives exactly 1 for any symbolic size divided by itself."""
     return -(-a // b)
 
 
 def next_power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def word_type(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of 32 bits or more in which kernels combine and shuffle elements of `dtype`."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
 
 
 def likely(size: int) -> int:

@@ -33,9 +33,8 @@ def reorder_rows_last(graph: Graph) -> Graph:
         if node.op == "Cast":
             return g.reshape(g.transpose(g.cast(rows, out.dtype), perm), out.shape)
         moved = max(i for i, axis in enumerate(perm) if axis != i) + 1
-        is_down_columns = node.attrs["axes"][-1] < next(
-            (i for i, n in enumerate(out.shape) if n != 1), x.rank
-        )
+        first_kept = next((i for i, n in enumerate(out.shape) if n != 1), x.rank)
+        is_down_columns = node.attrs["axes"][-1] < first_kept
         if is_down_columns and divides(out.numel, math.prod(rows.shape[moved:])):
             return g.reduce(node.op, g.reshape(rows, x.shape), node.attrs["axes"])
         return None

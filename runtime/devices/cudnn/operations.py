@@ -90,7 +90,7 @@ def _attention_gradient(g: OperationGraph, attrs: Attributes) -> None:
     of_scores = times(times(times(of_weights, weights), rescale), scale)
     sum_over_queries(of_scores, query, g.argument("key_grad"))
 
-    # Without a float32 total to add to, cuDNN keeps the scores' gradient in its workspace.
+    # cuDNN zeroes this float32 total and adds to it. Without one, it stores the scores' gradient.
     total = g.scratch(query.shape) if attrs["atomics"] else g.argument("query_grad")
     g.matmul(of_scores, g.transpose(key), total, M=queries, K=keys)
     if attrs["atomics"]:

@@ -51,7 +51,9 @@ def test_in_half_drops_the_casts_around_one_operation():
 
 
 def test_counted_makes_any_a_sum():
-    found = ops(applied(PASSES["counted"], graph_of(lambda g, x: g.any(x > 1, [1]), x=(9, 3))))
+    found = ops(
+        applied(PASSES["masks_as_sums"], graph_of(lambda g, x: g.any(x > 1, [1]), x=(9, 3)))
+    )
     assert (found["ReduceMax"], found["ReduceSum"]) == (0, 1)
 
 
