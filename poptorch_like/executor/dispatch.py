@@ -23,8 +23,9 @@ from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.fast_path import FastPath, fast_path
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
+from poptorch_like.executor.running import CallRunner, write_to_arguments
 from poptorch_like.executor.state import LiveState, StateSnapshot
-from poptorch_like.executor.traces import Request, Traces, write_to_arguments
+from poptorch_like.executor.traces import Request, Traces
 from poptorch_like.executor.unread import UnreadValues, with_values
 from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
@@ -77,6 +78,7 @@ class Dispatcher:
         self._state = LiveState(self._model, link)
         self._seed: int | None = None
         self._traces = Traces(self._state, self._binder, options)
+        self._call_runner = CallRunner(self._state, self._traces)
         self._unread = UnreadValues()
         self._fast_path: FastPath | None = None
         """For the latest executable."""
@@ -152,7 +154,7 @@ class Dispatcher:
         is_repeated = before is not None and is_own and before.shape == shape
         found = self._traces.find(request)
         changes = "" if found else self._changes(request)
-        traced, outputs = self._traces.run(request, found, tensors)
+        traced, outputs = self._call_runner.run(request, found, tensors)
         if not found:
             self._note_shape(traced.entry, changes)
         is_repeated &= found is not None and traced.entry is before
@@ -293,7 +295,7 @@ class Dispatcher:
             for parts, settings in short_batch.steps(tensors, full, self._settings):
                 part = shape._replace(tensors=tuple((x.dtype, x.shape) for x in parts))
                 request = Request(part, self._state.snapshot(), settings)
-                traced, outputs = self._traces.run(request, self._traces.find(request), parts)
+                traced, outputs = self._call_runner.run(request, self._traces.find(request), parts)
                 results.append(outputs)
         finally:
             self._traces.latest_entry, latest.shape = latest, full

@@ -17,7 +17,7 @@ def options():
 
 def other_inputs(executor, tensors):
     """Inputs like `tensors` in a few other sizes, all of which the latest trace accepts."""
-    traced, rng = executor._traces._latest, random.Random(0)
+    traced, rng = executor._traces.latest, random.Random(0)
     sizes = [n for x in tensors for n in x.shape]
     seen = {tuple(sizes)}
     for _ in range(_TRIES if traced.pattern else 0):
