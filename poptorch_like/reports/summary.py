@@ -143,12 +143,12 @@ def _line(entry: CompiledEntry, stage: PlacedStage) -> str:
 
 
 def _waiting_bytes(executable: Executable, stage: PlacedStage) -> int:
-    """Of the values that the stage hands on, to its own backward pass too."""
+    """The bytes of the values that the stage keeps for later stages and for its backward pass."""
     ports = (p.removeprefix(NEXT) for n in stage.programs for p in executable.programs[n].outputs)
     slots = (
         executable.slots[k] for k in executable.slots_of(SlotKind.ACTIVATION).intersection(ports)
     )
-    return sum(slot.rows * slot.type.nbytes for slot in slots)
+    return sum(slot.rows * hint(slot.type.nbytes) for slot in slots)
 
 
 def _timeline(entry: CompiledEntry) -> Sequence[Span]:

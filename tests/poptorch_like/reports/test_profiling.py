@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import re
 import time
 
 import onnx
@@ -146,3 +147,15 @@ def test_tracepoints_do_nothing_unless_tracing_is_on(monkeypatch):
     with channel.tracepoint("block"):
         assert channel.instrument(layer, "forward") is layer
     assert "forward" not in vars(layer)
+
+
+def test_a_summary_gives_the_memory_of_stages_whose_sizes_vary():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    poptorch.BeginBlock(model[0], ipu_id=0)
+    poptorch.BeginBlock(model[2], ipu_id=1)
+    options = poptorch.Options().deviceIterations(2).useDevices(["cpu:0", "cpu:1"])
+    scorer = poptorch.inferenceModel(model, options)
+    for rows in (4, 6):
+        scorer(torch.ones(rows, 3))
+    assert "Sizes that vary" in scorer.summary()
+    assert len(re.findall(r"^Stage .* activations \d+ B", scorer.summary(), re.MULTILINE)) == 2
