@@ -1,5 +1,6 @@
 """Leaves out of a result the parts that `Options.returnOnly` does not name."""
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -19,6 +20,8 @@ def wanted_parts(result: Any, wanted: Collection[str | int]) -> Any:
         )
     if dataclasses.is_dataclass(result) and not isinstance(result, type):
         return _without_fields(result, [name for name in names if name not in wanted])
+    if isinstance(result, dict):
+        return _without_keys(result, [name for name in names if name not in wanted])
     if isinstance(result, Mapping):
         return {name: result[name] for name in names if name in wanted}
     parts = [part if name in wanted else None for name, part in zip(names, result, strict=True)]
@@ -31,6 +34,19 @@ def _without_fields(result: Any, names: Collection[str]) -> Any:
     kept = copy.copy(result)  # A `__post_init__` may need the fields that are left out.
     for name in names:
         object.__setattr__(kept, name, None)
+    return kept
+
+
+def _without_keys(result: dict[Any, Any], names: Collection[Any]) -> dict[Any, Any]:
+    """A subclass may forbid deleting keys, and may keep each item as an attribute too."""
+    kept = type(result).__new__(type(result))
+    base: Any = collections.OrderedDict if isinstance(result, collections.OrderedDict) else dict
+    for name in result:
+        if name not in names:
+            base.__setitem__(kept, name, result[name])
+    for name, value in getattr(result, "__dict__", {}).items():
+        if name not in names:
+            vars(kept)[name] = value
     return kept
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from transformers.modeling_outputs import CausalLMOutput
+from transformers.modeling_outputs import CausalLMOutput, ModelOutput
 
 import poptorch_like as poptorch
 from tests.twins import Holder
@@ -56,6 +56,20 @@ def test_a_dataclass_may_check_the_fields_that_are_left_out():
     options = poptorch.Options().returnOnly("total")
     result = poptorch.inferenceModel(lambda x: Checked(x.sum(), -x), options)(torch.ones(2))
     assert (type(result), result.total, result.rows) == (Checked, 2, None)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items)
+
+
+@pytest.mark.parametrize("cls", [Attributes, ModelOutput])
+def test_a_subclass_of_dict_keeps_its_class_and_attributes(cls):
+    model, x = model_of(cls), torch.randn(4, 3)
+    result = poptorch.inferenceModel(model, poptorch.Options().returnOnly("loss"))(x)
+    assert (type(result), list(result), hasattr(result, "logits")) == (cls, ["loss"], False)
+    assert_close(result.loss, model(x).loss)
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
