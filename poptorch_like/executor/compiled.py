@@ -1,6 +1,6 @@
 """A compiled entry: a model's programs for one shape of call, and what it takes to run them.
 
-The host has a part in a run too. It calls the model's host functions, and prints its tensors.
+The host has a part in a run too. It prints tensors, and fetches those that are anchored.
 """
 
 import dataclasses
@@ -10,10 +10,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from poptorch_like._torch import FakeTensor
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.effects import HostFunction
 from poptorch_like.compiler.capture.outline import Outline
@@ -24,8 +22,6 @@ from poptorch_like.executor.printing import laid_out
 from poptorch_like.executor.rebound import Buffer
 from poptorch_like.executor.sizes import Pattern
 from poptorch_like.executor.state import LiveState, StateSnapshot
-from poptorch_like.ops.ir import TensorType
-from poptorch_like.ops.poptorch.arguments import listed
 from poptorch_like.options.errors import Error
 from poptorch_like.options.settings import Settings
 from poptorch_like.reports.profile import Profile
@@ -92,6 +88,11 @@ class CompiledEntry:
         has_extras = self._hidden or self.external or self.profile or self._repeats_scalars
         return self.is_fed and not has_extras
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a call may have to run again, because it has assumed a wrong count."""
+        return names.COUNTS in self.executable.slots
+
     @functools.cached_property
     def _repeats_scalars(self) -> bool:
         inputs = (self.executable.slots[slot] for slot in self.executable.inputs)
@@ -138,8 +139,9 @@ class CompiledEntry:
             executable = dataclasses.replace(executable, inputs=(), written_inputs={})
         programs = self.profile.started(self.programs) if self.profile else self.programs
         calls = state.optimizer_calls(self.settings)
-        functions = self.host_functions
-        calls |= {step: functools.partial(_call_host, functions, step) for step in functions}
+        functions, may_repeat = self.host_functions, self.may_repeat
+        for step in functions:
+            calls[step] = functools.partial(state.host_calls.run, functions, step, may_repeat)
         return Runner(executable, programs, self.devices, calls, state.prepack_cache, state.shared)
 
     @functools.cached_property
@@ -195,36 +197,6 @@ class CompiledEntry:
     def _take_hidden(self, outputs: list[Tensor]) -> dict[str, Tensor]:
         """Afterwards `outputs` has the model's alone."""
         return {result.slot: outputs.pop().cpu() for result in reversed(self._hidden)}
-
-
-def _call_host(
-    functions: Mapping[str, HostFunction], step: str, tensors: Mapping[str, Tensor]
-) -> None:
-    """Do a host step. The function gets copies, which it may keep or change."""
-    host = functions[step]
-    with torch.no_grad():
-        inputs = [tensors[slot].to("cpu", copy=True) for slot in host.step.inputs]
-        try:
-            result = host.function(*inputs)
-        except Exception as error:
-            raise Error(f"{host.title} raised {error!r}.", host.source) from error
-        results = [] if result is None else listed(result)
-        if any(isinstance(x, FakeTensor) for x in results):
-            raise Error(
-                f"{host.title} uses a tensor of the model that is not among its arguments.",
-                host.source,
-                "Pass it as an argument.",
-            )
-        found = [TensorType.of(x) if isinstance(x, Tensor) else type(x).__name__ for x in results]
-        if tuple(found) != host.results:
-            raise Error(
-                f"{host.title} returned ({', '.join(map(str, found))}), but it was compiled for "
-                f"({', '.join(map(str, host.results))}), which it returns for zeros.",
-                host.source,
-                "Pad its results to fixed shapes.",
-            )
-        for slot, value in zip(host.step.outputs, results, strict=True):
-            tensors[slot].copy_(value)
 
 
 def hidden_results(executable: Executable) -> list[Result]:

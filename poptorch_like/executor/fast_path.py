@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from poptorch_like._torch import address, tensor_guard
-from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.python.pytree import public_attributes
 from poptorch_like.executor.arguments import shares_memory
@@ -32,8 +31,7 @@ def fast_path(
 
     It must be dropped when the executor's mode or its latest executable changes.
     """
-    may_repeat = names.COUNTS in traced.entry.executable.slots
-    if not traced.is_plain or may_repeat or traced.python.compares_tensors:
+    if not traced.is_plain or traced.entry.may_repeat or traced.python.compares_tensors:
         return None
     if not all(type(x) is Tensor and not public_attributes(x) for x in sample):
         return None

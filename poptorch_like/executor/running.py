@@ -61,6 +61,7 @@ class CallRunner:
                         raise
                     if traced is None:
                         tried.append(dict(plan))
+                    self._state.host_calls.start_again()
 
     def _run_or_restart(
         self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]

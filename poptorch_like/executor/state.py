@@ -20,6 +20,7 @@ from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
 from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.executor.guards import MemoryGuard, contents_guards
+from poptorch_like.executor.host_calls import HostCalls
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
 from poptorch_like.executor.rebound import ReboundBuffers
@@ -66,6 +67,7 @@ class LiveState:
         self.example: Sequence[Tensor] = ()
         """The tensors of the call that is being served."""
         self.running_call = RunningCall()
+        self.host_calls = HostCalls()
         self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
         self.prepack_cache = PrepackCache()
@@ -89,6 +91,7 @@ class LiveState:
             self.example = outer
             forget_call(self.counts)
             self.rebound.end_call()
+            self.host_calls.end_call()
 
     def forget(self) -> None:
         """Make the next `snapshot` look at everything again."""

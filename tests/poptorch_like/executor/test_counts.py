@@ -64,6 +64,23 @@ def test_a_call_that_runs_again_trains_through_its_arguments():
     follows_eager(make, *calls, training=True)
 
 
+@pytest.mark.parametrize("iterations", [1, 2])
+def test_a_call_that_runs_again_reuses_the_results_of_a_host_function(iterations):
+    waiting = []
+    take = poptorch.CPU(lambda x: waiting.pop() if x.any() else first(0), "take")
+
+    def forward(x):
+        rows = x[take(x)]
+        return rows.sum() if len(rows) > 4 else -rows.sum()
+
+    scorer = poptorch.inferenceModel(forward, poptorch.Options().deviceIterations(iterations))
+    for length in (6, 2, 5, 3):
+        waiting += [first(length)] * iterations
+        expected = length if length > 4 else -length
+        assert scorer(torch.ones(7 * iterations)).flatten().tolist() == [expected] * iterations
+        assert not waiting
+
+
 class Repeats(nn.Module):
     def forward(self, x, repeats):
         return x.repeat_interleave(repeats)
