@@ -293,11 +293,15 @@ class PoplarExecutor(Dispatcher, Inspection):
         if export_model and self._trains_a_function:
             _refuse_for_a_function("can be saved only with export_model=False")
         with self._lock:
-            options = self.options if export_model else None
+            request = self._request_to_write("save the executable")
             write = functools.partial(
-                saving.save, filename, pickled_options=options, with_random=save_rng_state
+                saving.save,
+                filename,
+                pickled_options=self.options if export_model else None,
+                with_random=save_rng_state,
+                needs_trace=saving.needs_trace(self._traces.compile(request)),
             )
-            self._write_out("save the executable", write)
+            self._write_out(request, write)
 
     def loadExecutable(self, filename: PathLike) -> None:
         """Compile for the inputs of a saved executable, with its programs if they are this model's.
@@ -323,18 +327,12 @@ class PoplarExecutor(Dispatcher, Inspection):
     def _adopt(self, saved: saving.SavedFile) -> None:
         """Take the executable of the file that the model came from, without a trace."""
         snapshot = self._prepare()
-        if saved.pattern:
-            request = Request(
-                saved.signature(self._settings, self._offline)[0], snapshot, self._settings
-            )
-            if not self._traces.can_vary(request):
-                self._entry(request)
-                return
         entry = saved.entry(self._settings, self._offline)
         holders = named_weight_holders(self._model.root)
         entry.rebound = [(holder, key) for name, holder, key in holders if name in saved.rebound]
-        # A file's update is compiled, so under an optimizer's own step the next call traces again.
-        layout = -1 if snapshot.plan.own_step else snapshot.layout
+        # A file holds neither an optimizer's own step nor what forward does in Python. Where those
+        # matter, a layout that no snapshot has makes the next call trace the model.
+        layout = -1 if snapshot.plan.own_step or saved.needs_trace else snapshot.layout
         if self.options.connection_type == ConnectionType.Always:
             entry.attach(self._state, snapshot)
         request = Request(entry.shape, snapshot._replace(layout=layout), self._settings)
@@ -343,20 +341,24 @@ class PoplarExecutor(Dispatcher, Inspection):
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""
         with self._lock:
-            self._write_out("export the step", functools.partial(export.export_step, folder))
+            request = self._request_to_write("export the step")
+            self._write_out(request, functools.partial(export.export_step, folder))
 
-    def _write_out(self, action: str, write: Callable[..., None]) -> None:
-        """Call `write(state, snapshot, entry, settings)` for the latest call."""
+    def _request_to_write(self, action: str) -> Request:
+        """The latest call's request, if a file can hold its step."""
         request = self._current()
         if request.shape.module is not None:
             raise Error(
                 f"Cannot {action}: the latest call is one of those that generate makes.",
                 fix="Call the executor itself, or compile(), first.",
             )
-        # A file does not record which of the arguments shared their memory.
-        request = request._replace(shape=request.shape._replace(aliases=(), originals=()))
-        entry = self._traces.self_contained(request)
         self._require_compiled_update(action)
+        # A file does not record which of the arguments shared their memory.
+        return request._replace(shape=request.shape._replace(aliases=(), originals=()))
+
+    def _write_out(self, request: Request, write: Callable[..., None]) -> None:
+        """Call `write(state, snapshot, entry, settings)` with an entry that a file can hold."""
+        entry = self._traces.self_contained(request)
         try:
             write(self._state, request.snapshot, entry, self._settings)
         except SizeNeeded:  # Some standard operator takes a size as an attribute.

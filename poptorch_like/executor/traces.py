@@ -156,7 +156,7 @@ class Traces:
             self.add(request, traced.take(entry))
             return entry, True
 
-        if pattern and self.can_vary(request):
+        if pattern and self._can_vary(request):
             with contextlib.suppress(SizeNeeded, Exception):
                 return self._until_built(request, pattern.without({}), attempt)
         return self._until_built(request, None, attempt)
@@ -186,7 +186,7 @@ class Traces:
 
         None leaves it to static sizes to give the result, or the error to report.
         """
-        if request.key in self._traces or not self.can_vary(request):
+        if request.key in self._traces or not self._can_vary(request):
             return None
         family = self._family(request.family[0])
         named = self._options.exists("varying_dimensions") and self._options.varying_dimensions
@@ -214,7 +214,7 @@ class Traces:
             del self._families[next(iter(self._families))]
         return family
 
-    def can_vary(self, request: Request) -> bool:
+    def _can_vary(self, request: Request) -> bool:
         """Whether the call may be compiled with symbolic sizes."""
         arguments.micro_batch(request.shape, request.settings)  # It refuses a wrong batch size.
         if (

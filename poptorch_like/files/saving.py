@@ -24,6 +24,7 @@ from poptorch_like.compiler.formats.stored_tree import read_spec, read_specs, wr
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
+from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.sizes import Pattern, family_of, with_numbers
 from poptorch_like.executor.state import LiveState, StateSnapshot
@@ -56,6 +57,7 @@ def save(
     settings: Settings,
     pickled_options: Options | None,
     with_random: bool,
+    needs_trace: bool,
 ) -> None:
     """The model and the optimizer are pickled if there are `pickled_options`."""
     path = _file_in(filename)
@@ -92,6 +94,8 @@ def save(
                 if any(holder is own and key == own_key for own, own_key in entry.rebound)
             ],
         }
+        if needs_trace:
+            manifest["needs_trace"] = True
         if entry.pattern:
             variables = write_variables(entry.pattern.variables, entry.symbols)
             manifest["sizes"] = variables | {"numbers": str(entry.pattern.numbers)}
@@ -103,6 +107,13 @@ def save(
         path.parent.mkdir(parents=True, exist_ok=True)
         with archive.overwriting(path) as file:
             archive.write(file, manifest, members)
+
+
+def needs_trace(traced: TracedCall) -> bool:
+    """Whether a call changes Python objects, or reads changing ones. A file cannot repeat that."""
+    python = traced.python
+    uses_arguments = python.argument_writes or traced.returned_arguments
+    return bool(uses_arguments or python.inputs or traced.lifted) or not python.is_idle
 
 
 def _file_in(filename: PathLike) -> Path:
@@ -144,6 +155,8 @@ class SavedFile:
                 self.pattern = Pattern(variables, parse_sizes(sizes["numbers"], variables))
             self.trace = self.manifest.get("trace")
             """The digest of the traced graph that it was compiled from, if that is known."""
+            self.needs_trace = bool(self.manifest.get("needs_trace"))
+            """Whether the programs leave out what `forward` does with Python objects."""
         self.has_model = _PICKLE in self._members
 
     @contextlib.contextmanager
@@ -177,6 +190,8 @@ class SavedFile:
         """For the summary of a model whose trace is not known to be the file's."""
         if self.trace is None:
             return f"Loaded from {self.path}, and compiled again, since it records no trace"
+        if self.needs_trace:
+            return f"Loaded from {self.path}, and compiled again, since forward uses Python's state"
         warn(
             f"{self.path} was saved from another forward, or with other versions of the libraries, "
             "so this model was compiled in its place. Save it again to skip that."

@@ -386,6 +386,41 @@ def test_a_failed_save_leaves_the_older_file_whole(file, monkeypatch):
     assert [path.read_bytes() for path in file.parent.iterdir()] == [before]
 
 
+class Stateful(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.calls, self.total = body, 0, torch.zeros(2)
+
+    def forward(self, batch):
+        return self.body(self, batch)
+
+
+def counts_calls(m, batch):
+    m.calls += 1
+    return batch["x"] * m.calls
+
+
+def adds_up(m, batch):
+    m.total = m.total + batch["x"]
+    return -m.total
+
+
+def fills_the_batch(m, batch):
+    batch["y"] = -batch["x"]
+    return batch["x"] + 1
+
+
+@pytest.mark.parametrize("body", [counts_calls, adds_up, fills_the_batch])
+def test_a_loaded_model_goes_on_changing_python_objects(file, body):
+    scorer, twin = poptorch.inferenceModel(Stateful(body)), Stateful(body)
+    for _ in range(4):
+        ours, theirs = {"x": torch.ones(2)}, {"x": torch.ones(2)}
+        assert_close((scorer(ours), ours), (twin(theirs), theirs))
+        assert_close((scorer.calls, scorer.total), (twin.calls, twin.total))
+        scorer.save(file)
+        scorer = poptorch.load(file)
+
+
 def test_what_cannot_be_saved_says_why(file):
     with pytest.raises(poptorch.Error, match="not been compiled"):
         poptorch.trainingModel(models.linear()).save(file)
