@@ -264,7 +264,7 @@ def _key_differences(path: str, old: Sequence[Any], new: Sequence[Any]) -> Itera
 
 
 def _tree_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
-    if old == new or old.form == new.form == "tensor":
+    if old == new or old.form == new.form == "tensor" or "unread" in (old.form, new.form):
         return
     if (old.form, old.kind) != (new.form, new.kind):
         yield f"Type mismatch for {path}: expected {old.kind} but got {new.kind}"

@@ -14,12 +14,14 @@ from poptorch_like import _executors
 from poptorch_like._executors import trainers_of
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
+from poptorch_like.compiler.capture.python.stand_ins import ValuesNeeded
 from poptorch_like.executor import model
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.dispatch import Dispatcher
 from poptorch_like.executor.model import module_repr
 from poptorch_like.executor.traces import Request
 from poptorch_like.files import export, saving
+from poptorch_like.files.arguments import without_unstorable
 from poptorch_like.files.export import PathLike
 from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.optim.several import Optimizers
@@ -294,12 +296,22 @@ class PoplarExecutor(Dispatcher, Inspection):
             _refuse_for_a_function("can be saved only with export_model=False")
         with self._lock:
             request = self._request_to_write("save the executable")
+            request = request._replace(shape=without_unstorable(request.shape))
+            try:
+                traced = self._traces.compile(request)
+            except ValuesNeeded as needed:
+                name = request.shape.names[min(needed.paths)[0]]
+                raise Error(
+                    f"Cannot save the executable: forward reads a value in its argument {name} "
+                    "that a file cannot hold.",
+                    fix="Pass that value as a tensor, a number, a string or a container of those.",
+                ) from None
             write = functools.partial(
                 saving.save,
                 filename,
                 pickled_options=self.options if export_model else None,
                 with_random=save_rng_state,
-                needs_trace=saving.needs_trace(self._traces.compile(request)),
+                needs_trace=saving.needs_trace(traced),
             )
             self._write_out(request, write)
 
@@ -319,6 +331,7 @@ class PoplarExecutor(Dispatcher, Inspection):
                 entry, is_same = self._traces.compile_unless_saved(
                     Request(shape, snapshot, self._settings), saved.pattern, saved.trace, load
                 )
+            self._unread.leave_out_as_in(shape)
             if not is_same:
                 entry.provenance = saved.explain_compiling()
             if self.options.connection_type == ConnectionType.Always:
@@ -337,6 +350,7 @@ class PoplarExecutor(Dispatcher, Inspection):
             entry.attach(self._state, snapshot)
         request = Request(entry.shape, snapshot._replace(layout=layout), self._settings)
         self._traces.add_loaded(request, entry)
+        self._unread.leave_out_as_in(entry.shape)
 
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""

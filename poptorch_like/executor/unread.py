@@ -46,6 +46,10 @@ class UnreadValues:
     def __init__(self) -> None:
         self._histories: dict[Hashable, _History] = collections.defaultdict(_History)
 
+    def leave_out_as_in(self, shape: CallShape) -> None:
+        """Leave out of later calls the values that are left out of this one."""
+        self._histories[shape.module, shape.names].changing.update(unread_paths(shape))
+
     def without(
         self,
         shape: CallShape,
@@ -62,9 +66,9 @@ class UnreadValues:
         while True:
             left_out = history.changing - read
             if earlier and left_out:
-                recall(_without(earlier, left_out))
+                recall(leave_out(earlier, left_out))
             try:
-                result = action(_without(shape, left_out))
+                result = action(leave_out(shape, left_out))
             except ValuesNeeded as needed:
                 read = read.union(needed.paths)
             else:
@@ -73,17 +77,27 @@ class UnreadValues:
 
 
 def with_values(shape: CallShape) -> CallShape:
-    """The shape before values were left out of it."""
+    """The shape before values were left out of it. One from a file never had those values."""
 
-    def restored(spec: TreeSpec) -> TreeSpec:
-        if spec.form == "unread" and spec.context:
-            whole: TreeSpec = spec.context.value
-            return whole
-        return (
-            spec._replace(children=tuple(map(restored, spec.children))) if spec.children else spec
-        )
+    def restored(spec: TreeSpec, _: IndexPath) -> TreeSpec:
+        whole = spec.context.value if spec.form == "unread" and spec.context else None
+        return whole or spec
 
-    return shape._replace(specs=tuple(map(restored, shape.specs)))
+    return map_parts(shape, restored)
+
+
+def map_parts(shape: CallShape, function: Callable[[TreeSpec, IndexPath], TreeSpec]) -> CallShape:
+    """The shape with `function(spec, path)` in the place of each part of its arguments."""
+
+    def mapped(spec: TreeSpec, path: IndexPath) -> TreeSpec:
+        children = [mapped(child, (*path, i)) for i, child in enumerate(spec.children)]
+        return function(spec._replace(children=tuple(children)), path)
+
+    return shape._replace(specs=tuple(mapped(spec, (i,)) for i, spec in enumerate(shape.specs)))
+
+
+def unread_paths(shape: CallShape) -> list[IndexPath]:
+    return [path for path, spec in tuple_of(shape.specs).walk() if spec.form == "unread"]
 
 
 def _changes(old: TreeSpec, new: TreeSpec, path: IndexPath) -> Iterator[IndexPath | None]:
@@ -115,7 +129,9 @@ def _can_leave_out(spec: TreeSpec, path: IndexPath) -> bool:
     return bool(path) and _is_plain(spec)
 
 
-def _without(shape: CallShape, paths: Set[IndexPath]) -> CallShape:
+def leave_out(shape: CallShape, paths: Set[IndexPath]) -> CallShape:
+    """The shape without the values at these paths, as far as they can be left out."""
+
     def replaced(spec: TreeSpec, path: IndexPath, depth: int) -> TreeSpec:
         if depth == len(path):
             is_left_out = _can_leave_out(spec, path)

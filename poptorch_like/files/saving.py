@@ -17,10 +17,11 @@ from poptorch_like._version import __version__
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.stand_ins import ValuesNeeded
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
 from poptorch_like.compiler.formats.stored_sizes import parse_sizes, read_variables, write_variables
-from poptorch_like.compiler.formats.stored_tree import read_spec, read_specs, write_spec
+from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
@@ -29,7 +30,7 @@ from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.sizes import Pattern, family_of, with_numbers
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
-from poptorch_like.files import compatibility, export, pickling, state_file
+from poptorch_like.files import arguments, compatibility, export, pickling, state_file
 from poptorch_like.files.export import PathLike
 from poptorch_like.files.state_file import STATE_FILE
 from poptorch_like.files.unpickling import UntrustedError
@@ -73,6 +74,8 @@ def save(
     with export.writing(path):
         if entry.portable.host_steps:
             raise FormatError("the model runs Python on the host, which a file cannot hold")
+        if any(spec.form == "argument" for _, spec in entry.result.walk()):
+            raise FormatError("forward returns a value of its arguments that a file cannot hold")
         executable, members = schema.store(entry.portable, "programs", _without_folders)
         shape = entry.shape
         manifest = {
@@ -80,7 +83,7 @@ def save(
             "format": FORMAT,
             "versions": {"poptorch_like": __version__, **versions()},
             "compiled_for": compatibility.facts(state, snapshot, settings),
-            "arguments": dict(zip(shape.names, map(write_spec, shape.specs), strict=True)),
+            **arguments.write(shape),
             "inputs": {
                 where: schema.encode(TensorType(*tensor_type))
                 for where, tensor_type in zip(shape.paths(), shape.tensors, strict=True)
@@ -180,6 +183,11 @@ class SavedFile:
             yield
         except (Error, MemoryError):
             raise
+        except ValuesNeeded:
+            raise Error(
+                f"The model reads a value of its arguments that {self.path} does not hold.",
+                fix="Use the model that the file was saved with.",
+            ) from None
         except Exception as error:
             raise Error(
                 f"The model fails on the inputs that {self.path} was compiled for: {error!r:.300}",
@@ -250,9 +258,8 @@ class SavedFile:
         """The arguments that the executable takes, and the structure of its result."""
         devices = target_devices(settings, offline)
         with self.reading():
-            arguments = self.manifest["arguments"]
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
-            shape = CallShape(tuple(arguments), read_specs(arguments.values()), tensors)
+            shape = arguments.read(self.manifest)._replace(tensors=tensors)
             result = read_spec(self.manifest["result"])
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):

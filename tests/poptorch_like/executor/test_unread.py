@@ -123,13 +123,70 @@ class Bag(nn.Module):
         return (self.table(batch.input_ids) * batch["attention_mask"][..., None]).square().mean()
 
 
-def test_a_tokenizers_batch(traces):
+def tokenized():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *string.ascii_lowercase]
     tokenizer = hf.DistilBertTokenizer(vocab={word: i for i, word in enumerate(words)})
     texts = (["a b", "z " * n] for n in (3, 5, 4, 9, 3))
-    batches = [(tokenizer(each, padding=True, return_tensors="pt"),) for each in texts]
-    assert_trains_as_eager(Bag(), batches)
+    return [tokenizer(each, padding=True, return_tensors="pt") for each in texts]
+
+
+def test_a_tokenizers_batch(traces):
+    assert_trains_as_eager(Bag(), [(batch,) for batch in tokenized()])
     assert len(traces) == 2
+
+
+class Lookup(nn.Embedding):
+    def forward(self, batch):
+        return super().forward(batch["input_ids"]).square().mean()
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+@pytest.mark.parametrize("make", [Bag, lambda: Lookup(30, 4)])
+def test_a_trainer_of_a_tokenizers_batches_resumes_from_a_file(tmp_path, make, calls):
+    trainer, batches = poptorch.trainingModel(make()), tokenized()
+    for batch in batches[:calls]:
+        trainer(batch)
+    trainer.save(tmp_path)
+    loaded = poptorch.load(tmp_path)
+    for batch in batches[3:]:
+        assert_close(loaded(batch), trainer(batch))
+
+
+def test_a_file_serves_other_values_than_those_that_it_cannot_hold(tmp_path, traces):
+    model, batches = Lookup(30, 4), tokenized()
+    poptorch.inferenceModel(model).compileAndExport(tmp_path, batches[0])
+    fresh = poptorch.inferenceModel(model)
+    fresh.loadExecutable(tmp_path)
+    traces.clear()
+    poptorch.load(tmp_path).save(tmp_path)
+    for scorer in (fresh, poptorch.load(tmp_path)):
+        assert_close(scorer(batches[4]), model(batches[4]))
+        assert "Loaded from" in scorer.summary()
+    assert not traces
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda batch: batch["x"] * len(batch["ids"]), "reads a value in its argument batch"),
+        (lambda batch: (-batch["x"], batch["ids"]), "returns a value of its arguments"),
+    ],
+)
+def test_a_value_that_no_file_can_hold_is_refused_if_it_is_used(tmp_path, forward, message):
+    scorer, batch = poptorch.inferenceModel(forward), {"x": torch.ones(2), "ids": np.arange(2)}
+    scorer(batch)
+    with pytest.raises(poptorch.Error, match=message):
+        scorer.save(tmp_path, export_model=False)
+    assert_close(scorer(batch), forward(batch))
+
+
+def test_a_model_that_reads_what_a_file_left_out_is_refused(tmp_path):
+    batch = {"x": torch.ones(2), "ids": np.arange(2)}
+    saver = poptorch.inferenceModel(lambda batch: -batch["x"])
+    saver.compileAndExport(tmp_path, batch, export_model=False)
+    reader = poptorch.inferenceModel(lambda batch: batch["x"] * len(batch["ids"]))
+    with pytest.raises(poptorch.Error, match="reads a value of its arguments"):
+        reader.loadExecutable(tmp_path)
 
 
 class GraphNetwork(nn.Module):
