@@ -39,7 +39,8 @@ def _without_fields(result: Any, names: Collection[str]) -> Any:
 
 def _without_keys(result: dict[Any, Any], names: Collection[Any]) -> dict[Any, Any]:
     """A subclass may forbid deleting keys, and may keep each item as an attribute too."""
-    kept = type(result).__new__(type(result))
+    cls: Any = type(result)
+    kept: dict[Any, Any] = cls.__new__(cls)
     base: Any = collections.OrderedDict if isinstance(result, collections.OrderedDict) else dict
     for name in result:
         if name not in names:

@@ -96,12 +96,12 @@ def _described(x: Any) -> Any:
 
 
 class Compilations:
-    """All those of one region."""
+    """The compilations of one region, each of which serves some sizes of its arguments."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module, self._nodes = module, module.graph.find_nodes(op="placeholder")
         self.open_arguments = [i for i, node in enumerate(self._nodes) if _is_open(node)]
-        """The positions of those whose sizes or values Dynamo's guards do not fix."""
+        """The positions of the arguments whose sizes or values Dynamo's guards do not fix."""
         self._families: dict[Hashable, Family] = collections.defaultdict(Family)
         self._entries: collections.deque[_Entry] = collections.deque(maxlen=_COMPILATIONS_KEPT)
 

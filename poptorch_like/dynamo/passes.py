@@ -43,7 +43,7 @@ class _Pass:
         self._program = SizedProgram(programs[name], values) if name in programs else None
         self._slots = programs[name].types if name in programs else {}
         self._arguments = _arguments_of(programs.get(name))
-        """The positions of those that it reads or writes."""
+        """The positions of the arguments that the program reads or writes."""
         self._seed = [names.RANDOM] * any(names.RANDOM in x.types for x in programs.values())
         self._offsets: dict[str, int] = {}
         """Where each activation lies in the block that forward saves."""

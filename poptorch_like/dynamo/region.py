@@ -92,7 +92,7 @@ def _key(argument: Any) -> object:
 
 
 def _shares_memory(args: Sequence[Any], written: set[int]) -> bool:
-    """Dynamo has no guard for this."""
+    """Whether a written argument overlaps another argument. Dynamo has no guard for this."""
     storages = [_torch.storage_address(x) if isinstance(x, Tensor) else 0 for x in args]
     if len(set(storages)) == len(storages):
         return False

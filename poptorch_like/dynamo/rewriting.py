@@ -21,9 +21,10 @@ _ENDS = ("placeholder", "output")
 
 
 def checkpointed(function: Callable[..., Any], *args: Any) -> Any:
-    """Dynamo has made buffers arguments too, but a checkpoint's arguments must not be written.
+    """Call `function` under eager's checkpoint, which is shown only the arguments with gradients.
 
-    Of the others it only needs to know the devices, whose generators it rewinds.
+    Dynamo has made buffers arguments too, but a checkpoint's arguments must not be written. It
+    needs arguments only to know the devices whose generators it must rewind.
     """
     trained = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
     return checkpoint.checkpoint(lambda *_: function(*args), *trained, use_reentrant=False)

@@ -81,7 +81,7 @@ class Dispatcher:
         self._call_runner = CallRunner(self._state, self._traces)
         self._unread = UnreadValues()
         self._fast_path: FastPath | None = None
-        """For the latest executable."""
+        """Repeats the latest call, if that was a plain one."""
         self._shapes_seen: set[CallShape] = set()
         self._lock = threading.RLock()
         self._is_trainer = False
@@ -119,7 +119,7 @@ class Dispatcher:
                     self._traces.find(Request(before, self._prepare(), self._settings))
 
     def _run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """`module` is as in `CallShape`."""
+        """Run a call without the fast path. `module` is set if `generate` makes the call."""
         binder = self._binder.of(module)
         shape, tensors = binder.bind(args, kwargs)
         snapshot = self._prepare()
@@ -145,7 +145,7 @@ class Dispatcher:
         positional: Sequence[Any] | None,
         shape: CallShape,
     ) -> tuple[TracedCall, list[Tensor]]:
-        """`positional` has the call's arguments, unless some were given by keyword."""
+        """Run a call of this shape. `positional` has its arguments, unless some are keywords."""
         before = self._latest
         is_own = before is not None and before.shape.module is shape.module is None
         if before and is_own and short_batch.is_short(shape, before.shape, self._settings):
@@ -165,7 +165,7 @@ class Dispatcher:
     def _without_unread(
         self, shape: CallShape, snapshot: StateSnapshot, action: Callable[[CallShape], T]
     ) -> T:
-        """Strict mode holds a call to all the values that were compiled, read or not."""
+        """Do `action` on the shape without its unread values. Strict mode keeps them all."""
 
         def recall(earlier: CallShape) -> None:
             self._traces.recall(Request(earlier, snapshot, self._settings_for(earlier)))
@@ -275,7 +275,7 @@ class Dispatcher:
         seen = self._shapes_seen
         if len(seen) == _SHAPES_BEFORE_WARNING or entry.shape in seen or entry.lifted:
             return
-        if seen and not changes:  # Strides and the like take few values, and padding is no cure.
+        if seen and not changes:  # Only strides or the like differ, and those take few values.
             return
         if entry.pattern and entry.shape.module is not None:  # Generation takes a few of these.
             return

@@ -311,7 +311,7 @@ class PoplarExecutor(Dispatcher, Inspection):
                 filename,
                 pickled_options=self.options if export_model else None,
                 with_random=save_rng_state,
-                needs_trace=saving.needs_trace(traced),
+                needs_trace=saving.uses_python_state(traced),
             )
             self._write_out(request, write)
 

@@ -12,12 +12,12 @@ from poptorch_like._executors import is_compiled
 from poptorch_like.options.log import warn
 
 _has_warned: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-"""By optimizer that is watched."""
+"""For each optimizer that is watched, whether the warning has been given."""
 _is_ours = contextvars.ContextVar("is_ours", default=False)
 
 
 def watch(optimizer: object) -> None:
-    """To be called once a trainer has updated with this optimizer."""
+    """Start watching an optimizer, once a trainer has made an update with it."""
     if isinstance(optimizer, Optimizer) and optimizer not in _has_warned:
         _has_warned[optimizer] = False
         optimizer.register_step_pre_hook(_before_step)

@@ -33,7 +33,7 @@ from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.state.lazy_sync import without_sync
 
 _WITHOUT_RULE = Recipe(updates.unchanged, {}, sparse="rows")
-"""Such an optimizer gets sparse gradients where it would in an eager loop."""
+"""For an optimizer that has no update rule. It gets sparse gradients as in an eager loop."""
 _IMMUTABLE = (int, float, str, torch.dtype, NoneType, LossScaler)
 
 
@@ -145,8 +145,8 @@ class LinkedOptimizer(UpdateExtras):
             return self._reading
         before, self._guard, self._stamp = self._reading, None, stamp
         self._reading = self._read_groups()
-        # What has just changed, as under a scheduler, will change again: a guard would not pay.
-        # Nor would one see that a hook is removed.
+        # A reading that has just changed, as under a scheduler, will change again, so it gets no
+        # guard. Nor does an optimizer that runs its own step: no guard sees that a hook is removed.
         if self._reading == before and self._compilable:
             groups = self.optimizer.param_groups
             attributes = [vars(layer) for layer in self._layers]
@@ -194,7 +194,7 @@ class LinkedOptimizer(UpdateExtras):
         return structure, hyper
 
     def _groups(self) -> Iterator[tuple[torch.optim.Optimizer, dict[str, Any], Recipe]]:
-        """Each parameter group, between its optimizer and its recipe."""
+        """For each parameter group: its optimizer, the group itself, and its recipe."""
         for member in self._members:
             for group in member.optimizer.param_groups:
                 yield member.optimizer, group, member.read(group)
@@ -345,6 +345,7 @@ class LinkedOptimizer(UpdateExtras):
         """Those that hold groups and state: a list's members, without wrappers such as LARC."""
         self._unwatched = list(self._optimizers)
         self._layers = [*members_of(given), *self._optimizers]
+        """The optimizers and their wrappers, since either may have settings or a `step`."""
         self._outdate()
         # Schedulers warn if they step before `step` was called, which a compiled update never does.
         _torch.note_step(*self._layers)

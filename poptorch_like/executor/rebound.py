@@ -24,7 +24,7 @@ class ReboundBuffers:
     def __init__(self, on_replace: Callable[[Tensor, Tensor], None]) -> None:
         self._on_replace = on_replace
         self._own: dict[int, tuple[weakref.ref[Tensor], Hashable]] = {}
-        """By id, each clone and its references after the latest call."""
+        """By id, each buffer that forward assigns, and its references after the latest call."""
         self._checked: set[tuple[int, str]] = set()
         """The buffers that are known to be unshared in the running call, which may start again."""
 

@@ -77,7 +77,7 @@ def described(outcomes: dict[str, Outcome]) -> str:
 
 
 def check(ordinal: int, *, again: bool = False) -> dict[str, Outcome]:
-    """The outcome for each kind. It is remembered on disk, and `again` replaces what is."""
+    """The outcome for each kind, which is stored on disk. `again` ignores a stored one."""
     if problem := custom_op.problem():
         return {GENERATED: Outcome(Status.NOT_RUN, problem)}
     if nvrtc.version() is None:
@@ -134,8 +134,8 @@ def _compare(ordinal: int, kinds: Sequence[str]) -> dict[str, Outcome]:
         done = subprocess.run(
             command, env=environment, capture_output=True, timeout=_TIMEOUT_SECONDS
         )
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        output, ending = done.stdout, f"its process ended with {done.returncode} {last_words}"
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        output, ending = done.stdout, f"its process ended with {done.returncode} {last_line}"
     except subprocess.TimeoutExpired as error:
         output, ending = error.stdout or b"", f"no result in {_TIMEOUT_SECONDS} s"
     except OSError as error:

@@ -105,11 +105,11 @@ class Family:
 
     def __init__(self) -> None:
         self._calls: collections.deque[Numbers] = collections.deque(maxlen=_CALLS_KEPT)
-        """The latest that needed a trace."""
+        """The numbers of the latest calls that needed a trace."""
         self._fixed_at: dict[tuple[int, str], int] = {}
         """For the index of a number and a line that has fixed it, its value then."""
         self._needed: set[int] = set()
-        """The numbers that one line has fixed at two values. One may be a special case."""
+        """The indices that stay static, because one line has fixed them at two different values."""
         self.notes: dict[int, str] = {}
         """For the index of a number that is fixed although it varies, why."""
 

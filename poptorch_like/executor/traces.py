@@ -265,7 +265,7 @@ class Traces:
     def trace(
         self, request: Request, compilation: Compilation, previous: TracedCall | None = None
     ) -> TracedCall:
-        """`previous` is the trace of the micro-batch before, if this call has had one."""
+        """Trace one micro-batch. `previous` is the trace of the one before it in this call."""
         fitting = (traced for traced, _ in self._fitting(request))
         earlier = previous or next(
             itertools.chain(self._traces.get(request.key, ()), fitting), None

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass
 class _History:
-    """Of the calls that have the same parameters."""
+    """Which values change and which are read, in the calls that have the same parameters."""
 
     latest: CallShape | None = None
     changing: set[IndexPath] = field(default_factory=set)

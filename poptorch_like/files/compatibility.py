@@ -19,7 +19,10 @@ from poptorch_like.options.training import TrainingOptions
 
 
 def chosen_options(settings: Settings) -> dict[str, Any]:
-    """Without the default casting policy, which a release may change, and what processes share."""
+    """The settings that differ from their defaults, which a later release may change.
+
+    The number of processes and the sharding are left out, since they are applied on loading.
+    """
     precision = PrecisionOptions()._settings(TrainingOptions())
     usual = program_settings(Settings(settings.training, precision=precision))
     chosen = {k: value for k, value in program_settings(settings).items() if value != usual.get(k)}

@@ -112,7 +112,7 @@ def save(
             archive.write(file, manifest, members)
 
 
-def needs_trace(traced: TracedCall) -> bool:
+def uses_python_state(traced: TracedCall) -> bool:
     """Whether a call changes Python objects, or reads changing ones. A file cannot repeat that."""
     python = traced.python
     uses_arguments = python.argument_writes or traced.returned_arguments

@@ -17,7 +17,7 @@ _SHOWN = 12
 
 
 class Profile:
-    """Of one executable. Its times add up over all the sessions that have been read."""
+    """The profile of one executable. Its times add up over all the sessions that have been read."""
 
     def __init__(self, directory: str, model_name: str) -> None:
         self.folder = Path(directory, _file_name(model_name)).absolute()
