@@ -23,8 +23,9 @@ from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.fast_path import FastPath, fast_path
 from poptorch_like.executor.model import WrappedModel
 from poptorch_like.executor.optimizer import LinkedOptimizer
+from poptorch_like.executor.running import CallRunner, write_to_arguments
 from poptorch_like.executor.state import LiveState, StateSnapshot
-from poptorch_like.executor.traces import Request, Traces, write_to_arguments
+from poptorch_like.executor.traces import Request, Traces
 from poptorch_like.executor.unread import UnreadValues, with_values
 from poptorch_like.optim.several import Optimizers
 from poptorch_like.options import Options
@@ -77,9 +78,10 @@ class Dispatcher:
         self._state = LiveState(self._model, link)
         self._seed: int | None = None
         self._traces = Traces(self._state, self._binder, options)
+        self._call_runner = CallRunner(self._state, self._traces)
         self._unread = UnreadValues()
         self._fast_path: FastPath | None = None
-        """For the latest executable."""
+        """Repeats the latest call, if that was a plain one."""
         self._shapes_seen: set[CallShape] = set()
         self._lock = threading.RLock()
         self._is_trainer = False
@@ -117,7 +119,7 @@ class Dispatcher:
                     self._traces.find(Request(before, self._prepare(), self._settings))
 
     def _run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """`module` is as in `CallShape`."""
+        """Run a call without the fast path. `module` is set if `generate` makes the call."""
         binder = self._binder.of(module)
         shape, tensors = binder.bind(args, kwargs)
         snapshot = self._prepare()
@@ -143,7 +145,7 @@ class Dispatcher:
         positional: Sequence[Any] | None,
         shape: CallShape,
     ) -> tuple[TracedCall, list[Tensor]]:
-        """`positional` has the call's arguments, unless some were given by keyword."""
+        """Run a call of this shape. `positional` has its arguments, unless some are keywords."""
         before = self._latest
         is_own = before is not None and before.shape.module is shape.module is None
         if before and is_own and short_batch.is_short(shape, before.shape, self._settings):
@@ -152,7 +154,7 @@ class Dispatcher:
         is_repeated = before is not None and is_own and before.shape == shape
         found = self._traces.find(request)
         changes = "" if found else self._changes(request)
-        traced, outputs = self._traces.run(request, found, tensors)
+        traced, outputs = self._call_runner.run(request, found, tensors)
         if not found:
             self._note_shape(traced.entry, changes)
         is_repeated &= found is not None and traced.entry is before
@@ -163,7 +165,7 @@ class Dispatcher:
     def _without_unread(
         self, shape: CallShape, snapshot: StateSnapshot, action: Callable[[CallShape], T]
     ) -> T:
-        """Strict mode holds a call to all the values that were compiled, read or not."""
+        """Do `action` on the shape without its unread values. Strict mode keeps them all."""
 
         def recall(earlier: CallShape) -> None:
             self._traces.recall(Request(earlier, snapshot, self._settings_for(earlier)))
@@ -273,7 +275,7 @@ class Dispatcher:
         seen = self._shapes_seen
         if len(seen) == _SHAPES_BEFORE_WARNING or entry.shape in seen or entry.lifted:
             return
-        if seen and not changes:  # Strides and the like take few values, and padding is no cure.
+        if seen and not changes:  # Only strides or the like differ, and those take few values.
             return
         if entry.pattern and entry.shape.module is not None:  # Generation takes a few of these.
             return
@@ -293,7 +295,7 @@ class Dispatcher:
             for parts, settings in short_batch.steps(tensors, full, self._settings):
                 part = shape._replace(tensors=tuple((x.dtype, x.shape) for x in parts))
                 request = Request(part, self._state.snapshot(), settings)
-                traced, outputs = self._traces.run(request, self._traces.find(request), parts)
+                traced, outputs = self._call_runner.run(request, self._traces.find(request), parts)
                 results.append(outputs)
         finally:
             self._traces.latest_entry, latest.shape = latest, full

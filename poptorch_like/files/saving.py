@@ -17,18 +17,20 @@ from poptorch_like._version import __version__
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
+from poptorch_like.compiler.capture.python.stand_ins import ValuesNeeded
 from poptorch_like.compiler.formats import schema, validation
 from poptorch_like.compiler.formats.key import versions
 from poptorch_like.compiler.formats.stored_sizes import parse_sizes, read_variables, write_variables
-from poptorch_like.compiler.formats.stored_tree import read_spec, read_specs, write_spec
+from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
+from poptorch_like.executor.compilation import TracedCall
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.sizes import Pattern, family_of, with_numbers
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
-from poptorch_like.files import compatibility, export, pickling, state_file
+from poptorch_like.files import arguments, compatibility, export, pickling, state_file
 from poptorch_like.files.export import PathLike
 from poptorch_like.files.state_file import STATE_FILE
 from poptorch_like.files.unpickling import UntrustedError
@@ -56,6 +58,7 @@ def save(
     settings: Settings,
     pickled_options: Options | None,
     with_random: bool,
+    needs_trace: bool,
 ) -> None:
     """The model and the optimizer are pickled if there are `pickled_options`."""
     path = _file_in(filename)
@@ -71,6 +74,8 @@ def save(
     with export.writing(path):
         if entry.portable.host_steps:
             raise FormatError("the model runs Python on the host, which a file cannot hold")
+        if any(spec.form == "argument" for _, spec in entry.result.walk()):
+            raise FormatError("forward returns a value of its arguments that a file cannot hold")
         executable, members = schema.store(entry.portable, "programs", _without_folders)
         shape = entry.shape
         manifest = {
@@ -78,7 +83,7 @@ def save(
             "format": FORMAT,
             "versions": {"poptorch_like": __version__, **versions()},
             "compiled_for": compatibility.facts(state, snapshot, settings),
-            "arguments": dict(zip(shape.names, map(write_spec, shape.specs), strict=True)),
+            **arguments.write(shape),
             "inputs": {
                 where: schema.encode(TensorType(*tensor_type))
                 for where, tensor_type in zip(shape.paths(), shape.tensors, strict=True)
@@ -92,6 +97,8 @@ def save(
                 if any(holder is own and key == own_key for own, own_key in entry.rebound)
             ],
         }
+        if needs_trace:
+            manifest["needs_trace"] = True
         if entry.pattern:
             variables = write_variables(entry.pattern.variables, entry.symbols)
             manifest["sizes"] = variables | {"numbers": str(entry.pattern.numbers)}
@@ -103,6 +110,13 @@ def save(
         path.parent.mkdir(parents=True, exist_ok=True)
         with archive.overwriting(path) as file:
             archive.write(file, manifest, members)
+
+
+def uses_python_state(traced: TracedCall) -> bool:
+    """Whether a call changes Python objects, or reads changing ones. A file cannot repeat that."""
+    python = traced.python
+    uses_arguments = python.argument_writes or traced.returned_arguments
+    return bool(uses_arguments or python.inputs or traced.lifted) or not python.is_idle
 
 
 def _file_in(filename: PathLike) -> Path:
@@ -144,6 +158,8 @@ class SavedFile:
                 self.pattern = Pattern(variables, parse_sizes(sizes["numbers"], variables))
             self.trace = self.manifest.get("trace")
             """The digest of the traced graph that it was compiled from, if that is known."""
+            self.needs_trace = bool(self.manifest.get("needs_trace"))
+            """Whether the programs leave out what `forward` does with Python objects."""
         self.has_model = _PICKLE in self._members
 
     @contextlib.contextmanager
@@ -167,6 +183,11 @@ class SavedFile:
             yield
         except (Error, MemoryError):
             raise
+        except ValuesNeeded:
+            raise Error(
+                f"The model reads a value of its arguments that {self.path} does not hold.",
+                fix="Use the model that the file was saved with.",
+            ) from None
         except Exception as error:
             raise Error(
                 f"The model fails on the inputs that {self.path} was compiled for: {error!r:.300}",
@@ -177,6 +198,8 @@ class SavedFile:
         """For the summary of a model whose trace is not known to be the file's."""
         if self.trace is None:
             return f"Loaded from {self.path}, and compiled again, since it records no trace"
+        if self.needs_trace:
+            return f"Loaded from {self.path}, and compiled again, since forward uses Python's state"
         warn(
             f"{self.path} was saved from another forward, or with other versions of the libraries, "
             "so this model was compiled in its place. Save it again to skip that."
@@ -235,9 +258,8 @@ class SavedFile:
         """The arguments that the executable takes, and the structure of its result."""
         devices = target_devices(settings, offline)
         with self.reading():
-            arguments = self.manifest["arguments"]
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
-            shape = CallShape(tuple(arguments), read_specs(arguments.values()), tensors)
+            shape = arguments.read(self.manifest)._replace(tensors=tensors)
             result = read_spec(self.manifest["result"])
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):
