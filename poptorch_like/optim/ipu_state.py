@@ -25,7 +25,7 @@ _IPU_PREFIXES = {
 
 
 class IpuState(torch.optim.Optimizer):
-    """A base of `poptorch.optim.Optimizer`."""
+    """The part of `poptorch.optim.Optimizer` that saves and loads its state."""
 
     _VELOCITY_PREFIX = "Accl3___"
 
@@ -52,17 +52,19 @@ class IpuState(torch.optim.Optimizer):
         return result | {"ipu_state": ipu_state, "ipu_param": self._ipu_parameters(self._names)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take this class's dict or a plain torch one. Missing entries keep their value.
+        """Take this class's dict or a plain torch one.
 
-        Hyperparameters come from `param_groups`; of `ipu_param`, only the loss scale counts.
+        As in torch, `state` replaces all moments. If there is only an `ipu_state`, the moments
+        that it lacks keep their values, as in PopTorch. Hyperparameters come from `param_groups`;
+        of `ipu_param`, only the loss scale counts.
         """
         states = copy.deepcopy(self._checked_states(state_dict))
         before, groups = self.state, self.param_groups
         wide_moments.load(self, states, state_dict["param_groups"])
         for loaded, old in zip(self.param_groups, groups, strict=True):
             loaded.update({key: value for key, value in old.items() if key not in loaded})
-        for key, old in before.items():
-            self.state[key] = old | self.state[key] if key in self.state else old
+        if not states and state_dict.get("ipu_state") is not None:
+            self.state.update(before)
         own = [key for key in ("ipu_state", "ipu_param") if state_dict.get(key) is not None]
         self._pending = {key: copy.deepcopy(state_dict[key]) for key in own}
         self._load_scale(state_dict.get("state", {}).get(STATE_KEY))
