@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 import torch
 
-from poptorch_like.ops.optim.updates import clip_factor
+from poptorch_like.ops.optim.clipping import clip
 from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.ipu_state import IpuState
 from poptorch_like.options.group import require
 
 
 class VariableAttributes:
-    """PopTorch's record of which attributes may change. Here all may; this keeps its answers."""
+    """PopTorch's record of which attributes may change. It has no effect, since here all may."""
 
     def __init__(self, variable: Iterable[str], known: Iterable[str]) -> None:
         self._variable, self._known = set(variable), set(known)
@@ -65,10 +65,10 @@ class Optimizer(IpuState):
         """Update the parameters from their `.grad`, in an ordinary eager loop."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._pending = {}  # This step outdates it.
-        grads = gradients_of(self)
+        self._pending = {}  # A state that was loaded by name is out of date after this step.
+        grads = {weight: grad.to_dense() for weight, grad in gradients_of(self).items()}
         if math.isfinite(self.max_grad_norm):
-            norm = torch.nn.utils.get_total_norm(list(grads.values()))
-            grads = {p: grad * clip_factor(norm, self.max_grad_norm) for p, grad in grads.items()}
+            clipped = clip("norm", list(grads.values()), list(grads), self.max_grad_norm)
+            grads = dict(zip(grads, clipped, strict=True))
         step_by_rule(self, grads)
         return loss

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from poptorch_like.apex.optimizers.base import dense_gradients
-from poptorch_like.ops.optim import apex_updates
+from poptorch_like.ops.optim import apex_updates, clipping
 from poptorch_like.optim.recipes import Group, Recipe, reader_for, register_update_rule
 
 
@@ -84,7 +84,9 @@ class LARC(torch.optim.Optimizer):
         grads = dense_gradients(self)
         # A poptorch optimizer's clipping comes first, as in the compiled step.
         if math.isfinite(limit := vars(self.optim).get("max_grad_norm", math.inf)):
-            torch.nn.utils.clip_grad_norm_(list(grads), limit)
+            clipped = clipping.clip("norm", list(grads.values()), list(grads), limit)
+            for grad, new in zip(grads.values(), clipped, strict=True):
+                grad.copy_(new)
         for group in self.param_groups:
             recipe = _adaptation(self, group)
             for weight in filter(grads.__contains__, group["params"]):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import optim
+from poptorch_like.apex.parallel import LARC
 from tests.models import batch, batches, linear
 from tests.oracle import eager_step
 
@@ -259,3 +260,24 @@ def test_going_back_to_a_checkpoint_drops_the_moments_that_it_lacks(steps_before
     run.ours.load_state_dict(saved[0])
     run.theirs.load_state_dict(saved[1])
     run.step(3)
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, LARC], ids=["alone", "LARC"])
+def test_an_eager_step_clips_half_gradients_whose_norm_overflows(wrap):
+    weight = torch.nn.Parameter(torch.zeros(16, dtype=torch.float16))
+    weight.grad = torch.full_like(weight, 30000)
+    wrap(optim.SGD([weight], lr=1.0, max_grad_norm=1.0)).step()
+    assert weight.tolist() == [-0.25] * 16
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments"), [(optim.RMSprop, {}), (optim.SGD, {"max_grad_norm": 0.5})]
+)
+def test_an_eager_step_takes_a_sparse_gradient_as_a_dense_one(cls, arguments):
+    weights = []
+    for sparse in (True, False):
+        table = torch.nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=sparse)
+        table(torch.tensor([1, 1, 2])).sum().backward()
+        cls(table.parameters(), lr=0.1, **arguments).step()
+        weights.append(table.weight)
+    assert_close(*weights)
