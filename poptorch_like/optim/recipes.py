@@ -119,7 +119,9 @@ def hyperparameters(
     """These entries as numbers. A term whose factor is zero is left out of the graph."""
     numbers: dict[str, float] = {}
     for key in (*always, *filter(group.__getitem__, unless_zero)):
-        if isinstance(value := group[key], tuple | list):
+        value = group[key]
+        # A pair may be any sequence, as one from a config file is. Only Adafactor's `eps` is one.
+        if key in PAIRS and (key != "eps" or isinstance(value, tuple)):
             numbers.update(zip(PAIRS[key], map(float, value), strict=True))
         else:
             numbers[key] = float(value)
@@ -132,8 +134,7 @@ def _stored(optimizer: object, attribute: str, initial: float = 0.0) -> Moment:
 
 
 def _adam_terms(optimizer: object, group: Group) -> tuple[dict[str, float], dict[str, Moment]]:
-    beta1, beta2 = group["betas"]
-    hyper = hyperparameters(group, "lr", "eps") | {"beta1": float(beta1), "beta2": float(beta2)}
+    hyper = hyperparameters(group, "lr", "eps", "betas")
     second = _stored(optimizer, "second_order_momentum_accum_type")
     first = _stored(optimizer, "first_order_momentum_accum_type")
     state = {"step": STEP, "exp_avg": first, "exp_avg_sq": second}

@@ -12,13 +12,6 @@ from poptorch_like.optim.eager import gradients_of, step_by_rule
 from poptorch_like.optim.recipes import Group, reader_for
 
 
-def hyperparameters_of(group: Group) -> dict[str, float]:
-    """The group's rate, epsilon and decay, and its betas if it has any."""
-    betas = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-    values = {key: group[key] for key in ("lr", "eps", "weight_decay")} | betas
-    return {key: float(number) for key, number in values.items()}
-
-
 def dense_gradients(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
     """The gradient of each parameter that has one. A sparse one is refused."""
     grads = gradients_of(optimizer)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer
 from poptorch_like.ops.optim import apex_updates
-from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
+from poptorch_like.optim.recipes import Group, Moment, Recipe, hyperparameters, register_update_rule
 
 
 class FusedAdagrad(FusedOptimizer):
@@ -29,5 +29,6 @@ class FusedAdagrad(FusedOptimizer):
 
 @register_update_rule(FusedAdagrad)
 def _read(optimizer: FusedAdagrad, group: Group) -> Recipe:
+    hyper = hyperparameters(group, "lr", "eps", "weight_decay")
     flags = {"decoupled": bool(optimizer.adagrad_w_mode)}
-    return Recipe(apex_updates.adagrad, hyperparameters_of(group), {"sum": Moment()}, flags)
+    return Recipe(apex_updates.adagrad, hyper, {"sum": Moment()}, flags)

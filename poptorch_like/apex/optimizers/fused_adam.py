@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer
 from poptorch_like.ops.optim import apex_updates
-from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
+from poptorch_like.optim.recipes import Group, Moment, Recipe, hyperparameters, register_update_rule
 
 
 class FusedAdam(FusedOptimizer):
@@ -43,10 +43,11 @@ class FusedAdam(FusedOptimizer):
 
 @register_update_rule(FusedAdam)
 def _read(optimizer: FusedAdam, group: Group) -> Recipe:
+    hyper = hyperparameters(group, "lr", "eps", "weight_decay", "betas")
     state = {"exp_avg": Moment(), "exp_avg_sq": Moment()}
     state |= {"master_weight": Moment()} if optimizer.master_weights else {}
     flags = {
         "bias_correction": bool(group["bias_correction"]),
         "decoupled": bool(optimizer.adam_w_mode),
     }
-    return Recipe(apex_updates.adam, hyperparameters_of(group), state, flags, shared=("step",))
+    return Recipe(apex_updates.adam, hyper, state, flags, shared=("step",))

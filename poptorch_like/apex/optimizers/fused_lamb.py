@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer
 from poptorch_like.ops.optim import apex_updates
-from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
+from poptorch_like.optim.recipes import Group, Moment, Recipe, hyperparameters, register_update_rule
 
 
 class FusedLAMB(FusedOptimizer):
@@ -48,9 +48,8 @@ class FusedLAMB(FusedOptimizer):
 
 @register_update_rule(FusedLAMB)
 def _read(optimizer: FusedLAMB, group: Group) -> Recipe:
-    hyper = hyperparameters_of(group) | {
-        "max_grad_norm": float(optimizer.defaults["max_grad_norm"])
-    }
+    hyper = hyperparameters(group, "lr", "eps", "weight_decay", "betas")
+    hyper["max_grad_norm"] = float(optimizer.defaults["max_grad_norm"])
     state = {"exp_avg": Moment(), "exp_avg_sq": Moment()}
     flags = {
         "bias_correction": bool(group["bias_correction"]),

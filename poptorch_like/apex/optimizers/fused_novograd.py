@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from poptorch_like.apex.optimizers.base import FusedOptimizer, hyperparameters_of
+from poptorch_like.apex.optimizers.base import FusedOptimizer
 from poptorch_like.ops.optim import apex_updates
-from poptorch_like.optim.recipes import Group, Moment, Recipe, register_update_rule
+from poptorch_like.optim.recipes import Group, Moment, Recipe, hyperparameters, register_update_rule
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -47,6 +47,7 @@ def _is_max_norm(norm_type: int) -> bool:
 
 @register_update_rule(FusedNovoGrad)
 def _read(optimizer: FusedNovoGrad, group: Group) -> Recipe:
+    hyper = hyperparameters(group, "lr", "eps", "weight_decay", "betas")
     initial = 0.0 if group["init_zero"] else apex_updates.NO_NORM_YET
     state = {"exp_avg": Moment(), "exp_avg_sq": Moment(initial, scalar=True)}
     flags = {
@@ -55,4 +56,4 @@ def _read(optimizer: FusedNovoGrad, group: Group) -> Recipe:
         "reg_inside_moment": bool(optimizer.reg_inside_moment),
         "max_norm": _is_max_norm(group["norm_type"]),
     }
-    return Recipe(apex_updates.novograd, hyperparameters_of(group), state, flags, shared=("step",))
+    return Recipe(apex_updates.novograd, hyper, state, flags, shared=("step",))

@@ -1,5 +1,6 @@
 """Hyperparameters that change, `setOptimizer`, and optimizer state in and out."""
 
+import collections
 import copy
 import io
 import pickle
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import optim
+from poptorch_like.apex.optimizers import FusedAdam
 from poptorch_like.apex.parallel import LARC
 from tests.models import batch, batches, linear
 from tests.oracle import eager_step
@@ -54,6 +56,11 @@ def test_hyperparameters_that_change_in_place_are_seen():
     run.step(3)
     run.ours.param_groups[0]["betas"][0] = 0.5
     run.step()
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adamax, FusedAdam])
+def test_betas_may_be_any_sequence(cls):
+    Run(cls, lr=0.1, betas=collections.UserList([0.5, 0.8])).step(2)
 
 
 def test_a_parameter_that_moves_to_another_group_takes_its_hyperparameters():
