@@ -51,6 +51,8 @@ def names_in(code: CodeType) -> Names:
         verb, _, scope = step.opname.partition("_")
         if step.opname == "IMPORT_NAME":
             names.imports.add(step.argval)
+        elif step.opname == "MATCH_CLASS":  # The step before loads the pattern's keywords.
+            names.attributes.update(dict.fromkeys(steps[i - 1].argval, Use.READ))
         if scope.startswith(("ATTR", "METHOD", "SUPER_ATTR")) or step.opname == "IMPORT_FROM":
             table = names.attributes
         elif scope == "GLOBAL":
@@ -86,6 +88,8 @@ def _use_of_load(following: list[dis.Instruction]) -> Use:
 
 def _computes_names(steps: list[dis.Instruction]) -> bool:
     for i, step in enumerate(steps):
+        if step.opname == "MATCH_CLASS" and step.arg:  # A positional pattern spells no name.
+            return True
         if step.opname.startswith("LOAD") and step.opcode in dis.hasname:
             if step.argval in _WHOLE_READERS:
                 return True

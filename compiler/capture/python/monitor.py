@@ -47,14 +47,8 @@ _NAME_TAKERS = frozenset(map(id, (getattr, hasattr, setattr, delattr)))
 
 _ENTROPY, _FILE = "an unseeded random generator", "a file"
 _CLOCKS = (
-    "time",
-    "monotonic",
-    "perf_counter",
-    "process_time",
-    "localtime",
-    "now",
-    "utcnow",
-    "today",
+    *("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime"),
+    *("localtime", "gmtime", "now", "utcnow", "today"),
 )
 _OUTSIDE_READERS = frozenset(
     {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "get", "get_nowait"}

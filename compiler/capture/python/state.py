@@ -66,14 +66,11 @@ _NOT_ENTERED = (
 _PATCHED_MODULES = (torch, nn, nn.functional)
 """The modules of torch whose functions a model looks up, and a user may replace."""
 _C_NUMBERS = (
-    ctypes.c_bool,
-    ctypes.c_byte,
-    ctypes.c_int,
-    ctypes.c_long,
-    ctypes.c_float,
-    ctypes.c_double,
+    *(ctypes.c_bool, ctypes.c_char, ctypes.c_float, ctypes.c_double),
+    *(ctypes.c_int8, ctypes.c_int16, ctypes.c_int32, ctypes.c_int64),
+    *(ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64),
 )
-"""A `multiprocessing.Value` holds one of these."""
+"""A `multiprocessing.Value` holds one of these, and a `multiprocessing.Array` several."""
 _ARRAYS = (np.ndarray, bytearray, array.array, memoryview, *_C_NUMBERS)
 _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _CACHED_FUNCTION = type(functools.cache(id))
@@ -341,7 +338,7 @@ class PythonState:
                 self._push(part, name, found.source, Use.READ, None)
         elif issubclass(cls, GENERATORS):
             self._record(GeneratorState(name, value), Use.READ, found.path)
-        elif issubclass(cls, _ARRAYS):
+        elif issubclass(cls, _ARRAYS) or (issubclass(cls, ctypes.Array) and _holds_numbers(cls)):
             source = self._record(ArrayData(name, value), Use.READ, found.path).source
             for item in value.flat if getattr(value, "dtype", None) == np.dtype(object) else ():
                 self._push(item, f"{name}[...]", source, Use.READ, None)
@@ -362,7 +359,7 @@ class PythonState:
         if cls is _CACHED_FUNCTION:
             self.cached_functions.append(value)
             return [value.__wrapped__, *cached_values(value)]
-        if cls is weakref.ReferenceType:
+        if cls is weakref.ReferenceType or cls is weakref.KeyedRef:
             return [value()]
         if cls in weakref.ProxyTypes:
             return _behind(value)
@@ -383,6 +380,9 @@ class PythonState:
                 step = path and (*path, operator.itemgetter(key))
                 label = repr(key) if type(key) in _ATOMS else "..."
                 self._push(item, f"{found.name}[{label}]", source, found.use, step)
+        if isinstance(items, dict) and found.use is Use.READ:
+            for key in (key for key in items if type(key) not in _ATOMS):
+                self._push(key, f"a key of {found.name}", source, Use.READ, None)
 
     def _enter_object(self, value: Any, name: str, path: Path | None) -> None:
         cls, prefix = type(value), f"{name}." if name else ""
@@ -530,6 +530,10 @@ def _changes_in(scope: Namespace) -> Iterable[Record]:
 def _is_own_helper(value: Any) -> bool:
     cls = type(value)
     return str(cls.__module__).startswith("poptorch_like.") and not issubclass(cls, nn.Module)
+
+
+def _holds_numbers(c_array: Any) -> bool:
+    return c_array._type_ in _C_NUMBERS
 
 
 def _has_namespace(value: Any) -> bool:

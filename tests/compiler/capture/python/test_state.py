@@ -108,6 +108,33 @@ def noted_tensor():
     return tensor
 
 
+def weakly_held():
+    settings = Settings()
+    table = weakref.WeakValueDictionary(a=settings)
+    return Reads(lambda m: m.table["a"].k, table=table), lambda _: set_k(settings)
+
+
+@dataclasses.dataclass
+class Matched:
+    only_matched: float = 1.0
+
+
+def match_by_keyword(value):
+    match value:
+        case Matched(only_matched=k):
+            return k
+
+
+def match_by_position(value):
+    match value:
+        case Matched(k):
+            return k
+
+
+def set_matched(value):
+    value.only_matched = 2.0
+
+
 def put(key, value):
     return lambda items: operator.setitem(items, key, value)
 
@@ -139,6 +166,15 @@ CHANGES = {
     "shared value": lambda: held(
         multiprocessing.RawValue("d", 1.0), lambda v: v.value, lambda v: setattr(v, "value", 2.0)
     ),
+    "shared unsigned value": lambda: held(
+        multiprocessing.RawValue("I", 1), lambda v: v.value, lambda v: setattr(v, "value", 2)
+    ),
+    "shared array": lambda: held(multiprocessing.RawArray("f", [1]), lambda v: v[0], put(0, 2)),
+    "key of a dict": lambda: held({Settings(): 0}, lambda v: min(v).k, lambda v: set_k(min(v))),
+    "tensor as a key": lambda: held({torch.ones(2): 0}, min, lambda v: min(v).mul_(2)),
+    "weak dict": weakly_held,
+    "keyword pattern": lambda: held(Matched(), match_by_keyword, set_matched),
+    "positional pattern": lambda: held(Matched(), match_by_position, set_matched),
     "attribute of a tensor": lambda: held(noted_tensor(), lambda v: v.k, set_k),
     "shadowed class attribute": lambda: held(Settings(), lambda v: v.k, set_k),
     "property": lambda: held(Settings(), lambda v: v.doubled, set_k),
