@@ -90,10 +90,13 @@ class Append(Write):
     items: Stored | Evaluated
 
     def apply(self, source: Source, computed: Computed, undo: ExitStack | None) -> None:
+        log = source.owner
         for item in self.items.build(computed):
-            source.owner.append(item)
             if undo:
-                undo.callback(source.owner.pop)
+                if len(log) == getattr(log, "maxlen", None):  # A full deque drops its first item.
+                    undo.callback(log.appendleft, log[0])
+                undo.callback(log.pop)
+            log.append(item)
 
 
 @dataclasses.dataclass(frozen=True)

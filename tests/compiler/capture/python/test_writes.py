@@ -286,6 +286,20 @@ def test_neither_compile_nor_a_failed_call_changes_the_state():
     assert (model.calls, model.state) == (0, [])
 
 
+def test_a_failed_call_leaves_a_full_deque_whole():
+    def step(m, index):
+        m.state.append(torch.arange(3)[index])
+        return index + 1
+
+    model = Stateful(step, state=collections.deque(maxlen=2))
+    scorer = poptorch.inferenceModel(model)
+    for index in range(3):
+        scorer(torch.tensor([index]))
+    with pytest.raises(IndexError):
+        scorer(torch.tensor([7]))
+    assert [x.item() for x in model.state] == [1, 2]
+
+
 def test_hooks_keep_activations_and_gradients_in_training(traces):
     def run(wrap):
         torch.manual_seed(0)
