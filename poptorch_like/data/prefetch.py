@@ -25,6 +25,10 @@ class Prefetcher:
         self._depth = depth
         self._queue: _Queue | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """A copy has no epoch, since a thread cannot be copied."""
+        return type(self), (self._depth,)
+
     @property
     def is_running(self) -> bool:
         return self._queue is not None and not self._queue.is_stopped

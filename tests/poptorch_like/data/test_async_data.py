@@ -1,4 +1,5 @@
 import gc
+import pickle
 import threading
 
 import pytest
@@ -249,3 +250,9 @@ def test_the_accessors_hints_change_no_batch_and_nothing_has_to_pickle(strategy)
 def test_a_rebatched_size_must_exceed_one():
     with pytest.raises(AssertionError, match="greater than 1"):
         poptorch.AsynchronousDataAccessor([torch.ones(2)], rebatched_size=1)
+
+
+def test_a_loader_that_has_run_can_be_pickled():
+    loader = loader_of(range(8), mode=ASYNC)
+    expected = rows(loader)
+    assert rows(pickle.loads(pickle.dumps(loader))) == expected == [[0, 1, 2, 3], [4, 5, 6, 7]]
