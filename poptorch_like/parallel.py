@@ -14,7 +14,7 @@ from poptorch_like.ops.poptorch.blocks import (
     removeBlocks,
 )
 from poptorch_like.options.errors import Error
-from poptorch_like.options.group import positive
+from poptorch_like.options.group import checked, positive
 from poptorch_like.options.strategies import (
     ParallelPhasedExecution,
     Phase,
@@ -50,6 +50,7 @@ def suggestSplit(executor: PoplarExecutor, stages: int) -> list[str]:
 
     The executor must be compiled. The costs are estimated from its operations, not timed.
     """
+    checked("suggestSplit's executor", executor, PoplarExecutor)
     positive("suggestSplit's stages", stages)
     graphs = executor._compiled().portable.programs.values()
     named = executor._model.root.named_modules()
@@ -65,4 +66,5 @@ def suggestSplit(executor: PoplarExecutor, stages: int) -> list[str]:
 
 def saveTimeline(executor: PoplarExecutor, path: str | os.PathLike[str]) -> None:
     """Write the latest call's tasks as a Chrome trace, for Perfetto or chrome://tracing."""
+    checked("saveTimeline's executor", executor, PoplarExecutor)
     summary.write_timeline(executor._compiled(), path)

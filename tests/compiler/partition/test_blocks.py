@@ -172,6 +172,12 @@ def test_the_suggested_split_balances_the_work(count, expected):
         poptorch.suggestSplit(trainer, 7)
 
 
+def test_a_model_is_refused_where_its_executor_is_needed(tmp_path):
+    for function, argument in ((poptorch.suggestSplit, 2), (poptorch.saveTimeline, tmp_path / "t")):
+        with pytest.raises(AssertionError, match="executor needs a value of type PoplarExecutor"):
+            function(nn.Linear(2, 2), argument)
+
+
 def test_a_split_is_suggested_for_sizes_that_vary():
     model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Linear(8, 8), nn.Linear(8, 99), nn.Linear(99, 8))
     fixed = poptorch.inferenceModel(model)
