@@ -9,11 +9,11 @@ from torch import nn
 LIVE: weakref.WeakSet[Any] = weakref.WeakSet()
 """Every executor adds itself. The layers below `executor/` use it too, so it cannot be typed."""
 _asked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""By thread."""
+"""For each thread, by its id, the executor that `last_asked` returns."""
 
 
 def note_asked(executor: Any) -> None:
-    """A parameter is the model's own, so it cannot tell through which executor it was reached."""
+    """Remember `executor` for `replicaGrouping`, since a parameter does not know its executor."""
     _asked[threading.get_ident()] = executor
 
 

@@ -9,14 +9,12 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-import poptorch_like.replica_groups  # noqa: F401
 from poptorch_like import _torch
 from poptorch_like.compiler.capture import effects
 from poptorch_like.compiler.capture.cond import trace_choice
 from poptorch_like.compiler.capture.for_loop import trace_loop, traces_once
 from poptorch_like.compiler.capture.overlap import set_overlap_for_input, set_overlap_for_output
 from poptorch_like.compiler.executable import PrintFormat
-from poptorch_like.data import AsynchronousDataAccessor
 from poptorch_like.ops import context
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.ops.poptorch import beam_search
@@ -38,16 +36,13 @@ from poptorch_like.ops.poptorch.multi_conv import MultiConv
 from poptorch_like.ops.poptorch.slicing import dynamic_slice, dynamic_update, serializedMatMul
 from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.group import checked, positive, require
-from poptorch_like.options.hints import TensorLocationSettings
 from poptorch_like.options.log import logger
 
 __all__ = [
     "CPU",
-    "AsynchronousDataAccessor",
     "Attribute",
     "MultiConv",
     "NameScope",
-    "TensorLocationSettings",
     "cond",
     "ctc_beam_search_decoder",
     "custom_op",

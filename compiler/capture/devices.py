@@ -46,6 +46,7 @@ class Devices:
         if function in _QUERIES and (self._gpu or is_autocast) and not _torch.needs_true_device():
             return _QUERIES[function](self._gpu or _FIRST_GPU)
         if function is Tensor.cuda:
+            # The tensor stays where it is, but forward has now named a GPU.
             self._on_host(next(iter(args[1:]), kwargs.get("device")) or _FIRST_GPU)
             return args[0].to(memory_format=kwargs.get("memory_format", torch.preserve_format))
         if function is Tensor.pin_memory:
@@ -70,7 +71,7 @@ class Devices:
         return args, kwargs
 
     def _on_host(self, argument: Any) -> Any:
-        """The CPU in place of a GPU or an IPU. Any other argument is returned as it is."""
+        """The CPU in place of a GPU, which is noted, or an IPU. Other arguments are unchanged."""
         if type(argument) not in (int, str, torch.device):
             return argument
         # A bare number names a GPU.

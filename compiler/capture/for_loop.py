@@ -70,7 +70,7 @@ def trace_loop(
             with Monitor(state).running():
                 results = step(carried)
         except (Exception, _NotRepeatable):
-            # It may have needed a value that is known in each step. If not, it will come again.
+            # The body may need a value that only an unrolled step knows. A real error recurs.
             raise MustUnroll(source) from None
         # The gradients of a branch depend on a condition, which no single step has for all.
         branches = trace.settings.training and any(x.target is ENTER_BRANCH for x in _after(first))

@@ -6,6 +6,7 @@ That is always right: the values still come from a trace. It only spares a compi
 import dataclasses
 import functools
 import hashlib
+import itertools
 import operator
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -114,7 +115,7 @@ def lift(captured: Capture, lifted: Collection[int]) -> Capture:
     graph, inputs = fx.Graph(), list(captured.inputs)
     module = as_module(graph, graph.graph_copy(captured.module.graph, {}))
     constants, first = _constant_nodes(graph), next(iter(graph.nodes))
-    indices = iter(range(2**63))
+    indices = itertools.count()
 
     def replaced(user: fx.Node, leaf: _Leaf) -> Any:
         if next(indices) not in lifted:

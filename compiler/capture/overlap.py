@@ -33,7 +33,10 @@ _hinted: weakref.WeakKeyDictionary[object, list[_Hinted]] = weakref.WeakKeyDicti
 def set_overlap_for_input(
     input_tensors: Any = None, mode: OverlapMode | None = None, *, input_tensor: Any = None
 ) -> Any:
-    """Return the inputs. On an IPU their transfer overlaps the step. 2.3 says `input_tensor`."""
+    """Return the inputs. On an IPU their transfer overlaps the step.
+
+    `input_tensor` is PopTorch 2.3's name for the first argument.
+    """
     return _overlapped(_INPUT, input_tensor if input_tensors is None else input_tensors, mode)
 
 
@@ -82,12 +85,10 @@ def note_misplaced(
     for hint, given, returned, source in _hinted.pop(trace, ()):
         if hint == _OUTPUT:
             problem = _output_problem(given, returned, results)
-        else:  # Synthetic data takes the inputs' place.
-            problem = (
-                ""
-                if trace.settings.synthetic_data
-                else _input_problem(recorder.node(given), inputs)
-            )
+        elif trace.settings.synthetic_data:  # It has taken the place of the inputs.
+            continue
+        else:
+            problem = _input_problem(recorder.node(given), inputs)
         if problem:
             fix = "Apply it once, to an argument or a result of forward, and use what it returns."
             trace.settings.parallel.note_portability(f"poptorch.{hint} {problem}.", fix, source)

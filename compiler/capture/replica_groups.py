@@ -32,9 +32,9 @@ def select_rows(recorder: Recorder, weights: Weights, settings: Settings) -> Cal
                 weights.substitute(name, rows[name])
 
     def refuse_writes() -> None:
-        for name in (name for name, row in rows.items() if recorder.memory.version(row)):
+        if written := [name for name, row in rows.items() if recorder.memory.version(row)]:
             raise Error(
-                f"forward writes to {name}, which differs between replica groups.",
+                f"forward writes to {written[0]}, which differs between replica groups.",
                 fix="Compute a new tensor from it, or write to it between calls.",
             )
 

@@ -36,6 +36,7 @@ class ProcessShare(torch.utils.data.Sampler[int]):
         self._batch = batch
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._shifts = False
+        """As in PopTorch, every second epoch drops the first samples instead of the last."""
 
     def __iter__(self) -> Iterator[int]:
         share = self._share()

@@ -84,7 +84,7 @@ class MasterWeights:
                     optimizer.state[group["params"][i]] = {k: _widened(v) for k, v in state}
 
     def pairs(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter of the optimizer, after the model's. Without a master they are one."""
+        """The model's parameter and the optimizer's, which differ only where there is a master."""
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 yield self.model_of.get(weight, weight), weight

@@ -21,7 +21,7 @@ _METHODS = ("step", "zero_grad", "add_param_group", "__getstate__")
 
 
 def mixed_step_of(optimizer: object) -> "MixedStep | None":
-    """Of a list of optimizers it is the first one's, with which the others share their setup."""
+    """What amp has given the optimizer, if anything. For a list, the first member answers."""
     return vars(members_of(optimizer)[0]).get(_ATTRIBUTE)
 
 
@@ -94,6 +94,7 @@ class MixedStep:
             self.masters.take_over(self.optimizer)
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each of the model's parameters with its master, or with itself if it has none."""
         return list(self.masters.pairs(self.optimizer))
 
     def __getstate__(self) -> dict[str, Any]:

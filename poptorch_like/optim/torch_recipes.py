@@ -104,7 +104,7 @@ def _unless_factored(shape: Shape) -> Shape | None:
 def _read_adafactor(optimizer: object, group: Group) -> Recipe:
     _refuse_complex(optimizer, group)
     eps1, eps2 = group["eps"]
-    if eps1 is None:  # torch's step takes that of the first parameter's dtype for them all.
+    if eps1 is None:  # torch's step uses the epsilon of the first parameter's dtype for all.
         eps1 = torch.finfo(next((p.dtype for p in group["params"]), torch.float32)).eps
     state = {
         "step": STEP,

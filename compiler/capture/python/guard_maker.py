@@ -40,7 +40,7 @@ _ASKED_SWITCHES: dict[str, Callable[[], Any]] = {
 
 
 class GuardMaker:
-    """It runs after the trace, when the model and torch's switches are as they were."""
+    """Makes the guards after a trace, when the model and torch's switches are as they were."""
 
     def __init__(
         self,

@@ -173,7 +173,7 @@ class Numbers(TorchFunctionMode):
 
 
 class _NumbersGuard(Guard):
-    """Holds while the sources have numbers of the same classes, for which all compares alike."""
+    """Holds while the numbers keep their classes, and each traced comparison keeps its result."""
 
     def __init__(
         self,

@@ -68,7 +68,7 @@ def registerCustomArgParser(arg_data_type: type, parser: ICustomArgParser | None
 
 
 class Context(tuple[None]):
-    """A value that rides along in a structure and takes no part in comparing it.
+    """A value that a structure holds, but that takes no part in comparing it.
 
     All are the same tuple, which Python compares and hashes without calling a method.
     """

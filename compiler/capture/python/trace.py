@@ -176,9 +176,9 @@ class PythonTrace:
     ) -> dict[str, fx.Node]:
         """Turn the changes into writes. Returns the tensors that those need, by slot."""
         numbers = self._numbers
-        # A counter's comparison may turn within a call, whose micro-batches share one graph.
-        may_turn = micro_batches > 1 and self._changes
-        if numbers.originals and (may_turn or self._stores_symbols()):
+        # A test of a counter may change its result within a call, which has only one graph.
+        may_change = micro_batches > 1 and self._changes
+        if numbers.originals and (may_change or self._stores_symbols()):
             numbers.is_needed = True
             self._refuse_needed_symbols()
         real_by_fake = functools.partial(self.tensors.real_by_fake, self._weights)

@@ -28,7 +28,7 @@ from poptorch_like.options.errors import Error
 
 
 class WriteMaker:
-    """It runs inside the trace, while the sources still hold what `forward` has left in them."""
+    """Makes the writes inside a trace, while the sources still hold what `forward` left there."""
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class TensorSpec(NamedTuple):
 def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     """The strides of a dense tensor whose axes lie in this order, from slowest to fastest."""
     strides = contiguous_strides([shape[axis] for axis in order])
-    return tuple(strides[place] for place in inverse(order))
+    return tuple(strides[position] for position in inverse(order))
 
 
 class Held(NamedTuple):

@@ -48,7 +48,7 @@ def properties(level: str, **overrides: Any) -> Properties:
     if level == "O1":
         if given.get("cast_model_type") not in HALF_TYPES:
             given.pop("cast_model_type", None)
-        for name in sorted(given.keys() - {"loss_scale", "patch_torch_functions"}):
+        if name := min(given.keys() - {"loss_scale", "patch_torch_functions"}, default=None):
             raise RuntimeError(
                 f"O1 casts each operation and keeps float32 weights, so {name} makes no sense "
                 f"there. Leave {name} at None, or use O2."

@@ -147,7 +147,10 @@ class FP16_Optimizer:
                 master.detach().copy_(value)
 
     def _rescale_earlier_gradients(self) -> None:
-        """To the present scale. A float32 weight is its own master, so its gradient has none."""
+        """Bring the gradients of earlier backward passes to the present scale.
+
+        A float32 weight is its own master, so its gradient has been unscaled.
+        """
         earlier, self._scale_of_earlier = self._scale_of_earlier, None
         if earlier is None:
             return
