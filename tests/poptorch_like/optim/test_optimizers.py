@@ -259,10 +259,10 @@ def test_state_survives_destroy_copying_and_pickling():
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_going_back_to_a_checkpoint_drops_the_moments_that_it_lacks(steps_before):
     run = Run(optim.Adam, torch.optim.Adam, lr=0.1)
-    run.model.bias.requires_grad = run.twin.bias.requires_grad = False
+    run.model.net.bias.requires_grad = run.twin.net.bias.requires_grad = False
     run.step(steps_before)
     saved = [through_a_file(each.state_dict()) for each in (run.ours, run.theirs)]
-    run.model.bias.requires_grad = run.twin.bias.requires_grad = True
+    run.model.net.bias.requires_grad = run.twin.net.bias.requires_grad = True
     run.step(3)
     run.ours.load_state_dict(saved[0])
     run.theirs.load_state_dict(saved[1])
