@@ -379,8 +379,12 @@ def test_a_profiler_goes_on_after_a_trace():
 
 @pytest.mark.parametrize(
     "read",
-    [lambda: time.perf_counter_ns(), lambda: datetime.datetime.now().timestamp() * 1e6],
-    ids=["time", "datetime"],
+    [
+        lambda: time.perf_counter_ns(),
+        lambda: time.clock_gettime_ns(time.CLOCK_MONOTONIC),
+        lambda: datetime.datetime.now().timestamp() * 1e6,
+    ],
+    ids=["time", "clock_gettime", "datetime"],
 )
 def test_each_call_reads_the_clock(read):
     scorer = poptorch.inferenceModel(lambda x: x + read())
