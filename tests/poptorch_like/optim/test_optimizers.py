@@ -1,5 +1,6 @@
 """Hyperparameters that change, `setOptimizer`, and optimizer state in and out."""
 
+import collections
 import copy
 import io
 import pickle
@@ -10,6 +11,8 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like import optim
+from poptorch_like.apex.optimizers import FusedAdam
+from poptorch_like.apex.parallel import LARC
 from tests.models import batch, batches, linear
 from tests.oracle import eager_step
 
@@ -53,6 +56,11 @@ def test_hyperparameters_that_change_in_place_are_seen():
     run.step(3)
     run.ours.param_groups[0]["betas"][0] = 0.5
     run.step()
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adamax, FusedAdam])
+def test_betas_may_be_any_sequence(cls):
+    Run(cls, lr=0.1, betas=collections.UserList([0.5, 0.8])).step(2)
 
 
 def test_a_parameter_that_moves_to_another_group_takes_its_hyperparameters():
@@ -246,3 +254,37 @@ def test_state_survives_destroy_copying_and_pickling():
     for twin in (run.ours, copy.copy(run.ours), pickle.loads(pickle.dumps(run.ours))):
         assert_close(twin.state_dict()["ipu_state"], saved)
         assert twin.bias_correction is False
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_going_back_to_a_checkpoint_drops_the_moments_that_it_lacks(steps_before):
+    run = Run(optim.Adam, torch.optim.Adam, lr=0.1)
+    run.model.net.bias.requires_grad = run.twin.net.bias.requires_grad = False
+    run.step(steps_before)
+    saved = [through_a_file(each.state_dict()) for each in (run.ours, run.theirs)]
+    run.model.net.bias.requires_grad = run.twin.net.bias.requires_grad = True
+    run.step(3)
+    run.ours.load_state_dict(saved[0])
+    run.theirs.load_state_dict(saved[1])
+    run.step(3)
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, LARC], ids=["alone", "LARC"])
+def test_an_eager_step_clips_half_gradients_whose_norm_overflows(wrap):
+    weight = torch.nn.Parameter(torch.zeros(16, dtype=torch.float16))
+    weight.grad = torch.full_like(weight, 30000)
+    wrap(optim.SGD([weight], lr=1.0, max_grad_norm=1.0)).step()
+    assert weight.tolist() == [-0.25] * 16
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments"), [(optim.RMSprop, {}), (optim.SGD, {"max_grad_norm": 0.5})]
+)
+def test_an_eager_step_takes_a_sparse_gradient_as_a_dense_one(cls, arguments):
+    weights = []
+    for sparse in (True, False):
+        table = torch.nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=sparse)
+        table(torch.tensor([1, 1, 2])).sum().backward()
+        cls(table.parameters(), lr=0.1, **arguments).step()
+        weights.append(table.weight)
+    assert_close(*weights)
