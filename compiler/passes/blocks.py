@@ -41,10 +41,13 @@ class _Region:
         return max(min(depth, rows // 8) // 64 * 64, _LEAST_BLOCK)
 
     def saves_memory(self) -> bool:
-        """A loop holds a block of the wide values, and two copies of each sum."""
+        """A loop holds a block of the wide values, and several copies of each sum.
+
+        Without it, two wide values exist at once: the softmax and its gradient.
+        """
         sums = sum(node.output.numel_hint for node, rows in self.ends.items() if rows is None)
         whole, count = self.matmul.output.numel_hint, hint(self.matmul.output.shape[-2])
-        return count >= _LEAST_STEPS * self.block and whole >= 2 * sums
+        return count >= _LEAST_STEPS * self.block and whole >= 3 * sums
 
 
 class _Block(NamedTuple):

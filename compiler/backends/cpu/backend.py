@@ -17,7 +17,6 @@ from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.executable import JOINT, NEXT, PREPACK, Executable, Role, SlotKind
 from poptorch_like.compiler.partition.backward import split_joint
 from poptorch_like.compiler.passes import (
-    attention,
     in_place,
     layout,
     legalize,
@@ -31,6 +30,7 @@ from poptorch_like.compiler.passes.constants import fold_costly_constants
 from poptorch_like.compiler.passes.deferral import Deferral
 from poptorch_like.compiler.passes.hidden_keys import skip_hidden_keys
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
+from poptorch_like.compiler.passes.recomputation import recompute_activations
 from poptorch_like.ops.ir import Graph, Node
 from poptorch_like.ops.ir.scan import Scan
 from poptorch_like.ops.ir.size import hint
@@ -68,7 +68,7 @@ class CpuBackend(Backend):
             loops.hoist_invariants,
             matmul.keep_sums,
             matmul.transposed_as_plain,
-            attention.forget_scores,
+            partial(recompute_activations, costly=COSTLY),
             sums.join_sums,
             matmul.transpose_matmuls,
             reductions.open_softmax,

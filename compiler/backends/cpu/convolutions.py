@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 
 from poptorch_like.compiler.backends.cpu import pairs
-from poptorch_like.compiler.passes.attention import afresh
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.composites import conv_weight_gradient, conv_windows
+from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.size import divides, hint
 from poptorch_like.ops.ir.windows import channels_first, channels_last
 
@@ -103,11 +103,16 @@ def _transposed(g: Builder, node: Node, x: Value, weight: Value) -> Value:
     return channels_first(g, windows.fold(g, spread))
 
 
+def _afresh(g: Builder, x: Value) -> Value:
+    """A view of `x` as it is, whose readers the builder cannot merge with readers of `x`."""
+    return g.op("Strided", [x], x.shape, strides=contiguous_strides(x.shape), offset=0)
+
+
 def _weight_gradient(g: Builder, node: Node, wide: Value, narrow: Value) -> Value:
     out = node.output
     if any(node.attrs["pads"]):
         # Padding the input again costs less than keeping the forward pass's copy.
-        wide = channels_first(g, afresh(g, channels_last(g, wide)))
+        wide = channels_first(g, _afresh(g, channels_last(g, wide)))
     if _is_depthwise(node, out):
         windows = conv_windows(node, wide.shape, narrow.shape, out.shape)
         grad = windows.spread(g, channels_last(g, narrow))

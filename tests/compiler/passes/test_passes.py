@@ -6,7 +6,6 @@ from functools import partial
 import torch
 
 from poptorch_like.compiler.passes import (
-    attention,
     constants,
     in_place,
     layout,
@@ -71,18 +70,6 @@ def test_join_sums_makes_one_matmul_of_thin_ones():
 def test_join_sums_concatenates_padded_slices():
     graph = graph_of(lambda g, a, b: g.pad(a, [(0, 3)]) + g.pad(b, [(2, 0)]), a=(2,), b=(3,))
     assert ops(applied(sums.join_sums, graph)) == {"Concat": 1}
-
-
-def test_forget_scores_computes_long_scores_again_in_backward():
-    def build(g, q, k, grad):
-        weights = g.op("Softmax", [g.matmul(q, k)], (2, 8, 8), axis=2)
-        forward = g.sum(weights, [1])
-        g.origin = g.origin._replace(backward=True)
-        return {"forward": forward, "backward": weights * grad}
-
-    graph = graph_of(build, q=(2, 8, 2), k=(2, 2, 8), grad=(2, 8, 8))
-    found = ops(applied(attention.forget_scores, graph))
-    assert (found["MatMul"], found["Softmax"]) == (2, 2)
 
 
 def test_open_softmax_spells_out_the_reductions():
