@@ -96,8 +96,9 @@ class Cache:
         """Remove the least recently used entries, and what killed writers left. Nothing else."""
         total = 0
         for path, status in self.entries():
-            total += status.st_size
-            if total > limit or not limit:
+            fits = status.st_size <= limit  # One that never can must not push the others out.
+            total += status.st_size if fits else 0
+            if total > limit or not (fits and limit):
                 path.unlink(missing_ok=True)
         for path, status in self._files(_LEFTOVER):
             if time.time() - status.st_mtime > _PATIENCE_SECONDS:

@@ -16,6 +16,7 @@ from poptorch_like.compiler import pipeline
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.ops import registry
 from poptorch_like.runtime import archive
+from poptorch_like.runtime.cache import Cache
 from tests import models
 from tests.oracle import Loss, assert_trains_as_eager, eager_step
 
@@ -302,3 +303,12 @@ def test_the_command_lists_measures_and_clears_only_entries(folder, capsys):
         assert expected in capsys.readouterr().out
     assert not entry.exists()
     assert (folder / "notes.txt").exists()
+
+
+def test_an_entry_above_the_limit_evicts_no_other(folder, monkeypatch):
+    monkeypatch.setenv("POPTORCH_CACHE_MAX_MB", "0.01")
+    cache, small, large = Cache(folder), {"graph": "0a"}, {"graph": "0b"}
+    cache.write(small, {}, {})
+    os.utime(entries(folder)[0], (0, 0))
+    cache.write(large, {}, {"data": os.urandom(20_000)})
+    assert cache.read(small) and not cache.read(large)
