@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.capture.python import pytree
+from poptorch_like.compiler.capture.python.sources import tensors_under
 from poptorch_like.options.errors import Error
 
 
@@ -32,6 +33,8 @@ class Rebatched:
         if has_short_batch(source):
             streams = isinstance(source.dataset, torch.utils.data.IterableDataset)
             rows = len(source.dataset if streams else source.sampler)
+        elif isinstance(source, list | tuple):
+            rows = sum(_rows(tensors_under(batch)) for batch in source)
         else:
             rows = len(source) * self._rows_per_batch()
         whole, rest = divmod(rows, self._size)

@@ -256,3 +256,8 @@ def test_a_loader_that_has_run_can_be_pickled():
     loader = loader_of(range(8), mode=ASYNC)
     expected = rows(loader)
     assert rows(pickle.loads(pickle.dumps(loader))) == expected == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_the_length_of_a_rebatched_list_counts_a_short_batch_as_it_is():
+    accessor = AsynchronousDataAccessor(list(torch.arange(9).split(4)), rebatched_size=3)
+    assert len(accessor) == len(list(accessor)) == 3
