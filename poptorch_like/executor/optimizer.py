@@ -22,6 +22,7 @@ from poptorch_like.executor.own_step import OwnStep, accumulation_hooks, why_not
 from poptorch_like.executor.update_extras import UpdateExtras
 from poptorch_like.ops.optim import updates
 from poptorch_like.optim import wide_moments
+from poptorch_like.optim.eager import max_grad_norm_of
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import follow_amp, mixed_step_of, own_scaler
 from poptorch_like.optim.recipes import Recipe, has_rule, innermost, plain_step, reader_for
@@ -165,8 +166,7 @@ class LinkedOptimizer(UpdateExtras):
         is_own = self._needs_own_step()
         # Only the steps of torch's own classes are sure to leave this attribute to us.
         is_torchs = getattr(plain_step(self._given), "__module__", "").startswith("torch.optim.")
-        attributes = vars(optimizer) if is_torchs or not is_own else {}
-        limit = float(attributes.get("max_grad_norm", math.inf))
+        limit = max_grad_norm_of(optimizer) if is_torchs or not is_own else math.inf
         if not (limit >= 0 and 0 < scale < math.inf):
             raise Error(
                 f"max_grad_norm is {limit} and loss_scaling is {scale}, but both must be positive "

@@ -13,7 +13,7 @@ from poptorch_like.compiler import names
 from poptorch_like.compiler.lower.update import OptimizerPlan, keeps_running_mean
 from poptorch_like.executor import leftover_step
 from poptorch_like.ops.registry import as_reals
-from poptorch_like.optim.eager import gradients_of, step_by_rule
+from poptorch_like.optim.eager import gradients_of, max_grad_norm_of, step_by_rule
 from poptorch_like.optim.masters import MasterWeights, unrounded
 from poptorch_like.optim.recipes import has_rule, innermost, plain_step, reader_for, steps_by_rule
 from poptorch_like.optim.several import OptimizerList, members_of
@@ -51,7 +51,7 @@ def _why_not_with_others(given: Any) -> str | None:
     """A compiled update has one joint norm, which covers the gradients of all the optimizers."""
     optimizer, read = innermost(given), reader_for(given)[1]
     shared = (key for group in optimizer.param_groups for key in read(given, group).shared)
-    if vars(optimizer).get("max_grad_norm", math.inf) < math.inf or "grads_norm" in shared:
+    if max_grad_norm_of(optimizer) < math.inf or "grads_norm" in shared:
         return f"{type(optimizer).__name__} takes the norm of its own gradients, in a list"
     return None
 

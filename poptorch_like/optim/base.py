@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from poptorch_like.ops.optim.clipping import clip
-from poptorch_like.optim.eager import gradients_of, step_by_rule
+from poptorch_like.optim.eager import gradients_of, max_grad_norm_of, step_by_rule
 from poptorch_like.optim.ipu_state import IpuState
 from poptorch_like.options.group import require
 
@@ -67,8 +67,8 @@ class Optimizer(IpuState):
             loss = closure() if closure else None
         self._pending = {}  # A state that was loaded by name is out of date after this step.
         grads = {weight: grad.to_dense() for weight, grad in gradients_of(self).items()}
-        if math.isfinite(self.max_grad_norm):
-            clipped = clip("norm", list(grads.values()), list(grads), self.max_grad_norm)
+        if math.isfinite(limit := max_grad_norm_of(self)):
+            clipped = clip("norm", list(grads.values()), list(grads), limit)
             grads = dict(zip(grads, clipped, strict=True))
         step_by_rule(self, grads)
         return loss

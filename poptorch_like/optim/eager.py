@@ -1,6 +1,8 @@
 """The eager step of every optimizer that is defined by an update rule."""
 
+import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +10,12 @@ from torch import Tensor
 from poptorch_like.ops.optim.apex_updates import norm
 from poptorch_like.ops.registry import as_reals, compute_type
 from poptorch_like.optim.recipes import reader_for, state_for
+
+
+def max_grad_norm_of(optimizer: Any) -> float:
+    """The limit on the joint norm of its gradients. None means no limit, as in the constructors."""
+    limit = vars(optimizer).get("max_grad_norm")
+    return math.inf if limit is None else float(limit)
 
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 
 from poptorch_like.apex.optimizers.base import dense_gradients
 from poptorch_like.ops.optim import apex_updates, clipping
+from poptorch_like.optim.eager import max_grad_norm_of
 from poptorch_like.optim.recipes import Group, Recipe, reader_for, register_update_rule
 
 
@@ -83,7 +84,7 @@ class LARC(torch.optim.Optimizer):
     def _adapt_gradients(self) -> None:
         grads = dense_gradients(self)
         # A poptorch optimizer's clipping comes first, as in the compiled step.
-        if math.isfinite(limit := vars(self.optim).get("max_grad_norm", math.inf)):
+        if math.isfinite(limit := max_grad_norm_of(self.optim)):
             clipped = clipping.clip("norm", list(grads.values()), list(grads), limit)
             for grad, new in zip(grads.values(), clipped, strict=True):
                 grad.copy_(new)

@@ -14,7 +14,7 @@ from poptorch_like import optim
 from poptorch_like.apex.optimizers import FusedAdam
 from poptorch_like.apex.parallel import LARC
 from tests.models import batch, batches, linear
-from tests.oracle import eager_step
+from tests.oracle import assert_trains_as_eager, eager_step
 
 
 class Run:
@@ -288,3 +288,13 @@ def test_an_eager_step_takes_a_sparse_gradient_as_a_dense_one(cls, arguments):
         cls(table.parameters(), lr=0.1, **arguments).step()
         weights.append(table.weight)
     assert_close(*weights)
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, optim.SGD])
+def test_a_max_grad_norm_of_none_is_no_limit(make):
+    def unlimited(parameters):
+        optimizer = make(parameters, lr=0.1)
+        optimizer.max_grad_norm = None
+        return optimizer
+
+    assert_trains_as_eager(linear(), [batch()], unlimited)
