@@ -1,11 +1,13 @@
 """Blocks, stages and phases: the names with which a model is spread over devices."""
 
 import os
+from pathlib import Path
 
 from torch import nn
 
 from poptorch_like.compiler.partition.balance import suggest_split
 from poptorch_like.executor.executor import PoplarExecutor
+from poptorch_like.files.export import writing
 from poptorch_like.ops.poptorch.blocks import (
     BeginBlock,
     Block,
@@ -67,4 +69,5 @@ def suggestSplit(executor: PoplarExecutor, stages: int) -> list[str]:
 def saveTimeline(executor: PoplarExecutor, path: str | os.PathLike[str]) -> None:
     """Write the latest call's tasks as a Chrome trace, for Perfetto or chrome://tracing."""
     checked("saveTimeline's executor", executor, PoplarExecutor)
-    summary.write_timeline(executor._compiled(), path)
+    with writing(Path(path)):
+        summary.write_timeline(executor._compiled(), Path(path))

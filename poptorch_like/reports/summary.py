@@ -1,7 +1,6 @@
 """The report that `executor.summary()` returns, and the timeline of a call's stages."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -155,7 +154,7 @@ def _timeline(entry: CompiledEntry) -> Sequence[Span]:
     return entry.runner.timeline if entry.runner else ()
 
 
-def write_timeline(entry: CompiledEntry, path: str | os.PathLike[str]) -> None:
+def write_timeline(entry: CompiledEntry, path: Path) -> None:
     spans = _timeline(entry)
     if not spans:
         raise Error(
@@ -172,4 +171,5 @@ def write_timeline(entry: CompiledEntry, path: str | os.PathLike[str]) -> None:
         | {"ts": (start - zero) / 1e3, "dur": (end - start) / 1e3}
         for task, start, end in spans
     ]
-    Path(path).write_text(json.dumps({"traceEvents": [*rows, *events]}), "utf-8")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"traceEvents": [*rows, *events]}), "utf-8")

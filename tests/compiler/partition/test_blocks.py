@@ -193,8 +193,8 @@ def test_the_timeline_has_each_task_and_the_summary_each_stage(tmp_path):
     with pytest.raises(poptorch.Error, match="no timeline"):
         poptorch.saveTimeline(executor, tmp_path / "trace.json")
     executor(x)
-    poptorch.saveTimeline(executor, tmp_path / "trace.json")
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    poptorch.saveTimeline(executor, path := tmp_path / "new" / "trace.json")
+    events = json.loads(path.read_text())["traceEvents"]
     runs = sorted((event["tid"], event["name"]) for event in events if event["ph"] == "X")
     assert runs == [(0, "stage0/forward")] * 3 + [(1, "stage1/forward")] * 3
     line = next(line for line in executor.summary().splitlines() if line.startswith("Stage 1"))
