@@ -35,6 +35,8 @@ def write_spec(spec: TreeSpec) -> Any:
         "type": _name(spec.kind),
         "items": [*map(write_spec, spec.children)],
     }
+    if spec.form == "sequence" and spec.keys is not None:
+        record["keys"] = list(spec.keys)
     if spec.form == "mapping" and spec.context:
         order, factory = spec.context.value
         record["keys"] = [write_spec(flatten(key, [])) for key in spec.keys]
@@ -81,7 +83,8 @@ def _spec(record: Any) -> TreeSpec:
         raise FormatError(f"{record['type']} is no {form} that a file can hold")
     keys = [_value(key) for key in record.get("keys", ())]
     context = Context(([keys[i] for i in record.get("order", ())], _value(record.get("factory"))))
-    return TreeSpec(form, cls, keys, tuple(map(_spec, record["items"])), context)
+    children = tuple(map(_spec, record["items"]))
+    return TreeSpec(form, cls, keys if "keys" in record else None, children, context)
 
 
 def _leaf(record: Any) -> Any:

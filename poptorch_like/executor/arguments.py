@@ -278,7 +278,7 @@ def _tree_differences(path: str, old: TreeSpec, new: TreeSpec) -> Iterator[str]:
                 before, after = (f"{each.get(key, 'nothing')!s:.80}" for each in (was, now))
                 yield f"Value mismatch for {path}{key}: expected {before} but got {after}"
     elif old.keys != new.keys:
-        yield from _key_differences(path, old.keys, new.keys)
+        yield from _key_differences(path, old.keys or (), new.keys or ())
     elif len(old.children) != len(new.children):
         counts = len(old.children), len(new.children)
         yield f"Length mismatch for {path}: expected {counts[0]} elements but got {counts[1]}"

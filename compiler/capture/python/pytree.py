@@ -93,7 +93,10 @@ class TreeSpec(NamedTuple):
     """
     kind: type
     keys: Any = None
-    """What tells children, or constants, apart. For a tensor, its strides if they are special."""
+    """What tells children, or constants, apart. For a tensor, its strides if they are special.
+
+    A sequence has the names of its attributes here if its last child is a mapping of them.
+    """
     children: tuple["TreeSpec", ...] = ()
     context: Context | None = None
     order: tuple[Any, ...] = ()
@@ -112,7 +115,8 @@ class TreeSpec(NamedTuple):
     @property
     def is_mutable(self) -> bool:
         """Whether it stands for a list, a dict or an object with attributes."""
-        return self.kind is list or self.form in ("mapping", "object") or self.is_constant_object
+        is_list = self.form == "sequence" and issubclass(self.kind, list)
+        return is_list or self.form in ("mapping", "object") or self.is_constant_object
 
     @property
     def is_constant_object(self) -> bool:
@@ -193,8 +197,10 @@ class _Builder:
             self._made[path] = items = []
             items += self._children(spec, path)
             return items
-        if form == "sequence":
+        if form == "sequence" and spec.keys is None:
             return getattr(kind, "_make", kind)(self._children(spec, path))
+        if form == "sequence":
+            return self._sequence_with_attributes(spec, path)
         assert spec.context is not None
         if form == "constant":
             return spec.context.value
@@ -213,11 +219,20 @@ class _Builder:
                 made.default_factory = factory
             items = items[len(order) :]
         for attributes in items:
-            for name, value in attributes.items():
-                if name in _slots(kind):
-                    object.__setattr__(made, name, value)
-                else:  # A property of the same name must not come between.
-                    vars(made)[name] = value
+            _set_attributes(made, attributes)
+        return made
+
+    def _sequence_with_attributes(self, spec: TreeSpec, path: IndexPath) -> Any:
+        """The constructor of its class is not called, since that may take any arguments."""
+        kind: Any = spec.kind
+        if issubclass(spec.kind, list):
+            self._made[path] = made = list.__new__(kind)
+            *items, attributes = self._children(spec, path)
+            list.extend(made, items)
+        else:
+            *items, attributes = self._children(spec, path)
+            made = tuple.__new__(kind, items)
+        _set_attributes(made, attributes)
         return made
 
     def _tensor(self, spec: TreeSpec, path: IndexPath) -> torch.Tensor:
@@ -375,8 +390,13 @@ class _Flattener:
             children = self._children(yielded, path)
             return TreeSpec("custom", kind, passed_on, children, Context((parser, value)))
         if isinstance(value, (tuple, list)):
-            if kind is list:
+            if isinstance(value, list):
                 self._seen[id(value)] = path, value
+            if kind is not list and kind is not tuple:
+                attributes = _attributes(value)
+                if attributes or not _is_made_from_items(kind):
+                    children = self._children([*value, attributes], path)
+                    return TreeSpec("sequence", kind, tuple(sorted(attributes)), children)
             return TreeSpec("sequence", kind, None, self._children(value, path))
         if isinstance(value, dict):
             return self._mapping(value, path)
@@ -422,7 +442,8 @@ def part_at(value: Any, path: IndexPath) -> Any:
         if isinstance(value, dict):
             value = value[sorted(value, key=repr)[i]] if i < len(value) else _attributes(value)
         else:
-            value = value[i] if isinstance(value, tuple | list) else _attributes(value)
+            is_item = isinstance(value, tuple | list) and i < len(value)
+            value = value[i] if is_item else _attributes(value)
     return value
 
 
@@ -466,6 +487,23 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes
 
 
+def _set_attributes(made: Any, attributes: Mapping[str, Any]) -> None:
+    kind: type = type(made)
+    for name, value in attributes.items():
+        if name in _slots(kind):
+            object.__setattr__(made, name, value)
+        else:  # A property of the same name must not come between.
+            vars(made)[name] = value
+
+
+@functools.lru_cache(256)
+def _is_made_from_items(kind: type) -> bool:
+    """Whether `kind` is a named tuple, or a tuple that has no constructor written in Python."""
+    constructors = (getattr(kind, name) for name in ("__new__", "__init__"))
+    has_own = any(isinstance(each, types.FunctionType) for each in constructors)
+    return issubclass(kind, tuple) and (hasattr(kind, "_make") or not has_own)
+
+
 @functools.lru_cache(256)
 def _is_bag(kind: type) -> bool:
     return issubclass(kind, _BAGS)
@@ -481,9 +519,9 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def _constant(value: Any) -> TreeSpec:
     key: Any = value
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic):
         key = (value.dtype.str, value.shape, value.tobytes())
-    elif type(value).__hash__ is None:
-        key = repr(value)
+    elif type(value).__hash__ is None or issubclass(type(value), float | complex):
+        key = repr(value)  # It also tells 0.0 from -0.0, which are equal.
     kept = copy.copy(value) if key is not value else value
     return TreeSpec("constant", type(value), key, (), Context(kept))

@@ -1,9 +1,11 @@
 import collections
 import copy
 import io
+import math
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -277,3 +279,46 @@ def test_a_size_that_is_stored_in_an_argument_stays_symbolic(traces):
         assert_close(scorer(state, torch.ones(rows)), torch.full((rows,), float(total)))
         assert type(state["rows"]) is int and state["rows"] == total
     assert len(traces) == 2
+
+
+class Scaled(list):
+    scale = 1.0
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+def scaled(scale):
+    items = Scaled([ONE])
+    items.scale = scale
+    return items
+
+
+def test_a_sequence_of_another_class_keeps_its_attributes():
+    compiled = poptorch.inferenceModel(lambda items: items[0] * items.scale * len(items))
+    for scale in (2.0, 3.0, 4.0, TWO):
+        assert_close(compiled(scaled(scale)), ONE * scale)
+    assert_close(compiled(Scaled([ONE])), ONE)
+
+
+def test_sequences_of_other_classes_go_in_and_out_and_into_a_file(tmp_path):
+    def function(pair, items):
+        return Pair(pair[1] * items.scale, scaled(pair[0] + 2))
+
+    first, second = (poptorch.inferenceModel(function) for _ in range(2))
+    first(Pair(ONE, TWO), scaled(3.0))
+    first.save(tmp_path / "model", export_model=False)
+    second.loadExecutable(tmp_path / "model")
+    for executor in (first, second):
+        result = executor(Pair(ONE, TWO), scaled(3.0))
+        assert (type(result), type(result[1])) == (Pair, Scaled)
+        assert_close([result[0], result[1].scale], [3 * TWO, 3 * ONE])
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64, complex])
+def test_the_sign_of_a_zero_counts(kind):
+    compiled = poptorch.inferenceModel(lambda x, zero: x * math.copysign(1, zero.real))
+    for sign in (1, -1, 1):
+        assert_close(compiled(ONE, kind(sign * 0.0)), sign * ONE)
