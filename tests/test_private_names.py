@@ -20,7 +20,7 @@ SOURCES = {
 }
 HOMES = {Path(module.__file__).resolve() for module in (_torch, _onnxruntime)}
 OF_PYTHON = {"_asdict", "_bootstrap", "_field_defaults", "_fields", "_find_and_load", "_getframe"}
-OF_PYTHON |= {"_make", "_replace", "_type_", "_Unpickler"}
+OF_PYTHON |= {"_make", "_replace", "_fields_", "_type_", "_Unpickler"}
 OF_TRANSFORMERS = {"_attn_implementation"}
 SET_BY_NAME = {"_frozen"}
 

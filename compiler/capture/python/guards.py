@@ -260,4 +260,5 @@ def tensor_signature(tensor: Tensor) -> tuple[Any, ...]:
     """All that a trace can learn of a tensor without its elements."""
     with _torch.no_function_modes():
         strides = tensor.stride() if tensor.layout == strided else None
-        return type(tensor), tensor.dtype, tensor.shape, strides, tensor.device
+        is_trainable = tensor.requires_grad and tensor.is_leaf
+        return type(tensor), tensor.dtype, tensor.shape, strides, tensor.device, is_trainable

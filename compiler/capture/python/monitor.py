@@ -5,11 +5,14 @@ import datetime
 import functools
 import importlib._bootstrap
 import io
+import multiprocessing.synchronize
 import os
 import queue
 import random
+import re
 import sys
 import sysconfig
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -43,6 +46,10 @@ _NEW_MODULE = torch.nn.Module.__init__.__code__
 _IMPORT = importlib._bootstrap._find_and_load.__code__  # type: ignore[attr-defined]
 _ENVIRONMENT = type(os.environ).__getitem__.__code__
 _SEED = random.Random.seed.__code__
+_EVENT = multiprocessing.synchronize.Event.is_set.__code__
+_LOCK = type(threading.Lock())
+_FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*\})")
+"""Finds the `k` of `"{0.k}"`, which `str.format` reads although no bytecode names it."""
 _NAME_TAKERS = frozenset(map(id, (getattr, hasattr, setattr, delattr)))
 
 _ENTROPY, _FILE = "an unseeded random generator", "a file"
@@ -52,9 +59,10 @@ _CLOCKS = (
 )
 _OUTSIDE_READERS = frozenset(
     {*_CLOCKS, *(f"{name}_ns" for name in _CLOCKS), "get", "get_nowait"}
-    | {"open", "read", "readline", "readlines", "stat", "listdir"}
+    | {"open", "read", "readline", "readlines", "getvalue", "stat", "listdir"}
+    | {"locked", "format", "format_map"}
 )
-"""The names of the built-in functions that `_outside_source` may know."""
+"""The names of the built-in functions that may read what no bytecode shows."""
 _FILE_READERS = (os.path.dirname(np.__file__) + os.sep, f"{_TORCH}serialization.py")
 """With Python's own, the code through which a model reads a file."""
 
@@ -106,6 +114,7 @@ class Monitor:
             id(_IMPORT): self._on_import,
             id(_ENVIRONMENT): self._on_environment,
             id(_SEED): self._on_seed,
+            id(_EVENT): self._on_shared_event,
             id(_NEW_MODULE): self._on_new_module,
         }
         """By the id of each code that has run, what to do at each of its events."""
@@ -146,9 +155,16 @@ class Monitor:
             elif function is os.urandom:
                 self._listener.on_outside_read(_ENTROPY)
             elif function.__name__ in _OUTSIDE_READERS:
+                if type(function.__self__) is str:
+                    self._on_format(frame, function.__self__)
                 name = _outside_source(function)
                 if name and _is_for_model(frame, is_file=name == _FILE):
                     self._listener.on_outside_read(name)
+
+    def _on_format(self, frame: FrameType, template: str) -> None:
+        if not frame.f_code.co_filename.startswith(_MACHINERY):
+            for attribute in _FORMATTED_ATTRIBUTE.findall(template):
+                self._listener.on_attribute(attribute)
 
     def _on_new_code(self, frame: FrameType) -> Callable[[FrameType, str], None] | None:
         code, handler = frame.f_code, None
@@ -200,6 +216,10 @@ class Monitor:
         if event == "call" and frame.f_locals["a"] is None:
             self._listener.on_outside_read(_ENTROPY)
 
+    def _on_shared_event(self, frame: FrameType, event: str) -> None:
+        if event == "call" and frame.f_back and _is_for_model(frame.f_back, is_file=False):
+            self._listener.on_outside_read("a multiprocessing.Event")
+
     def _on_new_module(self, frame: FrameType, event: str) -> None:
         if event == "call":
             self._listener.on_new_module(frame.f_locals["self"])
@@ -222,6 +242,8 @@ def _outside_source(function: Any) -> str | None:
         return "the clock"
     if type(owner) is queue.SimpleQueue:
         return "a queue"
+    if type(owner) is _LOCK:
+        return "a lock"
     is_file = function in (open, os.stat, os.listdir) or issubclass(type(owner), io.IOBase)
     return _FILE if is_file else None
 

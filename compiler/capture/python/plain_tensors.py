@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Hashable
 
-import numpy as np
 from torch import Tensor, nn
 
 from poptorch_like import _torch
@@ -87,7 +86,7 @@ class PlainTensors:
     def _refuse_view_of_array(self, written: Tensor) -> None:
         for source in (record.source for record in self._state.records.values()):
             if isinstance(source, ArrayData):
-                array = np.asarray(source.owner)
+                array = source.as_array()
                 if 0 <= written.data_ptr() - array.ctypes.data < array.nbytes:
                     raise Error(
                         f"forward writes to the array {source.name} through a tensor.",

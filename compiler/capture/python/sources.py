@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import ctypes
 import functools
 import gc
 import pickle
@@ -21,6 +22,7 @@ from poptorch_like.options.errors import Error
 MISSING: Any = object()
 """The value of an attribute or an item that does not exist."""
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+C_COMPOUNDS = (ctypes.Array, ctypes.Structure, ctypes.Union)
 _TRACER = ("poptorch_like.compiler", "poptorch_like.runtime", "poptorch_like.executor")
 _PLAIN = (bool, int, float, complex, str, bytes, range, np.generic)
 
@@ -104,15 +106,21 @@ class Contents(Source):
 
 
 class ArrayData(Source):
-    """The elements of a NumPy array, a `bytearray` or an `array.array`."""
+    """The elements of a NumPy array, a `bytearray`, an `array.array` or a value of ctypes."""
+
+    def as_array(self) -> np.ndarray[Any, Any]:
+        """An array that shares the owner's memory."""
+        owner: Any = self.owner
+        is_compound = isinstance(owner, C_COMPOUNDS)  # NumPy has no dtype for some of those.
+        return np.frombuffer(owner, np.uint8) if is_compound else np.asarray(owner)
 
     def read(self) -> Any:
-        array = np.asarray(self.owner)
+        array = self.as_array()
         return array.dtype.str, array.shape, array.tobytes()
 
     def write(self, value: Any) -> None:
         dtype, shape, data = value
-        np.asarray(self.owner)[...] = np.frombuffer(data, dtype).reshape(shape)
+        self.as_array()[...] = np.frombuffer(data, dtype).reshape(shape)
 
 
 class GeneratorState(Source):
@@ -174,7 +182,7 @@ def is_same(new: Any, old: Any) -> bool:
         return False
     if isinstance(old, tuple):
         return len(new) == len(old) and all(map(is_same, new, old))
-    if isinstance(old, float | np.floating):
+    if isinstance(old, float | complex | np.inexact):
         return repr(new) == repr(old)  # It tells 0.0 from -0.0, and takes NaN for NaN.
     return isinstance(old, _PLAIN) and bool(new == old)
 

@@ -32,6 +32,7 @@ from poptorch_like import _torch
 from poptorch_like.compiler.capture.python import bytecode, monitor
 from poptorch_like.compiler.capture.python.bytecode import Use
 from poptorch_like.compiler.capture.python.sources import (
+    C_COMPOUNDS,
     GENERATORS,
     MISSING,
     ArrayData,
@@ -47,6 +48,7 @@ from poptorch_like.compiler.capture.python.sources import (
     is_tracers,
     namespace_of,
 )
+from poptorch_like.compiler.capture.tracer.subclasses import EagerType
 from poptorch_like.ops.autocast.casting import ANNOTATION
 from poptorch_like.ops.ir.symints import SYMBOLIC
 from poptorch_like.ops.overrides.batch_norm import CumulativeMomentum
@@ -71,7 +73,7 @@ _C_NUMBERS = (
     *(ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64),
 )
 """A `multiprocessing.Value` holds one of these, and a `multiprocessing.Array` several."""
-_ARRAYS = (np.ndarray, bytearray, array.array, memoryview, *_C_NUMBERS)
+_ARRAYS = (np.ndarray, np.void, bytearray, array.array, memoryview, *_C_NUMBERS)
 _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _CACHED_FUNCTION = type(functools.cache(id))
 _WRAPPED = {
@@ -324,7 +326,7 @@ class PythonState:
 
     def _enter(self, found: _Found) -> None:
         value, name, cls = found.value, found.name, type(found.value)
-        if issubclass(cls, _NOT_ENTERED) or is_tracers(value):
+        if (issubclass(cls, _NOT_ENTERED) and cls is not np.void) or is_tracers(value):
             return
         if issubclass(cls, type):
             self._enter_class(value)
@@ -338,10 +340,12 @@ class PythonState:
                 self._push(part, name, found.source, Use.READ, None)
         elif issubclass(cls, GENERATORS):
             self._record(GeneratorState(name, value), Use.READ, found.path)
-        elif issubclass(cls, _ARRAYS) or (issubclass(cls, ctypes.Array) and _holds_numbers(cls)):
+        elif issubclass(cls, _ARRAYS) or (issubclass(cls, C_COMPOUNDS) and _holds_numbers(cls)):
             source = self._record(ArrayData(name, value), Use.READ, found.path).source
             for item in value.flat if getattr(value, "dtype", None) == np.dtype(object) else ():
                 self._push(item, f"{name}[...]", source, Use.READ, None)
+            if _has_namespace(value):  # A masked array keeps its mask there.
+                self._enter_object(value, name, found.path)
         elif cls is operator.attrgetter:
             for attribute in ".".join(value.__reduce__()[1]).split("."):
                 self._use_attribute(attribute, Use.READ)
@@ -521,6 +525,7 @@ def _changes_in(scope: Namespace) -> Iterable[Record]:
         is_ours = scope.use_of(key) or isinstance(scope.owner, nn.Module)
         is_import = issubclass(type(value), types.ModuleType) and key not in before
         is_internal = key in _torch.BOOKKEEPING or type(value) is CumulativeMomentum
+        is_internal |= before.get(key) is EagerType  # An outer monitor had put it there.
         # What this library's own helpers fill in on first use stays, and changes no result.
         is_internal |= before.get(key) is None and _is_own_helper(scope.owner)
         if is_ours and not (is_import or is_internal or is_same(value, before.get(key, MISSING))):
@@ -532,8 +537,13 @@ def _is_own_helper(value: Any) -> bool:
     return str(cls.__module__).startswith("poptorch_like.") and not issubclass(cls, nn.Module)
 
 
-def _holds_numbers(c_array: Any) -> bool:
-    return c_array._type_ in _C_NUMBERS
+def _holds_numbers(c_type: Any) -> bool:
+    """Whether a type of ctypes is free of pointers, so that its bytes are all of its state."""
+    if issubclass(c_type, ctypes.Array):
+        return _holds_numbers(c_type._type_)
+    if issubclass(c_type, C_COMPOUNDS):
+        return all(_holds_numbers(member[1]) for member in getattr(c_type, "_fields_", ()))
+    return issubclass(c_type, _C_NUMBERS)
 
 
 def _has_namespace(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import ctypes
 import dataclasses
 import datetime
 import functools
@@ -51,6 +52,10 @@ class Settings:
 @dataclasses.dataclass(slots=True)
 class Slotted:
     k: float = 1.0
+
+
+class Packed(ctypes.Structure):
+    _fields_ = (("flag", ctypes.c_bool), ("k", ctypes.c_double))
 
 
 def imported(_):
@@ -170,6 +175,31 @@ CHANGES = {
         multiprocessing.RawValue("I", 1), lambda v: v.value, lambda v: setattr(v, "value", 2)
     ),
     "shared array": lambda: held(multiprocessing.RawArray("f", [1]), lambda v: v[0], put(0, 2)),
+    "structure": lambda: held(Packed(k=1), lambda v: v.k, set_k),
+    "row of a structured array": lambda: held(
+        np.ones(1, [("k", "f8")])[0], lambda v: float(v["k"]), put("k", 2)
+    ),
+    "mask of an array": lambda: held(
+        np.ma.array([1.0, 2.0], mask=[False, False]), lambda v: float(v.sum()), put(0, np.ma.masked)
+    ),
+    "shared event": lambda: held(
+        multiprocessing.Event(), lambda v: 1 + v.is_set(), lambda v: v.set()
+    ),
+    "lock": lambda: held(threading.Lock(), lambda v: 1 + v.locked(), lambda v: v.acquire()),
+    "text in memory": lambda: held(
+        io.StringIO("1"), lambda v: int(v.getvalue()), lambda v: v.write("2")
+    ),
+    "format string": lambda: held(
+        ("{0.k}", space()), lambda v: float(v[0].format(v[1])), lambda v: set_k(v[1])
+    ),
+    "requires_grad turned on": lambda: held(
+        torch.ones(1), lambda v: 1 + v.requires_grad, lambda v: v.requires_grad_()
+    ),
+    "requires_grad turned off": lambda: held(
+        torch.ones(1, requires_grad=True),
+        lambda v: 1 + v.requires_grad,
+        lambda v: v.requires_grad_(False),
+    ),
     "key of a dict": lambda: held({Settings(): 0}, lambda v: min(v).k, lambda v: set_k(min(v))),
     "tensor as a key": lambda: held({torch.ones(2): 0}, min, lambda v: min(v).mul_(2)),
     "weak dict": weakly_held,
