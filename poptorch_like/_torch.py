@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
 from torch.nn import attention
+from torch.nn.utils import parametrize, prune
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.hooks import RemovableHandle
@@ -578,6 +579,19 @@ def weight_registries(module: torch.nn.Module) -> list[dict[str, Any]]:
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
     """The table of the hooks from `tensor.register_hook`, in a list, if there is one."""
     return [] if tensor._backward_hooks is None else [tensor._backward_hooks]
+
+
+def recomputed_weights(module: torch.nn.Module) -> list[str]:
+    """The attributes that `weight_norm`, `spectral_norm` and `prune` set before each call."""
+    hooks = module._forward_pre_hooks.values()
+    own = (vars(hook) for hook in hooks if type(hook).__module__.startswith("torch.nn.utils."))
+    pruned = (x._tensor_name for x in hooks if isinstance(x, prune.BasePruningMethod))
+    return [*(attributes["name"] for attributes in own if "name" in attributes), *pruned]
+
+
+def parametrization_cache() -> object:
+    """The dict in which `parametrize.cached()` keeps the weights that it has computed."""
+    return parametrize._cache
 
 
 def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:

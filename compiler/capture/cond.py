@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.calls import Calls
+from poptorch_like.compiler.capture.python.branches import call_without_changes
 from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.recorder import tensors_in
 from poptorch_like.ops import context
@@ -39,7 +40,8 @@ def trace_choice(
     trace = context.running()
     assert isinstance(trace, Calls)
     earlier = len(trace.marks)
-    first, second = _trace_branch(taken, then), _trace_branch(~taken, otherwise)
+    first = _trace_branch(taken, lambda: call_without_changes(then, trace.weights))
+    second = _trace_branch(~taken, lambda: call_without_changes(otherwise, trace.weights))
     require_alike("cond's bodies must return matching tensors", first, second)
     # A branch's loss counts only through the result, or it would train when it is not taken.
     marks = trace.marks[earlier:]

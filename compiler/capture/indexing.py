@@ -111,7 +111,10 @@ class DynamicSlices:
             if part is Ellipsis:
                 axis = x.dim() - sum(widths[i:])
             elif isinstance(part, slice) and (self._varies(part.start) or self._varies(part.stop)):
-                x = self._range(x, axis, part.start, self._length(part), part.step or 1)
+                step = 1 if part.step is None else part.step
+                if step <= 0:
+                    raise ValueError(f"The step of a slice must be greater than zero, got {step}.")
+                x = self._range(x, axis, part.start, self._length(part), step)
                 parts[i] = slice(None)
             elif widths[i] and self._varies(part) and part.dim() == 0:
                 x, parts[i] = self._window(x, axis, part.reshape(1)), 0

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
@@ -300,3 +300,103 @@ def test_the_trace_that_finds_a_side_effect_leaves_none(method):
     assert_close(runner(x), getattr(twin, method)(x))
     assert model.log == twin.log
     assert_close(runner(x), getattr(twin, method)(x))
+
+
+class Branching(nn.Module):
+    """Calls `branch(self, x, local)` in the first branch. `local` is a list made by forward."""
+
+    def __init__(self, branch, layer=None):
+        super().__init__()
+        self.branch, self.layer, self.total = branch, layer, torch.zeros(2)
+        self.n, self.last, self.table, self.numbers = 0, None, {}, iter(range(9))
+        self.register_buffer("kept", torch.zeros(1))
+
+    def forward(self, choice, x):
+        local = []
+        return cond(choice, lambda: self.branch(self, x, local), [], torch.neg, [x])[0] + len(local)
+
+
+def counting(self, *_):
+    self.n += 1
+
+
+def storing(self, x, _):
+    self.last = x
+
+
+def flagging(self, *_):
+    self.last = "taken"
+
+
+def initializing(self, x, _):
+    if self.last is None:
+        self.last = x.mean()
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (counting, "n"),
+        (storing, "last"),
+        (flagging, "last"),
+        (initializing, "last"),
+        (lambda self, x, _: setattr(self, "kept", x), "kept"),
+        (lambda self, x, _: self.table.update(loss=x.sum()), "table"),
+        (lambda self, *_: self.table.update(taken=True), "table"),
+        (lambda self, *_: next(self.numbers), "numbers"),
+        (lambda self, x, local: local.append(1), "local"),
+    ],
+)
+def test_a_branch_that_changes_python_state_is_refused(change, name):
+    model = Branching(lambda self, x, local: (change(self, x, local), x)[1])
+    with pytest.raises(poptorch.Error, match=rf"branch of cond changes (self\.)?{name}\."):
+        poptorch.inferenceModel(model)(NO, torch.ones(2))
+    assert (model.n, model.last, model.table, len(model.kept)) == (0, None, {}, 1)
+
+
+def caching(self, x, _):
+    if self.last is None:
+        self.last = torch.arange(2.0) + self.kept
+    if len(x) not in self.table:
+        self.table[len(x)] = torch.ones(len(x))
+    return x * self.last + self.table[len(x)]
+
+
+def accumulating(self, x, _):
+    self.total += x
+    return self.total * (type(x) is torch.Tensor)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("branch", "wrap"),
+    [
+        (caching, lambda layer: layer),
+        (accumulating, lambda layer: layer),
+        (lambda self, x, _: self.layer(x), nn.utils.weight_norm),
+        (lambda self, x, _: self.layer(x), nn.utils.spectral_norm),
+        (lambda self, x, _: self.layer(x), lambda layer: prune.l1_unstructured(layer, "weight", 1)),
+    ],
+)
+def test_a_branch_may_keep_what_changes_no_result(branch, wrap):
+    def make():
+        torch.manual_seed(0)
+        return Branching(branch, wrap(nn.Linear(2, 2)))
+
+    compiled, twin, x = poptorch.inferenceModel(make()), make(), torch.randn(2)
+    for choice in (NO, YES, NO, YES):
+        assert_close(compiled(choice, x), twin(choice, x))
+
+
+def test_a_branch_may_use_a_lazy_property():
+    def model(choice, x):
+        coin = torch.distributions.Bernoulli(x)
+        return cond(choice, lambda: coin.logits, [], torch.neg, [x])[0] + coin.logits
+
+    assert_infers_as_eager(model, NO, torch.tensor([0.2, 0.7]))
+
+
+@pytest.mark.parametrize("step", [0, -1])
+def test_a_slice_at_a_tensor_needs_a_positive_step(step):
+    with pytest.raises(ValueError, match="greater than zero"):
+        poptorch.inferenceModel(lambda x, i: x[i : i + 2 : step])(torch.ones(4), torch.tensor(1))
