@@ -16,6 +16,7 @@ _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 """From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
 _CROSSING_CYCLES = 8
 """What helping loses for each element of the left operand and the result, which change caches."""
+_LEAST_RUN = 32
 
 
 class Access(NamedTuple):
@@ -128,7 +129,19 @@ class MatMul(Statement):
         self.cycles_per_task = 200 + depth * panels * lanes / 5 / batch
 
 
+def _pads_whole_vectors(node: Node) -> bool:
+    """If so, one statement can choose between the fill and the input outside its inner loop."""
+    inner = 1
+    for size, padded in zip(node.inputs[0].shape[::-1], node.output.shape[::-1], strict=True):
+        if size != padded:
+            break
+        inner *= size
+    return hint(inner) >= _LEAST_RUN
+
+
 def statements_for(node: Node) -> list[Statement]:
+    if node.op == "Pad" and _pads_whole_vectors(node):
+        return [Statement(node.output, node.output, node.output.numel)]
     if node.op != "PanelMatMul":
         return [Statement(**vars(statement)) for statement in statements.statements_for(node)]
     out, (panels, depth) = node.output, node.inputs[1].shape[-3:-1]

@@ -73,7 +73,7 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
 }
 
 #define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < height; r++)
-#define EACH_SUM EACH_ROW _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++)
+#define EACH_SUM EACH_ROW _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)
 /* Without this, compilers mix the unrolled steps and run out of registers. */
 #if defined(__x86_64__)
 #define IN_ORDER(sum) __asm__ volatile("" : "+v"(sum) :: "memory")
@@ -211,11 +211,39 @@ typedef struct {
     long width;
 } Work;
 
+/* Up to three rows wait for the right matrix. It arrives soonest if two panels are read at once,
+   each from start to end. Returns the first column that is left over. */
+INLINE long stream_panels(const int height, const Work *work, long j, long end) {
+    const MatmulShape *shape = work->shape;
+    const long down = shape->rows.dims[0].step, across = shape->depth.dims[0].step;
+    const int vectors = 4;
+    for (; j + 2 * LANES <= end; j += 2 * LANES) {
+        const float *left = work->left, *right = work->right + j / LANES * shape->panel_step;
+        Vector sums[2 * TILE];
+        EACH_SUM sums[r * vectors + v] = (Vector){0};
+        for (long k = shape->depth.count; k > 0; k--, left += across, right += shape->depth_step)
+            EACH_SUM {
+                const Vector part = ((const Vector *)(right + v / 2 * shape->panel_step))[v % 2];
+                ADD_PRODUCT(sums[r * vectors + v], part, left[r * down]);
+            }
+        if (work->bias) EACH_SUM sums[r * vectors + v] += ((const Vector *)(work->bias + j))[v];
+        EACH_SUM ((Vector *)(work->result + r * shape->columns + j))[v] = sums[r * vectors + v];
+    }
+    return j;
+}
+
 static void multiply_part(const void *context, int part) {
     const Work *work = context;
     const MatmulShape *shape = work->shape;
     const long rows = shape->rows.count, depth = shape->depth.count, columns = shape->columns;
-    const long first = part * work->width, end = smaller(first + work->width, columns);
+    long first = part * work->width;
+    const long end = smaller(first + work->width, columns);
+    if (shape->rows.rank <= 1 && shape->depth.rank <= 1) {
+        if (rows == 1) first = stream_panels(1, work, first, end);
+        if (rows == 2) first = stream_panels(2, work, first, end);
+        if (rows == 3) first = stream_panels(3, work, first, end);
+        if (first == end) return;
+    }
     const long tall = even_block(rows, ROW_BLOCK, TILE), deep = even_block(depth, DEPTH_BLOCK, 4);
     const float *right = work->right + first / LANES * shape->panel_step;
     Copier *const copier = copier_for(shape, end - first);
@@ -252,6 +280,7 @@ void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, cons
     const long size = larger(shape->rows.count, 4) * shape->depth.count * columns;
     const long parts = smaller(size / LEAST_PART, columns / PART_COLUMNS);
     if (!queue || parts < 2) return multiply_part(&work, 0);
-    work.width = even_block(columns, (columns + parts - 1) / parts, LANES);
+    const long unit = shape->rows.count < 4 ? 2 * LANES : LANES;
+    work.width = even_block(columns, (columns + parts - 1) / parts, unit);
     share(queue, multiply_part, &work, (columns + work.width - 1) / work.width);
 }

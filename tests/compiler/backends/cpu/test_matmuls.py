@@ -52,6 +52,7 @@ def test_matmuls_of_whole_numbers_are_exact(sizes, is_transposed):
 @pytest.mark.usefixtures("_threads")
 def test_flat_matmuls_with_biases_are_exact_whoever_does_their_parts():
     sizes = [(1, 700, 1003), (7, 330, 517), (13, 2000, 136), (5, 1050, 7), (3, 40, 16)]
+    sizes += [(2, 333, 261), (3, 900, 135)]
     layers = [torch.nn.Linear(depth, columns) for _, depth, columns in sizes]
     model = Each(layers)
     for weight in model.parameters():
