@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from poptorch_like.compiler.passes.legalize import expand_composites
-from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention
 
 
@@ -34,3 +34,20 @@ def expand_attention(graph: Graph, is_fused: Callable[[Node], bool] = lambda nod
         return not is_attention or family(Attention.of(node)) not in expanded
 
     return expand_composites(graph, stays)
+
+
+def unrepeated(g: Builder, x: Value) -> Value | None:
+    """One head for each group, if `x` is `repeat_interleave` of those, or a cast of that."""
+    source = cast.inputs[0] if (cast := x.made_by("Cast")) else x
+    merge = source.made_by("Reshape")
+    repeat = merge.inputs[0].made_by("Expand") if merge else None
+    if repeat is None or repeat.output.rank != 5:
+        return None
+    batch, heads, *rest = x.shape
+    groups = repeat.output.shape[1]
+    if (
+        repeat.inputs[0].shape != (batch, groups, 1, *rest)
+        or heads != groups * repeat.output.shape[2]
+    ):
+        return None
+    return g.cast(g.reshape(repeat.inputs[0], (batch, groups, *rest)), x.dtype)

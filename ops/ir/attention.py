@@ -10,10 +10,15 @@ import torch
 
 from poptorch_like.ops.ir.builder import Builder
 from poptorch_like.ops.ir.graph import Node, TensorType, Value
+from poptorch_like.ops.ir.size import hint
 
 ATTENTION, ATTENTION_GRAD = "Attention", "AttentionGrad"
-QUERY_CHUNK = 256
-"""The fewest queries that are worth computing apart, to skip the keys that are hidden from them."""
+_LEAST_QUERIES, _LEAST_KEYS = 32, 64
+
+
+def is_long(queries: int, keys: int) -> bool:
+    """Whether the CPU gains by computing attention as a whole, and not as separate matmuls."""
+    return hint(queries) >= _LEAST_QUERIES and hint(keys) >= _LEAST_KEYS
 
 
 class Attention(NamedTuple):

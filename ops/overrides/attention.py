@@ -1,6 +1,6 @@
 """Traces attention as one operator where a back end can gain from seeing it whole.
 
-That is so in half precision, which can run fused, and where a mask may hide large blocks of scores.
+That is so in half precision, which cuDNN fuses, and for all but short sequences on the CPU.
 Every other call is traced in torch's math form, as matmuls and a softmax.
 """
 
@@ -18,7 +18,8 @@ from poptorch_like import _torch
 from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
 from poptorch_like.ops.autocast import cuda
 from poptorch_like.ops.autocast.cast_rules import cast_all
-from poptorch_like.ops.ir.attention import QUERY_CHUNK
+from poptorch_like.ops.ir.attention import is_long
+from poptorch_like.ops.ir.symints import depends_on_data, from_torch
 from poptorch_like.ops.registry import HALF_TYPES, overrides
 
 
@@ -73,7 +74,7 @@ def _fused(
     tensors = query, key, value
     if {x.dim() for x in tensors} not in ({3}, {4}):
         return None
-    if query.dtype not in HALF_TYPES and not _may_hide_blocks(query, key, attn_mask, is_causal):
+    if query.dtype not in HALF_TYPES and not _is_long_float32(query, key):
         return None
     if not all(x.dtype == query.dtype and _is_plain(x, query) for x in tensors):
         return None
@@ -110,12 +111,11 @@ def _fused(
     return out.squeeze(0) if rank == 3 else out
 
 
-def _may_hide_blocks(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
-    sizes = (*query.shape, *key.shape, *(() if mask is None else mask.shape))
-    if query.dtype != torch.float32 or not all(type(size) is int for size in sizes):
+def _is_long_float32(query: Tensor, key: Tensor) -> bool:
+    """Sizes that depend on data need the masks that only the math form's operators can be given."""
+    if query.dtype != torch.float32 or depends_on_data(*query.shape, *key.shape):
         return False
-    has_rows = mask is not None and math.prod(mask.shape[-2:-1]) > 1
-    return query.shape[-2] >= 2 * QUERY_CHUNK and (is_causal or has_rows)
+    return is_long(from_torch(query.shape[-2]), from_torch(key.shape[-2]))
 
 
 def _is_plain(x: Tensor, like: Tensor) -> bool:

@@ -8,7 +8,14 @@ from functools import partial
 import torch
 
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
-from poptorch_like.compiler.backends.cpu import convolutions, groups, pairs, panels, prepack
+from poptorch_like.compiler.backends.cpu import (
+    attention,
+    convolutions,
+    groups,
+    pairs,
+    panels,
+    prepack,
+)
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
@@ -25,13 +32,14 @@ from poptorch_like.compiler.passes import (
     reductions,
     sums,
 )
+from poptorch_like.compiler.passes.attention import expand_attention
 from poptorch_like.compiler.passes.branches import skip_branches
 from poptorch_like.compiler.passes.constants import fold_costly_constants
 from poptorch_like.compiler.passes.deferral import Deferral
-from poptorch_like.compiler.passes.hidden_keys import skip_hidden_keys
 from poptorch_like.compiler.passes.manager import Passes, PassManager, named
 from poptorch_like.compiler.passes.recomputation import recompute_activations
 from poptorch_like.ops.ir import Graph, Node
+from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention
 from poptorch_like.ops.ir.scan import Scan
 from poptorch_like.ops.ir.size import hint
 
@@ -47,7 +55,11 @@ class CpuBackend(Backend):
 
     def whole_step_passes(self) -> Passes:
         folding = partial(fold_costly_constants, costly=COSTLY)
-        return {**named(folding, skip_hidden_keys), **super().whole_step_passes()}
+
+        def is_fused(node: Node) -> bool:
+            return attention.suits_routine(node) and self.toolchain_identity() is not None
+
+        return named(folding, partial(expand_attention, is_fused=is_fused))
 
     def standard_passes(self) -> Passes:
         return named(
@@ -77,6 +89,7 @@ class CpuBackend(Backend):
             partial(groups.lay_out_groups, target=target),
             partial(legalize.expand_composites, keep=_has_kernel),
             layout.keep_layouts,
+            partial(attention.attend_by_strides, threads=self.threads),
             transposes.defer_last_ops,
             reductions.reshape_reductions,
             partial(panels.choose_matmuls, target=target),
@@ -164,7 +177,8 @@ def legalize_unfusible(graph: Graph) -> Graph:
 
 
 def _has_kernel(node: Node) -> bool:
-    return fusible(node) or groups.calls_routine(node)
+    attends = node.op in (ATTENTION, ATTENTION_GRAD, *attention.ROUTINES)
+    return fusible(node) or attends or groups.calls_routine(node)
 
 
 def _is_ready(node: Node) -> bool:
@@ -180,6 +194,8 @@ def _work(node: Node) -> int:
 
 
 def _steps_per_element(node: Node) -> int:
+    if node.op in (ATTENTION, ATTENTION_GRAD):
+        return 4 * Attention.of(node).key.shape[2]
     if node.op == "Conv":
         return 2 * math.prod(node.inputs[1].shape[1:])
     return 2 * node.inputs[0].shape[-1] if node.op in ("MatMul", "GroupedMatMul") else 1
@@ -188,4 +204,5 @@ def _steps_per_element(node: Node) -> int:
 def _routines(programs: Mapping[str, Graph]) -> list[str]:
     """The hand-written C files that these programs will most likely need."""
     ops = {node.op for graph in programs.values() for node in graph.all_nodes()}
-    return ["multiply.c", "transpose.c", "driver.c"] if ops & {"MatMul", "Conv"} else []
+    shared = ["multiply.c", "transpose.c", "driver.c"] if ops & {"MatMul", "Conv"} else []
+    return shared + ["attention.c"] * (ATTENTION in ops)

@@ -1,10 +1,9 @@
 """Gives the grouped matmuls of routed experts to `c/groups.c`, which reads each group in place."""
 
-from typing import NamedTuple
-
 import torch
 
 from poptorch_like.compiler.backends.cpu.panels import Target
+from poptorch_like.compiler.backends.cpu.routines import RoutineCall
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.opset import GROUPED
@@ -16,14 +15,6 @@ _CHUNK = 128
 _TASKS_PER_THREAD = 4
 """Groups differ in size, so there must be tasks left for a thread that has had small ones."""
 _LEAST_PART = 96
-
-
-class RoutineCall(NamedTuple):
-    """A kernel whose tasks each call a routine on all its buffers, and then on its scratch."""
-
-    source: str
-    tasks: int
-    scratch_bytes: int
 
 
 def calls_routine(node: Node) -> bool:

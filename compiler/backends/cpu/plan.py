@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from poptorch_like.compiler.backends.cpu import attention, groups
 from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.grouping import (
     FusionGroup,
@@ -14,7 +15,6 @@ from poptorch_like.compiler.backends.cpu.grouping import (
     fuse_nodes,
     loop_nests_of,
 )
-from poptorch_like.compiler.backends.cpu.groups import calls_routine, routine_call
 from poptorch_like.compiler.backends.cpu.statements import Analyser, Statement
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, TensorType, Value
@@ -93,9 +93,9 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
             del member.statements[:1]  # It would copy the slot onto itself.
     members = in_place.place_writers(members, lambda u: u.reads, lambda u: u.node.outputs, writers)
     # For one thread every join would seem free, and one task would hold whole tensors.
-    groups = fuse_nodes(members, max(threads, 2))
+    fused = fuse_nodes(members, max(threads, 2))
     shared = set(graph.outputs.values())
-    for group in groups:
+    for group in fused:
         own = {value for member in group.members for value in member.node.outputs}
         shared.update(
             value for member in group.members for value in member.reads if value not in own
@@ -104,7 +104,7 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
         _kernel(group, shared, materialized, threads)
         if group.is_kernel
         else _whole_kernel(group.members[0].node, threads) or group.members[0].node
-        for group in groups
+        for group in fused
     ]
     ready = iter(_with_one_scratch([step for step in steps if isinstance(step, Kernel)]))
     return [next(ready) if isinstance(step, Kernel) else step for step in steps]
@@ -118,9 +118,12 @@ def _members(graph: Graph, materialized: set[Value]) -> list[FusionNode]:
 
 def _whole_kernel(node: Node, threads: int) -> Kernel | None:
     """The kernel for a node that fuses with no other, unless ONNX Runtime runs it."""
-    if not calls_routine(node):
+    if node.op in attention.ROUTINES:
+        source, tasks, scratch_bytes = attention.routine_call(node)
+    elif groups.calls_routine(node):
+        source, tasks, scratch_bytes = groups.routine_call(node, threads)
+    else:
         return _loop_kernel(node, threads) if node.op == "Scan" else None
-    source, tasks, scratch_bytes = routine_call(node, threads)
     return Kernel(
         inputs=list(node.inputs),
         outputs=list(node.outputs),

@@ -64,7 +64,12 @@ typedef struct { long count; int rank; struct { long size, step; } dims[MAX_RANK
 
 /* Element (i, k) of the left matrix lies at rows[i] + depth[k], so it may be any view, such as
    the patches of a convolution. The right one comes in panels of whole vectors. */
-typedef struct { StridedView rows, depth; long columns, depth_step, panel_step; } MatmulShape;
+typedef struct {
+    StridedView rows, depth;
+    long columns, depth_step, panel_step;
+    long result_step; /* Between the result's rows, if that is more than `columns`. */
+    int accumulates;  /* Whether the product is added to what the result holds. */
+} MatmulShape;
 
 /* `bias` is added to each row. It and `queue` may be null. */
 void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
@@ -75,6 +80,23 @@ void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, cons
 typedef struct { long groups, parts, rows, depth, width, part, chunk, is_transposed; } GroupedShape;
 void grouped_matmul(const GroupedShape *shape, int task, char *const *buffers);
 void grouped_weight_gradient(const GroupedShape *shape, int task, char *const *buffers);
+
+/* Where the rows of a tensor of [batch, heads, sequence, features] lie, in elements. */
+typedef struct { long start, batch, head, row; } Rows;
+/* The keys and values have `groups` heads. The heads of each entry of the batch are cut into
+   `parts`, and `turns` tasks take turns at each part's blocks of queries. */
+typedef struct {
+    long heads, groups, parts, turns, queries, keys, features, value_features;
+    enum { NO_MASK, BOOLEAN_MASK, ADDITIVE_MASK } mask_kind;
+    int is_causal;
+    float scale, kept; /* Dropout keeps this share. */
+    Rows query, key, value, mask, grad;
+} AttentionShape;
+/* The buffers are the query, key, value and mask, the two words of dropout's key, for the gradient
+   that of the result, then the results, and the scratch. */
+void attention(const AttentionShape *shape, int task, char *const *buffers);
+void attention_gradient(const AttentionShape *shape, int task, char *const *buffers);
+
 /* The operands hold pairs of bfloat16, and the shape counts pairs. It needs AVX-512 BF16. */
 void multiply_pairs(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
                     const float *bias, float *result);

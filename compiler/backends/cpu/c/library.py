@@ -18,6 +18,7 @@ _ROUTINES = {
     "multiply_pairs.c": "multiply_pairs(",
     "transpose.c": "transpose(",
     "groups.c": "grouped_",
+    "attention.c": "AttentionShape",
 }
 """The hand-written files, and what shows that a loop nest calls each."""
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)"
@@ -79,7 +80,7 @@ def build_library(
     if dump:
         dump.text("kernels.c", "\n".join(sources))
     called = [name for name, call in _ROUTINES.items() if any(call in text for text in functions)]
-    called += ["multiply.c", "transpose.c"] if "groups.c" in called else []
+    called += ["multiply.c", "transpose.c"] if {"groups.c", "attention.c"} & {*called} else []
     return toolchain.build(sources, ["driver.c", *dict.fromkeys(called)])
 
 
@@ -109,7 +110,8 @@ def _tables(
                 )
     if kernel.routine:
         own, used = functions.setdefault(kernel.routine, len(functions)), len(kernel.inputs)
-        pointers = [f"{{{i}, 0, 0}}" for i in (*range(used), inputs, -1)]
+        results = range(inputs, inputs + len(kernel.outputs))
+        pointers = [f"{{{i}, 0, 0}}" for i in (*range(used), *results, -1)]
         nests = [f"{{nest{own}, {len(pointers)}, 0}}"]
     shapes = [tensor_type.shape for tensor_type in kernel.result_types]
     scratch = inputs + len(shapes) - 1 if kernel.allocates else len(kernel.inputs)

@@ -28,7 +28,7 @@ typedef struct {
     const float *right;
     const float *start; /* What the sums are added to: the result so far, a bias, or nothing. */
     float *result;
-    long step, start_step, columns, lanes;
+    long step, start_step, result_step, lanes;
     int has_runs; /* The left matrix has runs of four elements along the depth. */
     const char *ahead; /* The next panel, which is fetched `pace` bytes at a time meanwhile. */
     long pace;
@@ -62,7 +62,7 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
                                                   const Panel *panel) {
     const int lanes = panel->lanes;
     for (long r = top; r < top + height; r++, sums += LANES) {
-        float *result = panel->result + r * panel->columns;
+        float *result = panel->result + r * panel->result_step;
         if (panel->start) {
             const float *start = panel->start + r * panel->start_step;
             _Pragma("omp simd") for (int j = 0; j < LANES; j++) if (j < lanes) result[j] = sums[j] + start[j];
@@ -101,14 +101,14 @@ INLINE void tile(const int height, const int vectors, const Left *left, long top
     /* A small tile alternates between two sets of sums, or it would wait for each addition. */
     const int spare = height * vectors <= TILE ? height * vectors : 0;
     const float *row[TILE], *right = panel->right;
-    const long step = panel->step, columns = panel->columns, pace = panel->pace;
+    const long step = panel->step, result_step = panel->result_step, pace = panel->pace;
     const long *k = left->depth, *end = k + left->width;
     const char *ahead = panel->ahead;
     Vector sums[2 * TILE];
     EACH_SUM sums[r * vectors + v] = sums[spare + r * vectors + v] = (Vector){0};
     EACH_ROW {
         row[r] = left->at + left->rows[top + r];
-        __builtin_prefetch(panel->result + (top + r) * columns, 1);
+        __builtin_prefetch(panel->result + (top + r) * result_step, 1);
     }
     if (panel->has_runs && step == vectors * WIDTH) {
         /* With constant steps the loop is short enough for the processor to decode in time. */
@@ -128,10 +128,10 @@ INLINE void tile(const int height, const int vectors, const Left *left, long top
     panel->ahead = ahead;
     if (panel->lanes == vectors * WIDTH) {
         const float *start = panel->start;
-        float *result = panel->result + top * columns;
+        float *result = panel->result + top * result_step;
         const long start_step = panel->start_step;
         if (start) EACH_SUM sums[r * vectors + v] += ((const Vector *)(start + (top + r) * start_step))[v];
-        EACH_SUM ((Vector *)(result + r * columns))[v] = sums[r * vectors + v];
+        EACH_SUM ((Vector *)(result + r * result_step))[v] = sums[r * vectors + v];
         return;
     }
     Vector lines[TILE][2];
@@ -235,10 +235,11 @@ INLINE long stream_panels(const int height, const Work *work, long j, long end) 
 static void multiply_part(const void *context, int part) {
     const Work *work = context;
     const MatmulShape *shape = work->shape;
-    const long rows = shape->rows.count, depth = shape->depth.count, columns = shape->columns;
+    const long rows = shape->rows.count, depth = shape->depth.count;
+    const long result_step = larger(shape->result_step, shape->columns);
     long first = part * work->width;
-    const long end = smaller(first + work->width, columns);
-    if (shape->rows.rank <= 1 && shape->depth.rank <= 1) {
+    const long end = smaller(first + work->width, shape->columns);
+    if (shape->rows.rank <= 1 && shape->depth.rank <= 1 && !shape->result_step) {
         if (rows == 1) first = stream_panels(1, work, first, end);
         if (rows == 2) first = stream_panels(2, work, first, end);
         if (rows == 3) first = stream_panels(3, work, first, end);
@@ -249,7 +250,7 @@ static void multiply_part(const void *context, int part) {
     Copier *const copier = copier_for(shape, end - first);
     _Alignas(64) float copy[copier ? ROW_BLOCK * COPY_WIDTH : 1];
     Left left;
-    Panel panel = {.step = shape->depth_step, .columns = columns};
+    Panel panel = {.step = shape->depth_step, .result_step = result_step};
     const int is_in_fours = shape->depth.rank == 1 || shape->depth.dims[0].size % 4 == 0;
     panel.has_runs = shape->depth.dims[0].step == 1 && is_in_fours;
     /* The tiles of a block share the fetching, at most a cache line for four steps. */
@@ -262,10 +263,11 @@ static void multiply_part(const void *context, int part) {
             if (copier) copier(&left, copy);
             panel.right = right + k * panel.step;
             const float *next_block = i + tall < rows ? panel.right : panel.right + deep * panel.step;
-            panel.start_step = k ? columns : 0;
+            const int adds = k || shape->accumulates;
+            panel.start_step = adds ? result_step : 0;
             for (long j = first; j < end; j += LANES, panel.right += shape->panel_step) {
-                panel.result = work->result + i * columns + j, panel.lanes = smaller(LANES, end - j);
-                panel.start = k ? panel.result : work->bias ? work->bias + j : 0;
+                panel.result = work->result + i * result_step + j, panel.lanes = smaller(LANES, end - j);
+                panel.start = adds ? panel.result : work->bias ? work->bias + j : 0;
                 panel.ahead = (const char *)(j + LANES < end ? panel.right + shape->panel_step : next_block);
                 (panel.lanes > WIDTH ? multiply_block : multiply_narrow_block)(&left, &panel);
             }

@@ -7,18 +7,18 @@ import torch
 
 from poptorch_like.compiler.backends.base import ToolchainError
 from poptorch_like.compiler.backends.cuda.cudnn.calls import Call, Planner, Switches
-from poptorch_like.compiler.backends.cuda.cudnn.strides import InMemory, destinations_of, source_of
+from poptorch_like.compiler.codegen.strides import InMemory, destinations_of, sources_of
 from poptorch_like.compiler.executable import StridedView
 from poptorch_like.compiler.passes.attention import expand_attention
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.attention import ATTENTION, ATTENTION_GRAD, Attention, Gradient
-from poptorch_like.ops.ir.size import divides
+from poptorch_like.ops.ir.size import always, divides
 
 _RESULTS = {
     ATTENTION: ("out", "logsumexp"),
     ATTENTION_GRAD: ("query_grad", "key_grad", "value_grad"),
 }
-_TILE = 128
+_TILE, _ALIGNMENT = 128, 16
 _MOST_BLOCKS = 65535
 """Along the axes of a grid that stand for the batch and the heads."""
 _MOST_SCORES_BYTES = 256 << 20
@@ -90,7 +90,7 @@ def _calls(
         grad, out, logsumexp = Gradient.of(inputs)
         strided |= {"grad": grad, "out": out}
         reads |= {"logsumexp": InMemory.whole(logsumexp), **_lengths(g, each)}
-    reads |= {name: source_of(x) if in_place else InMemory.whole(x) for name, x in strided.items()}
+    reads |= {name: _aligned(sources_of(x))[-1 if in_place else 0] for name, x in strided.items()}
     if each.dropout:
         reads |= _philox_state(g, each.rng_key)
     bases = _bases(targets)
@@ -142,6 +142,17 @@ def _sole_other_users(graph: Graph) -> dict[Value, Node]:
     return found
 
 
+def _aligned(views: list[InMemory]) -> list[InMemory]:
+    """The first, which is the tensor itself, and those with aligned, contiguous rows."""
+
+    def is_aligned(view: InMemory) -> bool:
+        (*outer, last), unit = view.strides, _ALIGNMENT // view.base.dtype.itemsize
+        is_dense = last == 1 and all(always(1, n) for n in outer)
+        return is_dense and all(divides(unit, n) for n in (view.offset, *outer))
+
+    return [views[0], *filter(is_aligned, views[1:])]
+
+
 def _contiguous(node: Node) -> list[InMemory]:
     return [InMemory.whole(x) for x in node.outputs]
 
@@ -149,9 +160,9 @@ def _contiguous(node: Node) -> list[InMemory]:
 def _destinations(node: Node, sole_users: Mapping[Value, Node]) -> list[InMemory]:
     """For each result, the last value that it becomes and that the results fill completely."""
     if node.op == ATTENTION:
-        choices = [destinations_of(node.output, sole_users), [InMemory.whole(node.outputs[1])]]
+        choices = [_aligned(destinations_of(node.output, sole_users)), _contiguous(node)[1:]]
     else:
-        choices = [destinations_of(x, sole_users) for x in node.outputs]
+        choices = [_aligned(destinations_of(x, sole_users)) for x in node.outputs]
     everything = [view for views in choices for view in views]
 
     def is_filled(base: Value) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from poptorch_like.compiler.backends.cuda.cudnn.strides import InMemory
+from poptorch_like.compiler.codegen.strides import InMemory
 from poptorch_like.compiler.executable import LibraryCall, StridedView
 from poptorch_like.ops.ir import Builder, Node, TensorType, Value
 from poptorch_like.ops.ir.size import hint, map_sizes

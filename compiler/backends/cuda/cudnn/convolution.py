@@ -3,7 +3,7 @@
 import torch
 
 from poptorch_like.compiler.backends.cuda.cudnn.calls import Call, Planner, Switches
-from poptorch_like.compiler.backends.cuda.cudnn.strides import InMemory
+from poptorch_like.compiler.codegen.strides import InMemory
 from poptorch_like.compiler.executable import StridedView
 from poptorch_like.compiler.passes.manager import rewritten
 from poptorch_like.ops.ir import Builder, Graph, Node, Shape, TensorType, Value

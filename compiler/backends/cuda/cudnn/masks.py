@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from poptorch_like.compiler.backends.cuda.cudnn.strides import varying_axes
+from poptorch_like.compiler.codegen.strides import varying_axes
 from poptorch_like.compiler.passes.constants import evaluate
-from poptorch_like.compiler.passes.masks import MOST_EVALUATED, constant_part
 from poptorch_like.ops.ir import Builder, Value
 from poptorch_like.ops.ir.opset import VIEWS
 from poptorch_like.ops.ir.size import varies
 
+_MOST_EVALUATED = 1 << 27
+"""The elements of the largest mask that is computed when compiling."""
 _HIDDEN = -65504.0
 """The bias of a masked key. It is finite in float16, and its exponential is zero."""
 _LOW = -4096.0
@@ -49,11 +50,11 @@ def mask_facts(bias: Value, queries: int, keys: int, constants: set[Value]) -> M
     axes = frozenset(axis + 4 - bias.rank for axis in varying_axes(bias))
     may_absorb = torch.finfo(bias.dtype).min < _ABSORBING and not _is_boolean(bias)
     facts = MaskFacts(axes, is_causal=False, may_absorb_rows=may_absorb)
-    known = constant_part(bias, constants)
+    known = _constant_part(bias, constants)
     if known is None or varies((queries, keys)):
         return facts
     known = _without_repeats(known.g, known, axes)
-    if varies(known.numel) or known.numel > MOST_EVALUATED:
+    if varies(known.numel) or known.numel > _MOST_EVALUATED:
         return facts
     values = evaluate(known.g.finish({"mask": known}), [known])[0]
     later = torch.ones(queries, keys, dtype=torch.bool, device="cpu").triu(1)
@@ -79,6 +80,25 @@ def safe_mask(g: Builder, bias: Value, facts: MaskFacts, queries: int, keys: int
         wide = g.where(hidden, 0, wide - g.where(largest < _LOW, largest, 0))
     finite = g.cast(g.apply("Max", wide, _HIDDEN), bias.dtype)
     return Mask(g.expand(finite, (*finite.shape[:2], queries, keys)), hidden, absorbed)
+
+
+def _constant_part(x: Value, constants: set[Value]) -> Value | None:
+    """A constant bias or boolean mask of the shape of `x`, which hides only what `x` hides too."""
+    g, node = x.g, x.node
+    if x in constants or node is None:
+        return x if node else None
+    first, *others = node.inputs
+    is_float = first.dtype.is_floating_point
+    if (node.op == "Add" and is_float) or node.op == "And":
+        parts = [part for y in node.inputs if (part := _constant_part(y, constants)) is not None]
+        both = g.apply(node.op, *parts) if len(parts) == 2 else next(iter(parts), None)
+        return None if both is None else g.expand(both, x.shape)
+    is_rounding = node.op == "Cast" and is_float and x.dtype.is_floating_point
+    is_conversion = node.op == "Where" and [y.number for y in others] == [0, -math.inf]
+    if node.op in VIEWS or is_rounding or is_conversion:
+        inner = _constant_part(first, constants)
+        return None if inner is None else g.copy(node, [inner, *others])[0]
+    return None
 
 
 def _without_repeats(g: Builder, x: Value, axes: frozenset[int]) -> Value:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from poptorch_like.compiler.backends.cuda.cudnn import masks
+from poptorch_like.compiler.passes.attention import unrepeated
 from poptorch_like.compiler.passes.constants import constant_values
 from poptorch_like.compiler.passes.manager import sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
@@ -65,7 +66,7 @@ class _Preparation:
         return each._replace(bias=mask.bias, causal=each.causal or facts.is_causal), mask
 
     def _grouped(self, g: Builder, node: Node, each: Attention) -> Attention:
-        key, value = _unrepeated(g, each.key), _unrepeated(g, each.value)
+        key, value = unrepeated(g, each.key), unrepeated(g, each.value)
         if key is None or value is None or key.shape[1] != value.shape[1]:
             return each
         grads = [x for x in node.outputs[1:] if node.op == ATTENTION_GRAD and x in self._used]
@@ -100,23 +101,6 @@ def _key_gradient_of_rows(g: Builder, each: Attention, gradient: Gradient, rows:
     query, key = g.where(rows, each.query, 0), g.full(each.key.shape, 0, each.key.dtype)
     gradient = gradient._replace(logsumexp=g.where(rows, gradient.logsumexp, _HUGE))
     return each._replace(query=query, key=key).backward(g, gradient)[1]
-
-
-def _unrepeated(g: Builder, x: Value) -> Value | None:
-    """One head for each group, if `x` is `repeat_interleave` of those, or a cast of that."""
-    source = cast.inputs[0] if (cast := x.made_by("Cast")) else x
-    merge = source.made_by("Reshape")
-    repeat = merge.inputs[0].made_by("Expand") if merge else None
-    if repeat is None or repeat.output.rank != 5:
-        return None
-    batch, heads, *rest = x.shape
-    groups = repeat.output.shape[1]
-    if (
-        repeat.inputs[0].shape != (batch, groups, 1, *rest)
-        or heads != groups * repeat.output.shape[2]
-    ):
-        return None
-    return g.cast(g.reshape(repeat.inputs[0], (batch, groups, *rest)), x.dtype)
 
 
 def _zeroed(g: Builder, x: Value, rows: Value | None) -> Value:

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from poptorch_like.compiler.backends.cuda.cudnn import strides
 from poptorch_like.compiler.backends.cuda.cudnn.attention import (
     call_attention,
     expand_refused_attention,
@@ -101,8 +100,12 @@ def test_call_attention_masks_the_rest_of_a_tile_in_the_backward_pass(length, is
 
 
 def test_a_misaligned_view_is_not_read_in_place():
-    graph = graph_of(lambda g, x: g.slice(x, 3, 4, 8), torch.float16, x=(2, 2, 4, 16))
-    assert strides.source_of(graph.outputs["result"]).base is graph.outputs["result"]
+    def build(g, x):
+        return both_passes(g, *(g.slice(x, 3, start, 8) for start in (4, 8, 8)))
+
+    graph = call_attention(graph_of(build, torch.float16, x=(2, 2, 4, 16)), OfflinePlanner())
+    views = library_call(graph.nodes[-1]).views
+    assert (views["query"].strides[2], views["key"].strides[2]) == (8, 16)
 
 
 def two_layers(g, x, w):

@@ -1,4 +1,4 @@
-"""Finds the strides by which cuDNN can read a tensor where it lies, or write it where it is needed.
+"""Finds the strides by which a routine reads a tensor where it lies, or writes it in its place.
 
 The maps between positions are composed symbolically. So a chain of views is followed even if one
 step of it, such as merging the batch with the heads, has no strides of its own.
@@ -21,9 +21,6 @@ from poptorch_like.compiler.codegen.index import (
 from poptorch_like.ops.ir import Node, Shape, Value
 from poptorch_like.ops.ir.graph import contiguous_strides, inverse
 from poptorch_like.ops.ir.opset import POINTWISE, VIEWS
-from poptorch_like.ops.ir.size import always, divides
-
-_ALIGNMENT = 16
 
 
 class InMemory(NamedTuple):
@@ -39,15 +36,15 @@ class InMemory(NamedTuple):
         return cls(x, 0, x.shape, contiguous_strides(x.shape))
 
 
-def source_of(x: Value) -> InMemory:
-    """`x` within the earliest value of which it is a view with aligned, contiguous rows."""
+def sources_of(x: Value) -> list[InMemory]:
+    """`x` within itself, and within each earlier value of which it is a strided view."""
 
     def steps(value: Value, position: Index) -> Iterator[tuple[Value, Index]]:
         while (node := value.node) and node.op in VIEWS:
             value, position = node.inputs[0], source_position(node, position)
             yield value, position
 
-    return _aligned_views(x, steps)[-1]
+    return _views(x, steps)
 
 
 def destinations_of(x: Value, sole_users: Mapping[Value, Node]) -> list[InMemory]:
@@ -58,7 +55,7 @@ def destinations_of(x: Value, sole_users: Mapping[Value, Node]) -> list[InMemory
             value, position = node.output, _result_position(node, value, position)
             yield value, position
 
-    return _aligned_views(x, steps)
+    return _views(x, steps)
 
 
 def varying_axes(x: Value) -> set[int]:
@@ -99,20 +96,19 @@ def _result_position(node: Node, operand: Value, position: Index) -> Index:
     return View.of(operand.shape, strides, start * strides[axis]).at(position)
 
 
-def _aligned_views(
+def _views(
     x: Value, steps: Callable[[Value, Index], Iterator[tuple[Value, Index]]]
 ) -> list[InMemory]:
     loops, dense = _loops(x.shape), contiguous_strides(x.shape)
-    views, unit = [InMemory.whole(x)], _ALIGNMENT // x.dtype.itemsize
+    views = [InMemory.whole(x)]
     with contextlib.suppress(Split):
         for value, position in steps(x, flat_position(list(loops.values()))):
             terms = dict(position.terms)
-            if terms.keys() != set(loops.values()):
-                continue
-            *outer, last = (terms[loops[i]] if i in loops else dense[i] for i in range(x.rank))
-            is_aligned = all(divides(unit, n) for n in (position.offset, *outer))
-            if last == 1 and is_aligned and all(always(1, n) for n in outer):
-                views.append(InMemory(value, position.offset, x.shape, (*outer, 1)))
+            if terms.keys() <= set(loops.values()):
+                strides = (
+                    terms.get(loops[i], 0) if i in loops else dense[i] for i in range(x.rank)
+                )
+                views.append(InMemory(value, position.offset, x.shape, tuple(strides)))
     return views
 
 
