@@ -10,13 +10,13 @@ from poptorch_like.compiler.codegen import statements
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import ZERO, Index, Loop, View, flat_position, with_splits
 from poptorch_like.ops.ir import Node, Value
-from poptorch_like.ops.ir.size import divides, hint
+from poptorch_like.ops.ir.size import divides, gcd, hint
 
 _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 """From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
 _CROSSING_CYCLES = 8
 """What helping loses for each element of the left operand and the result, which change caches."""
-_LEAST_RUN = 32
+_LEAST_RUN, _LINE = 32, 16
 
 
 class Access(NamedTuple):
@@ -46,6 +46,7 @@ class Statement(statements.Statement):
 
         self.splits, loops, (body, index) = with_splits({1, self.size}, attempt)
         self._note(loops, index, body.loads())
+        self.partitions = gcd(self.partitions, *(_by_lines(loops, at) for _, at in body.loads()))
         weights = (
             40 if i.op in SCALAR_ONLY else 2 if i.op in COSTLY else 0.08 for i in body.instructions
         )
@@ -62,6 +63,15 @@ class Statement(statements.Statement):
             )
             for buffer, index in loads
         ]
+
+
+def _by_lines(loops: list[Loop], index: Index) -> int:
+    """If a load transposes, the partitions that leave each task whole cache lines. Otherwise 0."""
+    steps = dict(index.terms)
+    along = next((loop for loop in loops[:-1] if steps.get(loop) == 1), None)
+    if along is None or steps.get(loops[-1], 1) == 1:
+        return 0
+    return loops[0].stride * loops[0].size // (along.stride * gcd(along.size, _LINE))
 
 
 class Operands(NamedTuple):
