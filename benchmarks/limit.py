@@ -1,7 +1,9 @@
 """The least time that a step can take: its matmuls and convolutions at the best matmul rate."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx.parser
 import torch
@@ -11,8 +13,25 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.contestants import JAX, jax_peer, session
 from benchmarks.timing import race
 
+Shape = Sequence[int]
 _MATMUL = """<ir_version: 10, opset_import: ["": 21]>
 matmul (float[n, n] a, float[n, n] b) => (float[n, n] c) {c = MatMul(a, b)}"""
+
+
+def _convolution_backward(grad: Shape, _: Shape, weight: Shape, *rest: Any, **__: Any) -> int:
+    """torch's own formula forgets the groups. Each gradient costs what the forward pass does."""
+    wanted = sum(rest[-1][:2])
+    return wanted * 2 * math.prod(grad) * math.prod(weight[1:])
+
+
+def _grouped_matmul(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(left) * right[-1]
+
+
+_FORMULAS = {
+    torch.ops.aten.convolution_backward: _convolution_backward,
+    torch.ops.aten._grouped_mm: _grouped_matmul,
+}
 
 
 def flops(step: Callable[[], object]) -> int:
@@ -21,7 +40,7 @@ def flops(step: Callable[[], object]) -> int:
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         torch.backends.cudnn.flags(enabled=False),
         sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
+        FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter,
     ):
         step()
     return counter.get_total_flops()

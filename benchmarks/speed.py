@@ -42,7 +42,8 @@ def checked(job: Job, trainers: Iterable[Callable[..., Step]]) -> Step:
     losses = [eager() for _ in range(_CHECKED_STEPS)]
     for trainer in trainers:
         step, rtol = step_of(job, trainer, dropout=0), _TOLERANCES[job.workload.matmul_dtype][0]
-        assert_close([step() for _ in losses], losses, rtol=rtol, atol=0)
+        # A loss that has fallen far keeps the first one's error, in eager's float32 as in ours.
+        assert_close([step() for _ in losses], losses, rtol=0, atol=rtol * float(losses[0]))
     return eager
 
 
