@@ -4,18 +4,23 @@ import math
 
 import torch
 
+from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.opset import OpClass, ops_of
 
 
+def widened(g: Builder, x: Value) -> Value:
+    """`x` in float32. The cast comes before any transpose, so that a matmul reads that in place."""
+    node = x.node
+    if x.dtype == torch.float32 or node is None or not memory_of(x).made_by("Transpose"):
+        return g.cast(x, torch.float32)
+    source = widened(g, node.inputs[0])
+    return g.reshape(source, x.shape) if node.op == "Reshape" else g.transpose(source, **node.attrs)
+
+
 def keep_sums(graph: Graph) -> Graph:
     """Afterwards a half matmul or convolution whose sums are wanted unrounded is in float32."""
-
-    def widened(g: Builder, x: Value) -> Value:
-        if node := x.made_by("Transpose"):  # A matmul can read it in place.
-            return g.transpose(widened(g, node.inputs[0]), node.attrs["perm"])
-        return g.cast(x, torch.float32)
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         source = inputs[0].node

@@ -24,6 +24,7 @@ _MAX_REPEATS = 6
 _MAX_REDONE = 5
 """The longest chain of operations that counts as cheap."""
 _MAX_DEPTH = 60
+_TRANSPOSED_APART = 1 << 16
 
 
 def fusible(node: Node) -> bool:
@@ -69,7 +70,10 @@ def materialized_values(graph: Graph) -> set[Value]:
             and inner.op in POINTWISE
         ):
             # Under such a view every operand would be read against the order of its memory.
-            materialized.update([] if _is_cheap(inner, generated) else inner.outputs)
+            # A plain copy is transposed in blocks, which repays a second pass once it is large.
+            is_large = out.numel_hint >= _TRANSPOSED_APART and out.dtype.itemsize == 4
+            if out not in generated and (is_large or not _is_cheap(inner, generated)):
+                materialized.update(inner.outputs)
         repeats = sum(demands[out].values()) / out.numel_hint
         # A Reshape is its input's memory (`memory_of`), so a long chain is split at that input.
         if node.op not in INLINABLE or (depth[out] > _MAX_DEPTH and node.op != "Reshape"):

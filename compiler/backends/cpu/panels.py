@@ -17,7 +17,7 @@ from poptorch_like.compiler.codegen.index import Index, Loop, source_position, w
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.compiler.passes.layout import transposed_order
 from poptorch_like.compiler.passes.manager import rewritten, sole_users
-from poptorch_like.compiler.passes.matmul import swap_last
+from poptorch_like.compiler.passes.matmul import swap_last, widened
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import VIEWS, source_of
@@ -138,7 +138,10 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         if out.dtype not in (torch.float32, *HALF_TYPES):
             return None
         has_pairs = node.op == "PairMatMul"
-        left, right = inputs if has_pairs else (g.cast(x, torch.float32) for x in inputs)
+        # The backward pass widens half operands again, so that it is those that are kept.
+        g.origin = node.origin._replace(recomputed=node.origin.recomputed or node.origin.backward)
+        left, right = inputs if has_pairs else (widened(g, x) for x in inputs)
+        g.origin = node.origin
         *batch, rows, columns = map(hint, out.shape)
         is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
         if read_only.get(node.inputs[1]) or is_reused or node.inputs[1] in invariant:

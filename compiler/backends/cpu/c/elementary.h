@@ -23,17 +23,18 @@ INLINE double pick_double(int32_t condition, double a, double b) { return condit
 
 #include "../../../codegen/integers.h"
 
-INLINE float from_bfloat(uint16_t h) { return float_of((uint32_t)h << 16); }
-INLINE uint16_t to_bfloat(float x) {
+/* A half travels in 32 bits, so that rounding a float needs no packing of vectors. */
+INLINE float from_bfloat(uint32_t h) { return float_of(h << 16); }
+INLINE uint32_t to_bfloat(float x) {
     uint32_t u = bits_of(x);
     return pick_bits(x != x, 0x7fc0, (u + 0x7fff + (u >> 16 & 1)) >> 16);
 }
-INLINE float from_half(uint16_t h) {
+INLINE float from_half(uint32_t h) {
     uint32_t size = h & 0x7fff, normal = (size << 13) + (112u << 23);
     uint32_t u = pick_bits(size < 0x400, bits_of((float)(int32_t)size * 0x1p-24f), normal);
-    return float_of(pick_bits(size >= 0x7c00, normal + (112u << 23), u) | (uint32_t)(h & 0x8000) << 16);
+    return float_of(pick_bits(size >= 0x7c00, normal + (112u << 23), u) | (h & 0x8000) << 16);
 }
-INLINE uint16_t to_half(float x) {
+INLINE uint32_t to_half(float x) {
     int32_t size = bits_of(x) & 0x7fffffff;
     /* Adding one half leaves a subnormal's units, rounded, in the low bits. */
     uint32_t small = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
