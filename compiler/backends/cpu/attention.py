@@ -104,7 +104,7 @@ def _mask(g: Builder, each: Attention) -> InMemory | None:
     source = bias.node.inputs[0] if bias.node and bias.node.op == "Expand" else bias
     where = source.made_by("Where")
     is_boolean = where is not None and [x.number for x in where.inputs[1:]] == [0, -math.inf]
-    mask = where.inputs[0] if where and is_boolean else g.cast(bias, torch.float32)
+    mask = where.inputs[0] if where and is_boolean else g.cast(source, torch.float32)
     keys = each.key.shape[2]
     if mask.shape[-1:] != (keys,):
         mask = g.expand(mask, (*mask.shape[:-1], keys))

@@ -175,6 +175,7 @@ def run_kernel_tests(*arguments, **environment):
     """A kernel that cannot be built fails these, where a user would get a warning."""
     names = (
         "../../codegen/test_layers",
+        "test_attention",
         "test_convolutions",
         "test_elementary",
         "test_matmuls",
