@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ def quick_collections() -> Iterator[None]:
         yield
         return
     # Freezing restarts the collector's counts, so it would never make a full collection itself.
-    is_due = _survivors > _MOST_SURVIVORS
+    # A full one walks the whole heap, so a larger heap may grow by more before it is due.
+    is_due = _survivors > max(_MOST_SURVIVORS, sys.getallocatedblocks() // 8)
     _survivors = 0 if is_due else _survivors
     gc.collect(2 if is_due else 1)
     thresholds = gc.get_threshold()

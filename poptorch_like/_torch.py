@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx import _lazy_graph_module
 from torch.nn import attention
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrize
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.hooks import RemovableHandle
@@ -585,7 +585,7 @@ def recomputed_weights(module: torch.nn.Module) -> list[str]:
     """The attributes that `weight_norm`, `spectral_norm` and `prune` set before each call."""
     hooks = module._forward_pre_hooks.values()
     own = (vars(hook) for hook in hooks if type(hook).__module__.startswith("torch.nn.utils."))
-    pruned = (x._tensor_name for x in hooks if isinstance(x, prune.BasePruningMethod))
+    pruned = (x._tensor_name for x in hooks if hasattr(x, "_tensor_name"))
     return [*(attributes["name"] for attributes in own if "name" in attributes), *pruned]
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.programs
+
 FOLDER = Path(__file__).parent.parent / "examples"
 TESTED_ELSEWHERE = {"digits.py", "mixed_precision.py"}
 TESTED_ELSEWHERE |= {"finetune_gpt2.py", "finetune_lora.py", "finetune_text.py"}

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from poptorch_like.compiler.capture.python import pytree
-from poptorch_like.compiler.capture.python.sources import tensors_under
 from poptorch_like.options.errors import Error
 
 
@@ -34,7 +33,7 @@ class Rebatched:
             streams = isinstance(source.dataset, torch.utils.data.IterableDataset)
             rows = len(source.dataset if streams else source.sampler)
         elif isinstance(source, list | tuple):
-            rows = sum(_rows(tensors_under(batch)) for batch in source)
+            rows = sum(_rows(_tensors_of(batch)) for batch in source)
         else:
             rows = len(source) * self._rows_per_batch()
         whole, rest = divmod(rows, self._size)
@@ -79,6 +78,12 @@ def has_short_batch(source: Any) -> bool:
     """Whether `source` is a loader that keeps its last, short batch."""
     is_loader = isinstance(source, torch.utils.data.DataLoader)
     return is_loader and source.batch_size is not None and not source.drop_last
+
+
+def _tensors_of(batch: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    pytree.flatten(batch, tensors)
+    return tensors
 
 
 def _copied(batch: Any) -> Any:

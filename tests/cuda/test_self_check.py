@@ -23,6 +23,8 @@ from poptorch_like.runtime.devices import cuda, driver
 from tests.cuda import machine
 from tests.cuda.stubs import cudnn
 
+pytestmark = pytest.mark.programs
+
 X = torch.arange(8.0)
 PASSED = Outcome(Status.PASSED, "as planted")
 

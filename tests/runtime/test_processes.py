@@ -22,6 +22,8 @@ import poptorch_like as poptorch
 from poptorch_like.runtime.collectives import Peers
 from tests.oracle import Loss, eager_step, sgd
 
+pytestmark = pytest.mark.programs
+
 ROOT = Path(__file__).parents[2]
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like.compiler.backends.cpu import attention as cpu_attention
 from poptorch_like.compiler.backends.cpu.backend import CpuBackend
 from poptorch_like.compiler.backends.cuda.backend import CudaBackend
 from poptorch_like.compiler.passes import blocks
@@ -22,6 +23,7 @@ WORDS = 200
 @pytest.fixture
 def loops(monkeypatch):
     """Makes small values count as large. Lists the ends of each loop that is made."""
+    monkeypatch.setattr(cpu_attention, "suits_routine", lambda node: False)
     for backend in (CpuBackend, CudaBackend):
         monkeypatch.setattr(backend, "large_softmax", 1)
     monkeypatch.setattr(blocks, "_LEAST_MATRIX", 1)

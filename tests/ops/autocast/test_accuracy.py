@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.programs
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "mixed_precision.py"
 
 

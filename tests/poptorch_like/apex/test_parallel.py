@@ -16,6 +16,8 @@ from poptorch_like.apex import parallel
 from tests.oracle import Loss, assert_trains_as_eager
 from tests.poptorch_like.apex import two_processes
 
+pytestmark = pytest.mark.programs
+
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 
 from poptorch_like.cli import main
 
+pytestmark = pytest.mark.programs
+
 ROOT = Path(__file__).parents[3]
 
 

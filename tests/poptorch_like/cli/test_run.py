@@ -12,6 +12,8 @@ import pytest
 import poptorch_like as poptorch
 from poptorch_like.cli import main
 
+pytestmark = pytest.mark.programs
+
 ROOT = Path(__file__).parents[3]
 PROGRAM = """
 import logging, multiprocessing, os, subprocess, sys, threading

@@ -80,6 +80,15 @@ def test_sizes_that_vary_compile_once_more(calls):
     assert len(calls) == 4
 
 
+def test_memory_is_linear_in_the_length():
+    def activation_bytes(length):
+        trainer = poptorch.trainingModel(layer(causal))
+        trainer.compile(*batch(length))
+        return trainer._latest.programs["gradient"].activation_bytes
+
+    assert activation_bytes(10240) <= 10 * activation_bytes(1024)
+
+
 def gradients(function, *operands):
     """Of eager's math form, and ours."""
     model = Holder(lambda m: poptorch.identity_loss(function(m.q, m.k, m.v).sin(), "sum"))
