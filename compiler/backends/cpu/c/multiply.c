@@ -166,8 +166,12 @@ static void gather_columns(Left *left, float *copy) {
     const long width = left->width, whole = left->height / GROUP * GROUP;
     for (long k = 0; k < width; k++) {
         const float *from = left->at + left->rows[0] + left->depth[k];
-        for (long i = 0; i < whole; i += GROUP)
+        /* The processor does not foresee steps this long. */
+        const float *ahead = left->at + left->rows[0] + left->depth[smaller(k + 12, width - 1)];
+        for (long i = 0; i < whole; i += GROUP) {
+            __builtin_prefetch(ahead + i);
             __builtin_memcpy(copy + i * (width + 2) + k * GROUP, from + i, sizeof(float[GROUP]));
+        }
         for (long i = whole; i < left->height; i++)
             copy[whole * (width + 2) + k * GROUP + i - whole] = from[i];
         left->depth[k] = k * GROUP;
