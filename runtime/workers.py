@@ -61,7 +61,9 @@ class Workers:
             for thread in threads:
                 thread.start()
             with self._left:
-                self._left.wait_for(lambda: self._failure or self._is_done())
+                # A signal does not end a wait on Windows, or if a library has set `SA_RESTART`.
+                while not self._left.wait_for(lambda: self._failure or self._is_done(), 0.02):
+                    pass
         except BaseException as error:
             self._stop(error)
         while alive := [thread for thread in threads if thread.is_alive()]:
