@@ -89,9 +89,10 @@ class Calls(TorchFunctionMode):
         override = self._slices.overrides.get(function) or OVERRIDES.get(function)
         run = functools.partial(override, function) if override else function
         run = functools.partial(self._devices.call, function, run)
-        before = self.refusal
+        before, is_symbolic = self.refusal, self.recorder.fakes.shape_env is not None
         try:
-            result = self._precision.call(self, function, run, args, keywords)
+            with _torch.symbolic_composites() if is_symbolic else contextlib.nullcontext():
+                result = self._precision.call(self, function, run, args, keywords)
         except Exception as error:
             is_refusal = isinstance(error, Error) or reads_memory(error)
             self.refusal = before or (error if is_refusal else None)
