@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.oracle import eager_step
+from tests.versions import recompiling_on_oldest_torch
 
 WORDS = 50
 # Float32 sums in another order than torch's, through fifty steps of training.
@@ -210,7 +211,12 @@ def test_training(make):
 
 
 @pytest.mark.parametrize(
-    "make", [t5, cnn, *slow(segmentation, bert, llama, graph_network, handwritten, transformer)]
+    "make",
+    [
+        t5,
+        recompiling_on_oldest_torch(cnn),
+        *slow(segmentation, bert, llama, graph_network, handwritten, transformer),
+    ],
 )
 def test_inference(make):
     model, batch_of = make()

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.oracle import assert_trains_as_eager, sgd
+from tests.versions import recompiling_on_oldest_torch
 
 
 @pytest.fixture(autouse=True)
@@ -80,10 +81,12 @@ def assert_follows_eager(function, batches, compilations):
     assert len(compiled._traces.entries) == compilations
 
 
-@pytest.mark.parametrize("function", CASES.values(), ids=list(CASES))
-def test_one_compilation_serves_every_count(function):
+@pytest.mark.parametrize(
+    "name", [recompiling_on_oldest_torch(x) if x == "attention" else x for x in CASES]
+)
+def test_one_compilation_serves_every_count(name):
     batches = [(torch.randn(7, 3), mask) for mask in masks()]
-    assert_follows_eager(with_gradient(function), batches, 1)
+    assert_follows_eager(with_gradient(CASES[name]), batches, 1)
 
 
 @pytest.mark.slow

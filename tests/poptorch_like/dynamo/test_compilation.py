@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import poptorch_like as poptorch
 from poptorch_like.compiler.pipeline import Pipeline
 from tests.poptorch_like.dynamo.compiling import assert_same_gradients, compiled, twins
+from tests.versions import fails_on_oldest_torch
 
 
 class Encoder(nn.Module):
@@ -89,6 +90,7 @@ def test_a_dump_has_both_programs(tmp_path, monkeypatch):
     ("activation", "norm_first", "masks"),
     [("relu", False, ()), ("gelu", True, (0, 1))],
 )
+@fails_on_oldest_torch("torch 2.11 has no shape rule for the fast path, and so runs it itself")
 def test_an_encoder_layers_fast_path_compiles(activation, norm_first, masks, log):
     layer = nn.TransformerEncoderLayer(8, 2, 16, 0.1, activation, 1e-3, True, norm_first).eval()
     for parameter in layer.parameters():

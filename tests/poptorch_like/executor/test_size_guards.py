@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from tests.poptorch_like.executor.test_sizes import assert_follows, compilations, rows
+from tests.versions import recompiling_on_oldest_torch
 
 
 def checks_its_length(x):
@@ -101,7 +102,9 @@ ON_IMAGES = {
 }
 
 
-@pytest.mark.parametrize("name", ON_IMAGES)
+@pytest.mark.parametrize(
+    "name", [recompiling_on_oldest_torch(x) if x == "average" else x for x in ON_IMAGES]
+)
 def test_height_and_width_stay_free(name, monkeypatch):
     monkeypatch.setenv("POPTORCH_FUSION", "never")
     options = poptorch.Options().varyingDimensions(x=[2, 3])

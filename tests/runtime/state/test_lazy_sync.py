@@ -16,6 +16,7 @@ import poptorch_like as poptorch
 from poptorch_like.runtime.state import store
 from tests.models import batch, normed
 from tests.oracle import eager_step
+from tests.versions import fails_on_oldest_torch
 
 
 class Run:
@@ -141,6 +142,7 @@ def test_an_array_that_a_weight_was_made_from_follows_training(run):
 
 
 @pytest.mark.parametrize("mapped", ["safetensors", "torch.save"])
+@fails_on_oldest_torch("torch 2.11 cannot move a storage out of its file")
 def test_weights_in_a_mapped_checkpoint_stay_on_the_device_too(run, mapped, tmp_path):
     state = copy.deepcopy(run.model.state_dict())
     if mapped == "safetensors":
