@@ -1,5 +1,6 @@
 """The sections that time a step in the steady state, against the fastest peer."""
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping
@@ -36,14 +37,23 @@ def step_of(job: Job, trainer: Callable[..., Step], **arguments: float) -> Step:
     return trainer(model, adam(model), job.workload.batch())
 
 
+def _first_losses(step: Step) -> torch.Tensor:
+    return torch.stack([step() for _ in range(_CHECKED_STEPS)]).double()
+
+
 def checked(job: Job, trainers: Iterable[Callable[..., Step]]) -> Step:
     """Compare the first steps of these trainers with eager's, and return the eager step."""
     eager = step_of(job, TRAINERS[EAGER], dropout=0)
-    losses = [eager() for _ in range(_CHECKED_STEPS)]
+    losses, rtol = _first_losses(eager), _TOLERANCES[job.workload.matmul_dtype][0]
     for trainer in trainers:
-        step, rtol = step_of(job, trainer, dropout=0), _TOLERANCES[job.workload.matmul_dtype][0]
-        # A loss that has fallen far keeps the first one's error, in eager's float32 as in ours.
-        assert_close([step() for _ in losses], losses, rtol=0, atol=rtol * float(losses[0]))
+        found = _first_losses(step_of(job, trainer, dropout=0))
+        if not found.allclose(losses, rtol=rtol, atol=0):
+            # In a deep network eager's own rounding can exceed the tolerance, so float64 decides.
+            precise = dataclasses.replace(job.workload, dtype=torch.float64)
+            model = precise.model(dropout=0)
+            exact = _first_losses(TRAINERS[EAGER](model, adam(model), precise.batch()))
+            errors, allowed = (found - exact).abs(), (losses - exact).abs() + rtol * exact.abs()
+            assert (errors <= allowed).all(), f"Losses {found}, but {exact} in float64"
     return eager
 
 
