@@ -102,9 +102,12 @@ if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "
     torch.library.impl("aten::_standard_gamma", "Meta", lambda x, *_, **__: torch.empty_like(x))
 
 
+_MATMUL_FIXES_SIZES = torch.__version__ < "2.13"
+
+
 def symbolic_composites() -> contextlib.AbstractContextManager[object]:
     """Inside, `matmul` leaves symbolic sizes free. In torch 2.11 only its Python form does."""
-    return python_dispatcher() if torch.__version__ < "2.13" else contextlib.nullcontext()
+    return python_dispatcher() if _MATMUL_FIXES_SIZES else contextlib.nullcontext()
 
 
 def fake_mode(shape_env: Any = None) -> fake_tensor.FakeTensorMode:

@@ -24,7 +24,8 @@ _MAX_REPEATS = 6
 _MAX_REDONE = 5
 """The longest chain of operations that counts as cheap."""
 _MAX_DEPTH = 60
-_TRANSPOSED_APART = 1 << 16
+_LARGE_TRANSPOSE = 1 << 16
+"""The elements from which a transpose is a copy of its own."""
 
 
 def fusible(node: Node) -> bool:
@@ -71,7 +72,7 @@ def materialized_values(graph: Graph) -> set[Value]:
         ):
             # Under such a view every operand would be read against the order of its memory.
             # A plain copy is transposed in blocks, which repays a second pass once it is large.
-            is_large = out.numel_hint >= _TRANSPOSED_APART and out.dtype.itemsize == 4
+            is_large = out.numel_hint >= _LARGE_TRANSPOSE and out.dtype.itemsize == 4
             if out not in generated and (is_large or not _is_cheap(inner, generated)):
                 materialized.update(inner.outputs)
         repeats = sum(demands[out].values()) / out.numel_hint

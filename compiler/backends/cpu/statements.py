@@ -16,7 +16,10 @@ _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 """From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
 _CROSSING_CYCLES = 8
 """What helping loses for each element of the left operand and the result, which change caches."""
-_LEAST_RUN, _LINE = 32, 16
+_LEAST_RUN = 32
+"""The contiguous elements from which a `Pad` is one statement."""
+_LINE = 16
+"""The floats in a cache line."""
 
 
 class Access(NamedTuple):
@@ -45,8 +48,9 @@ class Statement(statements.Statement):
             return body, self.evaluate(body, position)[1]
 
         self.splits, loops, (body, index) = with_splits({1, self.size}, attempt)
-        self._note(loops, index, body.loads())
-        self.partitions = gcd(self.partitions, *(_by_lines(loops, at) for _, at in body.loads()))
+        loads = body.loads()
+        self._note(loops, index, loads)
+        self.partitions = gcd(self.partitions, *(_by_cache_lines(loops, at) for _, at in loads))
         weights = (
             40 if i.op in SCALAR_ONLY else 2 if i.op in COSTLY else 0.08 for i in body.instructions
         )
@@ -65,7 +69,7 @@ class Statement(statements.Statement):
         ]
 
 
-def _by_lines(loops: list[Loop], index: Index) -> int:
+def _by_cache_lines(loops: list[Loop], index: Index) -> int:
     """If a load transposes, the partitions that leave each task whole cache lines. Otherwise 0."""
     steps = dict(index.terms)
     along = next((loop for loop in loops[:-1] if steps.get(loop) == 1), None)

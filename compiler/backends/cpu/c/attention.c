@@ -17,9 +17,7 @@ typedef struct {
     long pitch;               /* Between the rows of the scores. */
 } Block;
 
-static long smaller(long a, long b) { return a < b ? a : b; }
 static long rounded(long size, long unit) { return (size + unit - 1) / unit * unit; }
-static StridedView line(long count, long step) { return (StridedView){count, 1, {{count, step}}}; }
 
 static long offset_of(const Rows *rows, long batch, long head, long row) {
     return rows->start + batch * rows->batch + head * rows->head + row * rows->row;

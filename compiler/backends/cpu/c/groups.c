@@ -4,15 +4,11 @@
 /* A task's rows of the operands, and its part of the group's matrix. */
 typedef struct { long group, top, bottom, first, count; } Share;
 
-static long smaller(long a, long b) { return a < b ? a : b; }
-
 static Share share_of(const GroupedShape *shape, int task, const int64_t *ends) {
     const long group = task / shape->parts, first = task % shape->parts * shape->part;
     return (Share){group, group ? ends[group - 1] : 0, ends[group], first,
                    smaller(shape->part, shape->width - first)};
 }
-
-static StridedView line(long count, long step) { return (StridedView){count, 1, {{count, step}}}; }
 
 /* A group has few rows, so they are what is packed, and the matrix is read where it lies. That
    gives the result transposed. */

@@ -62,6 +62,9 @@ extern const Kernel *const kernels[];
 #define MAX_RANK 12
 typedef struct { long count; int rank; struct { long size, step; } dims[MAX_RANK]; } StridedView;
 
+static inline StridedView line(long count, long step) { return (StridedView){count, 1, {{count, step}}}; }
+static inline long smaller(long a, long b) { return a < b ? a : b; }
+
 /* Element (i, k) of the left matrix lies at rows[i] + depth[k], so it may be any view, such as
    the patches of a convolution. The right one comes in panels of whole vectors. */
 typedef struct {

@@ -34,7 +34,6 @@ typedef struct {
     long pace;
 } Panel;
 
-static long smaller(long a, long b) { return a < b ? a : b; }
 static long larger(long a, long b) { return a > b ? a : b; }
 
 static void list_offsets(const StridedView *view, long first, long count, long *offsets) {
