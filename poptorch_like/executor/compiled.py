@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -31,6 +32,15 @@ from poptorch_like.runtime.devices.device import Device
 from poptorch_like.runtime.runner import Runner
 
 
+class SavedTrace(NamedTuple):
+    """What a file says about the trace that its programs were compiled from."""
+
+    digest: str | None
+    """Of the outline, if that is known."""
+    explain_compiling: Callable[[], str]
+    """The provenance of an entry that had to be compiled in place of the file's."""
+
+
 @dataclass
 class CompiledEntry:
     shape: arguments.CallShape
@@ -51,6 +61,8 @@ class CompiledEntry:
     """The layout of the state and the number of micro-batches that it was compiled for."""
     outline: Outline | None = None
     """Of its graph, unless the programs came from a file or the cache without a whole trace."""
+    saved: SavedTrace | None = None
+    """Set if it comes from a file, until a trace has confirmed that it is the model's."""
     lifted: frozenset[int] = frozenset()
     """The leaves of the outline that are inputs."""
     external: Mapping[str, Tensor] = field(default_factory=dict)

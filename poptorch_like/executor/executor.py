@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from poptorch_like import _executors
 from poptorch_like._executors import trainers_of
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.compiler.capture.python.stand_ins import ValuesNeeded
 from poptorch_like.executor import model
 from poptorch_like.executor.compiled import CompiledEntry
 from poptorch_like.executor.dispatch import Dispatcher
 from poptorch_like.executor.model import module_repr
+from poptorch_like.executor.state import StateSnapshot
 from poptorch_like.executor.traces import Request
 from poptorch_like.files import export, saving
 from poptorch_like.files.arguments import without_unstorable
@@ -298,7 +298,7 @@ class PoplarExecutor(Dispatcher, Inspection):
             request = self._request_to_write("save the executable")
             request = request._replace(shape=without_unstorable(request.shape))
             try:
-                traced = self._traces.compile(request)
+                self._traces.compile(request)
             except ValuesNeeded as needed:
                 name = request.shape.names[min(needed.paths)[0]]
                 raise Error(
@@ -311,7 +311,6 @@ class PoplarExecutor(Dispatcher, Inspection):
                 filename,
                 pickled_options=self.options if export_model else None,
                 with_random=save_rng_state,
-                needs_trace=saving.uses_python_state(traced),
             )
             self._write_out(request, write)
 
@@ -325,32 +324,31 @@ class PoplarExecutor(Dispatcher, Inspection):
             snapshot = self._prepare()
             self._require_compiled_update("load an executable")
             saved.require_compatible(self._state, snapshot, self._settings)
-            shape, _ = saved.signature(self._settings, self._offline)
-            load = functools.partial(saved.entry, self._settings, self._offline)
-            with saved.tracing():
-                entry, is_same = self._traces.compile_unless_saved(
-                    Request(shape, snapshot, self._settings), saved.pattern, saved.trace, load
-                )
-            self._unread.leave_out_as_in(shape)
-            if not is_same:
-                entry.provenance = saved.explain_compiling()
+            loaded = self._add_loaded(saved, snapshot)
+            request = Request(loaded.shape, snapshot, self._settings)
+            try:
+                with saved.tracing():
+                    entry = self._traces.compile(request).entry
+            finally:
+                if loaded.saved:
+                    self._traces.drop(loaded)
             if self.options.connection_type == ConnectionType.Always:
                 entry.attach(self._state, snapshot)
 
-    def _adopt(self, saved: saving.SavedFile) -> None:
-        """Take the executable of the file that the model came from, without a trace."""
-        snapshot = self._prepare()
+    def _add_loaded(self, saved: saving.SavedFile, snapshot: StateSnapshot) -> CompiledEntry:
         entry = saved.entry(self._settings, self._offline)
-        holders = named_weight_holders(self._model.root)
-        entry.rebound = [(holder, key) for name, holder, key in holders if name in saved.rebound]
-        # A file holds neither an optimizer's own step nor what forward does in Python. Where those
-        # matter, a layout that no snapshot has makes the next call trace the model.
-        layout = -1 if snapshot.plan.own_step or saved.needs_trace else snapshot.layout
+        if entry.saved and snapshot.plan.own_step:  # The file's programs have another update.
+            entry.saved = entry.saved._replace(digest=None)
+        self._traces.add_loaded(Request(entry.shape, snapshot, self._settings), entry)
+        self._unread.leave_out_as_in(entry.shape)
+        return entry
+
+    def _adopt(self, saved: saving.SavedFile) -> None:
+        """Take the executable of the file that the model came from. The first call traces."""
+        snapshot = self._prepare()
+        entry = self._add_loaded(saved, snapshot)
         if self.options.connection_type == ConnectionType.Always:
             entry.attach(self._state, snapshot)
-        request = Request(entry.shape, snapshot._replace(layout=layout), self._settings)
-        self._traces.add_loaded(request, entry)
-        self._unread.leave_out_as_in(entry.shape)
 
     def exportStep(self, folder: PathLike) -> None:
         """Write one optimizer step, or one inference pass, as standard ONNX with its state."""

@@ -54,8 +54,7 @@ class CallRunner:
                     latest = self._traces.latest
                     assert latest is not None
                     refuted.append(latest)
-                    if latest.sites:  # A loaded executable has no trace to learn from.
-                        counts.learn(plan, latest.sites, broken.rows)
+                    counts.learn(plan, latest.sites, broken.rows)
                     traced = self._traces.find(request, refuted)
                     if not broken.can_repeat or (traced is None and plan in tried):
                         raise

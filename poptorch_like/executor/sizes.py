@@ -78,6 +78,12 @@ class Pattern(NamedTuple):
         symbols = [replaced.get(i, size) for i, size in enumerate(symbols)]
         return Pattern(new, tuple(old.substituted(size, symbols) for size in self.numbers))
 
+    def at(self, hints: Sequence[int]) -> "Pattern":
+        """The same pattern without guards, for a trace in which the symbols have these values."""
+        new = Variables(list(hints))
+        symbols = [new.variable(i) for i in range(len(hints))]
+        return Pattern(new, tuple(self.variables.substituted(x, symbols) for x in self.numbers))
+
     def matcher(self) -> Callable[[Numbers], tuple[int, ...] | None]:
         """A function that gives the symbols' values in a call, if it fits and the guards hold."""
         variables = self.variables

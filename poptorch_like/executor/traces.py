@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence, S
 from typing import NamedTuple, TypeVar
 
 from poptorch_like.compiler.capture.python.sources import Source
-from poptorch_like.compiler.capture.python.trace import Changing, PythonCall, guards_without_trace
+from poptorch_like.compiler.capture.python.trace import Changing
 from poptorch_like.compiler.pipeline import quick_collections
 from poptorch_like.executor import arguments, generation
 from poptorch_like.executor.arguments import CallShape
@@ -76,8 +76,9 @@ class Traces:
         self.latest = self.latest_entry = None
 
     def has(self, request: Request) -> bool:
-        """Whether a call of this shape has been traced."""
-        return request.key in self._traces or any(self._fitting(request))
+        """Whether a call of this shape has been traced, or has an entry from a file."""
+        is_traced = request.key in self._traces or any(self._fitting(request))
+        return is_traced or self._loaded_for(request) is not None
 
     def _fitting(self, request: Request) -> Iterator[tuple[TracedCall, tuple[int, ...]]]:
         """The symbolic traces that the call's sizes fit, each with the values of its symbols."""
@@ -122,44 +123,36 @@ class Traces:
         if len(self.entries) > MAX_ATTACHED:
             self.entries[-MAX_ATTACHED - 1].detach()
         if len(self.entries) > MAX_ENTRIES:
-            oldest = self.entries.pop(0)
-            for calls in self._traces.values():
-                calls[:] = (each for each in calls if each.entry is not oldest)
+            self.drop(self.entries[0])
         traced.serve(request.shape, symbols)
         self.latest, self.latest_entry = traced, entry
 
     def add_loaded(self, request: Request, entry: CompiledEntry) -> None:
-        """Keep an entry from a file, for as long as the model's attributes stay as they are."""
-        python = PythonCall(guards_without_trace(self._state.model.root))
-        traced = TracedCall(
-            entry.shape, entry.result, python, rebound=entry.rebound, pattern=entry.pattern
-        )
-        self.add(request, traced.take(entry))
+        """Keep an entry from a file. It serves no call until a trace has confirmed it."""
+        entry.key = request.key[1:]
+        self.entries.append(entry)
+        self.latest, self.latest_entry = None, entry
+        self.recall(request)
 
-    def compile_unless_saved(
-        self,
-        request: Request,
-        pattern: Pattern | None,
-        digest: object,
-        load: Callable[[], CompiledEntry],
-    ) -> tuple[CompiledEntry, bool]:
-        """Trace the call, and `load` its entry if the graph has this digest. Says if it has."""
+    def _loaded_for(self, request: Request) -> tuple[CompiledEntry, tuple[int, ...]] | None:
+        """An unconfirmed entry from a file that takes the call, and the values of its symbols."""
+        for entry in (x for x in self.entries[::-1] if x.saved and x.key == request.key[1:]):
+            common, numbers = family_of(request.shape)
+            if entry.pattern and family_of(entry.shape)[0] == common:
+                if (symbols := entry.pattern.matcher()(numbers)) and entry.admits(*symbols):
+                    return entry, symbols
+            elif entry.shape == request.shape:
+                return entry, ()
+        return None
 
-        def attempt(compilation: Compilation) -> tuple[CompiledEntry, bool] | None:
-            traced = compilation.trace(asks_cache=True)
-            if traced.outline is None or traced.outline.digest != digest:
-                is_built = self.give_entry(request, compilation, [traced])
-                return (traced.entry, False) if is_built else None
-            entry = load()
-            entry.key, entry.outline = request.key[1:], traced.outline
-            entry.rebound = traced.rebound
-            self.add(request, traced.take(entry))
-            return entry, True
-
-        if pattern and self._can_vary(request):
-            with contextlib.suppress(SizeNeeded, Exception):
-                return self._until_built(request, pattern.without({}), attempt)
-        return self._until_built(request, None, attempt)
+    def drop(self, entry: CompiledEntry) -> None:
+        """Forget an entry, and the traces that it serves."""
+        self.entries = [each for each in self.entries if each is not entry]
+        for calls in self._traces.values():
+            calls[:] = (each for each in calls if each.entry is not entry)
+        if entry is self.latest_entry:
+            self.latest = None
+            self.latest_entry = self.entries[-1] if self.entries else None
 
     def compile(self, request: Request) -> TracedCall:
         """A trace that is right for the call, with its entry. The Python state stays as it is."""
@@ -194,6 +187,9 @@ class Traces:
         declared = declared_numbers(request.shape, {**lengths, **(named or {})})
         count = arguments.micro_batch_count(request.settings)
         pattern = family.pattern_for(request.shape, count, declared)
+        if loaded := self._loaded_for(request):  # Only a trace with its symbols can confirm it.
+            entry, symbols = loaded
+            pattern = entry.pattern and entry.pattern.at(symbols)
         while pattern:
             try:
                 return self._compile(request, pattern)
@@ -227,21 +223,28 @@ class Traces:
 
     def notes(self) -> list[str]:
         """For a summary: which sizes of the latest call vary, and which could not."""
-        if self.latest is None:
+        if (entry := self.latest_entry) is None:
             return []
-        shape, pattern = self.latest.shape, self.latest.pattern
+        shape, pattern = entry.shape, entry.pattern
         common, numbers = family_of(shape)
-        family = self._families.get((common, *(self.latest.entry.key or ())), Family())
+        family = self._families.get((common, *(entry.key or ())), Family())
         return family.describe(shape, pattern.numbers if pattern else numbers)
 
     def self_contained(self, request: Request, *, is_static: bool = False) -> CompiledEntry:
         """An entry whose programs take the arguments and give the results, and nothing else."""
         traced = self.compile(request)
         if traced.is_self_contained and not (is_static and traced.pattern):
-            return traced.entry
+            entry = traced.entry
+            if entry.outline is None:  # A hit in the cache has cut its trace short.
+                pattern = traced.pattern and traced.pattern.at(entry.symbols)
+                with self.compiling(request, pattern) as compilation:
+                    entry.outline = compilation.trace().outline
+            return entry
 
         def attempt(compilation: Compilation) -> CompiledEntry | None:
-            return compilation.build(compilation.trace(does_writes=False))
+            if entry := compilation.build(compilation.trace(does_writes=False)):
+                entry.outline = None  # The trace of a call differs, so none could confirm it.
+            return entry
 
         return self._until_built(request, None, attempt)
 
@@ -309,6 +312,7 @@ class Traces:
         must all be made again, from the Python state that the first one found.
         """
         last = calls[-1]
+        refuted = self._check_loaded(request, last)
         entry, lifted = self._entry_for(request, last, varying)
         if entry is None:
             try:
@@ -320,10 +324,22 @@ class Traces:
             if entry is None:
                 return False
             self._unused += last.pattern is not None
+            if refuted and refuted.saved:
+                entry.provenance = refuted.saved.explain_compiling()
+        if refuted:
+            self.drop(refuted)
         for traced in calls:
             traced.take(entry)
         self.add(request, last)
         return True
+
+    def _check_loaded(self, request: Request, traced: TracedCall) -> CompiledEntry | None:
+        """Confirm the file's entry for the call if it has this trace's graph, or else return it."""
+        entry, _ = self._loaded_for(request) or (None, ())
+        if entry and entry.saved and traced.outline and entry.saved.digest == traced.outline.digest:
+            entry.outline, entry.rebound, entry.saved = traced.outline, traced.rebound, None
+            return None
+        return entry
 
     def _entry_for(
         self, request: Request, traced: TracedCall, varying: Set[int]

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from poptorch_like._version import __version__
 from poptorch_like.compiler import names
-from poptorch_like.compiler.capture.python.parameters import named_weight_holders
 from poptorch_like.compiler.capture.python.pytree import TreeSpec
 from poptorch_like.compiler.capture.python.stand_ins import ValuesNeeded
 from poptorch_like.compiler.formats import schema, validation
@@ -25,8 +24,7 @@ from poptorch_like.compiler.formats.stored_tree import read_spec, write_spec
 from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.records import FormatError
 from poptorch_like.executor.arguments import CallShape
-from poptorch_like.executor.compilation import TracedCall
-from poptorch_like.executor.compiled import CompiledEntry
+from poptorch_like.executor.compiled import CompiledEntry, SavedTrace
 from poptorch_like.executor.sizes import Pattern, family_of, with_numbers
 from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.executor.targets import pipeline_for, target_devices
@@ -58,7 +56,6 @@ def save(
     settings: Settings,
     pickled_options: Options | None,
     with_random: bool,
-    needs_trace: bool,
 ) -> None:
     """The model and the optimizer are pickled if there are `pickled_options`."""
     path = _file_in(filename)
@@ -91,14 +88,7 @@ def save(
             "result": write_spec(entry.result),
             "executable": executable,
             "trace": entry.outline.digest if entry.outline else None,
-            "rebound": [
-                name
-                for name, holder, key in named_weight_holders(state.model.root)
-                if any(holder is own and key == own_key for own, own_key in entry.rebound)
-            ],
         }
-        if needs_trace:
-            manifest["needs_trace"] = True
         if entry.pattern:
             variables = write_variables(entry.pattern.variables, entry.symbols)
             manifest["sizes"] = variables | {"numbers": str(entry.pattern.numbers)}
@@ -110,13 +100,6 @@ def save(
         path.parent.mkdir(parents=True, exist_ok=True)
         with archive.overwriting(path) as file:
             archive.write(file, manifest, members)
-
-
-def uses_python_state(traced: TracedCall) -> bool:
-    """Whether a call changes Python objects, or reads changing ones. A file cannot repeat that."""
-    python = traced.python
-    uses_arguments = python.argument_writes or traced.returned_arguments
-    return bool(uses_arguments or python.inputs or traced.lifted) or not python.is_idle
 
 
 def _file_in(filename: PathLike) -> Path:
@@ -149,8 +132,6 @@ class SavedFile:
             self.training = bool(self.manifest["compiled_for"]["options"]["training"])
             self.modes = schema.decode(dict[str, str], self.manifest["compiled_for"]["modes"])
             self.clipping = self.manifest["compiled_for"]["optimizer"].get("clipping")
-            self.rebound = schema.decode(list[str], self.manifest.get("rebound", []))
-            """The names of the buffers that forward assigns."""
             self.pattern: Pattern | None = None
             """Which numbers of a call vary, if the executable has symbolic sizes."""
             if self.executable.variables:
@@ -158,8 +139,6 @@ class SavedFile:
                 self.pattern = Pattern(variables, parse_sizes(sizes["numbers"], variables))
             self.trace = self.manifest.get("trace")
             """The digest of the traced graph that it was compiled from, if that is known."""
-            self.needs_trace = bool(self.manifest.get("needs_trace"))
-            """Whether the programs leave out what `forward` does with Python objects."""
         self.has_model = _PICKLE in self._members
 
     @contextlib.contextmanager
@@ -194,12 +173,10 @@ class SavedFile:
                 fix="Use the model that the file was saved with.",
             ) from error
 
-    def explain_compiling(self) -> str:
+    def _explain_compiling(self) -> str:
         """For the summary of a model whose trace is not known to be the file's."""
         if self.trace is None:
             return f"Loaded from {self.path}, and compiled again, since it records no trace"
-        if self.needs_trace:
-            return f"Loaded from {self.path}, and compiled again, since forward uses Python's state"
         warn(
             f"{self.path} was saved from another forward, or with other versions of the libraries, "
             "so this model was compiled in its place. Save it again to skip that."
@@ -287,6 +264,6 @@ class SavedFile:
             compiled = pipeline_for(devices, settings).compile_lowered(self.executable)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
         entry = CompiledEntry(shape, *compiled, result, devices, seconds, provenance)
-        entry.pattern = self.pattern
+        entry.pattern, entry.saved = self.pattern, SavedTrace(self.trace, self._explain_compiling)
         entry.follow(settings)
         return entry

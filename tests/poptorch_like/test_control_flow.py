@@ -343,6 +343,9 @@ def initializing(self, x, _):
         (lambda self, x, _: setattr(self, "kept", x), "kept"),
         (lambda self, x, _: self.table.update(loss=x.sum()), "table"),
         (lambda self, *_: self.table.update(taken=True), "table"),
+        (lambda self, *_: self.table.update(mask=torch.ones(2)), "table"),
+        (lambda self, *_: self.last or setattr(self, "last", "seen"), "last"),
+        (lambda self, *_: self.last or setattr(self, "last", torch.ones(2)), "last"),
         (lambda self, *_: next(self.numbers), "numbers"),
         (lambda self, x, local: local.append(1), "local"),
     ],
@@ -354,14 +357,6 @@ def test_a_branch_that_changes_python_state_is_refused(change, name):
     assert (model.n, model.last, model.table, len(model.kept)) == (0, None, {}, 1)
 
 
-def caching(self, x, _):
-    if self.last is None:
-        self.last = torch.arange(2.0) + self.kept
-    if len(x) not in self.table:
-        self.table[len(x)] = torch.ones(len(x))
-    return x * self.last + self.table[len(x)]
-
-
 def accumulating(self, x, _):
     self.total += x
     return self.total * (type(x) is torch.Tensor)
@@ -371,7 +366,6 @@ def accumulating(self, x, _):
 @pytest.mark.parametrize(
     ("branch", "wrap"),
     [
-        (caching, lambda layer: layer),
         (accumulating, lambda layer: layer),
         (lambda self, x, _: self.layer(x), nn.utils.weight_norm),
         (lambda self, x, _: self.layer(x), nn.utils.spectral_norm),

@@ -1,18 +1,19 @@
 """Refuses a branch of `cond` that changes Python's state.
 
 The Python code of both branches runs in the trace, so a change would happen whichever is taken.
-That does no harm only where the change keeps a value that would be computed before its use anyway.
+That does no harm only where torch or Python would compute the value before any use of it anyway.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributions.utils import lazy_property
 
 from poptorch_like import _torch
-from poptorch_like.compiler.capture.python.bytecode import Use
 from poptorch_like.compiler.capture.python.monitor import Monitor, unmonitored
 from poptorch_like.compiler.capture.python.parameters import Weights
 from poptorch_like.compiler.capture.python.sources import (
@@ -23,7 +24,7 @@ from poptorch_like.compiler.capture.python.sources import (
     Variable,
     is_same,
     items_of,
-    tensors_under,
+    namespace_of,
 )
 from poptorch_like.compiler.capture.python.state import PythonState, Record
 from poptorch_like.ops.poptorch.arguments import misuse
@@ -40,7 +41,7 @@ def call_without_changes(body: Callable[[], list[Tensor]], weights: Weights) -> 
             f"A branch of cond changes {source.name}. The Python code of both branches runs, so "
             "this would happen even when the branch is not taken.",
             "Return the value from the branches and store it after the cond, or keep it in a "
-            "buffer whose shape stays the same.",
+            "buffer whose shape stays the same. Fill a cache before the cond.",
         )
     return results
 
@@ -73,19 +74,16 @@ def _is_harmless(record: Record, weights: Weights) -> bool:
         """`x += 1` writes in place, which `cond` undoes, and then assigns the traced `x`."""
         return is_same(new, old) or (isinstance(old, Tensor) and weights.to_fake(old) is new)
 
-    def is_fixed(tensor: Tensor) -> bool:
-        return weights.value_from_buffers(weights.to_fake(tensor)) is not None
-
     if not isinstance(source, Contents):
-        # Code that fills a cache has first looked whether it is empty.
-        fills = (before is None or before is MISSING) and record.use is Use.READ
-        return is_kept(before, now) or (fills and all(map(is_fixed, tensors_under(now))))
+        return is_kept(before, now) or (before is MISSING and _is_import(source, now))
     old, new = items_of(before), items_of(now)
-    if not all(key in new and is_kept(item, new[key]) for key, item in old.items()):
-        return False
-    added = [tensors_under(item) for key, item in new.items() if key not in old]
-    is_table = isinstance(source.owner, dict)
-    return all(is_table and tensors and all(map(is_fixed, tensors)) for tensors in added)
+    return old.keys() == new.keys() and all(is_kept(item, new[key]) for key, item in old.items())
+
+
+def _is_import(source: Source, value: Any) -> bool:
+    """Whether a module has gained a function, a class or a submodule, as by a lazy import."""
+    is_global = isinstance(source, Variable) and "__spec__" in namespace_of(source.owner)
+    return is_global and (inspect.isroutine(value) or isinstance(value, type | ModuleType))
 
 
 def _is_recomputed(source: Source) -> bool:

@@ -200,11 +200,6 @@ class PythonState:
         for table in _torch.gradient_hooks(weight):
             self.add(table, f"a hook on {name}")
 
-    def read_all(self, owner: Any) -> None:
-        """Take all the attributes of `owner` to be read."""
-        self._read_all(owner)
-        self._walk()
-
     def on_code(self, frame: types.FrameType) -> None:
         code, names = frame.f_code, bytecode.names_in(frame.f_code)
         self._has_run.add(id(code))

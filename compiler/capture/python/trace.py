@@ -244,12 +244,3 @@ class PythonTrace:
             {source.name: state.line_of(source) for source in named},
             state.compares_tensors,
         )
-
-
-def guards_without_trace(root: nn.Module) -> Guards:
-    """For programs that were loaded: all the attributes of the model are taken to be read."""
-    trace = PythonTrace(Recorder(), [], Changing())
-    trace.start(root, {}, (), {})
-    for module in root.modules():
-        trace.state.read_all(module)
-    return trace.finish(lambda tensor: False).guards

@@ -94,10 +94,9 @@ def test_a_loaded_executable_compiles_again_when_it_needs_more_room(tmp_path):
         assert_close(loaded(x, repeats * factor), x.repeat_interleave(repeats * factor))
 
 
-def test_an_export_has_room_for_its_own_example(tmp_path, traces):
+def test_an_export_has_room_for_its_own_example(tmp_path):
     x, repeats = torch.randn(3), torch.tensor([40, 0, 2])
     poptorch.inferenceModel(Repeats()).compileAndExport(tmp_path / "file", x, repeats)
-    traces.clear()
     loaded = poptorch.load(tmp_path / "file", trusted=True)
     assert_close(loaded(x, repeats), x.repeat_interleave(repeats))
-    assert not traces
+    assert f"Loaded from {tmp_path / 'file'}\n" in loaded.summary()

@@ -152,17 +152,15 @@ def test_a_trainer_of_a_tokenizers_batches_resumes_from_a_file(tmp_path, make, c
         assert_close(loaded(batch), trainer(batch))
 
 
-def test_a_file_serves_other_values_than_those_that_it_cannot_hold(tmp_path, traces):
+def test_a_file_serves_other_values_than_those_that_it_cannot_hold(tmp_path):
     model, batches = Lookup(30, 4), tokenized()
     poptorch.inferenceModel(model).compileAndExport(tmp_path, batches[0])
     fresh = poptorch.inferenceModel(model)
     fresh.loadExecutable(tmp_path)
-    traces.clear()
     poptorch.load(tmp_path).save(tmp_path)
     for scorer in (fresh, poptorch.load(tmp_path)):
         assert_close(scorer(batches[4]), model(batches[4]))
-        assert "Loaded from" in scorer.summary()
-    assert not traces
+        assert "model.poptorch\nDevices" in scorer.summary()
 
 
 @pytest.mark.parametrize(

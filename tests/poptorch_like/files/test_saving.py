@@ -134,7 +134,7 @@ def test_every_kind_of_state_resumes_also_from_a_cache_hit(file, tmp_path, monke
     loaded = poptorch.load(file)
     for batch in batches[3:]:
         assert_close(loaded(*batch), trainer(*batch), **EXACT)
-    assert "Loaded from" in loaded.summary()
+    assert f"Loaded from {file}\n" in loaded.summary()
     trainer.save(file)
     loaded.save(tmp_path / "resumed")
     assert_close(SavedFile(tmp_path / "resumed").state(), SavedFile(file).state(), **EXACT)
@@ -419,6 +419,28 @@ def test_a_loaded_model_goes_on_changing_python_objects(file, body):
         assert_close((scorer.calls, scorer.total), (twin.calls, twin.total))
         scorer.save(file)
         scorer = poptorch.load(file)
+
+
+FACTOR = 2
+
+
+def scaled(m, batch):
+    return batch["x"] * FACTOR
+
+
+@pytest.mark.parametrize("lengths", [(2,), (2, 3)])
+def test_a_loaded_model_follows_a_global_that_has_changed(file, monkeypatch, lengths):
+    scorer, batch = poptorch.inferenceModel(Stateful(scaled)), {"x": torch.ones(lengths[-1])}
+    for length in lengths:
+        scorer({"x": torch.ones(length)})
+    scorer.save(file)
+    called, uncalled = poptorch.load(file), poptorch.load(file)
+    assert_close(called(batch), batch["x"] * 2)
+    assert f"Loaded from {file}\n" in called.summary()
+    monkeypatch.setitem(globals(), "FACTOR", 3)
+    for loaded in (called, uncalled, poptorch.load(file)):
+        assert_close(loaded(batch), batch["x"] * 3)
+    assert "whose trace differs" in uncalled.summary()
 
 
 def test_what_cannot_be_saved_says_why(file):
