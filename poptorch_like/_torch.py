@@ -23,6 +23,7 @@ LazyGraphModule = _lazy_graph_module._LazyGraphModule
 """A `GraphModule` that generates its Python code when it is first run or printed."""
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
+_CPU = torch.device("cpu")
 FAKE_TENSOR_LOG = fake_tensor.log
 NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 ALL_TRUE = {torch.ops.aten._is_all_true.default}
@@ -201,14 +202,27 @@ def fake_like(mode: Any, dtype: torch.dtype, shape: Any, strides: Any = None) ->
             meta = torch.empty(shape, dtype=dtype, device="meta")
         else:
             meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        return FakeTensor(mode, meta, torch.device("cpu"))
+        return _as_fake(mode, meta, _CPU)
 
 
 def fake_view(base: Any, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> torch.Tensor:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         meta = torch.empty(0, dtype=dtype, device="meta")
         meta.set_(base.untyped_storage(), offset, shape, strides)
-        return FakeTensor(base.fake_mode, meta, base.fake_device)
+        return _as_fake(base.fake_mode, meta, base.fake_device)
+
+
+def _as_fake(mode: Any, meta: Tensor, device: torch.device) -> Tensor:
+    """`FakeTensor(mode, meta, device)`. Copying the attributes of an earlier one is much faster."""
+    if (attributes := vars(mode).get("new_attributes")) is None or device != _CPU:
+        fake = FakeTensor(mode, meta, device)
+        if device == _CPU:
+            mode.new_attributes = vars(fake).copy()
+        return fake
+    fake = make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device)
+    torch._C._set_throw_on_mutable_data_ptr(fake)
+    vars(fake).update(attributes)
+    return fake
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from poptorch_like.compiler.capture.tracer.graph import call_of, outputs_of
 from poptorch_like.compiler.capture.tracer.recorder import map_tensors, trace_function
 from poptorch_like.ops.aten.unsupported import why_missing
 from poptorch_like.ops.complex import COMPLEX_RULES, Complex, involves_complex
-from poptorch_like.ops.ir import Origin, TensorType, Value
+from poptorch_like.ops.ir import Graph, Origin, TensorType, Value
 from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded
 from poptorch_like.ops.ir.symints import to_torch
 from poptorch_like.ops.ir.variables import Variables
@@ -32,6 +32,7 @@ class Lowerer:
         self.g, self._variables = Lowering(), variables
         self._missing: dict[str, MissingOp] = {}
         self._traces: dict[Hashable, fx.GraphModule] = {}
+        self._functions: dict[Hashable, tuple[Graph, Any]] = {}
         self._open: list[tuple[Any, Hashable]] = []
 
     def lower(self, trace: fx.GraphModule, inputs: Inputs, wanted: Any = None) -> Any:
@@ -46,9 +47,14 @@ class Lowerer:
     def call(
         self, key: Hashable, function: Callable[[dict[str, Any]], Any], inputs: Mapping[str, Value]
     ) -> Any:
-        """Lower a torch function of a dict of tensors. Calls of equal `key` share one trace."""
+        """Lower a torch function of a dict of tensors. Those of equal `key` are lowered once."""
         input_types = {name: TensorType.of(value) for name, value in inputs.items()}
-        return self.lower(self._traced(key, function, input_types), lambda name, _: inputs[name])
+        if (known := self._functions.get((key, *input_types.items()))) is None:
+            known = _lowered_function(self._traced(key, function, input_types), self._variables)
+            self._functions[(key, *input_types.items())] = known
+        graph, results = known
+        copies = self.g.inline(graph, inputs)
+        return map_tensors(copies.__getitem__, results, str)
 
     def _traced(
         self,
@@ -212,6 +218,19 @@ class Lowerer:
             return self._inline(trace, lambda name, _: inputs[name], origin, rng_stream)
         finally:
             self._open.pop()
+
+
+def _lowered_function(trace: fx.GraphModule, variables: Variables | None) -> tuple[Graph, Any]:
+    """The graph of a trace, and the trace's results with the name of an output for each tensor."""
+    lowerer, outputs = Lowerer(variables), dict[str, Value]()
+
+    def output(value: Value) -> str:
+        outputs[name := str(len(outputs))] = value
+        return name
+
+    values = lowerer.lower(trace, lambda name, type_: lowerer.g.input(name, *type_))
+    results = map_tensors(output, values, Value)
+    return lowerer.g.finish(outputs), results
 
 
 def _source(node: Any) -> Any:

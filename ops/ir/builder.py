@@ -1,5 +1,6 @@
 """Builds graphs, and simplifies as it goes: equal nodes merge, no-ops and stacked views vanish."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -120,12 +121,15 @@ class Builder:
         new = {value: inputs[name] for name, value in graph.inputs.items()}
         for node in graph.nodes:
             self.origin = node.origin
-            operands = [new[value] for value in node.inputs]
+            operands = [*map(new.__getitem__, node.inputs)]
             results = rewrite(self, node, operands) if rewrite else None
             if results is None:
                 results = self.copy(node, operands)
-            results = [results] if isinstance(results, Value) else results
-            new.update(zip(node.outputs, results, strict=True))
+            if isinstance(results, Value):
+                (old,) = node.outputs
+                new[old] = results
+            else:
+                new.update(zip(node.outputs, results, strict=True))
         return {name: new[value] for name, value in graph.outputs.items()}
 
     def rebuild(self, graph: Graph, rewrite: Rewrite | None = None) -> Graph:
@@ -385,9 +389,15 @@ def _convert(number: bool | int | float, dtype: torch.dtype) -> bool | int | flo
     if dtype == torch.bool:
         return bool(number)
     if dtype.is_floating_point:
-        return torch.tensor(float(number), dtype=torch.float64).to(dtype).item()
+        return _rounded(float(number).hex(), dtype)
     low = torch.iinfo(dtype).min
     return (int(number) - low) % 2 ** (8 * dtype.itemsize) + low
+
+
+@functools.lru_cache(1024)
+def _rounded(spelling: str, dtype: torch.dtype) -> float:
+    """Unlike the number, its spelling tells -0.0 from 0.0."""
+    return torch.tensor(float.fromhex(spelling), dtype=torch.float64).to(dtype).item()
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -182,8 +182,8 @@ def _has_kernel(node: Node) -> bool:
 
 
 def _is_ready(node: Node) -> bool:
-    is_plain_matmul = node.op == "Gemm" and node.output.dtype == torch.float32
-    return node.op == "Constant" or is_plain_matmul or _has_kernel(node)
+    is_plain = node.op in ("Gemm", "Sin", "Cos") and node.output.dtype == torch.float32
+    return node.op == "Constant" or is_plain or _has_kernel(node)
 
 
 def _work(node: Node) -> int:

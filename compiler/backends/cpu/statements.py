@@ -1,7 +1,7 @@
 """Statements as the CPU's planner sees them: what each reads, and the cycles that it takes."""
 
 import math
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -41,6 +41,9 @@ class Statement(statements.Statement):
     cycles_per_task: float = 40.0
     shared_cycles: float = 0.0
     """How much of `cycles` workers without a task can share."""
+    form: Hashable = None
+    """Equal for the statements that compute alike, each from its own `values`."""
+    values: Sequence[Value] = ()
 
     def analyse(self, materialized: Container[Value]) -> None:
         def attempt(position: Index) -> tuple[Body, Index]:
@@ -172,9 +175,11 @@ class Analyser:
     def statements_for(self, node: Node) -> list[Statement]:
         own, (key, values) = statements_for(node), self._expression(node)
         first, first_values = self._known.setdefault(key, (own, values))
+        numbers = tuple([repr(x.number) for x in values if x.number is not None])
         if first is own:
             for statement in own:
                 statement.analyse(self._materialized)
+                statement.form, statement.values = (statement, numbers), values
             return own
         counterparts = dict(zip(first_values, values, strict=True))
         return [
@@ -184,6 +189,8 @@ class Analyser:
                 source=statement.source,
                 scatter=statement.scatter,
                 loads=[x._replace(buffer=counterparts[x.buffer]) for x in alike.loads],
+                form=(alike, numbers),
+                values=values,
             )
             for alike, statement in zip(first, own, strict=True)
         ]

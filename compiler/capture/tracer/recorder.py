@@ -45,7 +45,9 @@ from poptorch_like.options.errors import Error, MissingOp, SourceLine, Unsupport
 
 TRACING = threading.RLock()
 """Held while tracing, which swaps the model's parameters and some of torch's global switches."""
+_DEVICE = torch.ops.prim.device.default
 _LAYOUT_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
+_ATOMS = {int, float, bool, type(None), torch.dtype}
 # It writes its running statistics although its schema does not say so.
 _UNDECLARED_WRITERS = {aten.native_batch_norm.default}
 
@@ -54,6 +56,8 @@ def map_tensors(function: Callable[[Any], Any], value: Any, leaf: Any = Tensor) 
     """Apply `function` to each instance of `leaf` in an operator's arguments or results."""
     if isinstance(value, leaf):
         return function(value)
+    if value.__class__ in _ATOMS:
+        return value
     if isinstance(value, dict):
         return {key: map_tensors(function, item, leaf) for key, item in value.items()}
     if type(value) in (list, tuple) or isinstance(value, fx.immutable_collections.immutable_list):
@@ -204,15 +208,17 @@ class Recorder(_torch.DispatchMode):
                 values[step] = map_tensors(_compact, result)
         return values[node]
 
-    @unmonitored
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if op is torch.ops.prim.device.default:
-            return args[0].fake_device
+        # Autograd asks for the device twice as often as it calls all other operators.
+        return args[0].fake_device if op is _DEVICE else self._dispatch(op, args, kwargs or {})
+
+    @unmonitored
+    def _dispatch(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with _torch.no_function_modes():
-            args, kwargs = map_tensors(self.to_fake, (args, kwargs))
+            args = [map_tensors(self.to_fake, x) for x in args]
+            kwargs = kwargs and map_tensors(self.to_fake, kwargs)
             if op is aten.lift_fresh.default:
                 return args[0]
             if op.namespace in ("prim", "profiler") or op in _LAYOUT_QUERIES:

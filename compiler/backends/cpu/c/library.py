@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
-from poptorch_like.compiler.backends.cpu.c.loop_nests import nest_function
+from poptorch_like.compiler.backends.cpu.c.loop_nests import NestPrinter
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.dump import Dump
 from poptorch_like.ops.ir import Value
@@ -58,8 +58,9 @@ def build_library(
     kernels: Sequence[Kernel], threads: int, sizes: SizeTable, dump: Dump | None, uses_openmp: bool
 ) -> bytes:
     """Kernel i becomes the op `Kernel` with `number=i`."""
+    printer = NestPrinter()
     functions: dict[str, int] = {}
-    tables = [_tables(i, kernel, functions, sizes, uses_openmp) for i, kernel in enumerate(kernels)]
+    tables = [_tables(i, x, printer, functions, sizes, uses_openmp) for i, x in enumerate(kernels)]
     declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
     listed = ", ".join(f"&kernel{i}" for i in range(len(kernels)))
     index = [
@@ -90,14 +91,19 @@ def _with_variables(source: str) -> str:
 
 
 def _tables(
-    number: int, kernel: Kernel, functions: dict[str, int], sizes: SizeTable, uses_openmp: bool
+    number: int,
+    kernel: Kernel,
+    printer: NestPrinter,
+    functions: dict[str, int],
+    sizes: SizeTable,
+    uses_openmp: bool,
 ) -> str:
     inputs = len(kernel.inputs) + (not kernel.allocates) + sizes.is_needed
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
     nests, pointers = [], []
     for nest in kernel.nests:
-        function = nest_function(kernel, nest)
+        function = printer.function(kernel, nest)
         name = f"nest{functions.setdefault(function.source, len(functions))}"
         nests.append(f"{{{name}, {len(function.pointers)}, {sizes.encode(function.length)}}}")
         for buffer, start, per_task in function.pointers:

@@ -1,16 +1,18 @@
 """Prints statements that share one loop nest as a C function."""
 
 import math
+from collections.abc import Hashable
 
 import torch
 
-from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function
+from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function, Pointer
 from poptorch_like.compiler.backends.cpu.c.calls import matmul_call, transposing_call
 from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.backends.cpu.statements import MatMul, Statement
 from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.body import Body, Instruction
 from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop, with_splits
+from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.size import always, may_exceed
 
@@ -25,7 +27,24 @@ _IN_REGISTERS = 128
 _CLAUSES = {"Add": "+", "Mul": "*", "Max": "max", "Min": "min"}
 
 
-def nest_function(kernel: Kernel, statements: list[Statement]) -> Function:
+class NestPrinter:
+    """Prints each loop nest once, however many layers run it on their own tensors."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Function, dict[Value, int]]] = {}
+
+    def function(self, kernel: Kernel, statements: list[Statement]) -> Function:
+        numbers: dict[Value, int] = {}
+        uses = [numbers.setdefault(x, len(numbers)) for s in statements for x in s.values]
+        forms = [(statement.form, statement.target in kernel.stored) for statement in statements]
+        if (key := (kernel.tasks, *forms, *uses)) not in self._known:
+            self._known[key] = _printed(kernel, statements), numbers
+        (function, first_numbers), values = self._known[key], list(numbers)
+        pointers = [Pointer(values[first_numbers[x]], *rest) for x, *rest in function.pointers]
+        return function._replace(pointers=pointers)
+
+
+def _printed(kernel: Kernel, statements: list[Statement]) -> Function:
     if isinstance(statements[0], MatMul):
         return matmul_call(Addressing(kernel, statements), statements[0])
     return _LoopNest(kernel, statements).function(statements)
