@@ -12,6 +12,7 @@ from poptorch_like.compiler.backends.cpu import (
     attention,
     convolutions,
     groups,
+    loop_sums,
     pairs,
     panels,
     prepack,
@@ -154,7 +155,7 @@ class CpuBackend(Backend):
         graphs = prepack.split_off(split_joint(graphs, materialized_values), read_only)
         for name, graph in graphs.items():
             manager.record(name, "split_off_prepack", graph)
-        owning = named(partial(in_place.own_outputs, copy_state=True))
+        owning = named(loop_sums.own_initial_sums, partial(in_place.own_outputs, copy_state=True))
         fusing = partial(fuse, threads=self.threads, kernels=kernels)
         return {
             name: manager.apply(name, "fuse", fusing, manager.run(name, graph, owning))

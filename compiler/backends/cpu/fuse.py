@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from poptorch_like.compiler.backends.cpu import loop_sums
 from poptorch_like.compiler.backends.cpu.c.library import DOMAIN
 from poptorch_like.compiler.backends.cpu.plan import Kernel, plan
 from poptorch_like.compiler.passes.in_place import memory_of
 from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
-from poptorch_like.ops.ir.scan import with_bodies
+from poptorch_like.ops.ir.scan import Scan, with_bodies
 
 
 def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
@@ -22,6 +23,7 @@ def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
         return g.reshape(new.get(home, home), value.shape)
 
     scratch: list[Value] = []
+    read = {*graph.outputs.values(), *(value for node in graph.nodes for value in node.inputs)}
     for step in plan(graph, threads):
         g.origin = step.origin
         if isinstance(step, Kernel):
@@ -30,6 +32,10 @@ def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
             results = g.emit(f"{DOMAIN}::Kernel", inputs, step.result_types, **attrs)
             scratch = scratch or [results[-1]]
             kernels.append(step)
+        elif step.op == "Scan" and (sums := loop_sums.sums_of(step, read)):
+            scan, old = Scan.of(step, [*map(find, step.inputs)]), list(step.outputs)
+            body = fuse(loop_sums.overwriting_body(scan, sums), threads, kernels)
+            results = loop_sums.emit_overwriting(g, scan, sums, body)
         else:
             inputs, old = [*map(find, step.inputs)], list(step.outputs)
             bodies = {name: fuse(body, threads, kernels) for name, body in step.bodies.items()}

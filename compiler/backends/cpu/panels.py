@@ -144,6 +144,9 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         g.origin = node.origin
         *batch, rows, columns = map(hint, out.shape)
         is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
+        is_large = min(rows, columns) >= _LEAST_SIDE and right.numel_hint > _SMALL
+        if node.inputs[1] in invariant and is_large and node.inputs[1].dtype == torch.float32:
+            return None  # A packed copy for the whole loop would cost memory, and save little time.
         if read_only.get(node.inputs[1]) or is_reused or node.inputs[1] in invariant:
             return g.cast(_by_packed(g, left, right, lanes), out.dtype)
         # The left-hand side is read where it lies, so a large weight is better off there.

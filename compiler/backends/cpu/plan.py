@@ -1,8 +1,8 @@
 """Plans a graph's kernels: their order, tasks, loop nests and scratch memory."""
 
 import functools
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -18,7 +18,8 @@ from poptorch_like.compiler.backends.cpu.grouping import (
 from poptorch_like.compiler.backends.cpu.statements import Analyser, Statement
 from poptorch_like.compiler.passes import in_place
 from poptorch_like.ops.ir import Graph, Node, Origin, TensorType, Value
-from poptorch_like.ops.ir.scan import CARRIED, Scan
+from poptorch_like.ops.ir.graph import NEXT
+from poptorch_like.ops.ir.scan import CARRIED, OUTER, Scan
 from poptorch_like.ops.ir.size import always, ceiling_divide, hint, upper_bound, varies
 
 _LINE = 64
@@ -46,6 +47,8 @@ class Kernel:
     """The `Scan` whose steps each task runs. The kernel's values are then those of its body."""
     routine: str = ""
     """The C that each task runs in place of loop nests."""
+    written_to: Mapping[Value, Value] = field(default_factory=dict)
+    """The outputs that go to the memory of an input, as `loop_sums` needs. Each is one element."""
 
     @functools.cached_property
     def stored(self) -> set[Value]:
@@ -71,7 +74,8 @@ class Kernel:
         """After its results, a loop has a second buffer for each carried value."""
         carried = self.results[: len(Scan.of(self.loop).carried)] if self.loop else []
         scratch = [TensorType(torch.uint8, (self.allocates,))] if self.allocates else []
-        return [*map(TensorType.of, self.results + carried), *scratch]
+        shapes = ((x, () if x in self.written_to else x.shape) for x in self.results + carried)
+        return [*(TensorType(x.dtype, shape) for x, shape in shapes), *scratch]
 
     @property
     def owners(self) -> int:
@@ -106,7 +110,10 @@ def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
         else _whole_kernel(group.members[0].node, threads) or group.members[0].node
         for group in fused
     ]
-    ready = iter(_with_one_scratch([step for step in steps if isinstance(step, Kernel)]))
+    overwritten = in_place.overwritten(graph).items()
+    sums = {graph.outputs[port]: old for port, old in overwritten if port.startswith(NEXT + OUTER)}
+    kernels = [_writing_in_place(step, sums) for step in steps if isinstance(step, Kernel)]
+    ready = iter(_with_one_scratch(kernels))
     return [next(ready) if isinstance(step, Kernel) else step for step in steps]
 
 
@@ -147,6 +154,14 @@ def _loop_kernel(node: Node, threads: int) -> Kernel | None:
     if group is None:
         return None
     return replace(_kernel(group, set(outputs), materialized, threads), outputs=outputs, loop=node)
+
+
+def _writing_in_place(kernel: Kernel, sums: Mapping[Value, Value]) -> Kernel:
+    if not (own := {value: sums[value] for value in kernel.outputs if value in sums}):
+        return kernel
+    return replace(
+        kernel, inputs=list(dict.fromkeys([*kernel.inputs, *own.values()])), written_to=own
+    )
 
 
 def _with_one_scratch(kernels: list[Kernel]) -> list[Kernel]:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.compiler.backends.cpu import attention as cpu_attention
+from poptorch_like.compiler.backends.cpu import loop_sums
 from poptorch_like.compiler.backends.cpu.backend import CpuBackend
 from poptorch_like.compiler.backends.cuda.backend import CudaBackend
 from poptorch_like.compiler.passes import blocks
@@ -28,6 +29,7 @@ def loops(monkeypatch):
         monkeypatch.setattr(backend, "large_softmax", 1)
     monkeypatch.setattr(blocks, "_LEAST_MATRIX", 1)
     monkeypatch.setattr(blocks, "_LEAST_BLOCK", 16)
+    monkeypatch.setattr(loop_sums, "_LEAST_ELEMENTS", 1)
     made, emit = [], blocks._emit
     monkeypatch.setattr(blocks, "_emit", lambda g, loop, x: made.append(loop) or emit(g, loop, x))
     return made
@@ -60,6 +62,26 @@ def test_an_output_layer_and_its_loss(name, loops, fusion):
     loss, count = LOSSES[name]
     assert_trains_as_eager(language_model(loss), [tokens(37), tokens(37)])
     assert len(loops) == count
+
+
+def test_a_tied_layer_adds_its_gradient_to_the_embeddings(loops, fusion):
+    def forward(m, labels):
+        logits = F.linear(m.table(labels.flip(0)).tanh(), m.table.weight)
+        return F.cross_entropy(logits, labels)
+
+    batches = [(torch.randint(WORDS, (70,)),) for _ in range(2)]
+    assert_trains_as_eager(Holder(forward, table=nn.Embedding(WORDS, 4)), batches)
+    assert len(loops) == 1
+
+
+def test_the_loop_of_an_output_layer_holds_no_copy_of_its_weight(monkeypatch):
+    monkeypatch.setenv("POPTORCH_FUSION", "always")
+    layer = nn.Linear(512, 32_000, bias=False)
+    trainer = poptorch.trainingModel(Holder(lambda m, x, y: F.cross_entropy(m.a(x), y), a=layer))
+    trainer.compile(torch.zeros(2048, 512), torch.zeros(2048, dtype=torch.int64))
+    megabytes = re.search(r"Program gradient.*activations ([\d.]+) MiB", trainer.summary())[1]
+    # Two blocks of logits, each half as large as the weight, and some scratch memory.
+    assert float(megabytes) < 1.5 * layer.weight.nbytes / 2**20
 
 
 def test_a_scatter_into_the_first_row_alone_is_not_repeated_in_each_block(loops):

@@ -101,6 +101,7 @@ def _tables(
     inputs = len(kernel.inputs) + (not kernel.allocates) + sizes.is_needed
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
+    buffers |= {value: buffers[old] for value, old in kernel.written_to.items()}
     nests, pointers = [], []
     for nest in kernel.nests:
         function = printer.function(kernel, nest)
