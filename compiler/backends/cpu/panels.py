@@ -21,7 +21,7 @@ from poptorch_like.compiler.passes.matmul import swap_last, widened
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import VIEWS, source_of
-from poptorch_like.ops.ir.scan import OUTER, invariant_values
+from poptorch_like.ops.ir.scan import CARRIED, OUTER, invariant_values
 from poptorch_like.ops.ir.size import always, ceiling_divide, hint, varies
 from poptorch_like.ops.registry import HALF_TYPES
 
@@ -132,6 +132,7 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
     """Afterwards each float matmul that a kernel should compute is a PanelMatMul."""
     users, read_only, lanes = graph.users(), read_only_values(graph, target.read_only), target.lanes
     invariant = invariant_values(graph) if any(x.startswith(OUTER) for x in graph.inputs) else ()
+    carried = {value for port, value in graph.inputs.items() if port.startswith(CARRIED)}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         out = node.output
@@ -157,6 +158,8 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         is_vector = rows < 4 and right.numel_hint > _SMALL // 64
         takes_large = target.takes_large or _is_ours_quicker(left, right, target)
+        # A kernel adds each part of its result to a loop's sum, so the result never exists whole.
+        takes_large |= any(x in carried for user in users[out] for x in user.inputs)
         gains = (is_small or spares_packing or takes_large) and not is_vector
         if not (gains or has_pairs or math.prod(batch) > 1 or _is_windowed(left)):
             return None

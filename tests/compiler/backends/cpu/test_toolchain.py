@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -169,6 +170,15 @@ def test_clang_builds_kernels_that_give_the_right_numbers():
 @pytest.mark.slow
 def test_kernels_for_aarch64_give_the_right_numbers():
     run_kernel_tests("-p", "tests.compiler.backends.cpu.arm.plugin")
+
+
+@pytest.mark.slow
+def test_kernels_for_avx512_with_bfloat16_give_the_right_numbers():
+    """The compiler splits their vectors into those that this processor has."""
+    macros = "-ffreestanding -U__x86_64__ -D__AVX512F__ -D__AVX512BF16__"
+    folder = Path(__file__).parent
+    flags = f"{macros} -I{shlex.quote(str(folder / 'avx512'))}"
+    run_kernel_tests(str(folder / "test_pairs.py"), POPTORCH_CFLAGS=flags)
 
 
 def run_kernel_tests(*arguments, **environment):
