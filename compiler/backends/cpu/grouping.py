@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from poptorch_like.compiler.backends.cpu.statements import MatMul, Statement
+from poptorch_like.compiler.backends.cpu.statements import Statement
 from poptorch_like.compiler.codegen.index import nested
 from poptorch_like.ops.ir import Node, Value
 from poptorch_like.ops.ir.size import divides, factors, gcd, hint, varies
@@ -259,7 +259,7 @@ def _nest_for(
 def _can_share(nest: list[Statement], new: Statement, overwrites: Value | None) -> bool:
     both = [*nest, new]
     if len(both) > _MAX_STATEMENTS or any(
-        isinstance(s, MatMul) or s.scatter or s.size != new.size for s in both
+        s.calls_routine or s.scatter or s.size != new.size for s in both
     ):
         return False
     splits = {split for s in both for split in s.splits}

@@ -69,6 +69,14 @@ def _copied(g: Builder, x: Value) -> Value:
     return g.op("Identity", [x], x.shape)
 
 
+def _readable(g: Builder, left: Value) -> Value:
+    """`left`, or a copy if it has no strides, or if a cache line holds one element of a matrix."""
+    steps, matrix = _strides(left), hint(math.prod(left.shape[-2:]))
+    if steps is None or any(step == 1 and hint(loop.stride) >= matrix > 1 for loop, step in steps):
+        return _copied(g, left)
+    return left
+
+
 def _is_windowed(x: Value) -> bool:
     while x.node is not None and x.node.op in VIEWS:
         if x.node.op == "Strided" and x.shape != x.node.inputs[0].shape:
@@ -121,7 +129,7 @@ def _is_ours_quicker(left: Value, right: Value, target: Target) -> bool:
 
 def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
     """A matmul whose right-hand side is packed once for many uses."""
-    left = left if _strides(left) is not None else _copied(g, left)
+    left = _readable(g, left)
     shape = (*left.shape[:-1], right.shape[-1])
     return g.op(
         "PanelMatMul", [left, _panels(g, right, lanes, must_copy=True)], shape, torch.float32
@@ -165,7 +173,7 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
             return None
         if transpose:
             left, right = swap_last(g, right), swap_last(g, left)
-        left = left if _strides(left) is not None else _copied(g, left)
+        left = _readable(g, left)
         shape = (*left.shape[:-1], right.shape[-1])
         matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape, torch.float32)
         return g.cast(swap_last(g, matmul) if transpose else matmul, out.dtype)

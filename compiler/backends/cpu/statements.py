@@ -10,12 +10,14 @@ from poptorch_like.compiler.codegen import statements
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import ZERO, Index, Loop, View, flat_position, with_splits
 from poptorch_like.ops.ir import Node, Value
-from poptorch_like.ops.ir.size import divides, gcd, hint
+from poptorch_like.ops.ir.opset import OpClass, ops_of, source_of
+from poptorch_like.ops.ir.size import divides, gcd, hint, is_zero
 
 _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 """From about these sizes, `c/multiply.c` offers parts of a matmul to idle workers."""
 _CROSSING_CYCLES = 8
 """What helping loses for each element of the left operand and the result, which change caches."""
+_SHARED_BYTES = 1 << 20
 _LEAST_RUN = 32
 """The contiguous elements from which a `Pad` is one statement."""
 _LINE = 16
@@ -41,6 +43,8 @@ class Statement(statements.Statement):
     cycles_per_task: float = 40.0
     shared_cycles: float = 0.0
     """How much of `cycles` workers without a task can share."""
+    calls_routine: bool = False
+    """If so, it is a loop nest by itself."""
     form: Hashable = None
     """Equal for the statements that compute alike, each from its own `values`."""
     values: Sequence[Value] = ()
@@ -53,7 +57,10 @@ class Statement(statements.Statement):
         self.splits, loops, (body, index) = with_splits({1, self.size}, attempt)
         loads = body.loads()
         self._note(loops, index, loads)
-        self.partitions = gcd(self.partitions, *(_by_cache_lines(loops, at) for _, at in loads))
+        by_lines = [_by_cache_lines(loops, at) for _, at in loads]
+        self.partitions = gcd(self.partitions, *by_lines)
+        is_copy = len(body.instructions) == 1 and self.is_plain and self.target.dtype.itemsize == 4
+        self.calls_routine = is_copy and not all(map(is_zero, by_lines))
         weights = (
             40 if i.op in SCALAR_ONLY else 2 if i.op in COSTLY else 0.08 for i in body.instructions
         )
@@ -118,7 +125,7 @@ class MatMul(Statement):
 
     def analyse(self, materialized: Container[Value]) -> None:
         assert self.target.node is not None
-        batch, rows, panels, depth = self.dims
+        self.calls_routine, (batch, rows, panels, depth) = True, self.dims
         lanes = self.target.node.inputs[1].shape[-1]
         splits = {1, depth, depth * panels, depth * panels * rows, self.size}
         self.splits, loops, found = with_splits(
@@ -146,6 +153,21 @@ class MatMul(Statement):
         self.cycles_per_task = 200 + depth * panels * lanes / 5 / batch
 
 
+@dataclass(eq=False)
+class Clear(Statement):
+    """The zeros that a large scatter starts from. It has one task, so idle workers help."""
+
+    def analyse(self, materialized: Container[Value]) -> None:
+        super().analyse(materialized)
+        self.partitions, self.shared_cycles, self.calls_routine = 1, self.cycles, True
+
+
+def _clears_much(node: Node) -> bool:
+    is_scatter = node.op in ops_of(OpClass.SCATTER) and node.op != "Fold"
+    from_zeros = is_scatter and repr(source_of(node.inputs[0]).number) in ("0", "0.0")
+    return from_zeros and hint(node.output.nbytes) >= _SHARED_BYTES
+
+
 def _pads_whole_vectors(node: Node) -> bool:
     """If so, one statement can choose between the fill and the input outside its inner loop."""
     inner = 1
@@ -160,7 +182,9 @@ def statements_for(node: Node) -> list[Statement]:
     if node.op == "Pad" and _pads_whole_vectors(node):
         return [Statement(node.output, node.output, node.output.numel)]
     if node.op != "PanelMatMul":
-        return [Statement(**vars(statement)) for statement in statements.statements_for(node)]
+        first, *rest = statements.statements_for(node)
+        first_type = Clear if _clears_much(node) else Statement
+        return [first_type(**vars(first)), *(Statement(**vars(each)) for each in rest)]
     out, (panels, depth) = node.output, node.inputs[1].shape[-3:-1]
     return [MatMul(out, out, out.numel // out.shape[-1] * panels * depth, View(()))]
 
@@ -174,7 +198,8 @@ class Analyser:
 
     def statements_for(self, node: Node) -> list[Statement]:
         own, (key, values) = statements_for(node), self._expression(node)
-        first, first_values = self._known.setdefault(key, (own, values))
+        # A scatter's first statement depends on the number that it starts from.
+        first, first_values = self._known.setdefault((key, type(own[0])), (own, values))
         numbers = tuple([repr(x.number) for x in values if x.number is not None])
         if first is own:
             for statement in own:

@@ -1,9 +1,9 @@
-"""Prints loop nests that call a hand-written routine: matmuls, and copies that transpose."""
+"""Prints loop nests that call a hand-written routine: matmuls, transposes and clearing."""
 
 import math
 
-from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function
-from poptorch_like.compiler.backends.cpu.statements import MatMul
+from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function, Pointer
+from poptorch_like.compiler.backends.cpu.statements import Clear, MatMul
 from poptorch_like.compiler.codegen.body import Body
 from poptorch_like.compiler.codegen.index import Index, Loop, flat_position, loops_of
 from poptorch_like.ops.ir.size import divides, hint, varies
@@ -39,6 +39,11 @@ def matmul_call(nest: Addressing, matmul: MatMul) -> Function:
     operands = f"(const float *)({{}}), (const float *)({{}}), {'{}' if bias else 0}"
     line = f"{routine}(queue, &shape, {operands}, {{}});"
     return nest.call({*inner, *across, *down}, line, *located)
+
+
+def clearing_call(clear: Clear) -> Function:
+    target = clear.target
+    return Function("clear(queue, p[0], n);", [Pointer(target, 0, 0)], target.nbytes)
 
 
 def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> Function | None:

@@ -66,6 +66,20 @@ void share(JobQueue *queue, Job *job, const void *work, int parts) {
     while (__atomic_load_n(&queue->done, __ATOMIC_ACQUIRE) < parts) PAUSE();
 }
 
+#define CLEARED_BYTES (1L << 18)
+typedef struct { char *start; long bytes; } Span;
+
+static void clear_part(const void *work, int part) {
+    const Span *span = work;
+    const long offset = part * CLEARED_BYTES;
+    __builtin_memset(span->start + offset, 0, smaller(CLEARED_BYTES, span->bytes - offset));
+}
+
+void clear(JobQueue *queue, char *start, long bytes) {
+    if (queue) share(queue, clear_part, &(Span){start, bytes}, (bytes + CLEARED_BYTES - 1) / CLEARED_BYTES);
+    else __builtin_memset(start, 0, bytes);
+}
+
 static void help(Run *run) {
     const Kernel *kernel = run->kernel;
     for (int waited = 0; waited < PATIENCE; waited++) {

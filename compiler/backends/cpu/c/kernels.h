@@ -16,6 +16,8 @@ typedef void Job(const void *work, int part);
 
 /* Returns once each part is done. No result may depend on who does a part. */
 void share(JobQueue *queue, Job *job, const void *work, int parts);
+/* Sets memory to zero, and shares that out unless `queue` is null. */
+void clear(JobQueue *queue, char *start, long bytes);
 
 typedef struct {
     void (*run)(char *const *pointers, int task, long length, const int64_t *sizes, JobQueue *queue);

@@ -6,9 +6,9 @@ from collections.abc import Hashable
 import torch
 
 from poptorch_like.compiler.backends.cpu.c.addressing import Addressing, Function, Pointer
-from poptorch_like.compiler.backends.cpu.c.calls import matmul_call, transposing_call
+from poptorch_like.compiler.backends.cpu.c.calls import clearing_call, matmul_call, transposing_call
 from poptorch_like.compiler.backends.cpu.plan import Kernel
-from poptorch_like.compiler.backends.cpu.statements import MatMul, Statement
+from poptorch_like.compiler.backends.cpu.statements import Clear, MatMul, Statement
 from poptorch_like.compiler.codegen import expressions as c
 from poptorch_like.compiler.codegen.body import Body, Instruction
 from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop, with_splits
@@ -47,6 +47,8 @@ class NestPrinter:
 def _printed(kernel: Kernel, statements: list[Statement]) -> Function:
     if isinstance(statements[0], MatMul):
         return matmul_call(Addressing(kernel, statements), statements[0])
+    if isinstance(statements[0], Clear):
+        return clearing_call(statements[0])
     return _LoopNest(kernel, statements).function(statements)
 
 

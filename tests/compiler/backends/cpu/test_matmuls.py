@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import poptorch_like as poptorch
 
@@ -70,3 +71,12 @@ def test_shared_matmuls_round_alike_in_every_run():
     first = scorer(x)
     torch.testing.assert_close(first, net(x))
     assert all(torch.equal(scorer(x), first) for _ in range(200))
+
+
+def test_matrices_whose_batch_is_innermost_in_memory():
+    def function(left, right):
+        left = left.permute(2, 0, 1)
+        return left @ right, left.mT @ right
+
+    inputs = torch.randint(-4, 5, (26, 26, 64)).float(), torch.randint(-4, 5, (64, 26, 9)).float()
+    assert_close(poptorch.inferenceModel(function)(*inputs), function(*inputs), rtol=0, atol=0)
