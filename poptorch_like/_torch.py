@@ -88,7 +88,7 @@ USED_LATER = """
     _C._autograd._top_saved_tensors_default_hooks _C._current_autograd_node
     _C._disabled_torch_function_impl _C._dispatch_get_registrations_for_dispatch_key
     _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
-    _C._has_storage
+    _C._has_storage _C._set_throw_on_mutable_data_ptr
     _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
     _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
     _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward

@@ -10,15 +10,18 @@ import torch
 
 from poptorch_like.ops.ir.builder import Builder
 from poptorch_like.ops.ir.graph import Node, TensorType, Value
-from poptorch_like.ops.ir.size import hint
+from poptorch_like.ops.ir.size import varies
 
 ATTENTION, ATTENTION_GRAD = "Attention", "AttentionGrad"
 _LEAST_QUERIES, _LEAST_KEYS = 32, 64
 
 
 def is_long(queries: int, keys: int) -> bool:
-    """Whether the CPU gains by computing attention as a whole, and not as separate matmuls."""
-    return hint(queries) >= _LEAST_QUERIES and hint(keys) >= _LEAST_KEYS
+    """Whether the CPU gains by computing attention as a whole, and not as separate matmuls.
+
+    A length that varies may grow, and the memory of separate matmuls would grow with its square.
+    """
+    return (varies(queries) or queries >= _LEAST_QUERIES) and (varies(keys) or keys >= _LEAST_KEYS)
 
 
 class Attention(NamedTuple):

@@ -80,6 +80,11 @@ def test_sizes_that_vary_compile_once_more(calls):
     assert len(calls) == 4
 
 
+def test_lengths_that_start_short_get_the_routine_since_they_may_grow(calls):
+    assert_trains_as_eager(layer(causal), map(batch, (5, 7, 600)))
+    assert len(calls) == 2
+
+
 def test_memory_is_linear_in_the_length():
     def activation_bytes(length):
         trainer = poptorch.trainingModel(layer(causal))
