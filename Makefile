@@ -9,16 +9,16 @@ BENCHMARK_ARGS ?=
 # torch's idle threads would spin on the cores that the other process needs.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-programs test-slow test-mock test-gpu test-versions test-oldest test-newest lint docs benchmark
+.PHONY: demo test test-integration test-slow test-mock test-gpu test-versions test-oldest test-newest lint docs benchmark
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow and not programs" $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow and not integration" $(PYTEST_ARGS)
 
-test-programs: $(VENV)/.dev
-	$(PYTEST) -m "programs and not slow" $(PYTEST_ARGS)
+test-integration: $(VENV)/.dev
+	$(PYTEST) -m "integration and not slow" $(PYTEST_ARGS)
 
 test-slow: $(VENV)/.dev $(VENV)/.cudnn
 	$(PYTEST) -m slow $(PYTEST_ARGS)
@@ -37,7 +37,7 @@ test-versions: test-oldest test-newest
 
 # Each has a venv of its own, of several GB. Delete it to see later releases.
 test-oldest test-newest: test-%:
-	$(MAKE) test test-programs VENV=$(VENV)-$* CONSTRAINTS=.ci/$*.txt
+	$(MAKE) test test-integration VENV=$(VENV)-$* CONSTRAINTS=.ci/$*.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ def python_of(page):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("page", list(filter(python_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.integration
 def test_a_pages_python_runs_without_a_warning(page, caplog):
     Path("page.py").write_text(python_of(page), "utf-8")
     runpy.run_path("page.py", run_name="__main__")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 FOLDER = Path(__file__).parent.parent / "examples"
 TESTED_ELSEWHERE = {"digits.py", "mixed_precision.py"}

@@ -16,7 +16,7 @@ from poptorch_like.runtime.devices import engine
 from tests import models
 from tests.oracle import eager_step, sgd
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits its memory")
 

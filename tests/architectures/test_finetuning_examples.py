@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LETTERS = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]

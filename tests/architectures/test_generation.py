@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import poptorch_like as poptorch
 from tests.architectures.test_transformers import DECODER, VOCABULARY, build
 
+pytestmark = pytest.mark.integration
 SETTINGS = {"max_new_tokens": 6, "min_new_tokens": 6, "pad_token_id": 0}
 SETTINGS |= {"return_dict_in_generate": True, "output_logits": True}
 

@@ -7,6 +7,8 @@ from torch_geometric.nn import GATConv, GCNConv
 
 from tests.oracle import assert_trains_as_eager
 
+pytestmark = pytest.mark.integration
+
 
 class NodeClassifier(nn.Module):
     def __init__(self, layer):

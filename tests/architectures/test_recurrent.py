@@ -6,6 +6,7 @@ from torch.nn.utils import rnn
 import poptorch_like as poptorch
 from tests.oracle import assert_trains_as_eager
 
+pytestmark = pytest.mark.integration
 LAYERS = {
     "rnn": lambda: nn.RNN(3, 4, num_layers=2, bidirectional=True),
     "relu-without-bias": lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False, batch_first=True),

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import poptorch_like as poptorch
 from tests.oracle import sgd
 
+pytestmark = pytest.mark.integration
 VOCABULARY = 40
 ENCODER = {
     "vocab_size": VOCABULARY,

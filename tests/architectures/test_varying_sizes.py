@@ -14,6 +14,7 @@ import poptorch_like as poptorch
 from tests.oracle import eager_step
 from tests.versions import recompiling_on_oldest_torch
 
+pytestmark = pytest.mark.integration
 WORDS = 50
 # Float32 sums in another order than torch's, through fifty steps of training.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

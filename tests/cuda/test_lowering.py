@@ -19,6 +19,7 @@ from tests.sweep.compare import Status, compare
 from tests.sweep.entries import run_entry
 from tests.sweep.selection import seeded_part, slow_whole
 
+pytestmark = pytest.mark.integration
 HALVES = [torch.float16, torch.bfloat16]
 
 

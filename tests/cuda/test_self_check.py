@@ -23,7 +23,7 @@ from poptorch_like.runtime.devices import cuda, driver
 from tests.cuda import machine
 from tests.cuda.stubs import cudnn
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 X = torch.arange(8.0)
 PASSED = Outcome(Status.PASSED, "as planted")

@@ -22,7 +22,7 @@ import poptorch_like as poptorch
 from poptorch_like.runtime.collectives import Peers
 from tests.oracle import Loss, eager_step, sgd
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -8,6 +8,8 @@ from tests.sweep.compare import Status, compare
 from tests.sweep.entries import DTYPES, run_entry
 from tests.sweep.selection import seeded_part
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize(
     ("name", "dtype"),

@@ -16,7 +16,7 @@ from poptorch_like.apex import parallel
 from tests.oracle import Loss, assert_trains_as_eager
 from tests.poptorch_like.apex import two_processes
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from poptorch_like.cli import main
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[3]
 

@@ -12,7 +12,7 @@ import pytest
 import poptorch_like as poptorch
 from poptorch_like.cli import main
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[3]
 PROGRAM = """
