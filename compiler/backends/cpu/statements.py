@@ -199,7 +199,7 @@ class Analyser:
     def statements_for(self, node: Node) -> list[Statement]:
         own, (key, values) = statements_for(node), self._expression(node)
         # A scatter's first statement depends on the number that it starts from.
-        first, first_values = self._known.setdefault((key, type(own[0])), (own, values))
+        first, first_values = self._known.setdefault((key, type(own[0]) is Clear), (own, values))
         numbers = tuple([repr(x.number) for x in values if x.number is not None])
         if first is own:
             for statement in own:
