@@ -147,6 +147,10 @@ def symbolic_ints(
     return env, [env.create_symintnode(x, hint=n) for x, n in zip(symbols, hints, strict=True)]
 
 
+def are_guards_suppressed(env: Any) -> bool:
+    return bool(env._suppress_guards_tls())
+
+
 def unbacked_int(env: Any) -> Any:
     """A `SymInt` that is not negative, of which torch assumes nothing else."""
     size = env.create_unbacked_symint()

@@ -154,15 +154,12 @@ class Size(_Number):
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, int | Size):
             return _inexact("Add", self, other)
-        return _polynomial(self.variables, (*self.terms, *_terms(other)))
+        return _sum(self, other)
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int | Size):
             return _inexact("Mul", self, other)
-        if other.__class__ is int and other == 1:
-            return self
-        pairs = ((tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in _terms(other))
-        return _polynomial(self.variables, pairs)
+        return self if other.__class__ is int and other == 1 else _product(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -243,6 +240,17 @@ class Size(_Number):
 
 def _terms(size: Any) -> Terms:
     return size.terms if isinstance(size, Size) else (((), int(size)),)
+
+
+@functools.lru_cache(4096)
+def _sum(size: Size, other: Any) -> Any:
+    return _polynomial(size.variables, (*size.terms, *_terms(other)))
+
+
+@functools.lru_cache(4096)
+def _product(size: Size, other: Any) -> Any:
+    pairs = ((tuple(sorted(m + n)), a * b) for m, a in size.terms for n, b in _terms(other))
+    return _polynomial(size.variables, pairs)
 
 
 def _polynomial(variables: Variables, terms: Iterable[tuple[Monomial, int]]) -> Any:

@@ -31,6 +31,7 @@ from poptorch_like.ops.ir.size import (
     larger,
     smaller,
 )
+from poptorch_like.ops.ir.sym_nodes import InternedNodes
 from poptorch_like.ops.ir.variables import Variables
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -87,7 +88,8 @@ class TorchSymbols:
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
         hints = variables.symbol_hints
-        self.shape_env, self._symints = _torch.symbolic_ints(hints, self._on_replacement)
+        self.shape_env, symints = _torch.symbolic_ints(hints, self._on_replacement)
+        self._symints = [*map(InternedNodes().symint, symints)]
         self.shape_env.torch_symbols = variables.torch_symbols = self
         self._numbers = {x.node.expr: number for number, x in enumerate(self._symints)}
         self._ours: dict[Any, Any] = {}

@@ -231,7 +231,8 @@ class Memory:
             from_torch(tensor.untyped_storage().nbytes())
             // storage.node.meta["type"].dtype.itemsize
         )
-        storage.size = max(size, storage.size)
+        if size != storage.size:
+            storage.size = max(size, storage.size)
         return storage
 
     def _switch_pairs(self, storage: _Storage) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from poptorch_like import _torch
 from poptorch_like.compiler.capture.tracer import schemas
 from poptorch_like.compiler.capture.tracer.functionalize import Layout
+from poptorch_like.ops.aten import fused_attention
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.size import SMALLEST, always, divides, varies
 from poptorch_like.ops.ir.symints import from_torch, shape_from_torch, shape_to_torch, to_torch
@@ -103,8 +104,9 @@ def _call_without_logging(op: Any, named: Mapping[str, Any]) -> Any:
 
 @functools.cache
 def _depends_only_on_layouts(op: Any) -> bool:
+    is_known = op.namespace == "aten" or op in (fused_attention.FORWARD, fused_attention.BACKWARD)
     # `as_strided` also checks the size of the storage.
-    return op.namespace == "aten" and op is not aten.as_strided.default and not schemas.written(op)
+    return is_known and op is not aten.as_strided.default and not schemas.written(op)
 
 
 def _has_lazy_sign(tensor: Tensor) -> bool:
