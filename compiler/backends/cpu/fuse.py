@@ -23,8 +23,9 @@ def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
         return g.reshape(new.get(home, home), value.shape)
 
     scratch: list[Value] = []
-    read = {*graph.outputs.values(), *(value for node in graph.nodes for value in node.inputs)}
-    for step in plan(graph, threads):
+    steps = plan(graph, threads)
+    read = _read_values(graph, steps)
+    for step in steps:
         g.origin = step.origin
         if isinstance(step, Kernel):
             inputs, old = [*map(find, step.operands), *scratch], step.results
@@ -42,6 +43,20 @@ def fuse(graph: Graph, threads: int, kernels: list[Kernel]) -> Graph:
             results = g.emit(step.op, inputs, map(TensorType.of, old), **{**step.attrs, **bodies})
         new.update(zip(old, results, strict=False))
     return g.finish({port: new[value] for port, value in graph.outputs.items()})
+
+
+def _read_values(graph: Graph, steps: Sequence[Kernel | Node]) -> set[Value]:
+    """What the outputs need of these steps. A loop's kernel leaves out the operands it ignores."""
+    read = set(map(memory_of, graph.outputs.values()))
+    for step in reversed(steps):
+        operands, results = (
+            (step.operands, step.results)
+            if isinstance(step, Kernel)
+            else (step.inputs, step.outputs)
+        )
+        if not read.isdisjoint(results):
+            read.update(map(memory_of, operands))
+    return read
 
 
 def reading_sizes(graph: Graph, sizes: tuple[int, ...]) -> Graph:

@@ -1,4 +1,4 @@
-"""A fault in the planning of kernels is named in the tests, and costs users only speed."""
+"""Fusion keeps all work that results need. A fault in its planning costs users only speed."""
 
 import warnings
 
@@ -10,6 +10,17 @@ import poptorch_like as poptorch
 from poptorch_like.compiler.backends import base
 from poptorch_like.compiler.backends.cpu import plan
 from poptorch_like.ops.ir.verify import InvalidGraphError
+
+
+def test_a_loop_adds_to_its_large_sum_although_a_later_loop_ignores_its_other_result():
+    def function(x, y):
+        total, other = poptorch.for_loop(
+            3, lambda a, b: [a + x * b.cumsum(0), b + 1], [torch.zeros_like(x), y]
+        )
+        return total, poptorch.for_loop(3, lambda _, b: [b * 2, b + 1], [other, y])[0]
+
+    inputs = torch.randint(4, (512, 512)).float(), torch.ones(512)
+    assert_close(poptorch.inferenceModel(function)(*inputs), function(*inputs))
 
 
 def reshaping(x):
