@@ -225,7 +225,9 @@ class Analyser:
         values, numbers, parts = [root.output], {root.output: 0}, []
         for value in values:
             node, part = value.node, (value.dtype, value.shape)
-            if node is root or (node is not None and value not in self._materialized):
+            # A number is printed in the code, even if it also has memory.
+            is_loaded = value in self._materialized and value.number is None
+            if node is not None and (node is root or not is_loaded):
                 for x in node.inputs:
                     if numbers.setdefault(x, len(values)) == len(values):
                         values.append(x)

@@ -17,6 +17,18 @@ def test_loop_nests_that_differ_in_a_number_or_in_a_repeated_operand_keep_their_
     )
 
 
+def test_a_number_that_a_scatter_also_reads_is_not_taken_for_a_scalar_in_memory():
+    def function(x, y, scalar, index):
+        def body(counts, a, b):
+            choices = torch.where(a > 0, 1.0, scalar), torch.where(b > 0, scalar, 1.0)
+            return [counts.index_add(0, index, torch.ones(2, 512)), *(c.cumsum(0) for c in choices)]
+
+        return poptorch.for_loop(3, body, [torch.zeros(512, 512), x, y])
+
+    inputs = *torch.randn(2, 700, 500), torch.tensor(-3.0), torch.tensor([1, 3])
+    assert_close(poptorch.inferenceModel(function)(*inputs), function(*inputs))
+
+
 @pytest.mark.parametrize("start", [0.0, -0.0, 1.0])
 def test_a_large_scatter_starts_afresh_in_each_call(start):
     def function(index, rows, like):
