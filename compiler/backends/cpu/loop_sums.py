@@ -19,6 +19,10 @@ _LEAST_ELEMENTS = 1 << 18
 
 def own_initial_sums(graph: Graph) -> Graph:
     """Afterwards each large carried value that starts as a constant starts in its own memory."""
+    # Only the order of the nodes makes the writes safe. ONNX Runtime may expand a custom op into
+    # other nodes, and it runs those last.
+    if any("::" in node.op for node in graph.all_nodes()):
+        return graph
     numbers = {node: i for i, node in enumerate(graph.nodes) if node.op == "Scan"}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value]:

@@ -23,6 +23,23 @@ def test_a_loop_adds_to_its_large_sum_although_a_later_loop_ignores_its_other_re
     assert_close(poptorch.inferenceModel(function)(*inputs), function(*inputs))
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_large_sum_is_read_in_order_beside_an_op_that_onnx_runtime_expands(is_inside):
+    def swish(x):
+        return poptorch.custom_op([x], "HardSwish", "ai.onnx", 21, [x])[0]
+
+    def body(a, b):
+        return [a + x, b + swish(a)] if is_inside else [a + b.cumsum(0), b + 1]
+
+    def function(y):
+        start = [torch.zeros_like(y), y if is_inside else swish(y)]
+        total, other = poptorch.for_loop(3, body, start)
+        return total.cumsum(1), other
+
+    x, y = torch.randint(3, 6, (2, 512, 512)).float()
+    assert_close(poptorch.inferenceModel(function)(y), function(y), rtol=1e-4, atol=0)
+
+
 def reshaping(x):
     return (x + 1).reshape(5, 3).sin() @ x
 
