@@ -1,6 +1,5 @@
 """The slices, the serialized product and the hints."""
 
-import re
 
 import pytest
 import torch
@@ -59,7 +58,7 @@ def test_nop_stays_in_the_graph():
     def identities(function):
         model = poptorch.inferenceModel(lambda x: function(x + 1) * 2)
         model.compile(torch.ones(2))
-        return sum(map(int, re.findall(r"Identity (\d+)", str(model.summary()))))
+        return str(model._latest.portable.programs["forward"]).count("Identity(")
 
     assert identities(poptorch.nop) == identities(torch.clone) + 1
 
