@@ -19,6 +19,7 @@ from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, m
 from poptorch_like.ops.autocast import cuda
 from poptorch_like.ops.autocast.cast_rules import cast_all
 from poptorch_like.ops.ir.attention import is_long
+from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.symints import depends_on_data, from_torch
 from poptorch_like.ops.registry import HALF_TYPES, overrides
 
@@ -56,7 +57,36 @@ def attention(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
     if dtype := cuda.acting_dtype.get() or on_the_cpu:
         args, kwargs = cast_all((args, kwargs), dtype)
     fused = _fused(*args, **kwargs)
-    return function(*args, **kwargs) if fused is None else fused
+    out = function(*args, **kwargs) if fused is None else fused
+    return _with_eager_strides(out, *args, **kwargs)
+
+
+def _with_eager_strides(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *_args: Any,
+    enable_gqa: bool = False,
+    **_kwargs: Any,
+) -> Tensor:
+    """Where eager runs its fused CPU kernel, the result is laid out like the query.
+
+    A model may rely on that to `view` it. The copy moves no data once it is lowered.
+    """
+    tensors = query, key, value
+    is_fused = (
+        not dropout_p
+        and all(x.dim() == 4 and _is_plain(x, query) and x.stride(3) == 1 for x in tensors)
+        and all(x.shape[::3] == query.shape[::3] for x in (key, value))
+        and key.shape[1] == value.shape[1]
+        and (enable_gqa or key.shape[1] == query.shape[1])
+        and not _torch.is_wrapper(out)
+        and (attn_mask is None or (attn_mask.dim() in (2, 4) and not attn_mask.requires_grad))
+    )
+    return torch.empty_like(query, dtype=out.dtype).copy_(out) if is_fused else out
 
 
 def _fused(
@@ -81,6 +111,8 @@ def _fused(
     rank = query.dim()
     query, key, value = (x.unsqueeze(0) if rank == 3 else x for x in tensors)
     (batch, heads, queries, features), (_, groups, keys, _) = query.shape, key.shape
+    if scale is None and varies(from_torch(features)):  # The operator's scale is a plain number.
+        return None
     scale = 1 / math.sqrt(features) if scale is None else scale
     is_covered = (
         key.shape == (batch, groups, keys, features)

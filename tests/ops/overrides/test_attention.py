@@ -123,6 +123,34 @@ def test_one_program_serves_every_length():
     assert len(scorer._traces.entries) == 2
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3), (0, 1, 3, 2)])
+def test_the_result_has_eager_s_strides(order):
+    def function(x):
+        x = x.permute(order)
+        results = attend(x, x, x), attend(x, x, x, None, 0.5), attend(x, x, x[..., :2])
+        return [y.stride() for y in (*results, attend(x, x[:1], x[:1]), attend(*[x[0]] * 3))]
+
+    x = torch.randn(2, 3, 5, 4)
+    assert poptorch.inferenceModel(function)(x) == function(x)
+
+
+def test_heads_can_be_merged_by_a_view_as_in_eager():
+    def function(x):
+        heads = x.unflatten(2, (2, 4)).transpose(1, 2)
+        return attend(heads, heads, heads).transpose(1, 2).view(x.shape)
+
+    scorer = poptorch.inferenceModel(function)
+    for x in (torch.randn(2, length, 8) for length in (5, 7)):
+        assert_close(scorer(x), function(x))
+
+
+def test_one_program_serves_every_number_of_features(traces):
+    scorer = poptorch.inferenceModel(lambda x: attend(x, x, x))
+    for x in (torch.randn(2, 2, size, size) for size in (5, 7, 11)):
+        assert_close(scorer(x), attend(x, x, x))
+    assert len(traces) == 2
+
+
 def test_an_export_has_only_standard_operators(tmp_path):
     trainer, _ = trained(Attending(lambda *x: attend(*x, 0.25)))
     trainer.exportStep(tmp_path)
