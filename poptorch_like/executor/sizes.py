@@ -116,6 +116,9 @@ class Family:
         """For the index of a number and a line that has fixed it, its value then."""
         self._needed: set[int] = set()
         """The indices that stay static, because one line has fixed them at two different values."""
+        self._has_fixed = False
+        """Whether the present compilation has fixed a number. Later ones may merely follow from it,
+        as the length of a mask does from that of a cache, so they say nothing about other calls."""
         self.notes: dict[int, str] = {}
         """For the index of a number that is fixed although it varies, why."""
 
@@ -133,6 +136,7 @@ class Family:
         """
         numbers = family_of(shape)[1]
         self.note(numbers)
+        self._has_fixed = False
         ranks = [len(size) for _, size in shape.tensors]
         starts = itertools.accumulate(ranks, initial=0)
         batches = {start for start, rank in zip(starts, ranks, strict=False) if rank}
@@ -164,9 +168,11 @@ class Family:
             cause = _cause("static sizes", line) + f" ({message:.200})"
         narrow = pattern.without(replacements)
         changes = zip(_descriptions(shape), pattern.numbers, narrow.numbers, strict=True)
+        is_first = not self._has_fixed
         for i, (description, before, now) in enumerate(changes):
             if isinstance(before, Size) and not isinstance(now, Size):
-                if self._fixed_at.setdefault((i, str(line)), now) != now:
+                self._has_fixed = True
+                if is_first and self._fixed_at.setdefault((i, str(line)), now) != now:
                     self._needed.add(i)
                 self.notes[i] = f"{description} is fixed, since {cause}"
         return narrow if narrow.variables.symbol_count else None

@@ -64,6 +64,17 @@ def test_a_sliding_window_fills_and_moves(traces):
 
 
 @pytest.mark.slow
+def test_a_full_window_over_padded_prompts_needs_no_more_traces(traces):
+    config = hf.MistralConfig(**DECODER | {"num_hidden_layers": 1}, sliding_window=8)
+    model = hf.MistralForCausalLM(config).eval()
+    runner = poptorch.inferenceModel(model)
+    assert_generates_as_eager(runner, model, prompts(3, 3), max_new_tokens=8, min_new_tokens=8)
+    traces.clear()
+    assert_generates_as_eager(runner, model, prompts(3, 3), max_new_tokens=12, min_new_tokens=12)
+    assert not traces
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
