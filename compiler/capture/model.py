@@ -198,7 +198,7 @@ class Trace:
             facts = (self._all_outputs(), outline, loss and loss.node, self._effects.prints)
         if self._recorder.missing:
             return None
-        quotients = self.variables and list(self.variables.quotients)
+        quotients = self.variables and self.variables.definitions()
         return fingerprint.fingerprint(self._recorder.graph, (facts, quotients))
 
     def finish(self) -> Capture:
@@ -307,6 +307,8 @@ class Trace:
     def _backward(self) -> None:
         loss, self._pending_loss = self._pending_loss, None
         if loss:
+            if self._request.counts:  # Here they lie whether or not a fingerprint was taken.
+                self._request.counts.record_guards()
             trained = self._request.trained
             with self._python.running():
                 self._outputs |= _gradients(self._recorder, loss, trained, self._weights)

@@ -58,7 +58,7 @@ class Outline:
         lines: list[Any] = [
             (captured.inputs, captured.results, captured.stored, captured.prints, captured.missing),
             [(name, host.step, host.results) for name, host in captured.host_functions.items()],
-            captured.variables and list(captured.variables.quotients),
+            captured.variables and captured.variables.definitions(),
         ]
         for node in graph.nodes:
             if node in constants:

@@ -14,7 +14,10 @@ for _schema in (
     _library.impl(_library.define(_schema), lambda *_: None, "CompositeExplicitAutograd")
 
 COUNT = torch.ops.poptorch_like.count.default
-"""With a capacity, `value` defines the variable `size`. Without, it is taken to equal `size`."""
+"""With a capacity, `value` defines the variable `size`. Without, it is taken to equal `size`.
+
+`hint` is -1 until data has shown the size. It tells apart traces that lowering may treat otherwise.
+"""
 ASSUME = torch.ops.poptorch_like.assume.default
 """A guard on sizes that depend on data. It is a node, so that the cache sees it."""
 

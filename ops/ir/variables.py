@@ -56,6 +56,10 @@ class Variables:
         self.counts.add(number)
         return number
 
+    def definitions(self) -> list[tuple[Any, Any] | None]:
+        """What the variables after the symbols stand for, whatever their hints. None is a count."""
+        return [None if number in self.counts else key for key, number in self.quotients.items()]
+
     def operands_of(self, number: int) -> tuple[Any, Any]:
         """The dividend and the divisor of a quotient."""
         return list(self.quotients)[number - self.symbol_count]

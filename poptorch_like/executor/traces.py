@@ -129,6 +129,8 @@ class Traces:
 
     def add_loaded(self, request: Request, entry: CompiledEntry) -> None:
         """Keep an entry from a file. It serves no call until a trace has confirmed it."""
+        if earlier := self._loaded_for(request):
+            self.drop(earlier[0])
         entry.key = request.key[1:]
         self.entries.append(entry)
         self.latest, self.latest_entry = None, entry

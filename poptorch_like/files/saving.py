@@ -177,6 +177,8 @@ class SavedFile:
         """For the summary of a model whose trace is not known to be the file's."""
         if self.trace is None:
             return f"Loaded from {self.path}, and compiled again, since it records no trace"
+        if names.COUNTS in self.executable.slots:  # Other data may give the model another trace.
+            return f"Loaded from {self.path}, and compiled again for other data or another forward"
         warn(
             f"{self.path} was saved from another forward, or with other versions of the libraries, "
             "so this model was compiled in its place. Save it again to skip that."

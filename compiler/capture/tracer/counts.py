@@ -151,7 +151,9 @@ class Counts:
             size, self._sites[number] = self.variables.variable(number), site
         self.sites.append(site)
         self._sizes[site] = size
-        self._recorder.add_effect(COUNT, [node, size, capacity, unit, hint(size)])
+        # A guess follows from the call's sizes, and the graph must be the same for all of those.
+        recorded = -1 if seen is None else hint(size)
+        self._recorder.add_effect(COUNT, [node, size, capacity, unit, recorded])
         return size
 
     def _require_no_loop(self) -> None:

@@ -443,6 +443,42 @@ def test_a_loaded_model_follows_a_global_that_has_changed(file, monkeypatch, len
     assert "whose trace differs" in uncalled.summary()
 
 
+def test_a_file_that_is_loaded_twice_is_kept_once(file):
+    saved_linear(file)
+    trainer = poptorch.load(file)
+    trainer.loadExecutable(file)
+    assert len(trainer._traces.entries) == 1
+
+
+class Selecting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x[x[:, 0] > 0]).square().mean()
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_saved_programs_with_a_count_serve_another_size(file, tmp_path, monkeypatch, is_cached):
+    options = poptorch.Options().varyingDimensions(x=[0])
+    if is_cached:
+        options.enableExecutableCaching(str(tmp_path / "cache"))
+    poptorch.trainingModel(Selecting(4, 4), options).compileAndExport(file, torch.randn(12, 4))
+    monkeypatch.delattr(Pipeline, "compile")
+    trainer, x = poptorch.load(file), torch.randn(20, 4)
+    expected = trainer.model(x)
+    assert_close(trainer(x), expected)
+
+
+def repeated(_, batch):
+    return batch["x"].repeat_interleave(batch["x"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_that_needs_other_room_than_the_file_has_gives_no_warning(file):
+    poptorch.inferenceModel(Stateful(repeated)).compileAndExport(file, {"x": torch.tensor([1, 2])})
+    scorer, batch = poptorch.load(file), {"x": torch.tensor([30, 40])}
+    assert_close(scorer(batch), repeated(None, batch))
+    assert "compiled again for other data" in scorer.summary()
+
+
 def test_what_cannot_be_saved_says_why(file):
     with pytest.raises(poptorch.Error, match="not been compiled"):
         poptorch.trainingModel(models.linear()).save(file)
