@@ -108,15 +108,18 @@ class Dispatcher:
                 return self._run(module, args, kwargs)
 
         root: Any = self._model.root
-        before = self._latest.shape if self._latest else None
+        entry = self._latest
+        before = entry.shape if entry else None
         try:
             with generation.detoured(root, run):
                 return root.generate(*args, **kwargs)
         finally:
             # `save`, strict mode and the rest go on to mean the user's own latest call.
-            if before and before.module is None:
+            if entry and before and before.module is None:
                 with self._lock:
-                    self._traces.find(Request(before, self._prepare(), self._settings))
+                    # No trace fits an entry from a file, or a model that has changed since.
+                    if not self._traces.find(Request(before, self._prepare(), self._settings)):
+                        self._traces.latest_entry, entry.shape = entry, before
 
     def _run(self, module: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run a call without the fast path. `module` is set if `generate` makes the call."""

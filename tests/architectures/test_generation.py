@@ -170,3 +170,14 @@ def test_saving_means_the_users_own_call(tmp_path):
     loaded = poptorch.inferenceModel(model)
     loaded.loadExecutable(tmp_path)
     assert loaded._latest.shape.tensors == ((x.dtype, x.shape),)
+
+
+def test_a_loaded_model_can_generate_and_be_saved_again(tmp_path):
+    x = torch.ones(3, 2)
+    poptorch.inferenceModel(Counter().eval()).compileAndExport(tmp_path, x)
+    runner = poptorch.load(tmp_path)
+    assert_close(runner.generate(*start()), runner.model.generate(*start()))
+    runner.save(tmp_path)
+    loaded = poptorch.load(tmp_path)
+    assert_close(loaded(x), runner.model(x))
+    assert f"Loaded from {tmp_path / 'model.poptorch'}\n" in loaded.summary()
