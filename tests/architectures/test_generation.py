@@ -64,6 +64,17 @@ def test_a_sliding_window_fills_and_moves(traces):
 
 
 @pytest.mark.slow
+def test_a_full_window_over_padded_prompts_needs_no_more_traces(traces):
+    config = hf.MistralConfig(**DECODER | {"num_hidden_layers": 1}, sliding_window=8)
+    model = hf.MistralForCausalLM(config).eval()
+    runner = poptorch.inferenceModel(model)
+    assert_generates_as_eager(runner, model, prompts(3, 3), max_new_tokens=8, min_new_tokens=8)
+    traces.clear()
+    assert_generates_as_eager(runner, model, prompts(3, 3), max_new_tokens=12, min_new_tokens=12)
+    assert not traces
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -159,3 +170,14 @@ def test_saving_means_the_users_own_call(tmp_path):
     loaded = poptorch.inferenceModel(model)
     loaded.loadExecutable(tmp_path)
     assert loaded._latest.shape.tensors == ((x.dtype, x.shape),)
+
+
+def test_a_loaded_model_can_generate_and_be_saved_again(tmp_path):
+    x = torch.ones(3, 2)
+    poptorch.inferenceModel(Counter().eval()).compileAndExport(tmp_path, x)
+    runner = poptorch.load(tmp_path)
+    assert_close(runner.generate(*start()), runner.model.generate(*start()))
+    runner.save(tmp_path)
+    loaded = poptorch.load(tmp_path)
+    assert_close(loaded(x), runner.model(x))
+    assert f"Loaded from {tmp_path / 'model.poptorch'}\n" in loaded.summary()
