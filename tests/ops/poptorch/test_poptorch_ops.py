@@ -1,6 +1,5 @@
 """The slices, the serialized product and the hints."""
 
-
 import pytest
 import torch
 from torch import nn
