@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like import _torch
 from poptorch_like.compiler import names
@@ -51,6 +50,7 @@ from poptorch_like.ops.ir import TensorType, symints
 from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.loops import MustUnroll
+from poptorch_like.ops.overrides.attention import math_attention_only
 from poptorch_like.options.enums import OutputMode
 from poptorch_like.options.errors import Error, MissingOp, SourceLine
 from poptorch_like.options.settings import Settings
@@ -408,8 +408,7 @@ def tracing_modes(calls: Calls) -> Iterator[None]:
     with (
         torch.enable_grad(),
         autocast_as({}),
-        # The CPU's fused attention decomposes to wrong gradients.
-        sdpa_kernel(SDPBackend.MATH),
+        math_attention_only(),
         _without_fast_path(),
         _torch.unchecked_distributions(),
         subclasses.conversions(),

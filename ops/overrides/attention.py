@@ -4,6 +4,7 @@ That is so in half precision, which cuDNN fuses, and for all but short sequences
 Every other call is traced in torch's math form, as matmuls and a softmax.
 """
 
+import contextlib
 import math
 import types
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from poptorch_like import _torch
 from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
@@ -61,6 +63,19 @@ def attention(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
     return _with_eager_strides(out, *args, **kwargs)
 
 
+def math_attention_only() -> contextlib.AbstractContextManager[object]:
+    """The CPU's fused attention decomposes to wrong gradients, so a trace turns it off.
+
+    A kernel that the CPU lacks stays on in its place, and shows whether the user has done the same.
+    """
+    return sdpa_kernel([SDPBackend.MATH, *[SDPBackend.EFFICIENT_ATTENTION] * _may_fuse()])
+
+
+def _may_fuse() -> bool:
+    switches = torch.backends.cuda
+    return bool(switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled())
+
+
 def _with_eager_strides(
     out: Tensor,
     query: Tensor,
@@ -78,7 +93,8 @@ def _with_eager_strides(
     """
     tensors = query, key, value
     is_fused = (
-        not dropout_p
+        _may_fuse()
+        and not dropout_p
         and all(x.dim() == 4 and _is_plain(x, query) and x.stride(3) == 1 for x in tensors)
         and all(x.shape[::3] == query.shape[::3] for x in (key, value))
         and key.shape[1] == value.shape[1]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -132,6 +133,17 @@ def test_the_result_has_eager_s_strides(order):
 
     x = torch.randn(2, 3, 5, 4)
     assert poptorch.inferenceModel(function)(x) == function(x)
+
+
+def test_the_result_is_contiguous_where_the_user_has_chosen_the_math_form():
+    def function(x):
+        return attend(*[x.transpose(1, 2)] * 3).view(6, 5, 4)
+
+    x, choose_math = torch.randn(2, 5, 3, 4), sdpa_kernel(SDPBackend.MATH)
+    expected = choose_math(function)(x)
+    assert_close(poptorch.inferenceModel(choose_math(function))(x), expected)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(poptorch.inferenceModel(function)(x), expected)
 
 
 def test_heads_can_be_merged_by_a_view_as_in_eager():
