@@ -103,6 +103,8 @@ if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_standard_gamma", "
     torch.library.impl("aten::_standard_gamma", "Meta", lambda x, *_, **__: torch.empty_like(x))
 
 
+FUSED_ATTENTION_RANKS = (4,) if torch.__version__ < "2.14" else (3, 4)
+"""The ranks of the operands for which eager runs its fused attention on the CPU."""
 _MATMUL_FIXES_SIZES = torch.__version__ < "2.13"
 
 

@@ -91,16 +91,18 @@ def _with_eager_strides(
 
     A model may rely on that to `view` it. The copy moves no data once it is lowered.
     """
-    tensors = query, key, value
+    tensors, rank = (query, key, value), query.dim()
     is_fused = (
         _may_fuse()
         and not dropout_p
-        and all(x.dim() == 4 and _is_plain(x, query) and x.stride(3) == 1 for x in tensors)
-        and all(x.shape[::3] == query.shape[::3] for x in (key, value))
-        and key.shape[1] == value.shape[1]
-        and (enable_gqa or key.shape[1] == query.shape[1])
+        and rank in _torch.FUSED_ATTENTION_RANKS
+        and all(x.dim() == rank and _is_plain(x, query) and x.stride(-1) == 1 for x in tensors)
+        and all(x.shape[:-3] == query.shape[:-3] for x in (key, value))
+        and value.shape[-1] == query.shape[-1]
+        and key.shape[-3] == value.shape[-3]
+        and (enable_gqa or key.shape[-3] == query.shape[-3])
         and not _torch.is_wrapper(out)
-        and (attn_mask is None or (attn_mask.dim() in (2, 4) and not attn_mask.requires_grad))
+        and (attn_mask is None or (attn_mask.dim() in (2, rank) and not attn_mask.requires_grad))
     )
     return torch.empty_like(query, dtype=out.dtype).copy_(out) if is_fused else out
 
