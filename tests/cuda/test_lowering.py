@@ -95,6 +95,9 @@ def test_an_entry_in_half_fares_as_it_does_lowered_for_the_cpu(request, name, dt
     expected = run_entry(name, dtype, limit=1)
     request.getfixturevalue("cuda_programs")
     outcome = run_entry(name, dtype, limit=1)
+    if name == "nn.functional.multi_head_attention_forward":
+        reason = "Dropout gives few distinct results, and CUDA's rounding moves them off eager's"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     assert outcome.status <= expected.status, outcome.detail
 
 
