@@ -121,15 +121,12 @@ class Builder:
         new = {value: inputs[name] for name, value in graph.inputs.items()}
         for node in graph.nodes:
             self.origin = node.origin
-            operands = [*map(new.__getitem__, node.inputs)]
+            operands = [new[value] for value in node.inputs]
             results = rewrite(self, node, operands) if rewrite else None
             if results is None:
                 results = self.copy(node, operands)
-            if isinstance(results, Value):
-                (old,) = node.outputs
-                new[old] = results
-            else:
-                new.update(zip(node.outputs, results, strict=True))
+            results = [results] if isinstance(results, Value) else results
+            new.update(zip(node.outputs, results, strict=True))
         return {name: new[value] for name, value in graph.outputs.items()}
 
     def rebuild(self, graph: Graph, rewrite: Rewrite | None = None) -> Graph:

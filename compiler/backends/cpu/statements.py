@@ -125,7 +125,8 @@ class MatMul(Statement):
 
     def analyse(self, materialized: Container[Value]) -> None:
         assert self.target.node is not None
-        self.calls_routine, (batch, rows, panels, depth) = True, self.dims
+        self.calls_routine = True
+        batch, rows, panels, depth = self.dims
         lanes = self.target.node.inputs[1].shape[-1]
         splits = {1, depth, depth * panels, depth * panels * rows, self.size}
         self.splits, loops, found = with_splits(

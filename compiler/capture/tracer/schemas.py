@@ -28,21 +28,6 @@ def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any
     return args, {name: named[name] for name, _, only in _parameters(op) if only and name in named}
 
 
-def split(op: Any, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments, given the first inputs in the schema's order."""
-    count, keywords, defaults = _signature(op)
-    inputs = (*inputs, *defaults[len(inputs) :])
-    return inputs[:count], dict(zip(keywords, inputs[count:], strict=True))
-
-
-@functools.cache
-def _signature(op: Any) -> tuple[int, list[str], list[Any]]:
-    """The number of positional parameters, the names of the others, and the defaults of all."""
-    keywords = [name for name, _, only in _parameters(op) if only]
-    defaults = [default for _, default, _ in _parameters(op)]
-    return len(defaults) - len(keywords), keywords, defaults
-
-
 def call(op: Any, named: Mapping[str, Any]) -> Any:
     args, kwargs = as_call(op, named)
     return op(*args, **kwargs)
