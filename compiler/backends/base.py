@@ -55,6 +55,9 @@ class Backend(abc.ABC):
     large_softmax: ClassVar[int]
     """The elements from which a softmax is computed in blocks."""
 
+    def prepare(self, weights: int) -> None:  # noqa: B027
+        """Start what needs no graph, while a model with this many elements of weights is traced."""
+
     def whole_step_passes(self) -> Passes:
         """The passes before partitioning, when forward and backward still share one program."""
         return named(expand_attention)

@@ -166,6 +166,7 @@ class Compilation:
             targets_cuda=self._devices[0].provider == "cuda",
         )
         self._pipeline = pipeline_for(self._devices, settings)
+        self._pipeline.backend.prepare(sum(x.numel() for x in snapshot.weights.values()))
         self._captured: Capture | None = None
 
     def progress_bar(self) -> contextlib.AbstractContextManager[None]:

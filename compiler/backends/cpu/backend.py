@@ -46,6 +46,7 @@ from poptorch_like.ops.ir.size import hint
 
 _WORTH_FUSING, _NODE = 50_000, 250
 """Arithmetic operations in a step, below which no compiler is started; and a node's own."""
+_USUAL_ROUTINES = ("multiply.c", "driver.c", "transpose.c")
 
 
 class CpuBackend(Backend):
@@ -53,6 +54,10 @@ class CpuBackend(Backend):
 
     provider = legalize.CPU
     large_softmax = 2**20
+
+    def prepare(self, weights: int) -> None:
+        if weights >= _WORTH_FUSING and self.toolchain_identity() is not None:
+            toolchain.build_ahead(_USUAL_ROUTINES)
 
     def whole_step_passes(self) -> Passes:
         folding = partial(fold_costly_constants, costly=COSTLY)
@@ -121,13 +126,13 @@ class CpuBackend(Backend):
         kernels: list[Kernel] = []
         sizes, is_region = SizeTable(executable.variables), JOINT in executable.programs
         try:
-            with toolchain.building_ahead(_routines(executable.programs)):
-                graphs = self._fused(executable, training, manager, kernels)
-                library = (
-                    build_library(kernels, self.threads, sizes, manager.dump, uses_openmp=is_region)
-                    if kernels
-                    else None
-                )
+            toolchain.build_ahead(_routines(executable.programs))
+            graphs = self._fused(executable, training, manager, kernels)
+            library = (
+                build_library(kernels, self.threads, sizes, manager.dump, uses_openmp=is_region)
+                if kernels
+                else None
+            )
         except toolchain.CompilerError as error:
             problem = f"the C compiler {error}\nInstall gcc or clang, or name one in CC."
             raise ToolchainError(problem) from error
@@ -205,5 +210,5 @@ def _steps_per_element(node: Node) -> int:
 def _routines(programs: Mapping[str, Graph]) -> list[str]:
     """The hand-written C files that these programs will most likely need."""
     ops = {node.op for graph in programs.values() for node in graph.all_nodes()}
-    shared = ["multiply.c", "transpose.c", "driver.c"] if ops & {"MatMul", "Conv"} else []
-    return shared + ["attention.c"] * (ATTENTION in ops)
+    usual = _USUAL_ROUTINES if ops & {"MatMul", "Conv"} else ()
+    return ["attention.c"] * (ATTENTION in ops) + [*usual]

@@ -60,13 +60,14 @@ def build_library(
     """Kernel i becomes the op `Kernel` with `number=i`."""
     printer = NestPrinter()
     functions: dict[str, int] = {}
-    tables = [_tables(i, x, printer, functions, sizes, uses_openmp) for i, x in enumerate(kernels)]
+    tables = [_table(kernel, printer, functions, sizes, uses_openmp) for kernel in kernels]
+    names = {table: f"kernel{i}" for i, table in enumerate(dict.fromkeys(tables))}
     declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
-    listed = ", ".join(f"&kernel{i}" for i in range(len(kernels)))
+    listed = ", ".join(f"&{names[table]}" for table in tables)
     index = [
         sizes.definition(),
         *declarations,
-        *tables,
+        *(f"static const Kernel {name} = {table};" for table, name in names.items()),
         f"const Kernel *const kernels[] = {{{listed}}};",
     ]
     bodies = [
@@ -90,14 +91,14 @@ def _with_variables(source: str) -> str:
     return "".join(f"const long s{i} = s[{i}];\n" for i in numbers) + source
 
 
-def _tables(
-    number: int,
+def _table(
     kernel: Kernel,
     printer: NestPrinter,
     functions: dict[str, int],
     sizes: SizeTable,
     uses_openmp: bool,
 ) -> str:
+    """The fields of a `Kernel` in `kernels.h`. They are the same for the kernels of equal layers."""
     inputs = len(kernel.inputs) + (not kernel.allocates) + sizes.is_needed
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}
@@ -134,12 +135,10 @@ def _tables(
     )
     loop = _loop_fields(Scan.of(kernel.loop), buffers, sizes) if kernel.loop else "1"
     return (
-        f"static const LoopNest nests{number}[] = {{{', '.join(nests)}}};\n"
-        f"static const Pointer pointers{number}[] = {{{', '.join(pointers)}}};\n"
-        f"static const int64_t shapes{number}[] = {{{dims}}};\n"
-        f"static const Kernel kernel{number} = {{{sizes.encode(*counts)}, "
-        f"nests{number}, pointers{number}, shapes{number}, {loop}, "
-        f".uses_openmp = {uses_openmp:d}}};"
+        f"{{{sizes.encode(*counts)},\n"
+        f"(const LoopNest[]){{{', '.join(nests)}}},\n"
+        f"(const Pointer[]){{{', '.join(pointers)}}},\n"
+        f"(const int64_t[]){{{dims}}}, {loop}, .uses_openmp = {uses_openmp:d}}}"
     )
 
 

@@ -1,8 +1,6 @@
 """Builds C sources for this processor into a library of kernels."""
 
-import contextlib
 import functools
-import itertools
 import os
 import shlex
 import shutil
@@ -10,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -95,53 +93,56 @@ def _run(command: Sequence[str], source: str = "") -> str:
     return done.stdout
 
 
-@contextlib.contextmanager
-def building_ahead(support: Sequence[str]) -> Iterator[None]:
-    """Meanwhile another core compiles these files of this package. `build` reports any failure."""
-    with ThreadPoolExecutor(1) as pool:
-        for name in support:
-            pool.submit(_support_object, name)
-        yield
+def build_ahead(support: Sequence[str]) -> None:
+    """Have another core compile these files of this package. `build` reports any failure."""
+    pool, tools = ThreadPoolExecutor(1), find()
+    for name in support:
+        pool.submit(_support_object, tools, name)
+    pool.shutdown(wait=False)
 
 
 def build(sources: Sequence[str], support: Sequence[str]) -> bytes:
     """A shared library of the generated `sources` and the named files of this package."""
-    texts = (*sources, *((_HERE / name).read_text() for name in support))
+    tools, texts = find(), (*sources, *((_HERE / name).read_text() for name in support))
     try:
-        return _cached(".so", texts, lambda: _linked(sources, support))
+        return _cached(tools, ".so", texts, lambda: _linked(tools, sources, support))
     except OSError as error:
         raise CompilerError(f"could not write its temporary files: {error}") from error
 
 
-def _cached(suffix: str, texts: Sequence[str], make: Callable[[], bytes]) -> bytes:
-    tools, headers = find(), (path.read_text() for path in _INCLUDED)
+def _cached(
+    tools: Toolchain, suffix: str, texts: Sequence[str], make: Callable[[], bytes]
+) -> bytes:
+    headers = (path.read_text() for path in _INCLUDED)
     return kernel_cache.cached(suffix, (*tools.command, tools.identity, *headers, *texts), make)
 
 
-def _linked(sources: Sequence[str], support: Sequence[str]) -> bytes:
+def _linked(tools: Toolchain, sources: Sequence[str], support: Sequence[str]) -> bytes:
     progress.begin("building kernels")
     kernel_cache.evict()
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor() as pool:
-        objects = itertools.chain(pool.map(_compiled, sources), pool.map(_support_object, support))
-        paths = [Path(work, f"{i}.o") for i in range(len(sources) + len(support))]
+        objects = [pool.submit(_compiled, tools, source) for source in sources]
+        objects += [pool.submit(_support_object, tools, name) for name in support]
+        paths = [Path(work, f"{i}.o") for i in range(len(objects))]
         for path, content in zip(paths, objects, strict=True):
-            path.write_bytes(content)
-        return _output_of("-shared", *map(str, paths), "-lm")
+            path.write_bytes(content.result())
+        return _output_of(tools, "-shared", *map(str, paths), "-lm")
 
 
-def _compiled(source: str, *flags: str) -> bytes:
-    return _output_of(*flags, f"-I{_HERE}", "-c", "-x", "c", "-", source=source)
+def _compiled(tools: Toolchain, source: str, *flags: str) -> bytes:
+    return _output_of(tools, *flags, f"-I{_HERE}", "-c", "-x", "c", "-", source=source)
 
 
-def _output_of(*arguments: str, source: str = "") -> bytes:
+def _output_of(tools: Toolchain, *arguments: str, source: str = "") -> bytes:
     with tempfile.TemporaryDirectory() as work:
         output = Path(work, "output")
-        _run([*find().command, *arguments, "-o", str(output)], source)
+        _run([*tools.command, *arguments, "-o", str(output)], source)
         return output.read_bytes()
 
 
-def _support_object(name: str) -> bytes:
+def _support_object(tools: Toolchain, name: str) -> bytes:
     """Compiled once for all libraries."""
     source = (_HERE / name).read_text()
+    compile_it = functools.partial(_compiled, tools, source, "-ffp-contract=fast")
     with _build_locks[os.getpid(), name]:
-        return _cached(".o", [source], lambda: _compiled(source, "-ffp-contract=fast"))
+        return _cached(tools, ".o", [source], compile_it)
