@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends.base import Backend, Programs
@@ -76,6 +76,8 @@ class Pipeline:
         self._manager = PassManager(Dump.if_wanted(settings.model_name))
         self.earlier: Sequence[tuple[Executable, Programs]] = ()
         """Placed executables for the same devices, whose update programs may serve again."""
+        self.on_placed: Callable[[Executable], None] | None = None
+        """It gets the executable as soon as its slots are final, before it is optimized."""
 
     def compile(self, captured: Capture, plan: OptimizerPlan) -> Compiled:
         """Take a captured graph through all steps."""
@@ -103,6 +105,8 @@ class Pipeline:
         placed = place(whole, self.settings, self.devices)
         if placed.programs is not whole.programs:
             self._record("partition", placed)
+        if self.on_placed:
+            self.on_placed(placed)
         return Compiled(portable, placed, self.optimize(placed))
 
     def optimize(self, placed: Executable) -> Programs:

@@ -339,6 +339,11 @@ def no_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def set_arguments(node: torch.fx.Node, args: Any, kwargs: dict[str, Any]) -> None:
+    """As assigning `node.args` and `node.kwargs`, which would also index the node again."""
+    node._update_args_kwargs(args, kwargs)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

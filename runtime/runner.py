@@ -44,6 +44,7 @@ from poptorch_like.runtime.resizing import Resizer
 from poptorch_like.runtime.state import lazy_sync
 from poptorch_like.runtime.state.prepack import PrepackCache, Prepacker
 from poptorch_like.runtime.state.store import BoundState
+from poptorch_like.runtime.state.zeros import Zeros
 from poptorch_like.runtime.workers import Span, Workers, queues_of, run_between_steps
 
 _OWN = (Role.INPUT, Role.OUTPUT, Role.SCRATCH, Role.HYPER)
@@ -72,6 +73,7 @@ class Runner:
         host_calls: Mapping[str, HostCall],
         prepack_cache: PrepackCache,
         shared: MutableMapping[Hashable, Any],
+        zeros: Zeros,
     ) -> None:
         """`host_calls` has a callable for each host step other than the collectives.
 
@@ -110,7 +112,7 @@ class Runner:
         """Of the latest call, if it had several stages or devices."""
         with torch.inference_mode(False):
             self._memory = {
-                name: self._allocated(name, shared)
+                name: self._allocated(name, shared, zeros)
                 for name, slot in executable.slots.items()
                 if slot.role in _OWN
             }
@@ -324,11 +326,11 @@ class Runner:
         outcome = "The model stands at its last whole update."
         return failures.of_check(checks[number - 1], values, outcome)
 
-    def _allocated(self, name: str, shared: MutableMapping[Hashable, Any]) -> Tensor:
+    def _allocated(self, name: str, shared: MutableMapping[Hashable, Any], zeros: Zeros) -> Tensor:
         slot, home = self._executable.slots[name], self._home(name)
         shape, key = (slot.rows, *map(hint, slot.type.shape)), (name, slot, home)
         if (found := shared.get(key)) is None:
-            found = torch.zeros(shape, dtype=slot.type.dtype, device=home)
+            found = zeros.take(slot.type.dtype, shape, home)
             if slot.kind is SlotKind.GRADIENT:
                 shared[key] = found
         return found

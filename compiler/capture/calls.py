@@ -18,6 +18,7 @@ from poptorch_like import _torch
 from poptorch_like.compiler.capture.devices import Devices
 from poptorch_like.compiler.capture.indexing import DynamicSlices
 from poptorch_like.compiler.capture.loss import LossMark
+from poptorch_like.compiler.capture.python.monitor import unmonitored
 from poptorch_like.compiler.capture.python.parameters import Weights
 from poptorch_like.compiler.capture.tracer import subclasses
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors, tensors_in
@@ -29,6 +30,8 @@ from poptorch_like.options.errors import Error, SourceLine
 from poptorch_like.options.policy import op_name
 from poptorch_like.options.precision import PrecisionSettings
 from poptorch_like.options.settings import Settings
+
+_map_unmonitored = unmonitored(map_tensors)
 
 
 class Calls(TorchFunctionMode):
@@ -85,7 +88,7 @@ class Calls(TorchFunctionMode):
         if subclasses.comes_first(types):
             return NotImplemented  # The calls that the subclass makes come back here.
         # A real tensor must not reach autograd, which would write to its history or its `grad`.
-        args, keywords = map_tensors(self.weights.to_fake, (args, kwargs or {}))
+        args, keywords = _map_unmonitored(self.weights.to_fake, (args, kwargs or {}))
         override = self._slices.overrides.get(function) or OVERRIDES.get(function)
         run = functools.partial(override, function) if override else function
         run = functools.partial(self._devices.call, function, run)
@@ -146,7 +149,7 @@ class TracedScope(casting.Scope):
 
     def call(
         self,
-        mode: TorchFunctionMode,
+        mode: Calls,
         function: Callable[..., Any],
         run: Callable[..., Any],
         args: Sequence[Any],
@@ -157,9 +160,12 @@ class TracedScope(casting.Scope):
             run = functools.partial(_with_half_statistics, run)
         if self._options.exceptions and _torch.backward_number() is None:
             run = functools.partial(_trapped, op_name(function), run)
+        region = casting.current()
+        if not (region.casting or mode.recorder.has_halves):
+            return run(*args, **kwargs)
         # An operator that is called by its schema may mean its mix of dtypes.
         mixing = None if _torch.overloads_of(function) else self._mixing
-        return cast_rules.cast_call(mode, casting.current(), function, run, args, kwargs, mixing)
+        return cast_rules.cast_call(mode, region, function, run, args, kwargs, mixing)
 
 
 def _with_half_statistics(

@@ -201,7 +201,7 @@ class Lowerer:
         def run(tensors: dict[str, torch.Tensor]) -> Any:
             filled = map_tensors(lambda at: tensors[str(at.index)], template, _Argument)
             filled = map_tensors(to_torch, filled, (Size, Formula))
-            positional, keywords = schemas.as_call(op, schemas.by_name(op, filled, {}))
+            positional, keywords = schemas.as_call(op, filled)
             result = decomposition(*positional, **schemas.without_defaults(op, keywords))
             if result is NotImplemented:
                 raise Unsupported("its decomposition does not cover these arguments")

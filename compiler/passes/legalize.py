@@ -83,18 +83,29 @@ def legalize(
     """Afterwards the provider can run every node but those to `skip`, and gets torch's results."""
 
     def work_around(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        if skip(node):
-            return None
-        if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
-            has_kernel = torch.float64 in provider.kernel_types.get(node.op, ())
-            return None if has_kernel else DOUBLE_FORMS[node.op](g, node, inputs)
-        return worked_around(g, node, inputs, provider)
+        return None if skip(node) else _replacement(g, node, inputs, provider)
 
     def retype(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         return None if skip(node) else _retyped(g, node, inputs, provider)
 
     graph = Builder().rebuild(expand_composites(graph, skip), work_around)
     return Builder().rebuild(expand_composites(graph, skip), retype)
+
+
+def is_legal(node: Node, provider: Provider) -> bool:
+    """Whether `legalize` would leave this node as it is."""
+    g = Builder()
+    g.origin = node.origin
+    inputs = [g.input(str(i), x.dtype, x.shape) for i, x in enumerate(node.inputs)]
+    rules = (_replacement, _retyped)
+    return not is_composite(node.op) and all(f(g, node, inputs, provider) is None for f in rules)
+
+
+def _replacement(g: Builder, node: Node, inputs: list[Value], provider: Provider) -> Value | None:
+    if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
+        has_kernel = torch.float64 in provider.kernel_types.get(node.op, ())
+        return None if has_kernel else DOUBLE_FORMS[node.op](g, node, inputs)
+    return worked_around(g, node, inputs, provider)
 
 
 def _retyped(

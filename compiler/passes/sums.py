@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from poptorch_like.compiler.passes.manager import sole_users
 from poptorch_like.compiler.passes.matmul import swap_last
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
+from poptorch_like.ops.ir.opset import source_of
 from poptorch_like.ops.ir.size import always, hint
 from poptorch_like.ops.registry import HALF_TYPES
 
@@ -30,6 +31,27 @@ def join_sums(graph: Graph) -> Graph:
         return form(g, terms[node.output], operands) if form else None
 
     return Builder().rebuild(graph, rewrite) if forms else graph
+
+
+def scatter_onto_sums(graph: Graph) -> Graph:
+    """Afterwards a tied embedding's rows are added straight to its other gradient."""
+    sole = sole_users(graph)
+    scatters = {
+        sole[node.output]: node
+        for node in graph.nodes
+        if node.op == "IndexAdd" and node.origin.backward and source_of(node.inputs[0]).number == 0
+        if node.output in sole and sole[node.output].op == "Add"
+        if all(x.shape == node.output.shape for x in sole[node.output].inputs)
+    }
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
+        if node not in scatters:
+            return None
+        scattered, other = inputs if node.inputs[0].node is scatters[node] else inputs[::-1]
+        assert scattered.node is not None
+        return g.op("IndexAdd", [other, *scattered.node.inputs[1:]], other.shape)
+
+    return Builder().rebuild(graph, rewrite) if scatters else graph
 
 
 def _addends(node: Node, sole: dict[Value, Node]) -> Sequence[Value]:

@@ -475,7 +475,7 @@ def factors(size: Any) -> tuple[int, tuple[Any, ...]]:
 
 def gcd(*sizes: Any) -> Any:
     """A common divisor, which for ints is the greatest. Zeros are left out."""
-    if not any(isinstance(size, Size) for size in sizes):
+    if Size not in map(type, sizes):
         return math.gcd(*sizes)
     sizes = tuple(size for size in sizes if not is_zero(size))
     common = math.gcd(*(factors(size)[0] for size in sizes))

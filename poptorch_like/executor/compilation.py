@@ -167,6 +167,8 @@ class Compilation:
         )
         self._pipeline = pipeline_for(self._devices, settings)
         self._pipeline.backend.prepare(sum(x.numel() for x in snapshot.weights.values()))
+        if state.will_run and self._devices[0].provider == "cpu":
+            self._pipeline.on_placed = functools.partial(state.prepare_zeros, snapshot)
         self._captured: Capture | None = None
 
     def progress_bar(self) -> contextlib.AbstractContextManager[None]:

@@ -154,7 +154,15 @@ class CompiledEntry:
         functions, may_repeat = self.host_functions, self.may_repeat
         for step in functions:
             calls[step] = functools.partial(state.host_calls.run, functions, step, may_repeat)
-        return Runner(executable, programs, self.devices, calls, state.prepack_cache, state.shared)
+        return Runner(
+            executable,
+            programs,
+            self.devices,
+            calls,
+            state.prepack_cache,
+            state.shared,
+            state.zeros,
+        )
 
     @functools.cached_property
     def _hidden(self) -> list[Result]:

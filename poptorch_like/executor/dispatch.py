@@ -185,10 +185,11 @@ class Dispatcher:
 
         with self._lock:
             (shape, tensors), snapshot = self._binder.bind(args, kwargs), self._prepare()
-            with self._state.serving(tensors):
+            attaches = self.options.connection_type == ConnectionType.Always
+            with self._state.serving(tensors, will_run=attaches):
                 entry = self._without_unread(shape, snapshot, compiled)
-            if self.options.connection_type == ConnectionType.Always:
-                entry.attach(self._state, snapshot)
+                if attaches:
+                    entry.attach(self._state, snapshot)
 
     @property
     def _latest(self) -> CompiledEntry | None:

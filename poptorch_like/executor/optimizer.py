@@ -32,6 +32,7 @@ from poptorch_like.options.errors import Error
 from poptorch_like.options.log import warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.state.lazy_sync import without_sync
+from poptorch_like.runtime.state.zeros import Zeros
 
 _WITHOUT_RULE = Recipe(updates.unchanged, {}, sparse="rows")
 """For an optimizer that has no update rule. It gets sparse gradients as in an eager loop."""
@@ -293,8 +294,18 @@ class LinkedOptimizer(UpdateExtras):
         name_of = {id(weight): name for name, weight in weights.items()}
         return {id(own): name_of[id(p)] for p, own in self._masters().pairs(self.optimizer)}
 
+    def without_state(self, weights: Mapping[str, Tensor]) -> set[str]:
+        """The names of those of these weights for which no optimizer has state yet."""
+        started = {id(x) for each in self._optimizers for x, own in each.state.items() if own}
+        master_of = self._masters().master_of
+        return {name for name, x in weights.items() if id(master_of.get(x, x)) not in started}
+
     def moments(
-        self, plan: OptimizerPlan, weights: Mapping[str, Tensor], slots: Mapping[str, Slot]
+        self,
+        plan: OptimizerPlan,
+        weights: Mapping[str, Tensor],
+        slots: Mapping[str, Slot],
+        zeros: Zeros,
     ) -> dict[str, Tensor]:
         """The tensors for an executable's optimizer slots, made where they do not exist yet."""
         name_of = self._names(weights)
@@ -325,7 +336,7 @@ class LinkedOptimizer(UpdateExtras):
         with wide_moments.unrounded(self._optimizers):
             for (owner, _, recipe), (_, members) in zip(self._groups(), plan.groups, strict=True):
                 for name in members:
-                    found |= self._moments.of(owner, recipe, name, precise[name], slots)
+                    found |= self._moments.of(owner, recipe, name, precise[name], slots, zeros)
         for optimizer in self._optimizers if plan.own_step else ():
             for state in optimizer.state.values():
                 optimizer_state.make_whole(state, state)

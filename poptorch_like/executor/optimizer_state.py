@@ -14,6 +14,7 @@ from poptorch_like.ops.optim.scaling import INITIAL_SCALE, initial_state
 from poptorch_like.optim.recipes import Recipe, state_for
 from poptorch_like.optim.scaler import STATE_KEY
 from poptorch_like.runtime import shards
+from poptorch_like.runtime.state.zeros import Zeros
 
 _gathering: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 """The optimizers that may hold shards, and whose `state_dict` has the whole tensors."""
@@ -60,6 +61,7 @@ class Moments:
         name: str,
         weight: Tensor,
         slots: Mapping[str, Slot],
+        zeros: Zeros,
     ) -> dict[str, Tensor]:
         """Those of a weight as the optimizer holds it, if `slots` has any of them."""
         slot_of = {key: names.moment(name, key) for key in (*recipe.state, names.STARTED)}
@@ -77,7 +79,7 @@ class Moments:
         kept = {key: state[key] for key in sharded if shards.shard_of(state.get(key))}
         rest = {key: moment for key, moment in recipe.state.items() if key not in kept}
         make_whole(state, rest)
-        found |= kept | state_for(state, weight, recipe._replace(state=rest))
+        found |= kept | state_for(state, weight, recipe._replace(state=rest), zeros)
         for key in sharded.keys() - kept.keys():
             found[key] = state[key] = shards.new_shard(found[key], *slots[sharded[key]].type)
             _gather_for_state_dict(optimizer)

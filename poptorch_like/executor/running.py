@@ -44,7 +44,7 @@ class CallRunner:
         Returns the trace that served it, and its outputs: the results, and then the tensors for
         `write_to_arguments`.
         """
-        with self._state.serving(tensors):
+        with self._state.serving(tensors, will_run=True):
             refuted: list[TracedCall] = []
             plan, tried = self._state.counts, list[counts.CountPlan]()
             while True:

@@ -17,7 +17,13 @@ from poptorch_like.compiler.capture.tracer.aliasing import Alias, find_aliases, 
 from poptorch_like.compiler.capture.tracer.counts import CountPlan, forget_call
 from poptorch_like.compiler.capture.tracer.recorder import TRACING
 from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
-from poptorch_like.compiler.executable import GRADIENT_HOOKS, OPTIMIZER_STEP, Executable, Role
+from poptorch_like.compiler.executable import (
+    GRADIENT_HOOKS,
+    OPTIMIZER_STEP,
+    Executable,
+    Role,
+    SlotKind,
+)
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.executor.guards import MemoryGuard, contents_guards
 from poptorch_like.executor.host_calls import HostCalls
@@ -31,6 +37,7 @@ from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.binding import HostCall
 from poptorch_like.runtime.state.prepack import PrepackCache
 from poptorch_like.runtime.state.store import Replica
+from poptorch_like.runtime.state.zeros import Zeros
 
 
 class StateSnapshot(NamedTuple):
@@ -66,6 +73,9 @@ class LiveState:
         """What the calls so far have shown of the sizes that depend on data."""
         self.example: Sequence[Tensor] = ()
         """The tensors of the call that is being served."""
+        self.will_run = False
+        """Whether what is compiled for that call gets its memory at once."""
+        self.zeros = Zeros()
         self.running_call = RunningCall()
         self.host_calls = HostCalls()
         self.rebound = ReboundBuffers(self._move_replicas)
@@ -82,13 +92,15 @@ class LiveState:
         """While they hold, the programs are bound to the right tensors."""
 
     @contextlib.contextmanager
-    def serving(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def serving(self, tensors: Sequence[Tensor], *, will_run: bool = False) -> Iterator[None]:
         """Inside, compilations are for the call with these tensors."""
-        outer, self.example = self.example, tensors
+        outer = self.example, self.will_run
+        self.example, self.will_run = tensors, will_run
         try:
             yield
         finally:
-            self.example = outer
+            self.example, self.will_run = outer
+            self.zeros.discard()
             forget_call(self.counts)
             self.rebound.end_call()
             self.host_calls.end_call()
@@ -121,6 +133,18 @@ class LiveState:
                 self._renew_guards(self._snapshot)
         return self._snapshot
 
+    def prepare_zeros(self, snapshot: StateSnapshot, executable: Executable) -> None:
+        """Start on the gradient buffers and moments that this executable is the first to need."""
+        if self.optimizer is None or self.shared or executable.processes:
+            return
+        fresh = self.optimizer.without_state(snapshot.weights)
+        self.zeros.prepare(
+            slot
+            for slot in executable.slots.values()
+            if slot.kind is SlotKind.GRADIENT
+            or (slot.role is Role.MOMENT and slot.kind is SlotKind.OTHER and slot.weight in fresh)
+        )
+
     def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
         """The host tensor for each of the executable's state slots."""
         found = {names.weight(name): weight for name, weight in snapshot.weights.items()}
@@ -129,7 +153,8 @@ class LiveState:
             with TRACING:
                 # What forward has done to the weights since the snapshot must reach the next one.
                 is_current = self._guards.holds()
-                found |= self.optimizer.moments(snapshot.plan, snapshot.weights, executable.slots)
+                plan, slots = snapshot.plan, executable.slots
+                found |= self.optimizer.moments(plan, snapshot.weights, slots, self.zeros)
                 if is_current:
                     self._renew_guards(snapshot)
         for name, slot in executable.slots.items():

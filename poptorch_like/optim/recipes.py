@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from poptorch_like.ops.ir import TensorType
+from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.optim import updates
 from poptorch_like.ops.optim.updates import STEP, Moment, Sparse, Update
 from poptorch_like.options.group import require
+from poptorch_like.runtime.state.zeros import Zeros
 
 Group = Mapping[str, Any]
 PAIRS = {
@@ -198,7 +200,9 @@ def read_lamb(optimizer: object, group: Group) -> Recipe:
     )
 
 
-def state_for(state: dict[str, Any], weight: torch.Tensor, recipe: Recipe) -> dict[str, Any]:
+def state_for(
+    state: dict[str, Any], weight: torch.Tensor, recipe: Recipe, zeros: Zeros | None = None
+) -> dict[str, Any]:
     """Complete a weight's entry in `optimizer.state`, and return what `recipe` needs of it."""
     # torch's SGD has no counter: that a velocity exists says that the first step is past.
     started = state.get("momentum_buffer") is not None
@@ -215,7 +219,10 @@ def state_for(state: dict[str, Any], weight: torch.Tensor, recipe: Recipe) -> di
                 # A moment has its weight's strides, which torch's fused steps rely on.
                 like = torch.empty(()) if recipe.state[key].scalar else weight
                 like = like if like.shape == shape else weight.new_empty(shape)
-                value = torch.full_like(like, initial, dtype=dtype)
+                if zeros and initial == 0 and like.stride() == contiguous_strides(shape):
+                    value = zeros.take(dtype, shape, like.device)
+                else:
+                    value = torch.full_like(like, initial, dtype=dtype)
             # An eager step of SGD leaves a sparse velocity for a sparse gradient.
             state[key] = torch.as_tensor(value).to_dense().to(dtype)
             if state[key].shape != shape:

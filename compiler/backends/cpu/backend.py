@@ -5,8 +5,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
 from poptorch_like.compiler.backends.cpu import (
     attention,
@@ -88,6 +86,7 @@ class CpuBackend(Backend):
             matmul.transposed_as_plain,
             partial(recompute_activations, costly=COSTLY),
             sums.join_sums,
+            sums.scatter_onto_sums,
             matmul.transpose_matmuls,
             reductions.open_softmax,
             partial(convolutions.as_matmuls, multiplies_pairs=target.multiplies_pairs),
@@ -188,8 +187,7 @@ def _has_kernel(node: Node) -> bool:
 
 
 def _is_ready(node: Node) -> bool:
-    is_plain = node.op in ("Gemm", "Sin", "Cos") and node.output.dtype == torch.float32
-    return node.op == "Constant" or is_plain or _has_kernel(node)
+    return node.op == "Constant" or _has_kernel(node) or legalize.is_legal(node, legalize.CPU)
 
 
 def _work(node: Node) -> int:

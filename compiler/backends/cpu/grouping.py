@@ -196,10 +196,17 @@ def _best_host(
         return best
     alone = own.best(threads)[0]
     loads = [access for statement in member.statements for access in statement.loads]
-    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *(hint(a.buffer.nbytes) for a in loads)])
+    buffers = {access.buffer: hint(access.buffer.nbytes) for access in loads}
+    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *buffers.values()])
     for at, group in enumerate(recent):
+        if not group.is_kernel:
+            continue
+        near = {x for x in buffers if makers.get(x) is group or x in group.read_partitions}
+        saved = sum([buffers[value] for value in near]) / _BYTES_PER_CYCLE
+        if own.cycles > _FORK and saved < own.cycles / 100 and group not in needs:
+            continue  # Unrelated work would only keep each other's tensors alive.
         waiting = _dependents(recent[at:])[1:]
-        if not group.is_kernel or not needs.isdisjoint(waiting):
+        if not needs.isdisjoint(waiting):
             continue
         if waiting and member.node.origin.backward and not group.members[0].node.origin.backward:
             continue  # What backward computes again must not be computed, and kept, in forward.
@@ -208,14 +215,6 @@ def _best_host(
         partitions = [access.partitions for access in loads if makers.get(access.buffer) is group]
         if member.overwrites is not None:
             partitions.append(group.read_partitions.get(member.overwrites, 0))
-        near = {
-            a.buffer
-            for a in loads
-            if makers.get(a.buffer) is group or a.buffer in group.read_partitions
-        }
-        saved = sum(hint(value.nbytes) for value in near) / _BYTES_PER_CYCLE
-        if own.cycles > _FORK and saved < own.cycles / 100 and group not in needs:
-            continue  # Unrelated work would only keep each other's tensors alive.
         joint = group.cost.plus(own, gcd(*partitions))
         gain = group.cost.best(threads)[0] + alone + saved - joint.best(threads)[0]
         if gain >= most:

@@ -154,7 +154,7 @@ class Monitor:
                         self._listener.on_attribute(value)
             elif function is os.urandom:
                 self._listener.on_outside_read(_ENTROPY)
-            elif function.__name__ in _OUTSIDE_READERS:
+            elif function.__name__ in _OUTSIDE_READERS and type(function.__self__) is not dict:
                 if type(function.__self__) is str:
                     self._on_format(frame, function.__self__)
                 name = _outside_source(function)

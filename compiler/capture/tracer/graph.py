@@ -30,12 +30,9 @@ def add_call(graph: fx.Graph, op: Any, inputs: Sequence[Any]) -> fx.Node:
         return graph.call_function(op, tuple(inputs))
     if schemas.written(op):
         return graph.call_function(call_on_copies, (op, *inputs))
-    args, kwargs = schemas.as_call(op, schemas.by_name(op, inputs, {}))
     # `create_node` would search the arguments for symbols, which takes longer than all the rest.
     node = graph.create_node("call_function", op, name=op.overloadpacket.__name__)
-    node.args = tuple(args)
-    if kwargs:
-        node.kwargs = kwargs
+    _torch.set_arguments(node, *schemas.as_call(op, tuple(inputs)))
     return node
 
 

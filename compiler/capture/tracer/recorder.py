@@ -40,7 +40,7 @@ from poptorch_like.ops.ir import Origin, TensorType
 from poptorch_like.ops.ir.size import Formula, Size, SizeNeeded
 from poptorch_like.ops.ir.symints import SYMBOLIC, from_torch, shape_to_torch
 from poptorch_like.ops.ir.variables import Variables
-from poptorch_like.ops.registry import DECOMPOSITIONS, RULES, aten
+from poptorch_like.ops.registry import DECOMPOSITIONS, HALF_TYPES, RULES, aten
 from poptorch_like.options.errors import Error, MissingOp, SourceLine, UnsupportedOpError
 
 TRACING = threading.RLock()
@@ -89,6 +89,8 @@ class Recorder(_torch.DispatchMode):
         self.tensors: list[Tensor] = []
         """All that were traced, if `keeps_tensors` is set."""
         self.keeps_tensors = False
+        self.has_halves = False
+        """Whether any tensor so far is in half precision."""
         self.size_of: SizeOf | None = None
         """Set if sizes may depend on the data."""
         self.aliases: Mapping[str, Alias] = {}
@@ -272,7 +274,7 @@ class Recorder(_torch.DispatchMode):
             self.memory.require_given(result)
             inputs = self.memory.as_strided_inputs(result)
         else:
-            inputs = self._inputs(schemas.by_name(op, *schemas.as_call(op, named)))
+            inputs = self._inputs(named)
         if isinstance(result, Tensor):
             self._track(result, self._add(op, inputs, TensorType.of(result)))
             if op is aten.as_strided.default and (result.is_conj() or result.is_neg()):
@@ -339,7 +341,7 @@ class Recorder(_torch.DispatchMode):
             return self._write_by_rule(op, named, targets)
         results = listed(self._call(variant, schemas.variant_arguments(op, named)))
         # The writer itself checks the dtypes, resizes an `out`, and returns what callers expect.
-        returned = schemas.call(op, named)
+        returned = self._shapes.write(op, named)
         own = results[: len(results) - len(targets)]
         for target, value in zip(targets, results[len(own) :], strict=True):
             check_write(target, value)
@@ -371,6 +373,7 @@ class Recorder(_torch.DispatchMode):
                 "sparse and quantized tensors are left out",
             )
             raise self.refusal()
+        self.has_halves |= tensor.dtype in HALF_TYPES
         if tensor.is_floating_point() and tensor.itemsize == 1:
             self._note_missing(
                 node.meta.get("slot", node.target), "floats of eight bits are left out"

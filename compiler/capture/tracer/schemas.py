@@ -22,14 +22,21 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
     }
 
 
-def as_call(op: Any, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and keyword arguments that pass `named` to `op`."""
-    args = [named.get(name, default) for name, default, only in _parameters(op) if not only]
-    return args, {name: named[name] for name, _, only in _parameters(op) if only and name in named}
+@functools.cache
+def _keywords(op: Any) -> tuple[str, ...]:
+    return tuple(name for name, _, is_keyword in _parameters(op) if is_keyword)
+
+
+def as_call(op: Any, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The positional and keyword arguments for `inputs`, which are all of `op`'s, in order."""
+    if not (names := _keywords(op)):
+        return inputs, {}
+    return inputs[: -len(names)], dict(zip(names, inputs[-len(names) :], strict=True))
 
 
 def call(op: Any, named: Mapping[str, Any]) -> Any:
-    args, kwargs = as_call(op, named)
+    """Call `op` with arguments as `by_name` gives them."""
+    args, kwargs = as_call(op, list(named.values()))
     return op(*args, **kwargs)
 
 
@@ -39,6 +46,7 @@ def written(op: Any) -> tuple[str, ...]:
     return tuple(a.name for a in schema(op).arguments if a.alias_info and a.alias_info.is_write)
 
 
+@functools.cache
 def _inputs(op: Any) -> list[tuple[str, str]]:
     return [(a.name, str(a.type)) for a in schema(op).arguments if not a.is_out]
 
@@ -65,13 +73,13 @@ def functional_variant(op: Any) -> Any | None:
 
 def variant_arguments(op: Any, named: Mapping[str, Any]) -> dict[str, Any]:
     """`op`'s arguments under the names that its functional variant gives them."""
-    own = [name for name, _ in _inputs(op)]
-    names = [name for name, _ in _inputs(functional_variant(op))]
+    own, variant = [name for name, _ in _inputs(op)], functional_variant(op)
+    names = [name for name, _ in _inputs(variant)]
     theirs = [name for name in names if name in own or name not in _FACTORY_OPTIONS]
     renamed = {new: named[old] for new, old in zip(theirs, own, strict=True)}
     if "dtype" in names and "dtype" not in own:
         renamed["dtype"] = named[written(op)[0]].dtype
-    return renamed
+    return by_name(variant, (), renamed)
 
 
 def without_defaults(op: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ from poptorch_like.ops.registry import aten
 
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_GRADIENT_WRITES = (aten.copy_.default, aten.add_.Tensor)
+"""How autograd stores each gradient. They only check their operands, and return the first."""
 
 
 class _Result(NamedTuple):
@@ -37,6 +39,7 @@ class Shapes:
     def __init__(self, mode: Any) -> None:
         self._mode = mode
         self._known: dict[Hashable, Any] = {}
+        self._plain_writes: set[Hashable] = set()
 
     def run(self, op: Any, named: Mapping[str, Any]) -> Any:
         """What `op` returns for these fake arguments."""
@@ -51,6 +54,15 @@ class Shapes:
         if isinstance(known, _Result):
             return self._make(known, arguments[0])
         return type(known)(part and self._make(part, arguments[0]) for part in known)
+
+    def write(self, op: Any, named: Mapping[str, Any]) -> Any:
+        """What an operator that writes to its arguments returns. It may also resize them."""
+        if op not in _GRADIENT_WRITES:
+            return schemas.call(op, named)
+        if (key := (op, _describe(list(named.values())))) not in self._plain_writes:
+            schemas.call(op, named)
+            self._plain_writes.add(key)
+        return named["self"]
 
     def _call(self, op: Any, named: Mapping[str, Any]) -> Any:
         if self._mode.shape_env is None:

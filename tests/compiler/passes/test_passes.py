@@ -72,6 +72,16 @@ def test_join_sums_concatenates_padded_slices():
     assert ops(applied(sums.join_sums, graph)) == {"Concat": 1}
 
 
+def test_a_tied_embedding_scatters_onto_its_other_gradient():
+    def build(g, other, rows):
+        g.origin = g.origin._replace(backward=True)
+        index = g.constant(torch.tensor([4, 0, 4]))
+        return other + g.op("IndexAdd", [g.full((5, 2), 0, rows.dtype), index, rows], (5, 2))
+
+    graph = graph_of(build, other=(5, 2), rows=(3, 2))
+    assert ops(applied(sums.scatter_onto_sums, graph)) == {"IndexAdd": 1}
+
+
 def test_open_softmax_spells_out_the_reductions():
     graph = graph_of(lambda g, x: g.op("LogSoftmax", [x], x.shape, axis=1), x=(2, 5))
     found = ops(applied(reductions.open_softmax, graph))

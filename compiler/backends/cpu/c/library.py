@@ -98,7 +98,7 @@ def _table(
     sizes: SizeTable,
     uses_openmp: bool,
 ) -> str:
-    """The fields of a `Kernel` in `kernels.h`. They are the same for the kernels of equal layers."""
+    """The fields of a `Kernel` in `kernels.h`. The kernels of equal layers share them."""
     inputs = len(kernel.inputs) + (not kernel.allocates) + sizes.is_needed
     buffers = {value: i for i, value in enumerate(kernel.inputs)}
     buffers |= {value: i for i, value in enumerate(kernel.outputs, start=inputs)}

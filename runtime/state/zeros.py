@@ -1,0 +1,59 @@
+"""Makes large tensors of zeros on another core, while the compiler keeps the first one busy.
+
+The system maps new memory page by page when it is first written. For a model's gradients and
+optimizer state that takes about as long as optimizing its graph.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from poptorch_like.compiler.executable import Slot
+
+_LEAST_BYTES = 1 << 20
+"""A smaller tensor is cleared sooner than another thread gets Python's lock."""
+
+
+class Zeros:
+    def __init__(self) -> None:
+        self._spare: dict[tuple[torch.dtype, int], list[tuple[Tensor, Future[None]]]] = {}
+        """By dtype and number of elements."""
+
+    def prepare(self, slots: Iterable[Slot]) -> None:
+        """Start on tensors for these slots on the host, in place of any earlier ones."""
+        self.discard()
+        pool = ThreadPoolExecutor(2)  # One can work while the other waits for Python's lock.
+        large = (slot.type for slot in slots if slot.type.nbytes >= _LEAST_BYTES)
+        for dtype, shape in sorted(large, key=lambda each: -each.nbytes):
+            with torch.inference_mode(False):
+                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+            clearing = pool.submit(_clear, tensor, tensor.data_ptr(), tensor.nbytes)
+            self._spare.setdefault((dtype, tensor.numel()), []).append((tensor, clearing))
+        pool.shutdown(wait=False)
+
+    def take(self, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> Tensor:
+        """A new contiguous tensor of zeros, which is a prepared one if there is any."""
+        spare = self._spare.get((dtype, math.prod(shape)))
+        if not spare or device.type != "cpu":
+            return torch.zeros(shape, dtype=dtype, device=device)
+        tensor, clearing = spare.pop()
+        if clearing.cancel():
+            tensor.zero_()
+        else:
+            clearing.result()
+        return tensor.resize_(shape)
+
+    def discard(self) -> None:
+        """Free those that nobody took."""
+        while self._spare:
+            for _, clearing in self._spare.popitem()[1]:
+                clearing.cancel()
+
+
+def _clear(_kept_alive: Tensor, address: int, size: int) -> None:
+    """`zero_` would start threads of its own, which take the compiler's core too."""
+    ctypes.memset(address, 0, size)

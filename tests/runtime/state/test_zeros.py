@@ -1,0 +1,71 @@
+"""Gradient buffers and moments that another thread clears while the model is compiled."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import poptorch_like as poptorch
+from poptorch_like.compiler.executable import Role, Slot
+from poptorch_like.ops.ir import TensorType
+from poptorch_like.runtime.state.zeros import Zeros
+from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
+
+HOST = torch.device("cpu")
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """The shapes of the large tensors that were asked for."""
+    shapes, prepare = [], Zeros.prepare
+
+    def noting(zeros, slots):
+        slots = list(slots)
+        shapes.extend(slot.type.shape for slot in slots if len(slot.type.shape) > 1)
+        prepare(zeros, slots)
+
+    monkeypatch.setattr(Zeros, "prepare", noting)
+    return shapes
+
+
+def wide():
+    return Loss(nn.Sequential(nn.Linear(512, 640), nn.Tanh(), nn.Linear(640, 512)))
+
+
+def batch():
+    return torch.randn(2, 512), torch.randn(2, 512)
+
+
+def test_each_tensor_is_zero_and_has_memory_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch, "empty", torch.ones)
+    zeros = Zeros()
+    zeros.prepare([Slot(Role.MOMENT, TensorType(torch.float32, (512, 640)))] * 20)
+    taken = [zeros.take(torch.float32, (1, 640, 512), HOST) for _ in range(22)]
+    assert_close(taken, [torch.zeros(1, 640, 512)] * 22)
+    assert len({x.data_ptr() for x in taken}) == 22
+    assert all(x.is_contiguous() and not x._is_view() for x in taken)
+
+
+def test_only_weights_that_get_a_gradient_get_memory(prepared):
+    model = wide()
+    model.unused = nn.Linear(1024, 1024)
+    assert_trains_as_eager(model, [batch(), batch()])
+    assert sorted(prepared) == [(512, 640)] * 2 + [(640, 512)] * 2
+
+
+def test_moments_that_exist_are_kept(prepared):
+    model = wide()
+    optimizer = sgd(model.parameters())
+    eager_step(model, optimizer, *batch())
+    reference, twin = copy.deepcopy((model, optimizer))
+    poptorch.trainingModel(model, optimizer=optimizer)(*(last := batch()))
+    eager_step(reference, twin, *last)
+    assert_close(model.state_dict(), reference.state_dict())
+    assert sorted(prepared) == [(512, 640), (640, 512)]
+
+
+def test_a_model_that_is_only_exported_gets_none(prepared, tmp_path):
+    poptorch.trainingModel(wide()).compileAndExport(tmp_path / "step", *batch())
+    assert prepared == []
