@@ -18,6 +18,8 @@ ROUTINES = {"StridedAttention": "attention", "StridedAttentionGrad": "attention_
 _MOST_ROWS, _WIDEST_PANEL = 96, 32
 """As in the routines, whose scratch memory follows from them."""
 _TASKS_PER_THREAD = 4
+_LEAST_PAIRED_QUERIES = 32
+"""Fewer, as in generation, would not repay the pairing of the keys and values."""
 
 
 class _Tasks(NamedTuple):
@@ -37,24 +39,30 @@ def suits_routine(node: Node) -> bool:
     return is_long(each.query.shape[2], each.key.shape[2])
 
 
-def attend_by_strides(graph: Graph, threads: int) -> Graph:
+def attend_by_strides(graph: Graph, threads: int, multiplies_pairs: bool = False) -> Graph:
     """Afterwards attention is in float32, on the memory behind the views that it was given."""
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Sequence[Value]:
         each = _with_own_heads(g, Attention.of(node, inputs))
+        in_pairs = multiplies_pairs and _suits_pairs(each)
         if node.op == ATTENTION:
-            (out,) = _call(g, each, None, _tasks(each, each.key.shape[1], threads))
+            (out,) = _call(g, each, None, _tasks(each, each.key.shape[1], threads), in_pairs)
             # The gradient's routine computes the softmax again, so nothing reads a logsumexp.
             return g.cast(out, node.output.dtype), g.full(node.outputs[1].shape, 0, torch.float32)
         batch, wanted = node.outputs[1].shape[:2]
         of_query, *of_parts = _call(
-            g, each, Gradient.of(inputs).grad, _tasks(each, wanted, threads)
+            g, each, Gradient.of(inputs).grad, _tasks(each, wanted, threads), in_pairs
         )
         split = (g.reshape(x, (batch, wanted, -1, *x.shape[2:])) for x in of_parts)
         grads = zip((of_query, *(g.sum(x, [2]) for x in split)), node.outputs, strict=True)
         return [g.cast(g.reshape(x, old.shape), old.dtype) for x, old in grads]
 
     return rewritten(graph, (ATTENTION, ATTENTION_GRAD), rewrite)
+
+
+def _suits_pairs(each: Attention) -> bool:
+    is_bfloat16 = {x.dtype for x in (each.query, each.key, each.value)} == {torch.bfloat16}
+    return is_bfloat16 and hint(each.query.shape[2]) >= _LEAST_PAIRED_QUERIES
 
 
 def _with_own_heads(g: Builder, each: Attention) -> Attention:
@@ -73,7 +81,9 @@ def _tasks(each: Attention, fewest: int, threads: int) -> _Tasks:
     return _Tasks(parts, max(turns, 1))
 
 
-def _call(g: Builder, each: Attention, grad: Value | None, tasks: _Tasks) -> list[Value]:
+def _call(
+    g: Builder, each: Attention, grad: Value | None, tasks: _Tasks, in_pairs: bool
+) -> list[Value]:
     """The result, or with `grad` the gradients. Those of keys and values are each task's own."""
     (batch, heads, queries, features), (_, groups, keys, _) = each.query.shape, each.key.shape
     wide = each.value.shape[3]
@@ -94,6 +104,7 @@ def _call(g: Builder, each: Attention, grad: Value | None, tasks: _Tasks) -> lis
         counts=(heads, groups, *tasks, queries, keys, features, wide),
         settings=(f"{kind}_MASK", int(each.causal), each.scale.hex(), (1.0 - each.dropout).hex()),
         rows=tuple((x.offset, *x.strides[:3]) for x in views),
+        in_pairs=in_pairs,
     )
     return [g.transpose(x, (0, 2, 1, 3)) for x in results]
 
@@ -120,13 +131,14 @@ def _rows(x: Value) -> InMemory:
 
 
 def routine_call(node: Node) -> RoutineCall:
-    """The attributes are the fields of an `AttentionShape`."""
+    """The attributes have the fields of an `AttentionShape`."""
     _, _, parts, turns, _, keys, features, wide = counts = node.attrs["counts"]
     rows = ("{" + ", ".join(map(str, each)) + "}" for each in node.attrs["rows"])
     fields = ", ".join(map(str, (*counts, *node.attrs["settings"], *rows)))
-    source = f"const AttentionShape shape = {{{fields}}};\n{ROUTINES[node.op]}(&shape, t, p);"
+    routine = "paired_" * node.attrs["in_pairs"] + ROUTINES[node.op]
+    source = f"const AttentionShape shape = {{{fields}}};\n{routine}(&shape, t, p);"
     # This bounds what the routine takes, however it rounds the sizes up.
-    copies, padded = len(node.outputs), features + wide + 2 * _WIDEST_PANEL
+    copies, padded = len(node.outputs) + node.attrs["in_pairs"], features + wide + 2 * _WIDEST_PANEL
     floats = copies * (keys + 2 * _WIDEST_PANEL + _MOST_ROWS) * (padded + _MOST_ROWS)
     return RoutineCall(
         source, node.output.shape[0] * parts * turns, 64 * ceiling_divide(floats, 16)

@@ -94,7 +94,11 @@ class CpuBackend(Backend):
             partial(groups.lay_out_groups, target=target),
             partial(legalize.expand_composites, keep=_has_kernel),
             layout.keep_layouts,
-            partial(attention.attend_by_strides, threads=self.threads),
+            partial(
+                attention.attend_by_strides,
+                threads=self.threads,
+                multiplies_pairs=target.multiplies_pairs,
+            ),
             transposes.defer_last_ops,
             reductions.reshape_reductions,
             partial(panels.choose_matmuls, target=target),

@@ -5,6 +5,15 @@
 #define MOST_ROWS 96
 #define INFINITY __builtin_inff()
 #define EACH(j, count) _Pragma("omp simd") for (int j = 0; j < (count); j++)
+#ifndef HAS_PAIRS
+#define HAS_PAIRS 0
+#endif
+#define MULTIPLY (HAS_PAIRS ? multiply_pairs : multiply)
+/* The steps that a matmul takes over so many elements. */
+#define DEPTH(count) (HAS_PAIRS ? ((count) + 1) / 2 : (count))
+/* Pairs would round an operand that was scaled, so there the scores and their gradient are. */
+#define OPERAND_SCALE(shape) (HAS_PAIRS ? 1 : (shape)->scale)
+#define SCORE_SCALE(shape) (HAS_PAIRS ? (shape)->scale : 1)
 
 enum { QUERY, KEY, VALUE, MASK, RNG_OFFSET, RNG_MASK, GRAD };
 
@@ -15,6 +24,7 @@ typedef struct {
     long batch, head, turn, top, rows;
     long first, count, width; /* The width is the count of keys, rounded up to whole panels. */
     long pitch;               /* Between the rows of the scores. */
+    float *feature_pairs, *score_pairs; /* Room to pair the operands of one matmul. */
 } Block;
 
 static long rounded(long size, long unit) { return (size + unit - 1) / unit * unit; }
@@ -34,12 +44,38 @@ static float *take(float **scratch, long count) {
     return part;
 }
 
+INLINE float pair_of(float low, float high) { return float_of(to_bfloat(low) | to_bfloat(high) << 16); }
+
+/* A matrix as the operand of a matmul that sums down its columns. `room` may be the matrix itself. */
+static const float *paired_rows(float *room, const float *matrix, long rows, int columns, long step) {
+    if (!HAS_PAIRS) return matrix;
+    float *to = room;
+    for (; rows > 1; rows -= 2, matrix += 2 * step, to += step) EACH(j, columns) to[j] = pair_of(matrix[j], matrix[step + j]);
+    if (rows) EACH(j, columns) to[j] = pair_of(matrix[j], 0);
+    return room;
+}
+
+/* The same for a sum along its rows. */
+static const float *paired_columns(float *room, const float *matrix, long rows, int columns, long step) {
+    if (!HAS_PAIRS) return matrix;
+    for (float *to = room; rows > 0; rows--, matrix += step, to += step) {
+        EACH(j, columns / 2) to[j] = pair_of(matrix[2 * j], matrix[2 * j + 1]);
+        if (columns % 2) to[columns / 2] = pair_of(matrix[columns - 1], 0);
+    }
+    return room;
+}
+
 /* A task has consecutive heads, and of each the blocks that fall to its turn. */
-static Block start_task(const AttentionShape *shape, int task, char *const *buffers) {
+static Block start_task(const AttentionShape *shape, int task, char *const *buffers, float **scratch) {
     const long part = task / shape->turns, head = part % shape->parts * (shape->heads / shape->parts);
     /* With an odd number of cache lines, the rows do not collide in the cache. */
     const long pitch = rounded(shape->keys, 32) + 16;
-    return (Block){shape, buffers, part / shape->parts, head, task % shape->turns, .pitch = pitch};
+    Block block = {shape, buffers, part / shape->parts, head, task % shape->turns, .pitch = pitch};
+    if (HAS_PAIRS) {
+        block.feature_pairs = take(scratch, MOST_ROWS * (shape->features + shape->value_features));
+        block.score_pairs = take(scratch, MOST_ROWS * pitch);
+    }
+    return block;
 }
 
 static const float *keys_of(const Block *block, int operand, const Rows *rows) {
@@ -53,8 +89,10 @@ static float *pack_transposed(const Block *block, int operand, const Rows *rows,
     const float *source = keys_of(block, operand, rows);
     float *panels = take(scratch, rounded(keys, LANES) * features);
     for (long j = 0; j < keys; j += LANES) {
-        if (keys - j < LANES) __builtin_memset(panels + j * features, 0, sizeof(float[LANES]) * features);
-        transpose(panels + j * features, LANES, source + j * rows->row, rows->row, features, smaller(LANES, keys - j));
+        float *panel = panels + j * features;
+        if (keys - j < LANES) __builtin_memset(panel, 0, sizeof(float[LANES]) * features);
+        transpose(panel, LANES, source + j * rows->row, rows->row, features, smaller(LANES, keys - j));
+        paired_rows(panel, panel, features, LANES, LANES);
     }
     return panels;
 }
@@ -73,6 +111,7 @@ static float *pack(const Block *block, int operand, const Rows *rows, long featu
                 for (int lane = 0; lane < LANES; lane++) to[lane] = f + lane < features ? source[f + lane] * factor : 0;
             }
         }
+    for (long f = 0; f < features; f += LANES) paired_rows(panels + f * keys, panels + f * keys, keys, LANES, LANES);
     return panels;
 }
 
@@ -133,23 +172,27 @@ static int next_block(Block *block) {
 
 /* [rows, features] times what `pack_transposed` made, into scores. */
 static void times_transposed(const Block *block, const float *left, const float *panels, long features, float *scores) {
-    const MatmulShape shape = {line(block->rows, features), line(features, 1), block->width, LANES,
+    const MatmulShape shape = {line(block->rows, features), line(DEPTH(features), 1), block->width, LANES,
                                features * LANES, block->pitch};
-    multiply(0, &shape, left, panels + block->first * features, 0, scores);
+    left = paired_columns(block->feature_pairs, left, block->rows, features, features);
+    MULTIPLY(0, &shape, left, panels + block->first * features, 0, scores);
 }
 
 /* Scores times what `pack` made, into the block's rows of a result. */
 static void times_packed(const Block *block, const float *scores, const float *panels, long features, float *result) {
-    const MatmulShape shape = {line(block->rows, block->pitch), line(block->count, 1), features, LANES,
+    const MatmulShape shape = {line(block->rows, block->pitch), line(DEPTH(block->count), 1), features, LANES,
                                block->shape->keys * LANES, block->shape->heads * features};
-    multiply(0, &shape, scores, panels + block->first * LANES, 0, result);
+    scores = paired_columns(block->score_pairs, scores, block->rows, block->width, block->pitch);
+    MULTIPLY(0, &shape, scores, panels + DEPTH(block->first) * LANES, 0, result);
 }
 
 /* Adds the transpose of [rows, features] times scores to `total`, which has a row for each feature. */
 static void add_product(const Block *block, const float *left, long features, const float *scores, float *total) {
-    const MatmulShape shape = {line(features, 1), line(block->rows, features), block->width, block->pitch,
+    const MatmulShape shape = {line(features, 1), line(DEPTH(block->rows), features), block->width, block->pitch,
                                LANES, block->pitch, .accumulates = 1};
-    multiply(0, &shape, left, scores, 0, total + block->first);
+    left = paired_rows(block->feature_pairs, left, block->rows, features, features);
+    scores = paired_rows(block->score_pairs, scores, block->rows, block->width, block->pitch);
+    MULTIPLY(0, &shape, left, scores, 0, total + block->first);
 }
 
 /* Turns row i of the scores into its softmax, but for the factor that it returns. */
@@ -157,6 +200,8 @@ static float exponentiate(const Block *block, long i, float *row) {
     const AttentionShape *shape = block->shape;
     const long at = offset_of(&shape->mask, block->batch, block->head, block->top + i) + block->first;
     const int count = shape->is_causal ? smaller(block->count, block->top + i + 1 - block->first) : block->count;
+    const float scale = SCORE_SCALE(shape);
+    if (HAS_PAIRS) EACH(j, count) row[j] *= scale;
     if (shape->mask_kind == BOOLEAN_MASK) {
         const uint8_t *flags = (const uint8_t *)block->buffers[MASK] + at;
         EACH(j, count) row[j] += pick_float(flags[j] != 0, 0, -INFINITY);
@@ -197,8 +242,8 @@ static void draw_factors(const Block *block, long i, float *factors) {
 void attention(const AttentionShape *shape, int task, char *const *buffers) {
     char *const *results = buffers + GRAD;
     const long features = shape->features, wide = shape->value_features;
-    Block block = start_task(shape, task, buffers);
     float *scratch = (float *)results[1], inverses[MOST_ROWS];
+    Block block = start_task(shape, task, buffers, &scratch);
     const float *keys = pack_transposed(&block, KEY, &shape->key, features, &scratch);
     const float *values = pack(&block, VALUE, &shape->value, wide, 1, &scratch);
     float *queries = take(&scratch, MOST_ROWS * features), *factors = take(&scratch, block.pitch);
@@ -206,7 +251,7 @@ void attention(const AttentionShape *shape, int task, char *const *buffers) {
     for (const long end = block.head + shape->heads / shape->parts; block.head < end; block.head++)
         while (next_block(&block)) {
             const int width = block.width;
-            copy_rows(&block, QUERY, &shape->query, features, shape->scale, queries);
+            copy_rows(&block, QUERY, &shape->query, features, OPERAND_SCALE(shape), queries);
             times_transposed(&block, queries, keys, features, scores);
             for (long i = 0; i < block.rows; i++) {
                 float *row = scores + i * block.pitch;
@@ -223,7 +268,7 @@ void attention(const AttentionShape *shape, int task, char *const *buffers) {
 
 /* Afterwards `weights` has the softmax after dropout, and `grad` the gradient of the scores. */
 static void differentiate(const Block *block, long i, float *weights, float *grad, float *factors) {
-    const float inverse = exponentiate(block, i, weights);
+    const float inverse = exponentiate(block, i, weights), scale = SCORE_SCALE(block->shape);
     const int width = block->width;
     float mean = 0;
     if (block->shape->kept != 1) draw_factors(block, i, factors);
@@ -231,7 +276,7 @@ static void differentiate(const Block *block, long i, float *weights, float *gra
     mean *= inverse;
     EACH(j, width) {
         const float weight = weights[j] * inverse;
-        grad[j] = weight * (grad[j] * factors[j] - mean);
+        grad[j] = weight * (grad[j] * factors[j] - mean) * scale;
         weights[j] = weight * factors[j];
     }
 }
@@ -240,11 +285,11 @@ static void differentiate(const Block *block, long i, float *weights, float *gra
 void attention_gradient(const AttentionShape *shape, int task, char *const *buffers) {
     char *const *results = buffers + GRAD + 1;
     const long features = shape->features, wide = shape->value_features;
-    Block block = start_task(shape, task, buffers);
     float *scratch = (float *)results[3];
+    Block block = start_task(shape, task, buffers, &scratch);
     const float *keys = pack_transposed(&block, KEY, &shape->key, features, &scratch);
     const float *values = pack_transposed(&block, VALUE, &shape->value, wide, &scratch);
-    const float *scaled_keys = pack(&block, KEY, &shape->key, features, shape->scale, &scratch);
+    const float *scaled_keys = pack(&block, KEY, &shape->key, features, OPERAND_SCALE(shape), &scratch);
     float *queries = take(&scratch, MOST_ROWS * features), *grads = take(&scratch, MOST_ROWS * wide);
     float *weights = take(&scratch, MOST_ROWS * block.pitch), *of_scores = take(&scratch, MOST_ROWS * block.pitch);
     float *of_keys = take(&scratch, (features + wide) * block.pitch), *of_values = of_keys + features * block.pitch;
@@ -253,7 +298,7 @@ void attention_gradient(const AttentionShape *shape, int task, char *const *buff
     EACH(j, block.pitch) factors[j] = 1;
     for (const long end = block.head + shape->heads / shape->parts; block.head < end; block.head++)
         while (next_block(&block)) {
-            copy_rows(&block, QUERY, &shape->query, features, shape->scale, queries);
+            copy_rows(&block, QUERY, &shape->query, features, OPERAND_SCALE(shape), queries);
             copy_rows(&block, GRAD, &shape->grad, wide, 1, grads);
             times_transposed(&block, queries, keys, features, weights);
             times_transposed(&block, grads, values, wide, of_scores);

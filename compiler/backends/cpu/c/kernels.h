@@ -101,6 +101,9 @@ typedef struct {
    that of the result, then the results, and the scratch. */
 void attention(const AttentionShape *shape, int task, char *const *buffers);
 void attention_gradient(const AttentionShape *shape, int task, char *const *buffers);
+/* The same with `multiply_pairs`. */
+void paired_attention(const AttentionShape *shape, int task, char *const *buffers);
+void paired_attention_gradient(const AttentionShape *shape, int task, char *const *buffers);
 
 /* The operands hold pairs of bfloat16, and the shape counts pairs. It needs AVX-512 BF16. */
 void multiply_pairs(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,

@@ -14,13 +14,14 @@ from poptorch_like.ops.ir.variables import Variables
 
 DOMAIN = "poptorch_like.kernels"
 _ROUTINES = {
-    "multiply.c": "multiply(",
-    "multiply_pairs.c": "multiply_pairs(",
-    "transpose.c": "transpose(",
-    "groups.c": "grouped_",
-    "attention.c": "AttentionShape",
+    "multiply(": ["multiply.c"],
+    "multiply_pairs(": ["multiply_pairs.c"],
+    "transpose(": ["transpose.c"],
+    "grouped_": ["groups.c", "multiply.c", "transpose.c"],
+    "\nattention": ["attention.c", "multiply.c", "transpose.c"],
+    "\npaired_attention": ["attention_pairs.c", "multiply_pairs.c", "transpose.c"],
 }
-"""The hand-written files, and what shows that a loop nest calls each."""
+"""What shows that a loop nest calls a routine, and the hand-written files that it then needs."""
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)"
 
 
@@ -81,9 +82,9 @@ def build_library(
     sources = ['#include "kernels.h"\n' + "\n".join(part) + "\n" for part in parts]
     if dump:
         dump.text("kernels.c", "\n".join(sources))
-    called = [name for name, call in _ROUTINES.items() if any(call in text for text in functions)]
-    called += ["multiply.c", "transpose.c"] if {"groups.c", "attention.c"} & {*called} else []
-    return toolchain.build(sources, ["driver.c", *dict.fromkeys(called)])
+    calls = (call for call in _ROUTINES if any(call in text for text in functions))
+    called = dict.fromkeys(name for call in calls for name in _ROUTINES[call])
+    return toolchain.build(sources, ["driver.c", *called])
 
 
 def _with_variables(source: str) -> str:

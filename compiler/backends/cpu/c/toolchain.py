@@ -24,7 +24,7 @@ _FLAGS = (
     *("-O2", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ftree-vectorize", "-w", "-pipe"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=off"),
 )
-_INCLUDED = (*sorted(_HERE.glob("*.h")), _HERE / "multiply.c", INTEGERS)
+_INCLUDED = (*sorted(_HERE.glob("*.h")), _HERE / "multiply.c", _HERE / "attention.c", INTEGERS)
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _TIMEOUT_SECONDS = 600
 _build_locks: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)

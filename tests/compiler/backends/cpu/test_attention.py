@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.compiler.backends.cpu import attention
+from poptorch_like.compiler.backends.cpu.c import toolchain
 from tests.oracle import assert_trains_as_eager, sgd
 from tests.twins import Holder
 
@@ -113,6 +114,29 @@ def test_the_operands_may_differ_in_length_and_width(queries, keys, width, value
     operands = (torch.randn(1, 1, *shape) for shape in shapes)
     found, expected = gradients(lambda *x: attend(*x, is_causal=is_causal), *operands)
     assert_close(found, expected, rtol=1e-4, atol=1e-5)  # An entry sums 32,000 terms.
+
+
+@pytest.mark.parametrize("mask", ["none", "flag", "padding", "additive"])
+@pytest.mark.parametrize(("queries", "keys", "width"), [(33, 131, 33), (203, 65, 1), (96, 96, 64)])
+def test_bfloat16_is_as_near_to_the_truth_as_eager(queries, keys, width, mask, calls):
+    """Where the processor multiplies pairs, the softmax is rounded, as it is in eager's kernel."""
+    shown = torch.arange(keys)[None] >= 40
+    masks = {"padding": shown, "additive": torch.randn(queries, keys).bfloat16()}
+
+    def results(*operands):
+        *inputs, grad = (x.detach().requires_grad_() for x in operands)
+        bias = masks.get(mask)
+        bias = bias.to(grad.dtype) if mask == "additive" else bias
+        y = attend(*inputs, bias, is_causal=mask == "flag", enable_gqa=True)
+        return [y.detach(), *torch.autograd.grad(y, inputs, grad)]
+
+    sizes = (4, queries), (2, keys), (2, keys), (4, queries)
+    operands = [torch.randn(2, *size, width).bfloat16() for size in sizes]
+    exact, eager = results(*(x.double() for x in operands)), results(*operands)
+    found = poptorch.inferenceModel(results)(*operands)
+    for ours, theirs, truth in zip(found, eager, exact, strict=True):
+        assert (ours - truth).norm() <= 1.2 * (theirs - truth).norm()
+    assert {node.attrs["in_pairs"] for node in calls} == {toolchain.find().multiplies_pairs}
 
 
 def test_a_row_that_the_lowest_number_masks_attends_to_all_keys_equally():
