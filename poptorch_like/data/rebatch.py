@@ -33,7 +33,7 @@ class Rebatched:
             streams = isinstance(source.dataset, torch.utils.data.IterableDataset)
             rows = len(source.dataset if streams else source.sampler)
         elif isinstance(source, list | tuple):
-            rows = sum(_rows(_tensors_of(batch)) for batch in source)
+            rows = sum(map(_batch_rows, source))
         else:
             rows = len(source) * self._rows_per_batch()
         whole, rest = divmod(rows, self._size)
@@ -43,9 +43,7 @@ class Rebatched:
         if isinstance(self._source, torch.utils.data.DataLoader) and self._source.batch_size:
             return self._source.batch_size
         if not self._source_rows and len(self._source):
-            tensors: list[Tensor] = []
-            pytree.flatten(next(iter(self._source)), tensors)
-            self._source_rows = _rows(tensors)
+            self._source_rows = _batch_rows(next(iter(self._source)))
         return self._source_rows
 
     def _regrouped(self, batches: Iterator[Any], size: int) -> Iterator[Any]:
@@ -80,10 +78,10 @@ def has_short_batch(source: Any) -> bool:
     return is_loader and source.batch_size is not None and not source.drop_last
 
 
-def _tensors_of(batch: Any) -> list[Tensor]:
+def _batch_rows(batch: Any) -> int:
     tensors: list[Tensor] = []
     pytree.flatten(batch, tensors)
-    return tensors
+    return _rows(tensors)
 
 
 def _copied(batch: Any) -> Any:
