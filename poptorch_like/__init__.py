@@ -18,7 +18,7 @@ from poptorch_like import (
     replica_groups,
     testing,
 )
-from poptorch_like.compiler.capture.python.pytree import ICustomArgParser, registerCustomArgParser
+from poptorch_like.compiler.capture.python.parsers import ICustomArgParser, registerCustomArgParser
 from poptorch_like.data import AsynchronousDataAccessor, DataLoader
 from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch_like.ops.context import isRunningOnIpu

@@ -1,6 +1,5 @@
 """Takes arguments and results apart into tensors and a hashable structure, and back."""
 
-import abc
 import collections
 import copy
 import enum
@@ -15,6 +14,7 @@ import torch
 
 from poptorch_like import _torch
 from poptorch_like._torch import FakeTensor
+from poptorch_like.compiler.capture.python.parsers import parser_for
 from poptorch_like.compiler.capture.python.stand_ins import stand_in
 from poptorch_like.compiler.capture.tracer.aliasing import special_strides
 from poptorch_like.compiler.capture.tracer.subclasses import subclass_of
@@ -40,31 +40,6 @@ class Opaque:
 
 
 _NOT_ENTERED = (Opaque, *_OPAQUE)
-
-
-class ICustomArgParser(abc.ABC):
-    """Teaches the wrappers a container of your own. See `registerCustomArgParser`."""
-
-    @abc.abstractmethod
-    def yieldTensors(self, struct: Any) -> Iterator[torch.Tensor]:
-        """Yield each tensor in `struct`, always in the same order."""
-
-    @abc.abstractmethod
-    def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[torch.Tensor]) -> Any:
-        """A container like `original_structure` that holds the next tensors instead."""
-
-
-_parsers: dict[type, ICustomArgParser] = {}
-
-
-def registerCustomArgParser(arg_data_type: type, parser: ICustomArgParser | None) -> None:
-    """Use `parser` for this type and its subclasses. None unregisters it."""
-    if parser is None:
-        _parsers.pop(arg_data_type, None)
-    elif isinstance(parser, ICustomArgParser):
-        _parsers[arg_data_type] = parser
-    else:
-        raise Error(f"The parser must be an instance of ICustomArgParser, got {parser!r}.")
 
 
 class Context(tuple[None]):
@@ -382,8 +357,7 @@ class _Flattener:
 
     def _container(self, value: Any, path: IndexPath) -> TreeSpec:
         kind: type = type(value)
-        if _parsers and (parsers := [_parsers[k] for k in kind.__mro__ if k in _parsers]):
-            parser = parsers[0]
+        if (parser := parser_for(kind)) is not None:
             yielded = list(parser.yieldTensors(value))
             # What the parser passes on beside the tensors is compiled in, so it tells specs apart.
             passed_on = tuple(_plain_values(parser.reconstruct(value, iter(yielded)), "", set()))
