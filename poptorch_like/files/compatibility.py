@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from poptorch_like.compiler import names, records
+from poptorch_like.compiler.capture.model import present_autocast
 from poptorch_like.compiler.executable import Executable, Role
 from poptorch_like.compiler.formats import schema
 from poptorch_like.compiler.formats.key import program_settings
@@ -43,6 +44,15 @@ def facts(state: LiveState, snapshot: StateSnapshot, settings: Settings) -> dict
         },
     }
     return dict(schema.encode(found, _by_name))
+
+
+def torch_settings() -> dict[str, str]:
+    """The global settings under which the same `forward` gives another trace."""
+    regions = [f"{dtype} on {device}" for device, dtype in present_autocast().items()]
+    return {
+        "torch.autocast": " and ".join(regions) or "off",
+        "torch's default dtype": str(torch.get_default_dtype()),
+    }
 
 
 def _optimizer_facts(plan: OptimizerPlan) -> dict[str, Any]:
@@ -82,6 +92,11 @@ def mismatches(saved: Mapping[str, Any], present: Mapping[str, Any]) -> Iterator
     for part in ("options", "modes"):
         yield from _differences(part, dict.fromkeys(present[part]) | saved[part], present[part])
     yield from _differences("optimizer", saved["optimizer"], present["optimizer"])
+
+
+def mismatched_torch_settings(saved: Mapping[str, str]) -> Iterator[str]:
+    present = torch_settings()
+    return _differences("", {name: saved[name] for name in present if name in saved}, present)
 
 
 def mismatched_weights(executable: Executable, snapshot: StateSnapshot) -> Iterator[str]:

@@ -40,7 +40,9 @@ def load(
             link.average_weights(tensors[names.SMOOTHING].item())
     executor._adopt(saved)
     with saved.reading():
-        export.assign(tensors, executor._state, executor._state.snapshot())
+        snapshot = executor._state.snapshot()
+        export.assign(tensors, executor._state, snapshot)
+    saved.is_update_replaced = snapshot.plan.own_step
     return executor
 
 

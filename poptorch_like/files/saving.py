@@ -88,6 +88,7 @@ def save(
             "result": write_spec(entry.result),
             "executable": executable,
             "trace": entry.outline.digest if entry.outline else None,
+            "traced_under": compatibility.torch_settings(),
         }
         if entry.pattern:
             variables = write_variables(entry.pattern.variables, entry.symbols)
@@ -139,7 +140,12 @@ class SavedFile:
                 self.pattern = Pattern(variables, parse_sizes(sizes["numbers"], variables))
             self.trace = self.manifest.get("trace")
             """The digest of the traced graph that it was compiled from, if that is known."""
+            self._traced_under = schema.decode(
+                dict[str, str], self.manifest.get("traced_under", {})
+            )
         self.has_model = _PICKLE in self._members
+        self.is_update_replaced = False
+        """Whether the loaded optimizer runs its own `step()` in place of the file's update."""
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -177,11 +183,20 @@ class SavedFile:
         """For the summary of a model whose trace is not known to be the file's."""
         if self.trace is None:
             return f"Loaded from {self.path}, and compiled again, since it records no trace"
+        if self.is_update_replaced:
+            return f"Loaded from {self.path}, and compiled again to run the optimizer's own step()"
+        if changes := "; ".join(compatibility.mismatched_torch_settings(self._traced_under)):
+            warn(
+                f"The model was compiled in place of {self.path}, since {changes}. To skip that, "
+                "save, load and call it under the same settings."
+            )
+            return f"Compiled in place of {self.path}, since {changes}"
         if names.COUNTS in self.executable.slots:  # Other data may give the model another trace.
             return f"Loaded from {self.path}, and compiled again for other data or another forward"
         warn(
-            f"{self.path} was saved from another forward, or with other versions of the libraries, "
-            "so this model was compiled in its place. Save it again to skip that."
+            f"{self.path} was saved from another forward, with other values of what forward "
+            "reads, or with other versions of the libraries, so this model was compiled in its "
+            "place. Save it again to skip that."
         )
         return f"Compiled in place of {self.path}, whose trace differs"
 

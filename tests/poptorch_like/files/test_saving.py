@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import dataclasses
 import json
@@ -12,6 +13,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
@@ -441,6 +443,80 @@ def test_a_loaded_model_follows_a_global_that_has_changed(file, monkeypatch, len
     for loaded in (called, uncalled, poptorch.load(file)):
         assert_close(loaded(batch), batch["x"] * 3)
     assert "whose trace differs" in uncalled.summary()
+
+
+@contextlib.contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def shifted_product(_, batch):
+    return batch["x"] @ batch["x"] + torch.ones(2)
+
+
+TORCH_SETTINGS = {
+    "torch.autocast": lambda: torch.autocast("cpu"),
+    "torch's default dtype": in_float64,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", TORCH_SETTINGS)
+@pytest.mark.parametrize("is_saved_under_it", [False, True])
+def test_a_torch_setting_that_is_not_the_files_is_named(file, name, is_saved_under_it):
+    settings = [contextlib.nullcontext, TORCH_SETTINGS[name]]
+    same, other = settings[::-1] if is_saved_under_it else settings
+    batch = {"x": torch.tensor([[1.0, 2.0], [3.0, 4.0]])}
+    with same():
+        poptorch.inferenceModel(Stateful(shifted_product)).compileAndExport(file, batch)
+    matching, differing = poptorch.load(file), poptorch.load(file)
+    with same():
+        assert_close(matching(batch), shifted_product(None, batch))
+    with other(), pytest.warns(UserWarning, match=f"since {name} is .* in the file, but"):
+        assert_close(differing(batch), shifted_product(None, batch))
+    assert f"Loaded from {file}\n" in matching.summary()
+    assert f"since {name}" in differing.summary()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_global_optimizer_hook_is_not_taken_for_another_forward(file):
+    saved_linear(file)
+    with register_optimizer_step_pre_hook(lambda *_: None):
+        loaded = poptorch.load(file)
+        loaded(*models.batch())
+        assert "to run the optimizer's own step()" in loaded.summary()
+
+
+def masked_ids(_, batch):
+    return (batch["input_ids"] + 1) * batch.attention_mask
+
+
+STRICT_MODE_KEEPS_ENCODINGS = pytest.mark.xfail(
+    strict=True, reason="Strict mode keeps the encodings in a call's key, and a file has none."
+)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=STRICT_MODE_KEEPS_ENCODINGS)])
+def test_saved_programs_serve_a_tokenizers_batches(file, strict):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "_": 2}, "_"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
+    first, *others = (
+        tokenizer(texts, padding=True, return_tensors="pt")
+        for texts in (["a b", "b"], ["b", "a a"], ["b a", "b b"])
+    )
+    options = poptorch.Options().strictMode(strict)
+    poptorch.inferenceModel(Stateful(masked_ids), options).compileAndExport(file, first)
+    loaded = poptorch.load(file)
+    for batch in others:
+        assert_close(loaded(batch), masked_ids(None, batch))
+        assert f"Loaded from {file}\n" in loaded.summary()
 
 
 def test_a_file_that_is_loaded_twice_is_kept_once(file):
