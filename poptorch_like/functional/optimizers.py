@@ -1,6 +1,7 @@
 """Keeps optimizers in step with a model whose parameters come and go."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from torch import Tensor
@@ -32,9 +33,10 @@ def add_parameters(
         held = map(master_for, relatives)
         homes = (g for old in held for g in groups if any(p is old for p in g["params"]))
         groups = [home] if (home := next(homes, None)) else []
-    for group in groups:
-        group["params"].extend(new.values())
-        group.get("param_names", []).extend(new)
+    with _keeping_names(optimizers):
+        for group in groups:
+            group["params"].extend(new.values())
+            group.get("param_names", []).extend(new)
     for optimizer in optimizers:
         if mixed := mixed_step_of(optimizer):
             mixed.complete_masters()
@@ -43,19 +45,27 @@ def add_parameters(
 def remove_parameters(optimizers: Sequence[Optimizer], gone: Set[Tensor]) -> None:
     """An emptied group stays, since schedulers count the groups."""
     gone = {*gone, *map(master_for, gone)}
+    holders = [each for each in optimizers if not gone.isdisjoint(_parameters(each))]
+    with _keeping_names(holders):
+        for optimizer in holders:
+            for group in optimizer.param_groups:
+                _prune(group, gone)
+            for parameter in gone:
+                optimizer.state.pop(parameter, None)
+
+
+@contextlib.contextmanager
+def _keeping_names(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """The `state_dict` of `poptorch.optim` finds the compiled names by position, so they move."""
+    names: dict[optim.Optimizer, dict[Tensor, str]] = {}
     for optimizer in optimizers:
-        before = _parameters(optimizer)
-        if gone.isdisjoint(before):
-            continue
-        for group in optimizer.param_groups:
-            _prune(group, gone)
-        for parameter in gone:
-            optimizer.state.pop(parameter, None)
         if isinstance(optimizer, optim.Optimizer) and optimizer._names is not None:
-            # Its `state_dict` finds the compiled names by position.
-            names = {before[i]: name for i, name in optimizer._names.items()}
-            after = enumerate(_parameters(optimizer))
-            optimizer._name_parameters({i: names[p] for i, p in after if p in names})
+            before = _parameters(optimizer)
+            names[optimizer] = {before[i]: name for i, name in optimizer._names.items()}
+    yield
+    for optimizer, name_of in names.items():
+        after = enumerate(_parameters(optimizer))
+        optimizer._name_parameters({i: name_of[p] for i, p in after if p in name_of})
 
 
 def _prune(group: dict[str, Any], gone: Set[Tensor]) -> None:

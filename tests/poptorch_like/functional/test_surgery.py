@@ -177,6 +177,21 @@ def test_new_parameters_join_the_group_of_the_old_weight():
     assert members(second) == [[id(model[1].conv.weight), *ids(model[1].se)]]
 
 
+@pytest.mark.parametrize("name", ["squeeze-excite", "factorization"])
+def test_the_moments_of_later_groups_keep_their_names(name):
+    model = Loss(network())
+    groups = [{"params": part.parameters()} for part in (model.net[:1], model.net[1:5])]
+    optimizer = poptorch.optim.AdamW(groups)
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    trainer(*batch())
+    trainer.destroy()
+    later = {k: x for k, x in optimizer.state_dict()["ipu_state"].items() if "net.0." not in k}
+    SURGERIES[name](model, optimizers=optimizer)
+    after = optimizer.state_dict()["ipu_state"]
+    assert len(later) == 12
+    assert_close({k: x for k, x in after.items() if "net.0." not in k}, later)
+
+
 def test_a_tied_weight_stays_in_the_optimizer():
     model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8, bias=False))
     model[1].weight = model[0].weight
