@@ -84,6 +84,9 @@ def _store(destination: Tensor, value: Tensor) -> None:
     if _is_integer(destination):
         # Integers truncate, but a rounding error must not turn 100 into 99.
         value = torch.where((value - value.round()).abs() < 1e-4, value.round(), value.trunc())
+        # float64 cannot hold a large constant either, so what has not moved is left alone.
+        value = value.to(destination.device)
+        value = destination.where(destination == value, value.to(destination.dtype))
     elif (master := master_for(destination)) is not destination:
         master.copy_(value)
     elif destination.dtype in HALF_TYPES:

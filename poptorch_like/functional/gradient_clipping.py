@@ -41,6 +41,7 @@ def apply_gradient_clipping(
         )
         return
     with torch.no_grad():
-        clipped = clipping.clip(clipping_type, [*grads.values()], [*grads], clipping_threshold)
+        dense = [grad.to_dense() for grad in grads.values()]
+        clipped = clipping.clip(clipping_type, dense, [*grads], clipping_threshold)
         for grad, new in zip(grads.values(), clipped, strict=True):
-            grad.copy_(new)
+            grad.copy_(new.sparse_mask(grad.coalesce()) if grad.is_sparse else new)

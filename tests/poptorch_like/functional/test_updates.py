@@ -42,6 +42,19 @@ def test_clipping(kind, given):
     assert_close([layer.weight.grad, layer.bias.grad], list(map(torch.tensor, CLIPPED[kind])))
 
 
+@pytest.mark.parametrize("kind", ["norm", "value", "adaptive"])
+def test_a_sparse_gradient_is_clipped_as_a_dense_one(kind):
+    weight = torch.randn(5, 2)
+    sparse, dense = (
+        nn.Embedding(5, 2, sparse=is_sparse, _weight=weight.clone()) for is_sparse in (True, False)
+    )
+    for table in (sparse, dense):
+        table(torch.tensor([1, 1, 3])).sum().backward()
+        cf.apply_gradient_clipping(table, kind, 0.1)
+    assert sparse.weight.grad.is_sparse
+    assert_close(sparse.weight.grad.to_dense(), dense.weight.grad)
+
+
 def test_compiled_clipping_recompiles_only_for_a_new_type(traces):
     model = Loss(nn.Linear(3, 3))
     reference = copy.deepcopy(model)
@@ -102,6 +115,7 @@ def test_a_half_average_takes_steps_that_half_would_lose(halve):
 def test_the_average_of_a_constant_is_that_constant(in_graph):
     model = Loss(nn.Linear(3, 3))
     model.register_buffer("positions", torch.cat([torch.arange(2048), torch.tensor([2**31 - 5])]))
+    model.register_buffer("seed", torch.tensor(2**62 + 1))
     model.register_buffer("mask", torch.tensor([-torch.inf, torch.finfo().min]))
     trainer = poptorch.trainingModel(model, poptorch.Options().deviceIterations(50))
     ema = copy.deepcopy(model)
