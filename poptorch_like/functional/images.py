@@ -68,7 +68,8 @@ def for_each_picture(transform: Callable[[Picture], Picture], images: Any) -> An
 
 
 def _to_bytes(images: Tensor) -> Tensor:
-    levels = images.detach().cpu().float() * (255 if images.is_floating_point() else 1)
+    # In the image's own dtype, the product rounds a float16 level back to its whole number.
+    levels = (images.detach().cpu() * (255 if images.is_floating_point() else 1)).float()
     if levels.min() < 0 or levels.max() > 255:
         warn("Pixels outside [0, 1], or [0, 255] for ints, are clipped. Augment, then normalise.")
     return levels.clamp(0, 255).to(torch.uint8)

@@ -96,3 +96,9 @@ def test_bad_augmentation(augment):
         augment(torch.rand(8, 8, 3))
     with pytest.warns(UserWarning, match="clipped"):
         augment(torch.randn(3, 8, 8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_every_level_survives_the_way_through_8_bits(dtype):
+    levels = (torch.arange(256) / 255).view(1, 16, 16).to(dtype)
+    assert torch.equal(cf.randaugment_image(levels, depth=0), levels)
