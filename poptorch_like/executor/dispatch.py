@@ -168,12 +168,12 @@ class Dispatcher:
     def _without_unread(
         self, shape: CallShape, snapshot: StateSnapshot, action: Callable[[CallShape], T]
     ) -> T:
-        """Do `action` on the shape without its unread values. Strict mode keeps them all."""
+        """Do `action` on the shape without its unread values. Strict mode keeps the public ones."""
 
         def recall(earlier: CallShape) -> None:
             self._traces.recall(Request(earlier, snapshot, self._settings_for(earlier)))
 
-        return action(shape) if self.options.strict else self._unread.without(shape, action, recall)
+        return self._unread.without(shape, action, recall, only_private=self.options.strict)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for these full-size inputs, without running a step."""

@@ -55,16 +55,21 @@ class UnreadValues:
         shape: CallShape,
         action: Callable[[CallShape], T],
         recall: Callable[[CallShape], None],
+        *,
+        only_private: bool,
     ) -> T:
         """Do `action`, which may trace, on `shape` without the values that are not needed.
 
         If more is left out than was last time, `recall` first gets that call's shape without it.
+        `only_private` keeps all but an object's own bookkeeping, such as a tokenizer's encodings.
         """
         history = self._histories[shape.module, shape.names]
         earlier = history.note(shape)
         read = history.read
         while True:
             left_out = history.changing - read
+            if only_private:
+                left_out &= set(_private_paths(shape))
             if earlier and left_out:
                 recall(leave_out(earlier, left_out))
             try:
@@ -98,6 +103,13 @@ def map_parts(shape: CallShape, function: Callable[[TreeSpec, IndexPath], TreeSp
 
 def unread_paths(shape: CallShape) -> list[IndexPath]:
     return [path for path, spec in tuple_of(shape.specs).walk() if spec.form == "unread"]
+
+
+def _private_paths(shape: CallShape) -> Iterator[IndexPath]:
+    for path, spec in tuple_of(shape.specs).walk():
+        for i, key in enumerate(spec.keys if spec.form == "mapping" else ()):
+            if isinstance(key, str) and key.startswith("_"):
+                yield (*path, i)
 
 
 def _changes(old: TreeSpec, new: TreeSpec, path: IndexPath) -> Iterator[IndexPath | None]:

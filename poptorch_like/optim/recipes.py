@@ -1,7 +1,7 @@
 """Reads an optimizer's parameter groups as update rules, flags and hyperparameters."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,9 @@ from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.optim import updates
 from poptorch_like.ops.optim.updates import STEP, Moment, Sparse, Update
 from poptorch_like.options.group import require
-from poptorch_like.runtime.state.zeros import Zeros
+
+if TYPE_CHECKING:
+    from poptorch_like.runtime.state.zeros import Zeros
 
 Group = Mapping[str, Any]
 PAIRS = {
@@ -201,7 +203,7 @@ def read_lamb(optimizer: object, group: Group) -> Recipe:
 
 
 def state_for(
-    state: dict[str, Any], weight: torch.Tensor, recipe: Recipe, zeros: Zeros | None = None
+    state: dict[str, Any], weight: torch.Tensor, recipe: Recipe, zeros: "Zeros | None" = None
 ) -> dict[str, Any]:
     """Complete a weight's entry in `optimizer.state`, and return what `recipe` needs of it."""
     # torch's SGD has no counter: that a velocity exists says that the first step is past.

@@ -495,13 +495,8 @@ def masked_ids(_, batch):
     return (batch["input_ids"] + 1) * batch.attention_mask
 
 
-STRICT_MODE_KEEPS_ENCODINGS = pytest.mark.xfail(
-    strict=True, reason="Strict mode keeps the encodings in a call's key, and a file has none."
-)
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=STRICT_MODE_KEEPS_ENCODINGS)])
+@pytest.mark.parametrize("strict", [False, True])
 def test_saved_programs_serve_a_tokenizers_batches(file, strict):
     tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "_": 2}, "_"))
