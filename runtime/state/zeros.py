@@ -7,12 +7,14 @@ optimizer state that takes about as long as optimizing its graph.
 import ctypes
 import math
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import Slot
+from poptorch_like.options import background
 
 _LEAST_BYTES = 1 << 20
 """A smaller tensor is cleared sooner than another thread gets Python's lock."""
@@ -26,14 +28,14 @@ class Zeros:
     def prepare(self, slots: Iterable[Slot]) -> None:
         """Start on tensors for these slots on the host, in place of any earlier ones."""
         self.discard()
-        pool = ThreadPoolExecutor(2)  # One can work while the other waits for Python's lock.
         large = (slot.type for slot in slots if slot.type.nbytes >= _LEAST_BYTES)
-        for dtype, shape in sorted(large, key=lambda each: -each.nbytes):
-            with torch.inference_mode(False):
-                tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            clearing = pool.submit(_clear, tensor, tensor.data_ptr(), tensor.nbytes)
-            self._spare.setdefault((dtype, tensor.numel()), []).append((tensor, clearing))
-        pool.shutdown(wait=False)
+        ordered = sorted(large, key=lambda each: -each.nbytes)
+        with torch.inference_mode(False):
+            tensors = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in ordered]
+        jobs = [partial(_clear, x, x.data_ptr(), x.nbytes) for x in tensors]
+        # One thread can work while the other waits for Python's lock.
+        for tensor, clearing in zip(tensors, background.start(jobs, threads=2), strict=True):
+            self._spare.setdefault((tensor.dtype, tensor.numel()), []).append((tensor, clearing))
 
     def take(self, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> Tensor:
         """A new contiguous tensor of zeros, which is a prepared one if there is any."""

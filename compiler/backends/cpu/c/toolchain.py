@@ -9,13 +9,12 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends import kernel_cache
 from poptorch_like.compiler.codegen.expressions import INTEGERS
-from poptorch_like.options import progress
+from poptorch_like.options import background, progress
 
 _HERE = Path(__file__).parent
 # No fast-math: loss scaling reads NaN and infinity. No contraction either, so that a value that
@@ -95,10 +94,7 @@ def _run(command: Sequence[str], source: str = "") -> str:
 
 def build_ahead(support: Sequence[str]) -> None:
     """Have another core compile these files of this package. `build` reports any failure."""
-    pool, tools = ThreadPoolExecutor(1), find()
-    for name in support:
-        pool.submit(_support_object, tools, name)
-    pool.shutdown(wait=False)
+    background.start([functools.partial(_support_object, find(), name) for name in support], 1)
 
 
 def build(sources: Sequence[str], support: Sequence[str]) -> bytes:
@@ -120,9 +116,10 @@ def _cached(
 def _linked(tools: Toolchain, sources: Sequence[str], support: Sequence[str]) -> bytes:
     progress.begin("building kernels")
     kernel_cache.evict()
-    with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor() as pool:
-        objects = [pool.submit(_compiled, tools, source) for source in sources]
-        objects += [pool.submit(_support_object, tools, name) for name in support]
+    jobs = [functools.partial(_compiled, tools, source) for source in sources]
+    jobs += [functools.partial(_support_object, tools, name) for name in support]
+    objects = background.start(jobs, threads=len(jobs))
+    with tempfile.TemporaryDirectory() as work:
         paths = [Path(work, f"{i}.o") for i in range(len(objects))]
         for path, content in zip(paths, objects, strict=True):
             path.write_bytes(content.result())

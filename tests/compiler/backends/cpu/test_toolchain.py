@@ -124,6 +124,34 @@ def test_kernels_are_unloaded_with_their_session():
     assert mapped() == before
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It forks.")
+def test_a_fork_waits_for_the_compiler(cache):
+    """A child that had the pipes to the compiler would keep it from ending."""
+    toolchain.build_ahead(["transpose.c", "driver.c"])
+    if (child := os.fork()) == 0:
+        os._exit(len(list(cache.glob("*.o"))))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, torch
+from tests.oracle import Loss, assert_trains_as_eager
+
+def train():
+    threading.main_thread().join()
+    trainer = assert_trains_as_eager(Loss(torch.nn.Linear(512, 512)), torch.randn(2, 2, 3, 512))
+    print("Kernel " in trainer.summary())
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_thread_may_compile_after_the_main_thread_has_ended():
+    command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[4])
+    assert done.stdout.strip() == "True", done.stderr
+
+
 def test_the_cache_is_private_and_a_shared_folder_is_not_used(cache):
     _train()
     assert cache.stat().st_mode & 0o777 == 0o700
