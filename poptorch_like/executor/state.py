@@ -138,12 +138,17 @@ class LiveState:
         if self.optimizer is None or self.shared or executable.processes:
             return
         fresh = self.optimizer.without_state(snapshot.weights)
-        self.zeros.prepare(
-            slot
-            for slot in executable.slots.values()
-            if slot.kind is SlotKind.GRADIENT
-            or (slot.role is Role.MOMENT and slot.kind is SlotKind.OTHER and slot.weight in fresh)
-        )
+        plain = {k for k, x in snapshot.weights.items() if x.is_contiguous() and not x.is_complex()}
+        # One that `state_for` does not take would add to the first step's memory.
+        moments = {
+            names.moment(name, key)
+            for update, members in snapshot.plan.groups
+            for name in fresh.intersection(plain, members)
+            for key, moment in update.state
+            if moment.initial == 0
+        }
+        slots = executable.slots.items()
+        self.zeros.prepare(x for k, x in slots if x.kind is SlotKind.GRADIENT or k in moments)
 
     def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
         """The host tensor for each of the executable's state slots."""

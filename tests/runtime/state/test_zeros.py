@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import poptorch_like as poptorch
 from poptorch_like.compiler.executable import Role, Slot
+from poptorch_like.functional.ema import track_ema
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.runtime.state.zeros import Zeros
 from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
@@ -64,6 +65,21 @@ def test_moments_that_exist_are_kept(prepared):
     eager_step(reference, twin, *last)
     assert_close(model.state_dict(), reference.state_dict())
     assert sorted(prepared) == [(512, 640), (640, 512)]
+
+
+@pytest.mark.parametrize("case", ["channels_last", "complex", "nonzero", "averaged"])
+def test_no_memory_is_prepared_that_nothing_takes(case, prepared):
+    layer = nn.Conv2d(4, 6, 3, dtype=torch.cfloat if case == "complex" else None)
+    if case == "channels_last":
+        layer.to(memory_format=torch.channels_last)
+    model = Loss(layer, lambda y, _: poptorch.identity_loss(y.abs(), "mean"))
+    optimizer = (torch.optim.Rprop if case == "nonzero" else sgd)(model.parameters())
+    trainer = poptorch.trainingModel(model, optimizer=optimizer)
+    if case == "averaged":
+        track_ema(trainer)
+    trainer(torch.randn(2, 4, 3, 3, dtype=layer.weight.dtype), torch.zeros(2))
+    moments = 1 if case in ("nonzero", "averaged") else 0
+    assert sum(shape[:4] == layer.weight.shape for shape in prepared) == 1 + moments
 
 
 def test_a_model_that_is_only_exported_gets_none(prepared, tmp_path):
