@@ -58,9 +58,9 @@ class Shapes:
     def write(self, op: Any, named: Mapping[str, Any]) -> Any:
         """What an operator that writes to its arguments returns. It may also resize them."""
         if op not in _GRADIENT_WRITES:
-            return schemas.call(op, named)
+            return _call_without_logging(op, named)
         if (key := (op, _describe(list(named.values())))) not in self._plain_writes:
-            schemas.call(op, named)
+            _call_without_logging(op, named)
             self._plain_writes.add(key)
         return named["self"]
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from poptorch_like import _torch
 from tests.oracle import assert_infers_as_eager
 
 FIRST = torch.tensor([0])
@@ -99,3 +100,11 @@ def test_a_mask_of_another_shape(name):
     for shape in [(1,), (2,), (3,), (3, 1), (1, 3), (2, 3, 3)]:
         mask = torch.ones(shape, dtype=torch.bool)
         assert_fails_or_runs_as_eager(WITH_A_MASK[name], torch.randn(3, 3), mask)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, torch.Tensor.mul_])
+def test_a_write_of_the_wrong_shape_raises_and_logs_nothing(write, caplog, monkeypatch):
+    monkeypatch.setattr(_torch.FAKE_TENSOR_LOG, "handlers", [caplog.handler])
+    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+        poptorch.inferenceModel(lambda x: write(x[:1].clone(), x))(torch.ones(3, 2))
+    assert not caplog.records
