@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from poptorch_like import _torch
 from poptorch_like.compiler.backends.base import Backend, Programs
 from poptorch_like.compiler.backends.reuse import with_earlier_update
 from poptorch_like.compiler.capture.model import Capture
@@ -79,6 +80,7 @@ class Pipeline:
         self.on_placed: Callable[[Executable], None] | None = None
         """It gets the executable as soon as its slots are final, before it is optimized."""
 
+    @_torch.host_by_default()
     def compile(self, captured: Capture, plan: OptimizerPlan) -> Compiled:
         """Take a captured graph through all steps."""
         if self._manager.dump:
@@ -88,6 +90,7 @@ class Pipeline:
         progress.begin("optimizing")
         return self.compile_lowered(portable)
 
+    @_torch.host_by_default()
     def compile_region(self, captured: RegionCapture) -> Compiled:
         """Take a region of `torch.compile` through all steps. It stays on its one device."""
         if self._manager.dump:
@@ -98,6 +101,7 @@ class Pipeline:
         return Compiled(whole, whole, self.optimize(whole))
 
     @quick_collections()
+    @_torch.host_by_default()
     def compile_lowered(self, portable: Executable) -> Compiled:
         """Take an executable, such as a saved one, through the steps that follow lowering."""
         self._record("lower", portable)

@@ -16,12 +16,15 @@ T = TypeVar("T")
 _NAME = "poptorch-background"
 
 
-def start(jobs: Iterable[Callable[[], T]], threads: int) -> list[Future[T]]:
-    """Up to so many threads take the jobs in order, and end with the last."""
+def start(jobs: Iterable[Callable[[], T]], threads: int, name: str = _NAME) -> list[Future[T]]:
+    """Up to so many threads take the jobs in order, and end with the last.
+
+    A fork waits for them, unless they are given a name of their own.
+    """
     waiting = deque((job, Future[T]()) for job in jobs)
     futures = [future for _, future in waiting]
     for _ in range(min(threads, len(futures))):
-        threading.Thread(target=_work, args=[waiting], name=_NAME, daemon=False).start()
+        threading.Thread(target=_work, args=[waiting], name=name, daemon=False).start()
     return futures
 
 

@@ -281,10 +281,19 @@ def fake_devices_seen_by_modes() -> Iterator[None]:
 
 
 def default_device(function: Callable[..., Any]) -> torch.device | None:
-    """Where `torch.set_default_device` or `with torch.device(...)` puts the function's result."""
+    """Where `torch.set_default_device` puts the function's result."""
     module = sys.modules.get("torch.utils._device")  # torch loads it when a default is first set.
     device = module.CURRENT_DEVICE if module else None
     return device if module and device and function in module._device_constructors() else None
+
+
+@contextlib.contextmanager
+def host_by_default() -> Iterator[None]:
+    """Inside, new tensors lie on the CPU, whatever the caller's default device is."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    has_default = any(type(mode).__name__ == "DeviceContext" for mode in modes)
+    with torch.device("cpu") if has_default else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager

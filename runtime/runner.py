@@ -131,7 +131,7 @@ class Runner:
             self._resizer = Resizer(executable, programs, self._sessions, devices, self._memory)
             self.resize(variables.symbol_hints)
         self._prepacker: Prepacker | None = None
-        self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION])))
+        self._memory[POSITION].copy_(torch.arange(len(self._memory[POSITION]), device="cpu"))
         self._hyperparameters: Mapping[str, float] = {}
         self._dry_runs: list[Run] | None = None
         """The update's runs until their dry run is done, and then empty."""

@@ -61,9 +61,10 @@ class Devices:
     def _host_arguments(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
-        device = kwargs.get("device")
-        if device is not None or (device := _torch.default_device(function)):
+        if (device := kwargs.get("device")) is not None:
             kwargs["device"] = self._on_host(device)
+        elif self._on_host(_torch.default_device(function)) is _HOST:
+            kwargs["device"] = _HOST
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         if function is Tensor.to and len(args) > 1:

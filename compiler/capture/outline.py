@@ -99,7 +99,9 @@ class Outline:
         """The values that these leaves have here, in the order of the inputs that they become."""
         with _torch.real_tensors():
             return [
-                torch.as_tensor(self._values[i], dtype=self._leaves[i].tensor_type.dtype)
+                torch.as_tensor(
+                    self._values[i], dtype=self._leaves[i].tensor_type.dtype, device="cpu"
+                )
                 for i in sorted(lifted)
             ]
 

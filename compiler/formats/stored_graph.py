@@ -292,5 +292,7 @@ def _type(info: onnx.ValueInfoProto, variables: Variables | None) -> TensorType:
 
 def _tensor(proto: onnx.TensorProto) -> torch.Tensor:
     dtype, data = _DTYPES[proto.data_type], bytearray(proto.raw_data)
-    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    flat = (
+        torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    )
     return flat.reshape(tuple(proto.dims))

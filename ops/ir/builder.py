@@ -394,7 +394,7 @@ def _convert(number: bool | int | float, dtype: torch.dtype) -> bool | int | flo
 @functools.lru_cache(1024)
 def _rounded(spelling: str, dtype: torch.dtype) -> float:
     """Unlike the number, its spelling tells -0.0 from 0.0."""
-    return torch.tensor(float.fromhex(spelling), dtype=torch.float64).to(dtype).item()
+    return torch.tensor(float.fromhex(spelling), dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -45,7 +45,9 @@ def constant_of(node: Node) -> torch.Tensor:
     if "value" in node.attrs:
         return node.attrs["value"]
     out = node.output
-    return torch.tensor(node.attrs.get("number", 0), dtype=out.dtype).expand(out.shape)
+    return torch.tensor(node.attrs.get("number", 0), dtype=out.dtype, device="cpu").expand(
+        out.shape
+    )
 
 
 def tensor_proto(name: str, tensor: torch.Tensor) -> TensorProto:
@@ -124,7 +126,7 @@ class Writer:
                 with self._writing(home):
                     self._literals[key] = self._size_input(name, numbers, dtype)
             else:
-                self._initialize(name, torch.tensor(numbers, dtype=dtype))
+                self._initialize(name, torch.tensor(numbers, dtype=dtype, device="cpu"))
         return self._literals[key]
 
     @contextlib.contextmanager

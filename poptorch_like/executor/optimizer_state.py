@@ -37,7 +37,9 @@ def group_steps(optimizer: Optimizer, slots: Container[str]) -> dict[str, Tensor
     for index, group in enumerate(optimizer.param_groups):
         if names.group_step(index) in slots:
             with torch.inference_mode(False):
-                group["step"] = torch.as_tensor(group.get("step", 0), dtype=torch.int64)
+                group["step"] = torch.as_tensor(
+                    group.get("step", 0), dtype=torch.int64, device="cpu"
+                )
             found[names.group_step(index)] = group["step"]
     return found
 
@@ -95,7 +97,9 @@ class Moments:
         """The dict that holds the weight's state for now, and its flag."""
         has_started = bool(optimizer.state.get(weight))
         with torch.inference_mode(False):
-            flag = self._flags.setdefault(weight, torch.tensor(False)).fill_(has_started)
+            flag = self._flags.setdefault(weight, torch.tensor(False, device="cpu")).fill_(
+                has_started
+            )
         owner, state = self._waiting.pop(weight, (None, {}))
         if has_started:
             return optimizer.state[weight], flag

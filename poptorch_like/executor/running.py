@@ -161,7 +161,9 @@ class CallRunner:
                 is_idle = not python.state_writes and request.settings.micro_batches_per_call == 1
                 types = () if is_idle else traced.stored_types()
                 with torch.inference_mode(False):
-                    stored = [torch.empty(shape, dtype=dtype) for dtype, shape in types]
+                    stored = [
+                        torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in types
+                    ]
                 micro_batches.append(_MicroBatch(traced, list(python.inputs), stored))
                 writes.apply_to_state(python.state_writes, stored, undo)
                 unfilled.update(map(id, stored))

@@ -60,8 +60,8 @@ def export_step(
         )
         values = weights | present_state(state, snapshot, entry.portable)
         if names.RANDOM in values:
-            values[names.RANDOM] = torch.tensor(state.random.state())
-        values[names.FAULT] = torch.zeros((), dtype=torch.int32)
+            values[names.RANDOM] = torch.tensor(state.random.state(), device="cpu")
+        values[names.FAULT] = torch.zeros((), dtype=torch.int32, device="cpu")
         listed = {name: values[name] for name in manifest["state"]}
         contents = {
             _MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n",
@@ -94,7 +94,9 @@ def present_state(
     used = {
         name: number for name, number in state.hyperparameters.items() if name in executable.slots
     }
-    return values | {k: torch.tensor(number, dtype=torch.float64) for k, number in used.items()}
+    return values | {
+        k: torch.tensor(number, dtype=torch.float64, device="cpu") for k, number in used.items()
+    }
 
 
 def import_state(

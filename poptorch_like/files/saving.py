@@ -67,7 +67,9 @@ def save(
     tensors = {names.weight(name): weight for name, weight in snapshot.weights.items()}
     tensors |= export.present_state(state, snapshot, entry.portable)
     tensors.pop(names.RANDOM, None)
-    tensors |= {names.RANDOM: torch.tensor(state.random.state())} if with_random else {}
+    tensors |= (
+        {names.RANDOM: torch.tensor(state.random.state(), device="cpu")} if with_random else {}
+    )
     with export.writing(path):
         if entry.portable.host_steps:
             raise FormatError("the model runs Python on the host, which a file cannot hold")

@@ -219,14 +219,16 @@ def state_for(
                 initial = recipe.numbers[initial] if isinstance(initial, str) else initial
                 initial = complex(initial, initial) if is_complex else initial
                 # A moment has its weight's strides, which torch's fused steps rely on.
-                like = torch.empty(()) if recipe.state[key].scalar else weight
+                like = torch.empty((), device="cpu") if recipe.state[key].scalar else weight
                 like = like if like.shape == shape else weight.new_empty(shape)
                 if zeros and initial == 0 and like.stride() == contiguous_strides(shape):
                     value = zeros.take(dtype, shape, like.device)
                 else:
                     value = torch.full_like(like, initial, dtype=dtype)
+            elif not isinstance(value, torch.Tensor):
+                value = torch.tensor(value, device="cpu")
             # An eager step of SGD leaves a sparse velocity for a sparse gradient.
-            state[key] = torch.as_tensor(value).to_dense().to(dtype)
+            state[key] = value.to_dense().to(dtype)
             if state[key].shape != shape:
                 raise RuntimeError(
                     f"The optimizer's {key} has shape {list(state[key].shape)}, but {list(shape)} "

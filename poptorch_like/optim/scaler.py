@@ -62,7 +62,7 @@ class LossScaler:
     def update(self, overflow: bool) -> None:
         """Apply the rule after one step."""
         if self.rule.dynamic:
-            self._assign(self.rule.advance(self.state, torch.tensor(bool(overflow))))
+            self._assign(self.rule.advance(self.state, torch.tensor(bool(overflow), device="cpu")))
             self.warn_if_low()
 
     def warn_if_low(self) -> None:

@@ -7,13 +7,13 @@ import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from poptorch_like.compiler.backends import kernel_cache
 from poptorch_like.compiler.backends.base import ToolchainError
 from poptorch_like.compiler.codegen.expressions import INTEGERS
+from poptorch_like.options import background
 
 PRELUDE = Path(__file__).with_name("prelude.cuh").read_text() + INTEGERS.read_text()
 # No contraction, so that a value that two kernels both compute comes out the same in each.
@@ -39,8 +39,8 @@ def build(kernels: Mapping[str, str], architecture: str) -> dict[str, bytes]:
     Each source follows the prelude, and the sources may also be joined into one. They are
     compiled side by side and cached one by one, so that other shapes and models find them.
     """
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        cubins = list(pool.map(lambda source: _cached(source, architecture), kernels.values()))
+    jobs = [functools.partial(_cached, source, architecture) for source in kernels.values()]
+    cubins = [future.result() for future in background.start(jobs, os.cpu_count() or 1)]
     kernel_cache.evict()
     return dict(zip(kernels, cubins, strict=True))
 

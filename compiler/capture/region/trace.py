@@ -1,8 +1,8 @@
 """Traces a region with the tracer of whole steps: forward, and backward from all its results."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from poptorch_like.ops.ir import Origin, TensorType
 from poptorch_like.ops.ir.graph import inverse
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.loops import MustUnroll
+from poptorch_like.options import background
 from poptorch_like.options.errors import MissingOp, SourceLine
 from poptorch_like.options.settings import Settings
 
@@ -74,8 +75,12 @@ def trace_region(request: RegionRequest, settings: Settings) -> RegionCapture:
     A region's first call may come under any of torch's modes, under the saved-tensor hooks of a
     checkpoint, or inside a backward pass. All of those belong to a thread, so a new one has none.
     """
-    with ThreadPoolExecutor(1, "poptorch-trace") as pool:
-        return pool.submit(_trace, request, settings, _modes()).result()
+    job = functools.partial(_trace, request, settings, _modes())
+    (tracing,) = background.start([job], 1, "poptorch-trace")
+    try:
+        return tracing.result()
+    finally:
+        tracing.exception()  # After Ctrl-C it waits too, since a trace sets global switches.
 
 
 def _modes() -> tuple[bool, dict[str, torch.dtype]]:

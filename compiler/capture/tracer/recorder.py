@@ -445,6 +445,7 @@ def clean_slate() -> Iterator[None]:
     with (
         no_fetching(),
         TRACING,
+        _torch.host_by_default(),
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),

@@ -1,5 +1,6 @@
 """Code that was written for CUDA compiles, and sees the devices and dtypes that it would there."""
 
+import contextlib
 import copy
 import warnings
 from types import SimpleNamespace
@@ -18,8 +19,9 @@ from poptorch_like import _torch
 from poptorch_like.compiler.capture import model as capture
 from poptorch_like.compiler.capture.devices import Devices
 from tests.cuda.conftest import stubs
-from tests.oracle import sgd
+from tests.oracle import eager_step, sgd
 from tests.sweep.entries import ENTRIES
+from tests.twins import Holder
 
 __all__ = ["stubs"]
 
@@ -287,3 +289,32 @@ OPERATORS = """
 def test_an_operator_gives_the_dtypes_of_torchs_own_cuda_autocast(name, dtype):
     expected, traced = on_cuda_and_traced(name, dtype)
     assert traced == expected
+
+
+@contextlib.contextmanager
+def set_as_default(device):
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize("by_default", [torch.device, set_as_default])
+def test_the_callers_default_device_does_not_reach_the_compiler(by_default, tmp_path):
+    """The meta device stands for a GPU, since nothing can be read from it on the host either."""
+
+    def forward(m, x):
+        h = functional.interpolate(m.rnn(x)[0][:, None], scale_factor=2.0, mode="bilinear")
+        return (h + torch.arange(8, device=x.device)).square().mean()
+
+    model = Holder(forward, rnn=nn.LSTM(4, 4, batch_first=True))
+    reference, batches = copy.deepcopy(model), [torch.randn(2, n, 4) for n in (3, 3, 5)]
+    optimizer = torch.optim.Adam(reference.parameters())
+    expected = [eager_step(reference, optimizer, x) for x in batches]
+    with by_default("meta"):
+        trainer = poptorch.trainingModel(model, None, torch.optim.Adam(model.parameters()))
+        found = [trainer(x) for x in batches]
+        trainer.save(tmp_path / "file", export_model=False)
+    assert_close(found, expected)
+    assert_close(model.state_dict(), reference.state_dict())

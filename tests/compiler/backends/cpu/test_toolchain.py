@@ -141,7 +141,9 @@ def train():
     threading.main_thread().join()
     trainer = assert_trains_as_eager(Loss(torch.nn.Linear(512, 512)), torch.randn(2, 2, 3, 512))
     print("Kernel " in trainer.summary())
+    print(torch.compile(lambda x: x + 1, backend="poptorch_like")(torch.ones(())).item())
 
+import torch._dynamo
 threading.Thread(target=train).start()
 """
 
@@ -149,7 +151,7 @@ threading.Thread(target=train).start()
 def test_a_thread_may_compile_after_the_main_thread_has_ended():
     command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[4])
-    assert done.stdout.strip() == "True", done.stderr
+    assert done.stdout.split() == ["True", "2.0"], done.stderr
 
 
 def test_the_cache_is_private_and_a_shared_folder_is_not_used(cache):
