@@ -21,6 +21,8 @@ _INFIX = {
     **{"Equal": "==", "Less": "<", "LessOrEqual": "<=", "Greater": ">", "GreaterOrEqual": ">="},
     **{"And": "&", "Or": "|", "Xor": "^", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"},
 }
+_EXACT = ("Neg", "Abs", "Max", "Min")
+"""Their results need no rounding to a half type."""
 _LIBRARY_NAMES = {"Abs": "fabs", "Round": "rint", "Mod": "fmod"}
 
 
@@ -85,7 +87,7 @@ class Dialect(NamedTuple):
             text = self._of_floats(op, dtype, x)
         else:
             text = _of_integers(op, dtype, x, attrs)
-        return loaded(result, stored(result, text))
+        return text if op in _EXACT else loaded(result, stored(result, text))
 
     def _of_floats(self, op: str, dtype: torch.dtype, x: Sequence[str]) -> str:
         a, b = x[0], x[-1]

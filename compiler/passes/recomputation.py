@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence, Set
 from typing import NamedTuple
 
+import torch
+
 from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.opset import POINTWISE, VIEWS, source_of
 from poptorch_like.ops.ir.size import hint
+from poptorch_like.ops.registry import HALF_TYPES
 
 _CHEAP = POINTWISE | {"Reshape", "Transpose"}
 _MOST_BETWEEN = 24
@@ -45,6 +48,13 @@ def recompute_activations(graph: Graph, costly: Container[str]) -> Graph:
     return _with_copies(graph, recomputed) if recomputed else graph
 
 
+def halves_activation(node: Node) -> bool:
+    """Whether this casts a computed value to a half type, in which it is the cheapest to keep."""
+    if node.op != "Cast" or node.output.dtype not in HALF_TYPES:
+        return False
+    return node.inputs[0].dtype == torch.float32 and source_of(node.inputs[0]).node is not None
+
+
 def _of_attention(forward: Sequence[Node]) -> set[Node]:
     recomputed: set[Node] = set()
     kept: set[Value] = set()
@@ -80,7 +90,7 @@ def _large_activations(forward: Sequence[Node]) -> _Activations:
     for node in forward:
         if node.output.numel_hint < _LARGE or not node.inputs:
             continue
-        if node.op not in POINTWISE and node.op not in VIEWS:
+        if (node.op not in POINTWISE and node.op not in VIEWS) or halves_activation(node):
             found.update(dict.fromkeys(node.outputs, ()))
         # Without such operands it follows from weights, positions or small values, as a mask does.
         elif operands := [x for x in node.inputs if x in found]:

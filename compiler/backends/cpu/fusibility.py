@@ -7,6 +7,7 @@ import torch
 from poptorch_like.compiler.codegen.body import INLINABLE
 from poptorch_like.compiler.passes.in_place import memory_of, scatters_in_place
 from poptorch_like.compiler.passes.layout import transposed_order
+from poptorch_like.compiler.passes.recomputation import halves_activation
 from poptorch_like.ops.ir import Graph, Node, Value
 from poptorch_like.ops.ir.opset import POINTWISE, VIEWS, OpClass, ops_of, source_of
 from poptorch_like.ops.registry import HALF_TYPES
@@ -116,5 +117,7 @@ def _generated(graph: Graph) -> set[Value]:
 def _is_cheap(node: Node, generated: set[Value]) -> bool:
     """Whether computing it again reads no more memory than loading it would."""
     large = {x for x in node.inputs if x.numel == node.output.numel and x not in generated}
+    if halves_activation(node):
+        return False
     divides = node.op == "Div" and node.inputs[1].number is None
     return node.op in POINTWISE and node.op not in COSTLY and not divides and len(large) <= 1

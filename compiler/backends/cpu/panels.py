@@ -33,6 +33,8 @@ _REUSED = 4
 """A weight in so many matmuls, as in an RNN, is packed once for all of them."""
 _NEAR = 128
 """The longest step between the rows of a right-hand side that is read where it lies."""
+_TRANSPOSED_BY_COPY = 1 << 14
+"""The elements from which a result is transposed back in blocks, so that its readers vectorise."""
 _MAX_LOOPS = 12
 _AVX2_LANES, _ROWS_PER_THREAD, _LEAST_SIDE = 16, 128, 256
 
@@ -118,13 +120,13 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
 
 
 def _is_ours_quicker(left: Value, right: Value, target: Target) -> bool:
-    """With AVX2 ours is about 6% quicker if it has rows enough to repay the packing.
+    """With AVX2 or AVX-512 ours is about 6% quicker if it has rows enough to repay the packing.
 
     The packed copy must be no larger than a tensor that the matmul handles anyway.
     """
     rows, depth, columns = map(hint, (left.shape[-2], *right.shape[-2:]))
     has_rows = rows >= max(_ROWS_PER_THREAD * target.threads, min(depth, columns))
-    return target.lanes == _AVX2_LANES and has_rows and min(rows, depth, columns) >= _LEAST_SIDE
+    return target.lanes >= _AVX2_LANES and has_rows and min(rows, depth, columns) >= _LEAST_SIDE
 
 
 def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
@@ -176,7 +178,10 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         left = _readable(g, left)
         shape = (*left.shape[:-1], right.shape[-1])
         matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape, torch.float32)
-        return g.cast(swap_last(g, matmul) if transpose else matmul, out.dtype)
+        result = swap_last(g, matmul) if transpose else matmul
+        if transpose and not batch and out.numel_hint >= _TRANSPOSED_BY_COPY:
+            result = _copied(g, result)
+        return g.cast(result, out.dtype)
 
     return rewritten(graph, {"MatMul", "PairMatMul"}, rewrite)
 

@@ -26,8 +26,9 @@ INLINE double pick_double(int32_t condition, double a, double b) { return condit
 /* A half travels in 32 bits, so that rounding a float needs no packing of vectors. */
 INLINE float from_bfloat(uint32_t h) { return float_of(h << 16); }
 INLINE uint32_t to_bfloat(float x) {
-    uint32_t u = bits_of(x);
-    return pick_bits(x != x, 0x7fc0, (u + 0x7fff + (u >> 16 & 1)) >> 16);
+    uint32_t u = bits_of(x), rounded = u + 0x7fff + (u >> 16 & 1);
+    /* This choice becomes one masked move, and the shift cancels against that of `from_bfloat`. */
+    return (x != x ? 0x7fc00000 : rounded) >> 16;
 }
 INLINE float from_half(uint32_t h) {
     uint32_t size = h & 0x7fff, normal = (size << 13) + (112u << 23);

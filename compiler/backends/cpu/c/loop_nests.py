@@ -142,9 +142,10 @@ class _LoopNest(Addressing):
         level = self._level(rest)
         if op is None:
             self._independent &= level == deepest
-            self._before[deepest].append(
-                f"{pointer}[{self.text(rest)}] = {c.stored(target.dtype, value)};"
-            )
+            # A variable of a half type is rounded already.
+            is_bfloat16 = target.dtype == torch.bfloat16
+            stored = f"bits_of({value}) >> 16" if is_bfloat16 else c.stored(target.dtype, value)
+            self._before[deepest].append(f"{pointer}[{self.text(rest)}] = {stored};")
             return
         if level < deepest:
             value = self._accumulate(op, target.dtype, value, level)
