@@ -14,7 +14,7 @@ from poptorch_like.compiler.codegen.body import Body, Instruction
 from poptorch_like.compiler.codegen.index import Atom, Digit, Index, Loaded, Loop, with_splits
 from poptorch_like.ops.ir import Value
 from poptorch_like.ops.ir.builder import neutral
-from poptorch_like.ops.ir.size import always, may_exceed
+from poptorch_like.ops.ir.size import always, hint, may_exceed, varies
 
 _C = c.Dialect(
     infinity="__builtin_inff()",
@@ -24,6 +24,8 @@ _C = c.Dialect(
 )
 _IN_REGISTERS = 128
 """Sums this few are kept in a local array while they grow."""
+_MOST_UNROLLED, _LEAST_VECTOR = 160, 8
+"""The instructions of an unrolled reduction, and the length of the loop around it."""
 _CLAUSES = {"Add": "+", "Mul": "*", "Max": "max", "Min": "min"}
 
 
@@ -66,6 +68,8 @@ class _LoopNest(Addressing):
             call = transposing_call(self, body, self.locate(statements[0].target, stores[0][1]))
             if call is not None:
                 return call
+        self._unrolled = self._short_reductions(statements, body, stores[0][1])
+        self.loops = [loop for loop in self.loops if loop not in self._unrolled] + self._unrolled
         self._before: list[list[str]] = [[] for _ in range(len(self.loops) + 1)]
         self._after: list[list[str]] = [[] for _ in self._before]
         self._copies_out: list[str] = []
@@ -81,12 +85,34 @@ class _LoopNest(Addressing):
                 self._store(statement, self._names[result], index)
         return self._assemble()
 
+    def _short_reductions(self, statements: list[Statement], body: Body, store: Index) -> list[Loop]:
+        """The loops of a reduction, such as a window's, to unroll inside the vectorised loop.
+
+        The sum then grows in a register, in the same order as it would have in memory.
+        """
+        steps, (statement, *others) = dict(store.terms), statements
+        if others or not statement.combine or not self.loops or not set(steps) <= {*self.across, *self.loops}:
+            return []
+        if steps.get(self.loops[-1]) != 1 or hint(self.loops[-1].size) < _LEAST_VECTOR:
+            return []
+        found: list[Loop] = []
+        instructions = len(body.instructions)
+        for loop in reversed([loop for loop in self.loops if loop not in steps]):
+            instructions *= loop.size
+            if varies(instructions) or instructions > _MOST_UNROLLED:
+                break
+            found.insert(0, loop)
+        return found
+
     def _assemble(self) -> Function:
         lone = len(self.loops) == 1 and not always(self.loops[0].size, 64)
         lines = self.head + self._before[0]
         for level, loop in enumerate(self.loops, start=1):
-            if level == len(self.loops) and self._independent:
-                lines.append(" ".join(["#pragma omp simd", *self._clauses]))
+            if loop in self._unrolled:
+                lines.append(f"#pragma GCC unroll {loop.size}")
+            elif level == len(self.loops) - len(self._unrolled) and self._independent:
+                clauses = [] if self._unrolled else self._clauses
+                lines.append(" ".join(["#pragma omp simd", *clauses]))
             c_type, i = "long" if may_exceed(loop.size, 2**31 - 1) else "int", self.name(loop)
             lines.append(
                 f"for ({c_type} {i} = 0; {i} < {f'({c_type})n' if lone else loop.size}; {i}++) {{"
