@@ -204,7 +204,7 @@ OPS: dict[str, Op] = {
     "Gemm": Op(OpClass.MATMUL, _multiplied),
     "PairMatMul": Op(OpClass.MATMUL, _multiplied, index_outputs=(0,)),
     "PanelMatMul": Op(OpClass.MATMUL, _multiplied_by_panels, (), (2,), (0,)),
-    "GroupedMatMul": Op(OpClass.GROUPED, _stated, ("transposed",), (2,)),
+    "GroupedMatMul": Op(OpClass.GROUPED, _stated, ("transposed",), (2,), index_outputs=(0,)),
     "GroupedWeightGrad": Op(OpClass.GROUPED, _stated, (), (2,)),
     "Conv": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),
     "ConvTranspose": Op(OpClass.CONVOLUTION, _stated, _WINDOWS),

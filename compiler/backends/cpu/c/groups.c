@@ -1,5 +1,5 @@
 /* Multiplies consecutive groups of rows, each by a matrix of its own. */
-#include "kernels.h"
+#include "pairs.h"
 
 /* A task's rows of the operands, and its part of the group's matrix. */
 typedef struct { long group, top, bottom, first, count; } Share;
@@ -29,7 +29,7 @@ void grouped_matmul(const GroupedShape *shape, int task, char *const *buffers) {
             if (height - i < LANES) __builtin_memset(panels + i * depth, 0, sizeof(float[LANES]) * depth);
             transpose(panels + i * depth, LANES, rows + (top + i) * depth, depth, depth, smaller(LANES, height - i));
         }
-        multiply(0, &matmul, matrix, panels, 0, product);
+        MULTIPLY(0, &matmul, matrix, panels, 0, product);
         transpose(result + top * width + own.first, width, product, height, height, own.count);
     }
     for (long i = own.bottom; own.group == shape->groups - 1 && i < shape->rows; i++)
@@ -46,7 +46,16 @@ void grouped_weight_gradient(const GroupedShape *shape, int task, char *const *b
         __builtin_memset(result, 0, sizeof(float) * own.count * shape->depth);
         return;
     }
-    const MatmulShape matmul = {line(own.count, 1), line(own.bottom - own.top, shape->width),
-                                shape->depth, LANES, shape->rows * LANES};
-    multiply(0, &matmul, left + own.top * shape->width + own.first, panels + own.top * LANES, 0, result);
+    const long most = HAS_PAIRS ? shape->chunk : shape->rows, width = shape->width;
+    float *paired_left = (float *)buffers[4], *paired_panels = paired_left + DEPTH(most) * width;
+    for (long top = own.top; top < own.bottom; top += most) {
+        const long height = smaller(most, own.bottom - top);
+        const MatmulShape matmul = {line(own.count, 1), line(DEPTH(height), width), shape->depth, LANES,
+                                    DEPTH(most) * LANES, .accumulates = top > own.top};
+        const float *right = panels + top * LANES;
+        for (long j = 0; HAS_PAIRS && j < shape->depth; j += LANES)
+            paired_rows(paired_panels + j * DEPTH(most), right + j * shape->rows, height, LANES, LANES);
+        MULTIPLY(0, &matmul, paired_rows(paired_left, left + top * width + own.first, height, own.count, width),
+                 HAS_PAIRS ? paired_panels : right, 0, result);
+    }
 }

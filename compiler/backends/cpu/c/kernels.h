@@ -85,6 +85,9 @@ void multiply(JobQueue *queue, const MatmulShape *shape, const float *left, cons
 typedef struct { long groups, parts, rows, depth, width, part, chunk, is_transposed; } GroupedShape;
 void grouped_matmul(const GroupedShape *shape, int task, char *const *buffers);
 void grouped_weight_gradient(const GroupedShape *shape, int task, char *const *buffers);
+/* The same with `multiply_pairs`. */
+void paired_grouped_matmul(const GroupedShape *shape, int task, char *const *buffers);
+void paired_grouped_weight_gradient(const GroupedShape *shape, int task, char *const *buffers);
 
 /* Where the rows of a tensor of [batch, heads, sequence, features] lie, in elements. */
 typedef struct { long start, batch, head, row; } Rows;

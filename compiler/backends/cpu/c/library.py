@@ -17,7 +17,8 @@ _ROUTINES = {
     "multiply(": ["multiply.c"],
     "multiply_pairs(": ["multiply_pairs.c"],
     "transpose(": ["transpose.c"],
-    "grouped_": ["groups.c", "multiply.c", "transpose.c"],
+    "\ngrouped_": ["groups.c", "multiply.c", "transpose.c"],
+    "\npaired_grouped_": ["groups_pairs.c", "multiply_pairs.c", "transpose.c"],
     "\nattention": ["attention.c", "multiply.c", "transpose.c"],
     "\npaired_attention": ["attention_pairs.c", "multiply_pairs.c", "transpose.c"],
 }

@@ -85,13 +85,20 @@ class _LoopNest(Addressing):
                 self._store(statement, self._names[result], index)
         return self._assemble()
 
-    def _short_reductions(self, statements: list[Statement], body: Body, store: Index) -> list[Loop]:
+    def _short_reductions(
+        self, statements: list[Statement], body: Body, store: Index
+    ) -> list[Loop]:
         """The loops of a reduction, such as a window's, to unroll inside the vectorised loop.
 
         The sum then grows in a register, in the same order as it would have in memory.
         """
         steps, (statement, *others) = dict(store.terms), statements
-        if others or not statement.combine or not self.loops or not set(steps) <= {*self.across, *self.loops}:
+        if (
+            others
+            or not statement.combine
+            or not self.loops
+            or not set(steps) <= {*self.across, *self.loops}
+        ):
             return []
         if steps.get(self.loops[-1]) != 1 or hint(self.loops[-1].size) < _LEAST_VECTOR:
             return []

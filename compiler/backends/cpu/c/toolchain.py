@@ -23,7 +23,7 @@ _FLAGS = (
     *("-O2", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd", "-ftree-vectorize", "-w", "-pipe"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-ffp-contract=off"),
 )
-_INCLUDED = (*sorted(_HERE.glob("*.h")), _HERE / "multiply.c", _HERE / "attention.c", INTEGERS)
+_INCLUDED = (*sorted(_HERE.glob("*.[ch]")), INTEGERS)
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _TIMEOUT_SECONDS = 600
 _build_locks: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
@@ -99,9 +99,9 @@ def build_ahead(support: Sequence[str]) -> None:
 
 def build(sources: Sequence[str], support: Sequence[str]) -> bytes:
     """A shared library of the generated `sources` and the named files of this package."""
-    tools, texts = find(), (*sources, *((_HERE / name).read_text() for name in support))
+    tools = find()
     try:
-        return _cached(tools, ".so", texts, lambda: _linked(tools, sources, support))
+        return _cached(tools, ".so", (*sources, *support), lambda: _linked(tools, sources, support))
     except OSError as error:
         raise CompilerError(f"could not write its temporary files: {error}") from error
 

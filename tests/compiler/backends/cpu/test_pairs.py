@@ -65,3 +65,21 @@ def test_a_depth_that_varies_and_a_matrix_that_a_batch_shares():
 )
 def test_convolutions_of_whole_numbers(convolve, shapes):
     assert_rounded_once(with_gradients(convolve), [whole(*shape) for shape in shapes])
+
+
+@pytest.mark.parametrize("widths", [(64, 200), (19, 5)], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_groups_of_whole_numbers_that_start_at_any_row(widths, transposed):
+    def by_loop(x, experts, ends):
+        parts = x.tensor_split(ends[:-1].tolist())
+        return torch.cat([part @ expert for part, expert in zip(parts, experts, strict=True)])
+
+    def gradients(multiply, x, experts, ends):
+        return with_gradients(lambda a, b: multiply(a, b.mT if transposed else b, ends))(x, experts)
+
+    x, experts = whole(1200, widths[0]), whole(3, *(widths[::-1] if transposed else widths))
+    scorer = poptorch.inferenceModel(lambda *inputs: gradients(torch._grouped_mm, *inputs))
+    for sizes in ([400] * 3, [1, 1198, 1], [513, 0, 687]):
+        ends = torch.tensor(sizes).cumsum(0).int()
+        exact = gradients(by_loop, x.float(), experts.float(), ends)
+        assert_close(scorer(x, experts, ends), [y.bfloat16() for y in exact], rtol=0, atol=0)

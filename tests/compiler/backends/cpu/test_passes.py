@@ -33,12 +33,13 @@ def square(size):
 def test_choose_matmuls_takes_a_small_one_and_leaves_a_large_one():
     verify(small := choose_matmuls(square(16)))
     assert (ops(small)["PanelMatMul"], ops(small)["MatMul"]) == (1, 0)
-    assert ops(choose_matmuls(square(512), target=panels.Target(32, ()))) == {"MatMul": 1}
+    assert ops(choose_matmuls(square(512), target=panels.Target(8, ()))) == {"MatMul": 1}
 
 
-def test_with_avx2_choose_matmuls_takes_a_large_one_that_has_rows_for_each_thread():
-    assert ops(choose_matmuls(square(512)))["PanelMatMul"] == 1
-    crowded = panels.Target(16, (), threads=8)
+@pytest.mark.parametrize("lanes", [16, 32], ids=["avx2", "avx512"])
+def test_with_wide_vectors_choose_matmuls_takes_a_large_one_that_has_rows_for_each_thread(lanes):
+    assert ops(choose_matmuls(square(512), target=panels.Target(lanes, ())))["PanelMatMul"] == 1
+    crowded = panels.Target(lanes, (), threads=8)
     assert ops(choose_matmuls(square(512), target=crowded)) == {"MatMul": 1}
 
 
