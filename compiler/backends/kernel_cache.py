@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _MAX_BYTES = 256 << 20
-_EVICTABLE = (".so", ".cubin")
+_EVICTABLE = (".so", ".o", ".cubin")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

@@ -61,8 +61,7 @@ def attend_by_strides(graph: Graph, threads: int, multiplies_pairs: bool = False
 
 
 def _suits_pairs(each: Attention) -> bool:
-    is_bfloat16 = {x.dtype for x in (each.query, each.key, each.value)} == {torch.bfloat16}
-    return is_bfloat16 and hint(each.query.shape[2]) >= _LEAST_PAIRED_QUERIES
+    return each.query.dtype == torch.bfloat16 and hint(each.query.shape[2]) >= _LEAST_PAIRED_QUERIES
 
 
 def _with_own_heads(g: Builder, each: Attention) -> Attention:

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
 from poptorch_like.compiler.backends.cpu import (
     attention,
@@ -16,10 +18,9 @@ from poptorch_like.compiler.backends.cpu import (
     prepack,
 )
 from poptorch_like.compiler.backends.cpu.c import toolchain
-from poptorch_like.compiler.backends.cpu.c.library import SizeTable, build_library
+from poptorch_like.compiler.backends.cpu.c.library import Library, SizeTable
 from poptorch_like.compiler.backends.cpu.fuse import fuse, reading_sizes
 from poptorch_like.compiler.backends.cpu.fusibility import COSTLY, fusible, materialized_values
-from poptorch_like.compiler.backends.cpu.plan import Kernel
 from poptorch_like.compiler.executable import JOINT, NEXT, PREPACK, Executable, Role, SlotKind
 from poptorch_like.compiler.partition.backward import split_joint
 from poptorch_like.compiler.passes import (
@@ -126,30 +127,26 @@ class CpuBackend(Backend):
         return work >= _WORTH_FUSING or any(varying)
 
     def emit(self, executable: Executable, training: bool, manager: PassManager) -> Programs:
-        kernels: list[Kernel] = []
-        sizes, is_region = SizeTable(executable.variables), JOINT in executable.programs
+        sizes = SizeTable(executable.variables)
+        library = Library(self.threads, sizes, uses_openmp=JOINT in executable.programs)
         try:
-            toolchain.build_ahead(_routines(executable.programs))
-            graphs = self._fused(executable, training, manager, kernels)
-            library = (
-                build_library(kernels, self.threads, sizes, manager.dump, uses_openmp=is_region)
-                if kernels
-                else None
-            )
+            toolchain.build_ahead(_routines(executable.programs, toolchain.find().multiplies_pairs))
+            graphs = self._fused(executable, training, manager, library)
+            built = library.build(manager.dump) if library.kernels else None
         except toolchain.CompilerError as error:
             problem = f"the C compiler {error}\nInstall gcc or clang, or name one in CC."
             raise ToolchainError(problem) from error
         if sizes.is_needed:
             graphs = {name: reading_sizes(graph, sizes.entries()) for name, graph in graphs.items()}
         return {
-            name: self.finished(name, graph, manager, library=library, runs_seldom=name == PREPACK)
+            name: self.finished(name, graph, manager, library=built, runs_seldom=name == PREPACK)
             for name, graph in graphs.items()
         }
 
     def _fused(
-        self, executable: Executable, training: bool, manager: PassManager, kernels: list[Kernel]
+        self, executable: Executable, training: bool, manager: PassManager, library: Library
     ) -> dict[str, Graph]:
-        """The programs with `Kernel` nodes, each of which is added to `kernels`."""
+        """The programs with `Kernel` nodes, each of which is added to `library`."""
         # Training prepacks no weights, not even frozen ones: it has no memory to spare.
         read_only = () if training else prepack.read_only_weights(executable)
         tools, is_region = toolchain.find(), JOINT in executable.programs
@@ -164,11 +161,11 @@ class CpuBackend(Backend):
         for name, graph in graphs.items():
             manager.record(name, "split_off_prepack", graph)
         owning = named(loop_sums.own_initial_sums, partial(in_place.own_outputs, copy_state=True))
-        fusing = partial(fuse, threads=self.threads, kernels=kernels)
-        return {
-            name: manager.apply(name, "fuse", fusing, manager.run(name, graph, owning))
-            for name, graph in graphs.items()
-        }
+        fusing = partial(fuse, threads=self.threads, kernels=library.kernels)
+        for name, graph in graphs.items():
+            library.build_ahead()
+            graphs[name] = manager.apply(name, "fuse", fusing, manager.run(name, graph, owning))
+        return graphs
 
     def toolchain_identity(self) -> Hashable:
         """The C compiler. Its identity covers the processor's features."""
@@ -209,8 +206,10 @@ def _steps_per_element(node: Node) -> int:
     return 2 * node.inputs[0].shape[-1] if node.op in ("MatMul", "GroupedMatMul") else 1
 
 
-def _routines(programs: Mapping[str, Graph]) -> list[str]:
+def _routines(programs: Mapping[str, Graph], multiplies_pairs: bool) -> list[str]:
     """The hand-written C files that these programs will most likely need."""
-    ops = {node.op for graph in programs.values() for node in graph.all_nodes()}
-    usual = _USUAL_ROUTINES if ops & {"MatMul", "Conv"} else ()
-    return ["attention.c"] * (ATTENTION in ops) + [*usual]
+    names = {ATTENTION: "attention", "MatMul": "multiply", "Conv": "multiply"}
+    nodes = (node for graph in programs.values() for node in graph.all_nodes() if node.op in names)
+    paired = torch.bfloat16 if multiplies_pairs else None
+    own = {names[node.op] + "_pairs" * (node.output.dtype == paired) + ".c" for node in nodes}
+    return [*sorted(own), "driver.c", "transpose.c"] if own else []

@@ -28,7 +28,8 @@ def pair_matmuls(graph: Graph) -> Graph:
         pairs = paired(g, left, left.rank - 1, block), paired(g, right, right.rank - 2, block)
         return g.cast(g.matmul(*pairs), node.output.dtype)
 
-    return rewritten(graph, {"MatMul"}, rewrite)
+    has_bfloat16 = any(value.dtype == torch.bfloat16 for value in graph.values())
+    return rewritten(graph, {"MatMul"}, rewrite) if has_bfloat16 else graph
 
 
 def in_bfloat16(g: Builder, x: Value) -> Value | None:

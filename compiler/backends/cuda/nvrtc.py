@@ -40,7 +40,12 @@ def build(kernels: Mapping[str, str], architecture: str) -> dict[str, bytes]:
     compiled side by side and cached one by one, so that other shapes and models find them.
     """
     jobs = [functools.partial(_cached, source, architecture) for source in kernels.values()]
-    cubins = [future.result() for future in background.start(jobs, os.cpu_count() or 1)]
+    futures = background.start(jobs, os.cpu_count() or 1)
+    try:
+        cubins = [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()  # After a failure or an interrupt, no further job starts.
     kernel_cache.evict()
     return dict(zip(kernels, cubins, strict=True))
 

@@ -1,7 +1,7 @@
 """Collects kernels into the sources of one custom-op library."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from poptorch_like.compiler.backends.cpu.c import toolchain
 from poptorch_like.compiler.backends.cpu.c.loop_nests import NestPrinter
@@ -23,6 +23,8 @@ _ROUTINES = {
     "\npaired_attention": ["attention_pairs.c", "multiply_pairs.c", "transpose.c"],
 }
 """What shows that a loop nest calls a routine, and the hand-written files that it then needs."""
+_NESTS_PER_FILE = 8
+"""Each file costs a compiler start, which fewer loop nests would not repay."""
 _SIGNATURE = "void nest{}(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)"
 
 
@@ -56,36 +58,63 @@ class SizeTable:
         return f"#define SIZE(i) (FIRST_SIZE + {count} + i)"
 
 
-def build_library(
-    kernels: Sequence[Kernel], threads: int, sizes: SizeTable, dump: Dump | None, uses_openmp: bool
-) -> bytes:
-    """Kernel i becomes the op `Kernel` with `number=i`."""
-    printer = NestPrinter()
-    functions: dict[str, int] = {}
-    tables = [_table(kernel, printer, functions, sizes, uses_openmp) for kernel in kernels]
-    names = {table: f"kernel{i}" for i, table in enumerate(dict.fromkeys(tables))}
-    declarations = [f"{_SIGNATURE.format(number)};" for number in functions.values()]
-    listed = ", ".join(f"&{names[table]}" for table in tables)
-    index = [
-        sizes.definition(),
-        *declarations,
-        *(f"static const Kernel {name} = {table};" for table, name in names.items()),
-        f"const Kernel *const kernels[] = {{{listed}}};",
-    ]
-    bodies = [
-        f"{_SIGNATURE.format(i)} {{\n{_with_variables(source)}\n}}"
-        for source, i in functions.items()
-    ]
-    # Each file costs a compiler start, so only a large library is worth splitting.
-    count = max(min(threads, len(bodies) // 8), 1)
-    parts = [bodies[i::count] for i in range(count)]
-    parts[-1] += index
-    sources = ['#include "kernels.h"\n' + "\n".join(part) + "\n" for part in parts]
-    if dump:
-        dump.text("kernels.c", "\n".join(sources))
-    calls = (call for call in _ROUTINES if any(call in text for text in functions))
-    called = dict.fromkeys(name for call in calls for name in _ROUTINES[call])
-    return toolchain.build(sources, ["driver.c", *called])
+class Library:
+    """Kernel i of those that are added becomes the op `Kernel` with `number=i`."""
+
+    def __init__(self, threads: int, sizes: SizeTable, uses_openmp: bool) -> None:
+        self._threads, self._sizes, self._uses_openmp = threads, sizes, uses_openmp
+        self._printer = NestPrinter()
+        self._functions: dict[str, int] = {}
+        self._tables: list[str] = []
+        self._sources: list[str] = []
+        """The files whose compilation has begun."""
+        self._waiting: list[str] = []
+        """The functions that are in none of them."""
+        self.kernels: list[Kernel] = []
+
+    def build_ahead(self) -> None:
+        """Have the kernels so far compiled, while the next program is optimized."""
+        self._print_new_kernels()
+        if len(self._waiting) >= _NESTS_PER_FILE:
+            sources, self._waiting = self._files(), []
+            self._sources += sources
+            toolchain.build_ahead((), sources)
+
+    def build(self, dump: Dump | None) -> bytes:
+        self._print_new_kernels()
+        *sources, last = *self._sources, *self._files()
+        sources.append(last + self._index())
+        if dump:
+            dump.text("kernels.c", "\n".join(sources))
+        calls = (call for call in _ROUTINES if any(call in text for text in self._functions))
+        called = dict.fromkeys(name for call in calls for name in _ROUTINES[call])
+        return toolchain.build(sources, ["driver.c", *called])
+
+    def _print_new_kernels(self) -> None:
+        functions, known = self._functions, len(self._functions)
+        self._tables += [
+            _table(kernel, self._printer, functions, self._sizes, self._uses_openmp)
+            for kernel in self.kernels[len(self._tables) :]
+        ]
+        self._waiting += [
+            f"{_SIGNATURE.format(i)} {{\n{_with_variables(source)}\n}}\n"
+            for source, i in list(functions.items())[known:]
+        ]
+
+    def _files(self) -> list[str]:
+        count = max(min(self._threads, len(self._waiting) // _NESTS_PER_FILE), 1)
+        return ['#include "kernels.h"\n' + "".join(self._waiting[i::count]) for i in range(count)]
+
+    def _index(self) -> str:
+        names = {table: f"kernel{i}" for i, table in enumerate(dict.fromkeys(self._tables))}
+        listed = ", ".join(f"&{names[table]}" for table in self._tables)
+        lines = [
+            self._sizes.definition(),
+            *(f"{_SIGNATURE.format(number)};" for number in self._functions.values()),
+            *(f"static const Kernel {name} = {table};" for table, name in names.items()),
+            f"const Kernel *const kernels[] = {{{listed}}};\n",
+        ]
+        return "\n".join(lines)
 
 
 def _with_variables(source: str) -> str:

@@ -7,8 +7,8 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +26,8 @@ _FLAGS = (
 _INCLUDED = (*sorted(_HERE.glob("*.[ch]")), INTEGERS)
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _TIMEOUT_SECONDS = 600
-_build_locks: defaultdict[tuple[int, str], threading.Lock] = defaultdict(threading.Lock)
-"""By process, since a forked child may inherit a lock that is held."""
+_build_locks: MutableMapping[tuple[int, str], threading.Lock] = weakref.WeakValueDictionary()
+"""By source and by process, since a forked child may inherit a lock that is held."""
 
 
 class CompilerError(Exception):
@@ -92,9 +92,9 @@ def _run(command: Sequence[str], source: str = "") -> str:
     return done.stdout
 
 
-def build_ahead(support: Sequence[str]) -> None:
-    """Have another core compile these files of this package. `build` reports any failure."""
-    background.start([functools.partial(_support_object, find(), name) for name in support], 1)
+def build_ahead(support: Sequence[str], sources: Sequence[str] = ()) -> None:
+    """Have another core compile these parts of a library. `build` reports any failure."""
+    background.start(_jobs(find(), sources, support), threads=1 if support else len(sources))
 
 
 def build(sources: Sequence[str], support: Sequence[str]) -> bytes:
@@ -116,8 +116,7 @@ def _cached(
 def _linked(tools: Toolchain, sources: Sequence[str], support: Sequence[str]) -> bytes:
     progress.begin("building kernels")
     kernel_cache.evict()
-    jobs = [functools.partial(_compiled, tools, source) for source in sources]
-    jobs += [functools.partial(_support_object, tools, name) for name in support]
+    jobs = _jobs(tools, sources, support)
     objects = background.start(jobs, threads=len(jobs))
     with tempfile.TemporaryDirectory() as work:
         paths = [Path(work, f"{i}.o") for i in range(len(objects))]
@@ -126,8 +125,23 @@ def _linked(tools: Toolchain, sources: Sequence[str], support: Sequence[str]) ->
         return _output_of(tools, "-shared", *map(str, paths), "-lm")
 
 
-def _compiled(tools: Toolchain, source: str, *flags: str) -> bytes:
-    return _output_of(tools, *flags, f"-I{_HERE}", "-c", "-x", "c", "-", source=source)
+def _jobs(
+    tools: Toolchain, sources: Sequence[str], support: Sequence[str]
+) -> list[Callable[[], bytes]]:
+    generated = (functools.partial(_object, tools, source) for source in sources)
+    texts = ((_HERE / name).read_text() for name in support)
+    return [
+        *generated,
+        *(functools.partial(_object, tools, x, "-ffp-contract=fast") for x in texts),
+    ]
+
+
+def _object(tools: Toolchain, source: str, *flags: str) -> bytes:
+    """Compiled once for all libraries. A second thread that needs it waits for the first."""
+    arguments = (*flags, f"-I{_HERE}", "-c", "-x", "c", "-")
+    compile_it = functools.partial(_output_of, tools, *arguments, source=source)
+    with _build_locks.setdefault((os.getpid(), source), threading.Lock()):
+        return _cached(tools, ".o", [source], compile_it)
 
 
 def _output_of(tools: Toolchain, *arguments: str, source: str = "") -> bytes:
@@ -135,11 +149,3 @@ def _output_of(tools: Toolchain, *arguments: str, source: str = "") -> bytes:
         output = Path(work, "output")
         _run([*tools.command, *arguments, "-o", str(output)], source)
         return output.read_bytes()
-
-
-def _support_object(tools: Toolchain, name: str) -> bytes:
-    """Compiled once for all libraries."""
-    source = (_HERE / name).read_text()
-    compile_it = functools.partial(_compiled, tools, source, "-ffp-contract=fast")
-    with _build_locks[os.getpid(), name]:
-        return _cached(tools, ".o", [source], compile_it)
