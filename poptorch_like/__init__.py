@@ -1,5 +1,6 @@
 """PopTorch's API without an IPU: whole training steps, compiled for ONNX Runtime."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING
 
@@ -150,6 +151,16 @@ if TYPE_CHECKING:
     from poptorch_like._deferred import *
 else:
 
+    def _import_compiler() -> object:
+        """An import leaves no garbage, and a collection would walk all of torch's objects."""
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module(f"{__name__}._deferred")
+        finally:
+            if collects:
+                gc.enable()
+
     def __getattr__(name: str) -> object:
         """The compiler and the companion APIs load on first use, which keeps the import quick."""
         if name in _COMPANIONS:
@@ -157,7 +168,7 @@ else:
         if name in compat.private.MODULES:
             return importlib.import_module(f"{compat.private.__name__}.{name}")
         if name in __all__:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}._deferred"), name)
+            globals()[name] = getattr(_import_compiler(), name)
             return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

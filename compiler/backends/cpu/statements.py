@@ -18,6 +18,7 @@ _SHARED_CYCLES, _SHARED_COLUMNS = 20_000, 128
 _CROSSING_CYCLES = 8
 """What helping loses for each element of the left operand and the result, which change caches."""
 _SHARED_BYTES = 1 << 20
+_SCATTERS = ops_of(OpClass.SCATTER) - {"Fold"}
 _LEAST_RUN = 32
 """The contiguous elements from which a `Pad` is one statement."""
 _LINE = 16
@@ -164,8 +165,7 @@ class Clear(Statement):
 
 
 def _clears_much(node: Node) -> bool:
-    is_scatter = node.op in ops_of(OpClass.SCATTER) and node.op != "Fold"
-    from_zeros = is_scatter and repr(source_of(node.inputs[0]).number) in ("0", "0.0")
+    from_zeros = node.op in _SCATTERS and repr(source_of(node.inputs[0]).number) in ("0", "0.0")
     return from_zeros and hint(node.output.nbytes) >= _SHARED_BYTES
 
 

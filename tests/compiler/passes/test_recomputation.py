@@ -53,6 +53,18 @@ def test_only_what_cannot_be_computed_from_the_rest_is_kept(all_are_large, saved
     assert kept(applied(RECOMPUTE, step(saved))) == expected
 
 
+def test_a_sum_that_is_rounded_to_half_is_kept_in_half(all_are_large):
+    def saved(g, a, b):
+        rounded = g.cast(g.cast(a + 1, torch.bfloat16), torch.float32)
+        return [rounded, g.apply("Tanh", rounded)]
+
+    graph = applied(RECOMPUTE, step(saved))
+    read = {x for node in graph.nodes if node.origin.backward for x in node.inputs}
+    assert [x.dtype for x in read if x.node and x.node.inputs and not x.node.origin.backward] == [
+        torch.bfloat16
+    ]
+
+
 def test_small_activations_are_kept():
     graph = step(KEPT["activation"][0])
     assert RECOMPUTE(graph) is graph

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -37,3 +38,25 @@ def test_a_weight_gradient_ignores_pixels_that_a_tap_never_reads():
 
     # Sums of 512 float32 terms, taken in another order than torch's.
     assert_infers_as_eager(top_taps, x, grad, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [8, 19, 96])
+def test_a_large_depthwise_window_and_its_gradients_are_exact_on_whole_numbers(channels):
+    def all_three(x, weight, grad):
+        settings = {"padding": 3, "groups": channels}
+        return (
+            F.conv2d(x, weight, **settings),
+            nn.grad.conv2d_input(x.shape, weight, grad, **settings),
+            nn.grad.conv2d_weight(x, weight.shape, grad, **settings),
+        )
+
+    x, grad = torch.randint(-4, 5, (2, 3, channels, 9, 12)).float()
+    weight = torch.randint(-4, 5, (channels, 1, 7, 7)).float()
+    assert_infers_as_eager(all_three, x, weight, grad, rtol=0, atol=0)
+
+
+def test_a_short_maximum_down_the_rows_keeps_nan_to_its_own_column():
+    x = torch.randn(3, 20, 40)
+    x[0, 0, 1] = x[1, 19, 39] = math.nan
+    found = poptorch.inferenceModel(lambda x: x.amax(1))(x)
+    assert_close(found, x.amax(1), equal_nan=True)

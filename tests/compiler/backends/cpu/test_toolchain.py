@@ -65,6 +65,15 @@ def test_a_library_built_for_another_processor_is_not_reused(cache, monkeypatch)
     assert len(list(cache.glob("*.so"))) == 2
 
 
+def test_a_source_that_is_built_ahead_is_compiled_once(monkeypatch):
+    source = '#include "kernels.h"\nconst Kernel *const kernels[] = {0};\n'
+    compiled, run = [], toolchain._run
+    monkeypatch.setattr(toolchain, "_run", lambda *given: compiled.append(given[1]) or run(*given))
+    toolchain.build_ahead((), [source])
+    toolchain.build([source], ["driver.c"])
+    assert compiled.count(source) == 1
+
+
 def test_a_truncated_library_is_rebuilt(cache):
     source = '#include "kernels.h"\nconst Kernel *const kernels[] = {0};\n'
     library = toolchain.build([source], ["driver.c"])
