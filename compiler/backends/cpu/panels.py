@@ -7,7 +7,7 @@ convolution's windows.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.opset import VIEWS, source_of
 from poptorch_like.ops.ir.scan import CARRIED, OUTER, invariant_values
-from poptorch_like.ops.ir.size import always, ceiling_divide, hint, varies
+from poptorch_like.ops.ir.size import always, ceiling_divide, divides, hint, varies
 from poptorch_like.ops.registry import HALF_TYPES
 
 _SMALL = 1 << 22
@@ -37,6 +37,7 @@ _TRANSPOSED_BY_COPY = 1 << 14
 """The elements from which a result is transposed back in blocks, so that its readers vectorise."""
 _MAX_LOOPS = 12
 _AVX2_LANES, _ROWS_PER_THREAD, _LEAST_SIDE = 16, 128, 256
+_TALL, _LEAST_NARROW_SIDE = 1024, 64
 
 
 class Target(NamedTuple):
@@ -119,14 +120,18 @@ def _layout_cycles(right: Value, lanes: int, rows: int) -> float:
     return copying + right.numel_hint / columns * padding * rows / 14
 
 
-def _is_ours_quicker(left: Value, right: Value, target: Target) -> bool:
-    """With AVX2 or AVX-512 ours is about 6% quicker if it has rows enough to repay the packing.
+def _is_ours_quicker(sides: Sequence[int], target: Target) -> bool:
+    """With AVX2 or AVX-512 ours is 6 to 20% quicker if it has rows enough to repay the packing.
 
     The packed copy must be no larger than a tensor that the matmul handles anyway.
     """
-    rows, depth, columns = map(hint, (left.shape[-2], *right.shape[-2:]))
+    rows, depth, columns = sides
+    # Threads cannot share out few columns, so a narrow matmul needs rows that split evenly.
+    is_tall = hint(rows) >= _TALL and divides(target.threads, rows)
+    least = _LEAST_NARROW_SIDE if is_tall and target.lanes > _AVX2_LANES else _LEAST_SIDE
+    rows, depth, columns = map(hint, sides)
     has_rows = rows >= max(_ROWS_PER_THREAD * target.threads, min(depth, columns))
-    return target.lanes >= _AVX2_LANES and has_rows and min(rows, depth, columns) >= _LEAST_SIDE
+    return target.lanes >= _AVX2_LANES and has_rows and min(rows, depth, columns) >= least
 
 
 def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
@@ -167,7 +172,11 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         is_small = hint(out.numel * left.shape[-1]) <= _SMALL
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         is_vector = rows < 4 and right.numel_hint > _SMALL // 64
-        takes_large = target.takes_large or _is_ours_quicker(left, right, target)
+        sides = (left.shape[-2], *right.shape[-2:])
+        takes_large = target.takes_large or _is_ours_quicker(sides, target)
+        if not (takes_large or has_pairs or batch or _is_windowed(left)):
+            takes_large = _is_ours_quicker(sides[::-1], target)
+            transpose |= takes_large
         # A kernel adds each part of its result to a loop's sum, so the result never exists whole.
         takes_large |= any(x in carried for user in users[out] for x in user.inputs)
         gains = (is_small or spares_packing or takes_large) and not is_vector

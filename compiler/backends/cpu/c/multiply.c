@@ -3,9 +3,8 @@
 
 #define TILE 6
 /* A block of rows stays in the second cache, and one panel's block in the first. With AVX-512 the
-   second is quick enough for both, and the processor fetches long runs of a panel by itself. */
-#define IS_DEEP (WIDTH == 16)
-#define DEPTH_BLOCK (IS_DEEP ? 1024 : 5120 / LANES)
+   second is quick enough for both. */
+#define DEPTH_BLOCK (WIDTH == 16 ? 1024 : 5120 / LANES)
 #define ROW_BLOCK (16 * TILE)
 #define GROUP 8
 /* A part that is shared out has at least this many multiplications, and this many columns. */
@@ -108,17 +107,18 @@ INLINE void tile(const int height, const int vectors, const Left *left, long top
     EACH_ROW {
         row[r] = left->at + left->rows[top + r];
         __builtin_prefetch(panel->result + (top + r) * result_step, 1);
+        if (vectors * WIDTH > 16) __builtin_prefetch(panel->result + (top + r) * result_step + 16, 1);
     }
     if (panel->has_runs && step == vectors * WIDTH) {
         /* With constant steps the loop is short enough for the processor to decode in time. */
         for (const long *final = end - 4; k <= final; k += 4, ahead += pace) {
             const long step = vectors * WIDTH, at = *k;
-            if (vectors == 2 && !IS_DEEP) __builtin_prefetch(ahead, 0, 2);
+            if (vectors == 2) __builtin_prefetch(ahead, 0, 2);
             STEP(0, at) STEP(spare, at + 1) STEP(0, at + 2) STEP(spare, at + 3)
         }
     } else {
         for (const long *final = end - 4; k <= final; k += 4, ahead += pace) {
-            if (vectors == 2 && !IS_DEEP) __builtin_prefetch(ahead, 0, 2);
+            if (vectors == 2) __builtin_prefetch(ahead, 0, 2);
             STEP(0, k[0]) STEP(spare, k[1]) STEP(0, k[2]) STEP(spare, k[3])
         }
     }
