@@ -22,10 +22,12 @@ from benchmarks.contestants import (
 )
 from benchmarks.section import Job, Result, Section
 from benchmarks.timing import race
-from benchmarks.workloads import REAL
+from benchmarks.workloads import REAL, Workload
 
 _CHECKED_STEPS = 2
 """Enough to see an update. After more, Adam has amplified the rounding of gradients near zero."""
+_NUDGES = 4
+"""Rounding decides the side of a few ReLUs, so one run does not show eager's own spread."""
 _FIRST_STEPS = 3
 """A contestant compiles in its first step, and may record a CUDA graph in the next ones."""
 _TOLERANCES = {torch.float32: (1e-3, 1e-4), torch.bfloat16: (3e-2, 1e-1)}
@@ -41,6 +43,20 @@ def _first_losses(step: Step) -> torch.Tensor:
     return torch.stack([step() for _ in range(_CHECKED_STEPS)]).double()
 
 
+def _eager_losses(workload: Workload, model: torch.nn.Module) -> torch.Tensor:
+    return _first_losses(TRAINERS[EAGER](model, adam(model), workload.batch()))
+
+
+@torch.no_grad()
+def _nudged(workload: Workload, seed: int) -> torch.nn.Module:
+    """The model with each weight moved by one unit in the last place."""
+    model = workload.model(dropout=0)
+    torch.manual_seed(seed)
+    for weight in model.parameters():
+        weight.copy_(weight.nextafter(torch.randn_like(weight)))
+    return model
+
+
 def checked(job: Job, trainers: Iterable[Callable[..., Step]]) -> Step:
     """Compare the first steps of these trainers with eager's, and return the eager step."""
     eager = step_of(job, TRAINERS[EAGER], dropout=0)
@@ -50,10 +66,11 @@ def checked(job: Job, trainers: Iterable[Callable[..., Step]]) -> Step:
         if not found.allclose(losses, rtol=rtol, atol=0):
             # In a deep network eager's own rounding can exceed the tolerance, so float64 decides.
             precise = dataclasses.replace(job.workload, dtype=torch.float64)
-            model = precise.model(dropout=0)
-            exact = _first_losses(TRAINERS[EAGER](model, adam(model), precise.batch()))
-            errors, allowed = (found - exact).abs(), (losses - exact).abs() + rtol * exact.abs()
-            assert (errors <= allowed).all(), f"Losses {found}, but {exact} in float64"
+            exact = _eager_losses(precise, precise.model(dropout=0))
+            nearby = (_eager_losses(job.workload, _nudged(job.workload, i)) for i in range(_NUDGES))
+            spread = (torch.stack([losses, *nearby]) - exact).abs().amax(0)
+            is_close = (found - exact).abs() <= spread + rtol * exact.abs()
+            assert is_close.all(), f"Losses {found}, but {exact} in float64"
     return eager
 
 
