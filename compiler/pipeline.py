@@ -1,11 +1,8 @@
 """Runs the compiler's steps, from a captured graph to programs that are ready to run."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from poptorch_like import _torch
@@ -22,41 +19,8 @@ from poptorch_like.compiler.partition.placement import place
 from poptorch_like.compiler.passes.manager import PassManager
 from poptorch_like.options import progress
 from poptorch_like.options.errors import UnsupportedOpError
+from poptorch_like.options.garbage import quick_collections
 from poptorch_like.options.settings import Settings
-
-_MOST_SURVIVORS = 200_000
-_BETWEEN_COLLECTIONS = 1_000_000
-"""New objects. A compilation keeps most or frees them itself, so collecting finds little."""
-_survivors = 0
-"""The objects that compilations have left behind since the last full collection."""
-_is_inside = False
-"""Asked first, since counting the frozen objects walks them all."""
-
-
-@contextlib.contextmanager
-def quick_collections() -> Iterator[None]:
-    """Inside, collections are rare and skip all older objects. On leaving, one more is made."""
-    global _survivors, _is_inside
-    if _is_inside or not gc.isenabled() or gc.get_freeze_count():
-        yield
-        return
-    # Freezing restarts the collector's counts, so it would never make a full collection itself.
-    # A full one walks the whole heap, so a larger heap may grow by more before it is due.
-    is_due = _survivors > max(_MOST_SURVIVORS, sys.getallocatedblocks() // 8)
-    _survivors = 0 if is_due else _survivors
-    gc.collect(2 if is_due else 1)
-    thresholds = gc.get_threshold()
-    try:
-        _is_inside = True
-        gc.set_threshold(_BETWEEN_COLLECTIONS)
-        gc.freeze()
-        yield
-        gc.collect()
-        _survivors += len(gc.get_objects())
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.unfreeze()
-        _is_inside = False
 
 
 class Compiled(NamedTuple):

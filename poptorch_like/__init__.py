@@ -25,7 +25,7 @@ from poptorch_like.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from poptorch_like.ops.context import isRunningOnIpu
 from poptorch_like.ops.poptorch.marks import identity_loss
 from poptorch_like.optim.recipes import register_update_rule
-from poptorch_like.options import Options, TensorLocationSettings
+from poptorch_like.options import Options, TensorLocationSettings, garbage
 from poptorch_like.options.enums import (
     AnchorMode,
     AutoStage,
@@ -151,16 +151,6 @@ if TYPE_CHECKING:
     from poptorch_like._deferred import *
 else:
 
-    def _import_compiler() -> object:
-        """An import leaves no garbage, and a collection would walk all of torch's objects."""
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            return importlib.import_module(f"{__name__}._deferred")
-        finally:
-            if collects:
-                gc.enable()
-
     def __getattr__(name: str) -> object:
         """The compiler and the companion APIs load on first use, which keeps the import quick."""
         if name in _COMPANIONS:
@@ -168,7 +158,8 @@ else:
         if name in compat.private.MODULES:
             return importlib.import_module(f"{compat.private.__name__}.{name}")
         if name in __all__:
-            globals()[name] = getattr(_import_compiler(), name)
+            with garbage.quick_collections():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}._deferred"), name)
             return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -16,7 +16,7 @@ from poptorch_like.compiler.capture.region.nodes import examples_of, first_line
 from poptorch_like.compiler.capture.region.trace import RegionRequest, trace_region
 from poptorch_like.compiler.executable import Executable
 from poptorch_like.compiler.lower.update import OptimizerPlan
-from poptorch_like.compiler.pipeline import Compiled, Pipeline, quick_collections
+from poptorch_like.compiler.pipeline import Compiled, Pipeline
 from poptorch_like.dynamo import refusals
 from poptorch_like.dynamo.call import Call
 from poptorch_like.dynamo.passes import CompiledRegion
@@ -29,6 +29,7 @@ from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.ops.ir.symints import SYMBOLIC, TorchSymbols
 from poptorch_like.options import Options
 from poptorch_like.options.errors import UnsupportedOpError
+from poptorch_like.options.garbage import quick_collections
 from poptorch_like.options.log import logger
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime.devices.device import Device, choose_devices

@@ -153,11 +153,12 @@ class Dispatcher:
         is_own = before is not None and before.shape.module is shape.module is None
         if before and is_own and short_batch.is_short(shape, before.shape, self._settings):
             return self._run_short_batch(self._with_sources(shape, tensors, snapshot), tensors)
-        request = self._request(shape, tensors, snapshot)
-        is_repeated = before is not None and is_own and before.shape == shape
-        found = self._traces.find(request)
-        changes = "" if found else self._changes(request)
-        traced, outputs = self._call_runner.run(request, found, tensors)
+        with self._state.serving(tensors, will_run=True):
+            request = self._request(shape, tensors, snapshot)
+            is_repeated = before is not None and is_own and before.shape == shape
+            found = self._traces.find(request)
+            changes = "" if found else self._changes(request)
+            traced, outputs = self._call_runner.run(request, found, tensors)
         if not found:
             self._note_shape(traced.entry, changes)
         is_repeated &= found is not None and traced.entry is before
@@ -299,7 +300,9 @@ class Dispatcher:
             for parts, settings in short_batch.steps(tensors, full, self._settings):
                 part = shape._replace(tensors=tuple((x.dtype, x.shape) for x in parts))
                 request = Request(part, self._state.snapshot(), settings)
-                traced, outputs = self._call_runner.run(request, self._traces.find(request), parts)
+                found = self._traces.find(request)
+                with self._state.serving(parts, will_run=True):
+                    traced, outputs = self._call_runner.run(request, found, parts)
                 results.append(outputs)
         finally:
             self._traces.latest_entry, latest.shape = latest, full

@@ -39,28 +39,27 @@ class CallRunner:
     def run(
         self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]
     ) -> tuple[TracedCall, list[Tensor]]:
-        """Run a call, given what `Traces.find` returned for it.
+        """Run a call that the state is `serving`, given what `Traces.find` returned for it.
 
         Returns the trace that served it, and its outputs: the results, and then the tensors for
         `write_to_arguments`.
         """
-        with self._state.serving(tensors, will_run=True):
-            refuted: list[TracedCall] = []
-            plan, tried = self._state.counts, list[counts.CountPlan]()
-            while True:
-                try:
-                    return self._run_or_restart(request, traced, tensors)
-                except BrokenAssumption as broken:
-                    latest = self._traces.latest
-                    assert latest is not None
-                    refuted.append(latest)
-                    counts.learn(plan, latest.sites, broken.rows)
-                    traced = self._traces.find(request, refuted)
-                    if not broken.can_repeat or (traced is None and plan in tried):
-                        raise
-                    if traced is None:
-                        tried.append(dict(plan))
-                    self._state.host_calls.start_again()
+        refuted: list[TracedCall] = []
+        plan, tried = self._state.counts, list[counts.CountPlan]()
+        while True:
+            try:
+                return self._run_or_restart(request, traced, tensors)
+            except BrokenAssumption as broken:
+                latest = self._traces.latest
+                assert latest is not None
+                refuted.append(latest)
+                counts.learn(plan, latest.sites, broken.rows)
+                traced = self._traces.find(request, refuted)
+                if not broken.can_repeat or (traced is None and plan in tried):
+                    raise
+                if traced is None:
+                    tried.append(dict(plan))
+                self._state.host_calls.start_again()
 
     def _run_or_restart(
         self, request: Request, traced: TracedCall | None, tensors: Sequence[Tensor]

@@ -12,7 +12,6 @@ from typing import NamedTuple, TypeVar
 
 from poptorch_like.compiler.capture.python.sources import Source
 from poptorch_like.compiler.capture.python.trace import Changing
-from poptorch_like.compiler.pipeline import quick_collections
 from poptorch_like.executor import arguments, generation
 from poptorch_like.executor.arguments import CallShape
 from poptorch_like.executor.compilation import Compilation, TracedCall
@@ -22,6 +21,7 @@ from poptorch_like.executor.state import LiveState, StateSnapshot
 from poptorch_like.ops.ir.size import SizeNeeded
 from poptorch_like.options import Options
 from poptorch_like.options.errors import Error, UnsupportedOpError
+from poptorch_like.options.garbage import quick_collections
 from poptorch_like.options.log import logger, warn
 from poptorch_like.options.settings import Settings
 from poptorch_like.runtime import failures

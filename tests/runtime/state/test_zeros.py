@@ -56,6 +56,12 @@ def test_only_weights_that_get_a_gradient_get_memory(prepared):
     assert sorted(prepared) == [(512, 640)] * 2 + [(640, 512)] * 2
 
 
+def test_a_call_that_passes_one_tensor_twice_prepares_memory_too(prepared):
+    x, _ = batch()
+    assert_trains_as_eager(wide(), [(x, x)])
+    assert sorted(prepared) == [(512, 640)] * 2 + [(640, 512)] * 2
+
+
 def test_moments_that_exist_are_kept(prepared):
     model = wide()
     optimizer = sgd(model.parameters())
