@@ -199,7 +199,7 @@ def _union(cases: list[_Case]) -> _Case:
 
 def conditional_nodes(root: Any) -> Iterator[tuple[Any, Tensor]]:
     """The autograd nodes that a gradient from `root` reaches only in some runs, and in which."""
-    sources = _sources(root)
+    sources = autograd_graph(root)
     if not any(CHOICE in node.metadata for node in sources):
         return
     arriving = {root: [_Case()]}
@@ -214,7 +214,8 @@ def conditional_nodes(root: Any) -> Iterator[tuple[Any, Tensor]]:
                 arriving.setdefault(source, []).append(leaving)
 
 
-def _sources(root: Any) -> dict[Any, list[Any]]:
+def autograd_graph(root: Any) -> dict[Any, list[Any]]:
+    """Each autograd node behind `root`, with those to which it passes gradients."""
     found: dict[Any, list[Any]] = {}
     pending = [root]
     while pending:

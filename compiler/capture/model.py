@@ -183,6 +183,13 @@ class Trace:
                 python.is_abandoned = True
                 raise
 
+    def reached_weights(self) -> set[str]:
+        """The trained weights that the loss depends on. Ask before the backward pass is traced."""
+        loss = self._pending_loss
+        nodes = cond.autograd_graph(loss.edge.node) if loss and loss.edge else ()
+        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        return {name for name in self._request.trained if id(self._weights.fake(name)) in leaves}
+
     def fingerprint(self) -> Fingerprint | None:
         """Equal for traces that compile to the same programs. None if operators are missing.
 

@@ -167,8 +167,10 @@ class Compilation:
         )
         self._pipeline = pipeline_for(self._devices, settings)
         self._pipeline.backend.prepare(sum(x.numel() for x in snapshot.weights.values()))
-        if state.will_run and self._devices[0].provider == "cpu":
-            self._pipeline.on_placed = functools.partial(state.prepare_zeros, snapshot)
+        self._state, is_alone = state, settings.parallel.processes == 1
+        self._prepares_memory = state.will_run and is_alone and self._devices[0].provider == "cpu"
+        if self._prepares_memory:
+            self._pipeline.on_placed = state.prepare_gradients
         self._captured: Capture | None = None
 
     def progress_bar(self) -> contextlib.AbstractContextManager[None]:
@@ -220,6 +222,8 @@ class Compilation:
         has_gradients = self._settings.training or torch.is_grad_enabled()
         self._cache = CachedCompilation(self._pipeline, self._snapshot.plan)
         with tracing(request, self._settings) as trace:
+            if self._prepares_memory:
+                self._state.prepare_moments(self._snapshot, trace.reached_weights())
             is_found = asks_cache and self._cache.find(trace)
             is_enough = is_found and not (needs_graph or trace.changes_python)
             self._captured = None if is_enough else trace.finish()

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from poptorch_like.compiler.executable import (
     OPTIMIZER_STEP,
     Executable,
     Role,
+    Slot,
     SlotKind,
 )
 from poptorch_like.compiler.lower.update import OptimizerPlan
@@ -133,22 +134,30 @@ class LiveState:
                 self._renew_guards(self._snapshot)
         return self._snapshot
 
-    def prepare_zeros(self, snapshot: StateSnapshot, executable: Executable) -> None:
-        """Start on the gradient buffers and moments that this executable is the first to need."""
-        if self.optimizer is None or self.shared or executable.processes:
+    def prepare_moments(self, snapshot: StateSnapshot, reached: Set[str]) -> None:
+        """Start on the moments that a first update of these weights will need."""
+        if self.optimizer is None or self.shared or snapshot.plan.own_step:
             return
-        fresh = self.optimizer.without_state(snapshot.weights)
-        plain = {k for k, x in snapshot.weights.items() if x.is_contiguous() and not x.is_complex()}
+        weights = snapshot.weights
         # One that `state_for` does not take would add to the first step's memory.
-        moments = {
-            names.moment(name, key)
-            for update, members in snapshot.plan.groups
-            for name in fresh.intersection(plain, members)
-            for key, moment in update.state
-            if moment.initial == 0
-        }
-        slots = executable.slots.items()
-        self.zeros.prepare(x for k, x in slots if x.kind is SlotKind.GRADIENT or k in moments)
+        plain = {k for k in reached if weights[k].is_contiguous() and not weights[k].is_complex()}
+        fresh = plain & self.optimizer.without_state(weights)
+        self.zeros.prepare(
+            {
+                names.moment(name, key): Slot(Role.MOMENT, moment_type)
+                for update, members in snapshot.plan.groups
+                for name in fresh.intersection(members)
+                for key, moment in update.state
+                if moment.initial == 0
+                if (moment_type := moment.type_for(TensorType.of(weights[name])))
+            }
+        )
+
+    def prepare_gradients(self, executable: Executable) -> None:
+        """Start on the gradient buffers, if this executable is the first to need them."""
+        if not self.shared:
+            slots = executable.slots.items()
+            self.zeros.prepare({k: x for k, x in slots if x.kind is SlotKind.GRADIENT})
 
     def tensors(self, snapshot: StateSnapshot, executable: Executable) -> dict[str, Tensor]:
         """The host tensor for each of the executable's state slots."""

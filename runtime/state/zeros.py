@@ -1,12 +1,12 @@
 """Makes large tensors of zeros on another core, while the compiler keeps the first one busy.
 
 The system maps new memory page by page when it is first written. For a model's gradients and
-optimizer state that takes about as long as optimizing its graph.
+optimizer state that takes about as long as compiling it.
 """
 
 import ctypes
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -24,12 +24,13 @@ class Zeros:
     def __init__(self) -> None:
         self._spare: dict[tuple[torch.dtype, int], list[tuple[Tensor, Future[None]]]] = {}
         """By dtype and number of elements."""
+        self._started: set[str] = set()
 
-    def prepare(self, slots: Iterable[Slot]) -> None:
-        """Start on tensors for these slots on the host, in place of any earlier ones."""
-        self.discard()
-        large = (slot.type for slot in slots if slot.type.nbytes >= _LEAST_BYTES)
-        ordered = sorted(large, key=lambda each: -each.nbytes)
+    def prepare(self, slots: Mapping[str, Slot]) -> None:
+        """Start on tensors on the host for those of these slots that have none yet."""
+        new = [slot.type for name, slot in slots.items() if name not in self._started]
+        self._started.update(slots)
+        ordered = sorted((x for x in new if x.nbytes >= _LEAST_BYTES), key=lambda x: -x.nbytes)
         with torch.inference_mode(False):
             tensors = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in ordered]
         jobs = [partial(_clear, x, x.data_ptr(), x.nbytes) for x in tensors]
@@ -51,6 +52,7 @@ class Zeros:
 
     def discard(self) -> None:
         """Free those that nobody took."""
+        self._started.clear()
         while self._spare:
             for _, clearing in self._spare.popitem()[1]:
                 clearing.cancel()

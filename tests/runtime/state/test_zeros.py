@@ -15,6 +15,7 @@ from poptorch_like.runtime.state.zeros import Zeros
 from tests.oracle import Loss, assert_trains_as_eager, eager_step, sgd
 
 HOST = torch.device("cpu")
+MOMENT = Slot(Role.MOMENT, TensorType(torch.float32, (512, 640)))
 
 
 @pytest.fixture
@@ -23,8 +24,7 @@ def prepared(monkeypatch):
     shapes, prepare = [], Zeros.prepare
 
     def noting(zeros, slots):
-        slots = list(slots)
-        shapes.extend(slot.type.shape for slot in slots if len(slot.type.shape) > 1)
+        shapes.extend(slot.type.shape for slot in slots.values() if len(slot.type.shape) > 1)
         prepare(zeros, slots)
 
     monkeypatch.setattr(Zeros, "prepare", noting)
@@ -35,6 +35,10 @@ def wide():
     return Loss(nn.Sequential(nn.Linear(512, 640), nn.Tanh(), nn.Linear(640, 512)))
 
 
+def _drop(_result):
+    pass
+
+
 def batch():
     return torch.randn(2, 512), torch.randn(2, 512)
 
@@ -42,16 +46,27 @@ def batch():
 def test_each_tensor_is_zero_and_has_memory_of_its_own(monkeypatch):
     monkeypatch.setattr(torch, "empty", torch.ones)
     zeros = Zeros()
-    zeros.prepare([Slot(Role.MOMENT, TensorType(torch.float32, (512, 640)))] * 20)
+    zeros.prepare(dict.fromkeys(map(str, range(20)), MOMENT))
     taken = [zeros.take(torch.float32, (1, 640, 512), HOST) for _ in range(22)]
     assert_close(taken, [torch.zeros(1, 640, 512)] * 22)
     assert len({x.data_ptr() for x in taken}) == 22
     assert all(x.is_contiguous() and not x._is_view() for x in taken)
 
 
+def test_a_slot_that_is_named_again_gets_no_second_tensor(monkeypatch):
+    made, empty = [], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *a, **k: made.append(a) or empty(*a, **k))
+    zeros = Zeros()
+    zeros.prepare({"a": MOMENT})
+    zeros.prepare({"a": MOMENT, "b": MOMENT})
+    zeros.discard()
+    assert len(made) == 2
+
+
 def test_only_weights_that_get_a_gradient_get_memory(prepared):
     model = wide()
-    model.unused = nn.Linear(1024, 1024)
+    model.unused, model.detached = nn.Linear(1024, 1024), nn.Linear(512, 1024)
+    model.register_forward_pre_hook(lambda module, args: _drop(module.detached(args[0])))
     assert_trains_as_eager(model, [batch(), batch()])
     assert sorted(prepared) == [(512, 640)] * 2 + [(640, 512)] * 2
 
