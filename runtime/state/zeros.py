@@ -16,7 +16,7 @@ from torch import Tensor
 from poptorch_like.compiler.executable import Slot
 from poptorch_like.options import background
 
-_LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 1 << 18
 """A smaller tensor is cleared sooner than another thread gets Python's lock."""
 
 
