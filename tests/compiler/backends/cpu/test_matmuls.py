@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
+from tests.oracle import assert_infers_as_eager
 
 SIZES = {
     "each height": [(rows, 7, 19) for rows in range(1, 21)],
@@ -80,3 +82,11 @@ def test_matrices_whose_batch_is_innermost_in_memory():
 
     inputs = torch.randint(-4, 5, (26, 26, 64)).float(), torch.randint(-4, 5, (64, 26, 9)).float()
     assert_close(poptorch.inferenceModel(function)(*inputs), function(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2050, 70), (70, 2050)], ids=["tall", "wide"])
+def test_a_large_narrow_matmul_with_a_bias_is_exact_on_whole_numbers(rows, columns):
+    x, weight, bias = (
+        torch.randint(-4, 5, shape).float() for shape in [(rows, 130), (columns, 130), (columns,)]
+    )
+    assert_infers_as_eager(lambda *each: F.linear(*each).relu(), x, weight, bias, rtol=0, atol=0)

@@ -44,6 +44,23 @@ def test_with_wide_vectors_choose_matmuls_takes_a_large_one_that_has_rows_for_ea
     assert ops(choose_matmuls(square(512), target=crowded)) == {"MatMul": 1}
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "lanes", "is_taken"),
+    [
+        pytest.param(2048, 128, 64, 32, True, id="narrow"),
+        pytest.param(2049, 128, 64, 32, False, id="narrow-with-odd-rows"),
+        pytest.param(2048, 128, 64, 16, False, id="narrow-without-avx512"),
+        pytest.param(64, 128, 2048, 32, True, id="narrow-once-transposed"),
+    ],
+)
+def test_choose_matmuls_takes_a_narrow_one_if_its_long_side_splits_evenly(
+    rows, depth, columns, lanes, is_taken
+):
+    graph = graph_of(lambda g, a, b: g.matmul(a, b), a=(rows, depth), b=(depth, columns))
+    verify(chosen := choose_matmuls(graph, target=panels.Target(lanes, (), threads=2)))
+    assert (ops(chosen)["PanelMatMul"], ops(chosen)["MatMul"]) == (is_taken, not is_taken)
+
+
 def test_fold_biases_makes_the_bias_an_operand():
     graph = graph_of(lambda g, a, b, c: g.matmul(a, b) + c, a=(16, 16), b=(16, 16), c=(16,))
     verify(folded := panels.fold_biases(choose_matmuls(graph)))
