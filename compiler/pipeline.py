@@ -82,7 +82,8 @@ class Pipeline:
             self.backend.optimize, training=self.settings.training, manager=self._manager
         )
         reusable = () if self._manager.dump else self.earlier
-        return with_earlier_update(placed, reusable, optimize)
+        with self._manager.freeing_graphs():
+            return with_earlier_update(placed, reusable, optimize)
 
     def _lower(self, captured: Capture, plan: OptimizerPlan) -> Executable:
         """The executable, or one error with the ops that tracing and lowering each lacked."""

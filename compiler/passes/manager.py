@@ -34,6 +34,16 @@ class PassManager:
     def __init__(self, dump: Dump | None = None) -> None:
         self.dump = dump
         self.verifies = os.environ.get("POPTORCH_VERIFY") == "1"
+        self._builders: list[Builder] = []
+        """Those of the graphs that passes have made."""
+
+    @contextlib.contextmanager
+    def freeing_graphs(self) -> Iterator[None]:
+        """On leaving, free what the passes have made inside, which is quicker than collecting."""
+        self._builders = []
+        yield
+        while self._builders:
+            self._builders.pop().discard()
 
     def run(self, program: str, graph: Graph, passes: Passes) -> Graph:
         """Apply each pass to the result of the one before, and free the graphs between.
@@ -52,6 +62,7 @@ class PassManager:
         """Apply a pass to this graph alone, and not to its bodies."""
         with _blaming(program, name):
             result = one_pass(graph)
+        self._builders += _builders_of(result) - _builders_of(graph)
         self.record(program, name, result, is_new=result is not graph)
         return result
 
@@ -64,6 +75,10 @@ class PassManager:
                 raise InvalidGraphError(f"The pass {step} broke {program}: {error}.") from None
         if self.dump:
             self.dump.after_pass(program, step, graph)
+
+
+def _builders_of(graph: Graph) -> set[Builder]:
+    return {node.output.g for node in graph.nodes[:1]}
 
 
 @contextlib.contextmanager
