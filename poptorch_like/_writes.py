@@ -9,11 +9,14 @@ already, as in a NumPy array or another process, the whole tensor is compared wi
 `_torch.address` on weights.
 """
 
+import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -23,6 +26,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from poptorch_like import _torch
 from poptorch_like._torch import is_copy_on_write
 
+Mappings = list[tuple[range, str]]
+"""The addresses and the path of each file that is mapped privately."""
 _COMPARED_BYTES = 1 << 16
 """A buffer of up to this size is compared, not marked. Such buffers are the ones that users resize,
 and torch 2.13 cannot write to a storage that has grown while it was marked."""
@@ -81,12 +86,12 @@ class TrackedStorage:
                 self._is_marked = self._set_mark(alias)
             return self._is_marked
 
-    def leave_checkpoint_file(self, alias: Tensor) -> None:
+    def leave_checkpoint_file(self, alias: Tensor, files: Callable[[], Mappings]) -> None:
         """Move a weight that lies in a mapped checkpoint to torch's memory, which can be marked."""
         storage = alias.untyped_storage()
         if storage.resizable() or self.mark(alias) or self._foreign_address is None:
             return
-        if _is_in_checkpoint(self._foreign_address):
+        if any(self._foreign_address in span and _is_checkpoint(path) for span, path in files()):
             self._left_memory = _torch.move_to_own_memory(storage)
 
     def _set_mark(self, alias: Tensor) -> bool:
@@ -154,16 +159,28 @@ def same_bytes(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.resolve_neg().view(bits), b.resolve_neg().view(bits))
 
 
-def _is_in_checkpoint(address: int) -> bool:
-    """Whether this lies in a private mapping of a file of safetensors or of `torch.save`."""
-    try:
+def leave_checkpoint_files(aliases: Iterable[Tensor]) -> None:
+    """`leave_checkpoint_file` for each. Listing the mappings is slow, so it is done once."""
+    files = functools.cache(_private_files)
+    for alias in aliases:
+        TrackedStorage.of(alias).leave_checkpoint_file(alias, files)
+
+
+def _private_files() -> Mappings:
+    found = []
+    with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_text().splitlines():
             span, access, *_, path = line.split(maxsplit=5)
-            start, end = (int(bound, 16) for bound in span.split("-"))
-            if start <= address < end and access.endswith("p") and path.startswith("/"):
-                with open(path, "rb") as file:
-                    head = file.read(9)
-                return head.startswith(b"PK") or head.endswith(b"{")
+            if access.endswith("p") and path.startswith("/"):
+                found.append((range(*(int(bound, 16) for bound in span.split("-"))), path))
+    return found
+
+
+def _is_checkpoint(path: str) -> bool:
+    """Whether this is a file of safetensors or of `torch.save`."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(9)
     except OSError:
-        pass
-    return False
+        return False
+    return head.startswith(b"PK") or head.endswith(b"{")

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from poptorch_like import _torch
 from poptorch_like._torch import version_of
-from poptorch_like._writes import TrackedStorage, WriteCounter, same_bytes
+from poptorch_like._writes import TrackedStorage, WriteCounter, leave_checkpoint_files, same_bytes
 from poptorch_like.options.errors import Error
 from poptorch_like.runtime.state import lazy_sync
 
@@ -22,7 +22,6 @@ class DeviceBuffer:
     def __init__(self, host: Tensor, device: torch.device) -> None:
         self._host_writes = WriteCounter(host)
         self.host = self._host_writes.tensor
-        self._host_writes.storage.leave_checkpoint_file(self.host)
         self._owner = weakref.ref(host)
         self._is_far = host.device != device or device_copies_forced()
         self.is_device_copy = self._is_far or not host.is_contiguous() or host.is_conj()
@@ -165,6 +164,7 @@ class BoundState:
         self.device_buffers = {
             name: device_buffer(hosts[name], home) for name, home in homes.items()
         }
+        leave_checkpoint_files(item.host for item in self.device_buffers.values())
         self.tensors = {
             name: self.device_buffers[name].tensor
             if name in homes

@@ -3,6 +3,7 @@ import weakref
 import torch
 
 import poptorch_like as poptorch
+from poptorch_like import _writes
 from poptorch_like.runtime.state import store
 from tests.twins import Holder
 
@@ -63,3 +64,12 @@ def test_a_device_copy_follows_statistics_that_an_eager_call_moved(monkeypatch):
     scorer(x)
     norm.train()(x * 5)
     torch.testing.assert_close(scorer(x), norm.eval()(x))
+
+
+def test_the_mappings_are_listed_once_for_all_weights_of_a_checkpoint(monkeypatch, tmp_path):
+    torch.save({str(i): torch.randn(4) for i in range(3)}, tmp_path / "file")
+    weights, listings = torch.load(tmp_path / "file", mmap=True), []
+    private_files = _writes._private_files
+    monkeypatch.setattr(_writes, "_private_files", lambda: listings.append(1) or private_files())
+    store.BoundState(weights, dict.fromkeys(weights, CPU))
+    assert listings == [1]
