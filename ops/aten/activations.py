@@ -20,7 +20,8 @@ def threshold_backward(g: Lowering, grad: Value, x: Value, threshold: Value) -> 
     return g.where(x <= threshold, 0, grad)
 
 
-@pointwise(aten.softshrink.default, unrounded=(1,))
+# Since 2.14, torch rounds the width to the dtype of a half tensor.
+@pointwise(aten.softshrink.default, unrounded=(1,) if torch.__version__ < "2.14" else ())
 def softshrink(g: Lowering, x: Value, width: Value) -> Value:
     return g.where(x > width, x - width, g.where(x < -width, x + width, x * 0))
 
