@@ -26,6 +26,15 @@ trainer, x = poptorch.trainingModel(Model(256, 256)), torch.randn(64, 256)
 assert trainer(x) > trainer(x)
 print(poptorch.ops.__file__)
 """
+# It never imports the package, so torch has to find the backend by its entry point.
+COMPILE = """
+import sys
+import torch
+
+layer, x = torch.nn.Linear(8, 4), torch.randn(2, 8)
+torch.testing.assert_close(torch.compile(layer, backend="poptorch_like")(x), layer(x))
+print(sys.modules["poptorch_like.dynamo.backend"].__file__)
+"""
 
 
 def python(*arguments, **options):
@@ -54,5 +63,8 @@ def test_installs_and_trains(sources, kind, tmp_path):
     assert {path.name for path in site.iterdir() if not path.suffix} == {"bin", "poptorch_like"}
     assert (site / "poptorch_like" / "py.typed").exists()
     environment = os.environ | {"PYTHONPATH": str(site), "POPTORCH_FUSION": "always"}
-    imported = python("-W", "error::UserWarning", "-c", TRAIN, cwd=tmp_path, env=environment)
-    assert Path(imported.strip()).is_relative_to(site)
+    for program in (TRAIN, COMPILE):
+        imported = python("-W", "error::UserWarning", "-c", program, cwd=tmp_path, env=environment)
+        assert Path(imported.strip()).is_relative_to(site)
+    (entry_points,) = site.glob("*.dist-info/entry_points.txt")
+    assert "[torch_dynamo_backends]" in entry_points.read_text()
