@@ -2,10 +2,9 @@
 
 import contextlib
 import gc
-import sys
 from collections.abc import Iterator
 
-_MOST_SURVIVORS = 200_000
+_MOST_SURVIVORS = 100_000
 _BETWEEN_COLLECTIONS = 1_000_000
 """New objects. A compilation keeps most or frees them itself, so collecting finds little."""
 _survivors = 0
@@ -22,8 +21,7 @@ def quick_collections() -> Iterator[None]:
         yield
         return
     # Freezing restarts the collector's counts, so it would never make a full collection itself.
-    # A full one walks the whole heap, so a larger heap may grow by more before it is due.
-    is_due = _survivors > max(_MOST_SURVIVORS, sys.getallocatedblocks() // 8)
+    is_due = _survivors > _MOST_SURVIVORS
     _survivors = 0 if is_due else _survivors
     gc.collect(2 if is_due else 1)
     thresholds = gc.get_threshold()

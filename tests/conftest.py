@@ -7,12 +7,15 @@ import pytest
 import torch
 
 import poptorch_like as poptorch  # First, so that ONNX Runtime loads as it does for users.
+from poptorch_like.options import garbage
 
 
 def pytest_configure(config):
     # A run started in the background inherits an ignored SIGINT, and some tests send one.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.setdefault("POPTORCH_VERIFY", "1")
+    # Thousands of small compilations would spend minutes in full collections.
+    garbage._MOST_SURVIVORS *= 8
     # The run gets a cache of its own, which its xdist workers inherit and share.
     if hasattr(config, "workerinput"):
         return
