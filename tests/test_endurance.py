@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import gc
+import multiprocessing
 import random
 import re
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -66,7 +68,28 @@ def test_memory_and_threads_are_flat_over_100000_steps():
 @on_linux
 @pytest.mark.slow
 def test_memory_and_threads_are_flat_over_200_executors():
-    assert_flat(lambda: wrapped(classifier())[0](*batch(4)), 200)
+    # A new process has the collector's own settings, and no heap that other tests have left.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(assert_flat, train_a_new_executor, 200).result()
+
+
+def train_a_new_executor():
+    wrapped(classifier())[0](*batch(4))
+
+
+@pytest.mark.parametrize("trains", [True, False], ids=["training", "inference"])
+def test_a_dropped_executor_frees_the_weights_without_a_collection(trains, memory):
+    model = classifier()
+    executor = wrapped(model)[0] if trains else poptorch.inferenceModel(model.eval())
+    for rows in (4, 4, 4, 5, 6):
+        executor(*batch(rows))
+    storages = [weakref.ref(weight.untyped_storage()) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model, executor
+        assert [storage() for storage in storages] == [None] * 6
+    finally:
+        gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore:The model keeps recompiling")

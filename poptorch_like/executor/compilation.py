@@ -173,6 +173,10 @@ class Compilation:
             self._pipeline.on_placed = state.prepare_gradients
         self._captured: Capture | None = None
 
+    def end(self) -> None:
+        """Let go of the traces. Their cycles refer to the weights, so a collection must follow."""
+        vars(self).clear()
+
     def progress_bar(self) -> contextlib.AbstractContextManager[None]:
         is_wanted = self._options.show_compilation_progress_bar
         return progress.showing() if is_wanted else contextlib.nullcontext()

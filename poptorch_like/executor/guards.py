@@ -22,7 +22,7 @@ class MemoryGuard(Guard):
     """
 
     def __init__(self, weights: Iterable[Tensor], moments: Iterable[Tensor]) -> None:
-        super().__init__(Source("the memory of a weight", self))
+        super().__init__(Source("the memory of a weight", object()))
         self._weights = tuple(weights)
         self._tensors = [*self._weights, *moments]
         with without_sync():

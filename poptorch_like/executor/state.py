@@ -61,6 +61,12 @@ def _traits(weight: Tensor) -> tuple[Hashable, ...]:
         return TensorType.of(weight), weight.requires_grad, special_strides(weight), subclass
 
 
+def _move_replicas(replicas: Mapping[str, Replica], buffer: Tensor, clone: Tensor) -> None:
+    for replica in replicas.values():
+        if replica.follows(buffer):
+            replica.move_to(clone)
+
+
 class LiveState:
     def __init__(self, model: WrappedModel, optimizer: LinkedOptimizer | None) -> None:
         self.model, self.optimizer = model, optimizer
@@ -79,8 +85,9 @@ class LiveState:
         self.zeros = Zeros()
         self.running_call = RunningCall()
         self.host_calls = HostCalls()
-        self.rebound = ReboundBuffers(self._move_replicas)
         self._replicas: dict[str, Replica] = {}
+        # A bound method would make a cycle, and keep the weights until the next full collection.
+        self.rebound = ReboundBuffers(partial(_move_replicas, self._replicas))
         self.prepack_cache = PrepackCache()
         self.shared: MutableMapping[Hashable, Any] = weakref.WeakValueDictionary()
         """The gradient buffers and the update's sessions, which all executables share."""
@@ -210,11 +217,6 @@ class LiveState:
             self.broadcast()
 
         return {GRADIENT_HOOKS: partial(link.run_hooks, settings), OPTIMIZER_STEP: step}
-
-    def _move_replicas(self, buffer: Tensor, clone: Tensor) -> None:
-        for replica in self._replicas.values():
-            if replica.follows(buffer):
-                replica.move_to(clone)
 
     def _renew_guards(self, snapshot: StateSnapshot) -> None:
         registries, moments = self.model.registries(), []

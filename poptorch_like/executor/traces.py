@@ -266,6 +266,7 @@ class Traces:
             compilation.learn_from(x for x in self.entries[:-5:-1] if x.key == request.key[1:])
             with contextlib.nullcontext() if self.has(request) else compilation.progress_bar():
                 yield compilation
+            compilation.end()
 
     def trace(
         self, request: Request, compilation: Compilation, previous: TracedCall | None = None

@@ -234,7 +234,7 @@ class GradientHooksGuard(Guard):
     """Holds while the weights have the same hooks on their gradients."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__(Source("a hook on a parameter", self))
+        super().__init__(Source("a hook on a parameter", object()))
         self._weights, self._hooks_made = weights, _torch.hooks_made()
         self._hooks = self._present_hooks()
 

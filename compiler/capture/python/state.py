@@ -310,7 +310,7 @@ class PythonState:
                 continue
             elif len(self._entered) >= MAX_OBJECTS:
                 self._queue.clear()
-                self.incomparable[:1] = [Source(f"one of over {MAX_OBJECTS} objects", self)]
+                self.incomparable[:1] = [Source(f"one of over {MAX_OBJECTS} objects", object())]
             elif found.use > self._entered.get(id(value), (None, Use.NONE))[1]:
                 self._entered[id(value)] = value, found.use
                 self._enter(found)
