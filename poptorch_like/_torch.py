@@ -19,6 +19,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from poptorch_like._huge_pages import prefer_huge_pages
+
 LazyGraphModule = _lazy_graph_module._LazyGraphModule
 """A `GraphModule` that generates its Python code when it is first run or printed."""
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -388,7 +390,9 @@ def move_to_own_memory(storage: Any) -> object:
     """Copy a storage's content to memory that torch allocates. Returns the old memory's owner."""
     if not hasattr(storage, "_swap_data_ptr_"):
         return None
-    other = storage.clone()
+    other = torch.UntypedStorage(storage.nbytes(), device="cpu")
+    prefer_huge_pages(other.data_ptr(), other.nbytes())
+    other.copy_(storage)
     storage._swap_data_ptr_(other)
     return other
 

@@ -74,8 +74,7 @@ def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
     With `copy_state`, every write in place is a plain copy, which fusion then removes.
     """
     g = Builder()
-    inputs = {name: g.input(name, value.dtype, value.shape) for name, value in graph.inputs.items()}
-    graph = g.finish({port: memory_of(v) for port, v in g.inline(graph, inputs).items()})
+    graph = graph.pruned({port: memory_of(value) for port, value in graph.outputs.items()})
     shared, users = overwritten(graph), graph.users()
     at_risk = set(shared.values())
     outputs: dict[str, Value] = {}
@@ -102,12 +101,10 @@ def own_outputs(graph: Graph, *, copy_state: bool = False) -> Graph:
             value = g.op("Identity", [value], value.shape, port=port)
         taken.add(value)
         outputs[port] = value
-    graph = g.finish(outputs)
+    nodes = [*graph.nodes, *g.finish(outputs).nodes]
     writes = {node: old for port, old in shared.items() if (node := outputs[port].node)}
 
     def reads(node: Node) -> Iterable[Value]:
         return (*node.inputs, *map(memory_of, node.inputs))
 
-    return Graph(
-        graph.inputs, place_writers(graph.nodes, reads, lambda n: n.outputs, writes), outputs
-    )
+    return Graph(graph.inputs, place_writers(nodes, reads, lambda n: n.outputs, writes), outputs)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from poptorch_like.compiler.passes.manager import sole_users
+from poptorch_like.compiler.passes.manager import rewritten, sole_users
 from poptorch_like.ops.ir import Builder, Graph, Node, Operand, Shape, TensorType, Value
 from poptorch_like.ops.ir.graph import broadcast, contiguous_strides, inverse
 from poptorch_like.ops.ir.size import by_magnitude, divides
@@ -32,9 +32,14 @@ def keep_layouts(graph: Graph) -> Graph:
     operands: dict[Node, list[Value]] = {}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        operands[node] = inputs
-        if node.op != "Transpose" or node.inputs[0] not in sole:
+        if node.op == "Concat":
+            operands[node] = inputs
             return None
+        # Each transpose counts as new, so that the builder looks at what reads it.
+        joined = concat_in_order(g, node) if node.inputs[0] in sole else None
+        return g.transpose(inputs[0], node.attrs["perm"]) if joined is None else joined
+
+    def concat_in_order(g: Builder, node: Node) -> Value | None:
         source = node.inputs[0]
         inner = reshape.inputs[0] if (reshape := source.made_by("Reshape")) else source
         concat = inner.made_by("Concat")
@@ -49,7 +54,7 @@ def keep_layouts(graph: Graph) -> Graph:
         parts = [g.transpose(g.reshape(part, shape), perm) for part in operands[concat]]
         return Builder.concat(g, parts, perm.index(axis))
 
-    return _LayoutBuilder().rebuild(graph, rewrite)
+    return rewritten(graph, ("Transpose", "Concat"), rewrite, _LayoutBuilder)
 
 
 def _same_axis(shape: Shape, axis: int, reshaped: Shape) -> int | None:

@@ -54,15 +54,17 @@ class PassManager:
         graph = with_bodies(graph, lambda body: self.run(next(names), body, passes))
         for name, each in passes.items():
             before, graph = graph, self.apply(program, name, each, graph)
-            if before is not first and before is not graph and before.nodes:
-                before.nodes[0].output.g.discard()
+            if before is not first and before is not graph:
+                for builder in _builders_of(before, but_not=(first, graph)):
+                    builder.discard()
         return graph
 
     def apply(self, program: str, name: str, one_pass: Pass, graph: Graph) -> Graph:
         """Apply a pass to this graph alone, and not to its bodies."""
         with _blaming(program, name):
             result = one_pass(graph)
-        self._builders += _builders_of(result) - _builders_of(graph)
+        if result is not graph:
+            self._builders += _builders_of(result, but_not=[graph])
         self.record(program, name, result, is_new=result is not graph)
         return result
 
@@ -77,8 +79,10 @@ class PassManager:
             self.dump.after_pass(program, step, graph)
 
 
-def _builders_of(graph: Graph) -> set[Builder]:
-    return {node.output.g for node in graph.nodes[:1]}
+def _builders_of(graph: Graph, but_not: Sequence[Graph]) -> set[Builder]:
+    """A pass may return nodes of the graph that it was given, so graphs can share builders."""
+    own, *others = ({node.outputs[0].g for node in x.nodes} for x in (graph, *but_not))
+    return own.difference(*others)
 
 
 @contextlib.contextmanager
@@ -90,11 +94,27 @@ def _blaming(program: str, step: str) -> Iterator[None]:
         raise
 
 
-def rewritten(graph: Graph, ops: Container[str], rule: Rule) -> Graph:
+def rewritten(
+    graph: Graph, ops: Container[str], rule: Rule, builder: type[Builder] = Builder
+) -> Graph:
     """The graph with `rule` applied to its nodes of these ops. Without any, it is not copied."""
     if not any(node.op in ops for node in graph.nodes):
         return graph
-    return Builder().rebuild(graph, lambda g, n, x: rule(g, n, x) if n.op in ops else None)
+    changed: set[Value] = set()
+
+    def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | Sequence[Value]:
+        results = rule(g, node, inputs) if node.op in ops else None
+        if results is None:
+            # Only a new operand can allow a simplification that the old graph did not have.
+            if inputs and changed.isdisjoint(node.inputs):
+                return g.repeat(node, inputs)
+            results = g.copy(node, inputs)
+            if (same := results[0].made_by(node.op)) and same.inputs == tuple(inputs):
+                return results
+        changed.update(node.outputs)
+        return results
+
+    return builder().rebuild(graph, rewrite)
 
 
 def as_pass(rule: Rule) -> Pass:

@@ -12,6 +12,7 @@ from poptorch_like.ops.ir.graph import (
     Node,
     Origin,
     Shape,
+    Signature,
     TensorType,
     Value,
     broadcast,
@@ -54,14 +55,22 @@ class Builder:
         self, op: str, inputs: Sequence[Value], results: Iterable[TensorType], **attrs: Any
     ) -> tuple[Value, ...]:
         """Add any node, given the types of its results. Attributes must be hashable."""
-        results = tuple(results)
+        return self._add(op, inputs, attrs, (tuple(results), *attrs.items()))
+
+    def repeat(self, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Like `copy`, but quicker, since it simplifies nothing."""
+        return self._add(node.op, inputs, node.attrs, node.signature)
+
+    def _add(
+        self, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], signature: Signature
+    ) -> tuple[Value, ...]:
+        origin = self.origin
         # Merging would undo a recomputation, or make one IPU wait for another.
-        ipu = self.origin.assignment.ipu if self.origin.assignment else 0
-        key = (op, self.origin.recomputed, ipu, *inputs, results, *attrs.items())
-        fresh = Node(op, inputs, attrs, self.origin)
-        node = self._nodes.setdefault(key, fresh)
+        ipu = origin.assignment.ipu if origin.assignment else 0
+        fresh = Node(op, inputs, attrs, origin, signature)
+        node = self._nodes.setdefault((op, origin.recomputed, ipu, fresh.inputs, signature), fresh)
         if node is fresh:
-            node.outputs = tuple([Value(self, dtype, shape, node) for dtype, shape in results])
+            node.outputs = tuple([Value(self, dtype, shape, node) for dtype, shape in signature[0]])
         return node.outputs
 
     def op(
@@ -105,14 +114,7 @@ class Builder:
 
     def finish(self, outputs: Mapping[str, Value]) -> Graph:
         """The graph that computes `outputs`, without what they do not need."""
-        live = set(outputs.values())
-        nodes = []
-        for node in reversed(self._nodes.values()):
-            if not live.isdisjoint(node.outputs):
-                nodes.append(node)
-                live.update(node.inputs)
-        inputs = {name: value for name, value in self._inputs.items() if value in live}
-        return Graph(inputs, nodes[::-1], dict(outputs))
+        return Graph(self._inputs, [*self._nodes.values()], {}).pruned(outputs)
 
     def inline(
         self, graph: Graph, inputs: Mapping[str, Value], rewrite: Rewrite | None = None

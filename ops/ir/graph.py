@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 """A dimension that varies has a `Size` in place of its int."""
 
+Signature = tuple[Any, ...]
+"""The types of a node's results, and then its attributes as pairs."""
+
 NEXT = "next/"
 """An output named `next/x` is the new content of `x`, and may share the memory of input `x`."""
 _BODIES = {"Scan": ("body",), "If": ("then_branch", "else_branch")}
@@ -192,11 +195,17 @@ class Value:
 class Node:
     """One operation. Nodes are never changed once built."""
 
-    __slots__ = ("attrs", "inputs", "op", "origin", "outputs")
+    __slots__ = ("attrs", "inputs", "op", "origin", "outputs", "signature")
 
     def __init__(
-        self, op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], origin: Origin
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        attrs: Mapping[str, Any],
+        origin: Origin,
+        signature: Signature = (),
     ) -> None:
+        self.signature = signature
         self.op = op
         self.inputs = tuple(inputs)
         self.attrs = attrs
@@ -226,6 +235,17 @@ class Graph:
     inputs: Mapping[str, Value]
     nodes: Sequence[Node]
     outputs: Mapping[str, Value]
+
+    def pruned(self, outputs: Mapping[str, Value]) -> Graph:
+        """The part of it that these `outputs` need. It shares its nodes with the whole."""
+        live = set(outputs.values())
+        nodes = []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                nodes.append(node)
+                live.update(node.inputs)
+        inputs = {name: value for name, value in self.inputs.items() if value in live}
+        return Graph(inputs, nodes[::-1], dict(outputs))
 
     def users(self) -> dict[Value, list[Node]]:
         """The nodes that read each value, once for each time that they do."""

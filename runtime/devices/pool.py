@@ -15,6 +15,8 @@ import numpy as np
 import onnx.parser
 import onnxruntime as ort
 
+from poptorch_like._huge_pages import prefer_huge_pages
+
 _SAME_AS_REQUESTED = 1
 _SMALLEST_BLOCK = 1 << 20
 _IDLE = """<ir_version: 10, opset_import: ["": 21]>
@@ -36,7 +38,8 @@ class Pool:
         current: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         """`start` makes a session on the device. Inside `current`, it is this thread's device."""
-        name, device = ("Cpu", "cpu") if provider == "CPUExecutionProvider" else ("Cuda", "gpu")
+        self._is_on_the_host = provider == "CPUExecutionProvider"
+        name, device = ("Cpu", "cpu") if self._is_on_the_host else ("Cuda", "gpu")
         kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
         self._memory = ort.OrtMemoryInfo(name, kind, ordinal, ort.OrtMemType.DEFAULT)
         arena = {"arena_extend_strategy": _SAME_AS_REQUESTED, "max_dead_bytes_per_chunk": 1024}
@@ -97,9 +100,11 @@ class Pool:
                 self._free_blocks()
             if self._needs:
                 size = _block_for(nbytes)
-                ort.OrtValue.ortvalue_from_shape_and_type(
+                block = ort.OrtValue.ortvalue_from_shape_and_type(
                     [size], np.uint8, memory_info=self._memory
                 )
+                if self._is_on_the_host:
+                    prefer_huge_pages(block.data_ptr(), size)
                 self.capacity = size
 
     def _free_blocks(self) -> None:

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from poptorch_like._huge_pages import prefer_huge_pages
 from poptorch_like.compiler.executable import Slot
 from poptorch_like.options import background
 
@@ -33,6 +34,8 @@ class Zeros:
         ordered = sorted((x for x in new if x.nbytes >= _LEAST_BYTES), key=lambda x: -x.nbytes)
         with torch.inference_mode(False):
             tensors = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in ordered]
+        for tensor in tensors:
+            prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
         jobs = [partial(_clear, x, x.data_ptr(), x.nbytes) for x in tensors]
         # One thread can work while the other waits for Python's lock.
         for tensor, clearing in zip(tensors, background.start(jobs, threads=2), strict=True):

@@ -117,6 +117,8 @@ class FusionGroup:
     needs: set["FusionGroup"] = field(default_factory=set)
     cost: Cost = field(default_factory=Cost)
     read_partitions: dict[Value, int] = field(default_factory=dict)
+    touched: set[Value] = field(default_factory=set)
+    """The values that it reads or writes."""
 
     @property
     def is_kernel(self) -> bool:
@@ -126,6 +128,7 @@ class FusionGroup:
         self.members.append(member)
         self.needs |= needs - {self}
         self.cost = cost
+        self.touched.update(member.reads, member.node.outputs)
         for access in (access for s in member.statements for access in s.loads):
             known = self.read_partitions.get(access.buffer, 0)
             self.read_partitions[access.buffer] = gcd(known, access.partitions)
@@ -196,13 +199,12 @@ def _best_host(
         return best
     alone = own.best(threads)[0]
     loads = [access for statement in member.statements for access in statement.loads]
-    buffers = {access.buffer: hint(access.buffer.nbytes) for access in loads}
-    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *buffers.values()])
+    buffers = {(access.buffer, hint(access.buffer.nbytes)) for access in loads}
+    swells = own.widest > _SWELLING * max([_CACHE_BYTES, *(n for _, n in buffers)])
     for at, group in enumerate(recent):
         if not group.is_kernel:
             continue
-        near = {x for x in buffers if makers.get(x) is group or x in group.read_partitions}
-        saved = sum([buffers[value] for value in near]) / _BYTES_PER_CYCLE
+        saved = sum([n for x, n in buffers if x in group.touched]) / _BYTES_PER_CYCLE
         if own.cycles > _FORK and saved < own.cycles / 100 and group not in needs:
             continue  # Unrelated work would only keep each other's tensors alive.
         waiting = _dependents(recent[at:])[1:]
