@@ -5,11 +5,12 @@ import dataclasses
 import functools
 import os
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from poptorch_like.compiler.backends.memory import peak_bytes, require_room
 from poptorch_like.compiler.executable import JOINT, Executable, OptimizedProgram, Slot
@@ -55,8 +56,8 @@ class Backend(abc.ABC):
     large_softmax: ClassVar[int]
     """The elements from which a softmax is computed in blocks."""
 
-    def prepare(self, weights: int) -> None:  # noqa: B027
-        """Start what needs no graph, while a model with this many elements of weights is traced."""
+    def prepare(self, weights: Collection[Tensor]) -> None:  # noqa: B027
+        """Start what needs no graph, while a model with these weights is traced."""
 
     def whole_step_passes(self) -> Passes:
         """The passes before partitioning, when forward and backward still share one program."""

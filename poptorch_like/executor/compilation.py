@@ -166,7 +166,7 @@ class Compilation:
             targets_cuda=self._devices[0].provider == "cuda",
         )
         self._pipeline = pipeline_for(self._devices, settings)
-        self._pipeline.backend.prepare(sum(x.numel() for x in snapshot.weights.values()))
+        self._pipeline.backend.prepare(snapshot.weights.values())
         self._state, is_alone = state, settings.parallel.processes == 1
         self._prepares_memory = state.will_run and is_alone and self._devices[0].provider == "cpu"
         if self._prepares_memory:

@@ -1,11 +1,12 @@
 """The CPU as a target: the order of its passes, with generated kernels and without."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from poptorch_like.compiler.backends.base import Backend, Programs, ToolchainError
 from poptorch_like.compiler.backends.cpu import (
@@ -45,7 +46,6 @@ from poptorch_like.ops.ir.size import hint
 
 _WORTH_FUSING, _NODE = 50_000, 250
 """Arithmetic operations in a step, below which no compiler is started; and a node's own."""
-_USUAL_ROUTINES = ("multiply.c", "driver.c", "transpose.c")
 
 
 class CpuBackend(Backend):
@@ -54,9 +54,10 @@ class CpuBackend(Backend):
     provider = legalize.CPU
     large_softmax = 2**20
 
-    def prepare(self, weights: int) -> None:
-        if weights >= _WORTH_FUSING and self.toolchain_identity() is not None:
-            toolchain.build_ahead(_USUAL_ROUTINES)
+    def prepare(self, weights: Collection[Tensor]) -> None:
+        count = sum(x.numel() for x in weights)
+        if count >= _WORTH_FUSING and self.toolchain_identity() is not None:
+            toolchain.build_ahead(_routines([("MatMul", max(weights, key=torch.numel).dtype)]))
 
     def whole_step_passes(self) -> Passes:
         folding = partial(fold_costly_constants, costly=COSTLY)
@@ -130,7 +131,8 @@ class CpuBackend(Backend):
         sizes = SizeTable(executable.variables)
         library = Library(self.threads, sizes, uses_openmp=JOINT in executable.programs)
         try:
-            toolchain.build_ahead(_routines(executable.programs, toolchain.find().multiplies_pairs))
+            nodes = (node for graph in executable.programs.values() for node in graph.all_nodes())
+            toolchain.build_ahead(_routines((node.op, node.output.dtype) for node in nodes))
             graphs = self._fused(executable, training, manager, library)
             built = library.build(manager.dump) if library.kernels else None
         except toolchain.CompilerError as error:
@@ -206,10 +208,9 @@ def _steps_per_element(node: Node) -> int:
     return 2 * node.inputs[0].shape[-1] if node.op in ("MatMul", "GroupedMatMul") else 1
 
 
-def _routines(programs: Mapping[str, Graph], multiplies_pairs: bool) -> list[str]:
-    """The hand-written C files that these programs will most likely need."""
+def _routines(work: Iterable[tuple[str, torch.dtype]]) -> list[str]:
+    """The hand-written C files that these ops, in these dtypes, will most likely need."""
     names = {ATTENTION: "attention", "MatMul": "multiply", "Conv": "multiply"}
-    nodes = (node for graph in programs.values() for node in graph.all_nodes() if node.op in names)
-    paired = torch.bfloat16 if multiplies_pairs else None
-    own = {names[node.op] + "_pairs" * (node.output.dtype == paired) + ".c" for node in nodes}
+    paired = torch.bfloat16 if toolchain.find().multiplies_pairs else None
+    own = {names[op] + "_pairs" * (dtype == paired) + ".c" for op, dtype in work if op in names}
     return [*sorted(own), "driver.c", "transpose.c"] if own else []
