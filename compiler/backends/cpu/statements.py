@@ -46,7 +46,7 @@ class Statement(statements.Statement):
     """How much of `cycles` workers without a task can share."""
     calls_routine: bool = False
     """If so, it is a loop nest by itself."""
-    form: Hashable = None
+    form: tuple[Hashable, ...] = ()
     """Equal for the statements that compute alike, each from its own `values`."""
     values: Sequence[Value] = ()
 
@@ -205,7 +205,8 @@ class Analyser:
         if first is own:
             for statement in own:
                 statement.analyse(self._materialized)
-                statement.form, statement.values = (statement, numbers), values
+                # Naming the statement itself would make a cycle that holds the whole graph.
+                statement.form, statement.values = (object(), numbers), values
             return own
         counterparts = dict(zip(first_values, values, strict=True))
         return [
@@ -215,7 +216,7 @@ class Analyser:
                 source=statement.source,
                 scatter=statement.scatter,
                 loads=[x._replace(buffer=counterparts[x.buffer]) for x in alike.loads],
-                form=(alike, numbers),
+                form=(alike.form[0], numbers),
                 values=values,
             )
             for alike, statement in zip(first, own, strict=True)
