@@ -1,6 +1,7 @@
 """Plans a graph's kernels: their order, tasks, loop nests and scratch memory."""
 
 import functools
+import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -23,6 +24,7 @@ from poptorch_like.ops.ir.scan import CARRIED, OUTER, Scan
 from poptorch_like.ops.ir.size import always, ceiling_divide, hint, upper_bound, varies
 
 _LINE = 64
+_BROADCAST_BYTES, _REREAD = 64 << 10, 4
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Kernel:
 def plan(graph: Graph, threads: int) -> list[Kernel | Node]:
     """Kernels, and the nodes that are left to ONNX Runtime, in running order."""
     materialized = materialized_values(graph)
-    members = _members(graph, materialized)
+    members = _with_broadcast_first(_members(graph, materialized), graph)
     by_value = {member.node.output: member for member in members}
     writers = {
         by_value[graph.outputs[port]]: old for port, old in in_place.overwritten(graph).items()
@@ -121,6 +123,25 @@ def _members(graph: Graph, materialized: set[Value]) -> list[FusionNode]:
     nodes = (node for node in graph.nodes if node.op != "Constant" and node.output in materialized)
     analyser = Analyser(materialized)
     return [_fusion_node(node, analyser) for node in nodes]
+
+
+def _with_broadcast_first(members: list[FusionNode], graph: Graph) -> list[FusionNode]:
+    """Moves to the front what is small, follows from the inputs, and is read by larger work.
+
+    Each task reads all of such a value, a batch norm's scale say, so it would end a kernel.
+    """
+    ready, outputs = set(graph.inputs.values()), set(graph.outputs.values())
+    for member in members:
+        out = member.node.output
+        is_small = member.statements and hint(out.nbytes) <= _BROADCAST_BYTES and out not in outputs
+        if is_small and all(x in ready or x.made_by("Constant") for x in member.reads):
+            ready.add(out)
+    first: set[Value] = set()
+    for member in reversed(members):
+        out = member.node.output
+        size = math.inf if out in first else out.numel_hint
+        first.update(x for x in member.reads if x in ready and x.numel_hint * _REREAD <= size)
+    return sorted(members, key=lambda member: member.node.output not in first)
 
 
 def _whole_kernel(node: Node, threads: int) -> Kernel | None:
