@@ -55,14 +55,13 @@ def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> 
     reads, writes, inner = dict(source[1].terms), dict(store[1].terms), nest.loops[-1]
     along = next((loop for loop in nest.loops[:-1] if reads.get(loop) == 1), None)
     is_affine = all(isinstance(atom, Loop) for atom in (*reads, *writes))
-    if (
-        along is None
-        or not is_affine
-        or writes.get(inner) != 1
-        or min(hint(along.size), hint(inner.size)) < 4
-    ):
+    if along is None or not is_affine or writes.get(inner) != 1:
+        return None
+    # The result's rows may span two loops, such as those over a filter's channels and taps.
+    outer = [x for x in nest.loops[-2:-1] if x is not along and writes.get(x) == inner.size]
+    runs, run_step = (outer[0].size, reads.get(outer[0], 0)) if outer else (1, 0)
+    if min(hint(along.size), hint(runs * inner.size)) < 4:
         return None
     steps = f"{{}}, {writes[along]}, {{}}, {reads.get(inner, 0)}"
-    return nest.call(
-        {along, inner}, f"transpose({steps}, {along.size}, {inner.size});", store, source
-    )
+    line = f"transpose_runs({steps}, {along.size}, {inner.size}, {runs}, {run_step});"
+    return nest.call({along, inner, *outer}, line, store, source)

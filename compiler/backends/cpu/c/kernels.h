@@ -112,6 +112,11 @@ void paired_attention_gradient(const AttentionShape *shape, int task, char *cons
 void multiply_pairs(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
                     const float *bias, float *result);
 
-/* result[i * result_step + j] = source[j * source_step + i], for elements of four bytes. */
-void transpose(void *result, long result_step, const void *source, long source_step, long rows,
-               long columns);
+/* result[i * result_step + k * run + j] = source[k * run_step + j * source_step + i], for elements
+   of four bytes. */
+void transpose_runs(void *result, long result_step, const void *source, long source_step, long rows,
+                    long run, long runs, long run_step);
+static inline void transpose(void *result, long result_step, const void *source, long source_step,
+                             long rows, long columns) {
+    transpose_runs(result, result_step, source, source_step, rows, columns, 1, 0);
+}

@@ -1,37 +1,56 @@
-/* Compilers leave a copy that reads across rows as scalar code; this one moves 4 x 4 blocks. */
+/* Compilers leave a copy that reads across rows as scalar code; this one moves square blocks. */
 #include "kernels.h"
 
 typedef uint32_t Four __attribute__((vector_size(16), aligned(4)));
+typedef uint32_t Line __attribute__((vector_size(64), aligned(4)));
+/* The elements in a cache line. */
+#define LINE 16
+/* So many columns are done for all rows before the next ones. */
+#define STRIP 128
 
 #ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
+#define SHUFFLE(Type, ...) __builtin_shufflevector(__VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Four){__VA_ARGS__})
+#define SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, (Type){__VA_ARGS__})
 #endif
-#define AT(pointer, offset) (*(Four *)((pointer) + (offset)))
-/* One cache line of the result. */
-#define STRIP 16
+#define ZIP(i, size) i, i + size, i + 1, i + 1 + size
+#define ZIP_FOURS(a, b, i) SHUFFLE(Four, a, b, ZIP(i, 4))
+#define ZIP_LINES(a, b, i) SHUFFLE(Line, a, b, ZIP(i, 16), ZIP(i + 2, 16), ZIP(i + 4, 16), ZIP(i + 6, 16))
+#define EACH(count) _Pragma("GCC unroll 16") for (int r = 0; r < count; r++)
 
-void transpose(void *result, long result_step, const void *source, long source_step, long rows,
-               long columns) {
-    const long whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+/* Interleaving the two halves of a block's rows, log2(size) times over, transposes it. The last
+   block of a row or a column overlaps the one before it. */
+#define MOVE_BLOCKS(Type, size, zip) \
+    for (long top = 0; top < rows; top += size) \
+        for (long left = 0; left < width; left += size) { \
+            const long i = smaller(top, rows - size), j = smaller(left, width - size); \
+            Type block[size], next[size]; \
+            EACH(size) block[r] = *(const Type *)(from[j + r] + i); \
+            _Pragma("GCC unroll 4") for (int done = 1; done < size; done *= 2) { \
+                EACH(size / 2) next[2 * r] = zip(block[r], block[r + size / 2], 0); \
+                EACH(size / 2) next[2 * r + 1] = zip(block[r], block[r + size / 2], size / 2); \
+                EACH(size) block[r] = next[r]; \
+            } \
+            EACH(size) *(Type *)(to + (i + r) * result_step + j) = block[r]; \
+        }
+
+void transpose_runs(void *result, long result_step, const void *source, long source_step, long rows,
+                    long run, long runs, long run_step) {
+    const uint32_t *from[STRIP + LINE], *run_start = source;
     uint32_t *to = result;
-    const uint32_t *from = source;
-    for (long strip = 0; strip < whole_columns; strip += STRIP)
-        for (long i = 0; i < whole_rows; i += 4)
-            for (long j = strip; j < strip + STRIP && j < whole_columns; j += 4) {
-                const uint32_t *in = from + j * source_step + i;
-                uint32_t *out = to + i * result_step + j;
-                const Four a = AT(in, 0), b = AT(in, source_step);
-                const Four c = AT(in, 2 * source_step), d = AT(in, 3 * source_step);
-                const Four ab = SHUFFLE(a, b, 0, 4, 1, 5), ba = SHUFFLE(a, b, 2, 6, 3, 7);
-                const Four cd = SHUFFLE(c, d, 0, 4, 1, 5), dc = SHUFFLE(c, d, 2, 6, 3, 7);
-                AT(out, 0) = SHUFFLE(ab, cd, 0, 1, 4, 5);
-                AT(out, result_step) = SHUFFLE(ab, cd, 2, 3, 6, 7);
-                AT(out, 2 * result_step) = SHUFFLE(ba, dc, 0, 1, 4, 5);
-                AT(out, 3 * result_step) = SHUFFLE(ba, dc, 2, 3, 6, 7);
-            }
-    for (long i = whole_columns == columns ? whole_rows : 0; i < rows; i++)
-        for (long j = i < whole_rows ? whole_columns : 0; j < columns; j++)
-            to[i * result_step + j] = from[j * source_step + i];
+    for (long rest = run * runs, in_run = 0, width; rest > 0; rest -= width, to += width) {
+        width = rest < STRIP + LINE ? rest : STRIP;
+        for (long j = 0; j < width; j++) {
+            from[j] = run_start + in_run * source_step;
+            if (++in_run == run) in_run = 0, run_start += run_step;
+        }
+        if (WIDTH == LINE && smaller(rows, width) >= LINE) {
+            MOVE_BLOCKS(Line, LINE, ZIP_LINES)
+        } else if (smaller(rows, width) >= 4) {
+            MOVE_BLOCKS(Four, 4, ZIP_FOURS)
+        } else {
+            for (long i = 0; i < rows; i++)
+                for (long j = 0; j < width; j++) to[i * result_step + j] = from[j][i];
+        }
+    }
 }
