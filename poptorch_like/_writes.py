@@ -142,9 +142,9 @@ class WriteCounter:
         self._writes = writes
         return self._count
 
-    def __del__(self) -> None:
-        """Leave no mark behind."""
-        if not sys.is_finalizing() and "tensor" in vars(self) and is_copy_on_write(self.tensor):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Leave no mark behind. At exit the module's globals may be gone already."""
+        if not is_finalizing() and "tensor" in vars(self) and is_copy_on_write(self.tensor):
             with _torch.no_function_modes():
                 self.tensor.data_ptr()
 
