@@ -1,11 +1,12 @@
-/* Multiplies float matrices, in register tiles of up to six rows by one or two vectors. */
+/* Multiplies float matrices, in register tiles of up to eight rows by one or two vectors. */
 #include "kernels.h"
 
-#define TILE 6
+/* AVX-512 has the registers for sixteen sums, and its bfloat16 instruction needs over twelve. */
+#define TILE (WIDTH == 16 ? 8 : 6)
 /* A block of rows stays in the second cache, and one panel's block in the first. With AVX-512 the
    second is quick enough for both. */
 #define DEPTH_BLOCK (WIDTH == 16 ? 1024 : 5120 / LANES)
-#define ROW_BLOCK (16 * TILE)
+#define ROW_BLOCK 96
 #define GROUP 8
 /* A part that is shared out has at least this many multiplications, and this many columns. */
 #define LEAST_PART 131072
@@ -70,7 +71,7 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
     }
 }
 
-#define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < height; r++)
+#define EACH_ROW _Pragma("GCC unroll 8") for (int r = 0; r < height; r++)
 #define EACH_SUM EACH_ROW _Pragma("GCC unroll 4") for (int v = 0; v < vectors; v++)
 /* Without this, compilers mix the unrolled steps and run out of registers. */
 #if defined(__x86_64__)
@@ -138,12 +139,13 @@ INLINE void tile(const int height, const int vectors, const Left *left, long top
     store_lanes((const float *)lines, top, height, panel);
 }
 
-/* Tiles of five or six rows keep the multipliers busy, so sixteen rows go as 6 + 5 + 5. */
+/* Tall tiles keep the multipliers busy, so without tiles of eight, sixteen rows go as 6 + 5 + 5. */
 static void multiply_block(const Left *left, Panel *panel) {
     for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
         const unsigned tiles = (rest + TILE - 1) / TILE;
-        if (rest > 5 * tiles || rest == 8) tile(6, 2, left, top, panel), top += 6;
-        else if (rest > 4 * tiles) tile(5, 2, left, top, panel), top += 5;
+        if (TILE == 8 && rest >= 8) tile(8, 2, left, top, panel), top += 8;
+        else if (rest > 5 * tiles || rest == 8) tile(6, 2, left, top, panel), top += 6;
+        else if (TILE == 6 && rest > 4 * tiles) tile(5, 2, left, top, panel), top += 5;
         else if (rest >= 4) tile(4, 2, left, top, panel), top += 4;
         else if (rest >= 2) tile(2, 2, left, top, panel), top += 2;
         else tile(1, 2, left, top, panel), top += 1;
@@ -153,7 +155,7 @@ static void multiply_block(const Left *left, Panel *panel) {
 /* For a panel that fills no more than one vector. Its second vector may not exist. */
 static void multiply_narrow_block(const Left *left, Panel *panel) {
     for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
-        if (rest >= 6 && rest != 8) tile(6, 1, left, top, panel), top += 6;
+        if (rest >= TILE && rest != TILE + 2) tile(TILE, 1, left, top, panel), top += TILE;
         else if (rest >= 4) tile(4, 1, left, top, panel), top += 4;
         else tile(1, 1, left, top, panel), top += 1;
     }
