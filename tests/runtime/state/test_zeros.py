@@ -1,6 +1,8 @@
 """Gradient buffers and moments that another thread clears while the model is compiled."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,3 +108,13 @@ def test_no_memory_is_prepared_that_nothing_takes(case, prepared):
 def test_a_model_that_is_only_exported_gets_none(prepared, tmp_path):
     poptorch.trainingModel(wide()).compileAndExport(tmp_path / "step", *batch())
     assert prepared == []
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux only")
+def test_prepared_memory_may_lie_in_huge_pages():
+    zeros = Zeros()
+    zeros.prepare({"moment": MOMENT})
+    tensor, listing = zeros.take(*MOMENT.type, HOST), Path("/proc/self/smaps").read_text()
+    mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", listing)
+    flags = next(flags for _, end, flags in mappings if tensor.data_ptr() < int(end, 16))
+    assert "hg" in flags.split()

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import poptorch_like as poptorch
@@ -75,3 +76,15 @@ def test_without_the_verifier_the_standard_graph_runs_after_one_warning(monkeypa
         for x in torch.randn(2, 3, 5):
             assert_close(poptorch.inferenceModel(reshaping)(x), reshaping(x))
     assert ["without fused kernels" in str(warning.message) for warning in caught] == [True]
+
+
+def test_the_scales_of_batch_norms_do_not_end_kernels():
+    def kernels(count):
+        convolutions = (nn.Conv2d(96, 96, 3, padding=1, groups=96) for _ in range(count))
+        layers = (nn.Sequential(each, nn.BatchNorm2d(96), nn.ReLU()) for each in convolutions)
+        model, x = nn.Sequential(*layers).eval(), torch.randn(8, 96, 32, 32)
+        scorer = poptorch.inferenceModel(model)
+        assert_close(scorer(x), model(x))
+        return scorer._latest.programs["forward"].op_counts["Kernel"]
+
+    assert kernels(8) == kernels(2)

@@ -228,6 +228,7 @@ def run_kernel_tests(*arguments, **environment):
         "test_convolutions",
         "test_elementary",
         "test_matmuls",
+        "test_transposes",
         "../../codegen/test_random_programs",
         "../../../runtime/state/test_prepack",
     )
