@@ -37,7 +37,7 @@ _TRANSPOSED_BY_COPY = 1 << 14
 """The elements from which a result is transposed back in blocks, so that its readers vectorise."""
 _MAX_LOOPS = 12
 _AVX2_LANES, _ROWS_PER_THREAD, _LEAST_SIDE = 16, 128, 256
-_TALL, _LEAST_NARROW_SIDE = 1024, 64
+_TALL, _LEAST_NARROW_SIDE = 512, 16
 
 
 class Target(NamedTuple):
