@@ -131,7 +131,8 @@ def _with_broadcast_first(members: list[FusionNode], graph: Graph) -> list[Fusio
     Each task reads all of such a value, a batch norm's scale say, so it would end a kernel.
     """
     ready, outputs = set(graph.inputs.values()), set(graph.outputs.values())
-    for member in members:
+    # Moving a part of a recomputation would let the rest of it follow, and hold its memory longer.
+    for member in (each for each in members if not each.node.origin.recomputed):
         out = member.node.output
         is_small = member.statements and hint(out.nbytes) <= _BROADCAST_BYTES and out not in outputs
         if is_small and all(x in ready or x.made_by("Constant") for x in member.reads):
