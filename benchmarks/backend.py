@@ -9,7 +9,7 @@ import torch
 from benchmarks import fresh, speed
 from benchmarks.contestants import BACKEND, COMPILE, EAGER, LOOPS
 from benchmarks.section import Job, Result, Section
-from benchmarks.timing import race
+from benchmarks.timing import race, speedup, speedup_cell
 
 
 def _measure(job: Job) -> Result:
@@ -20,12 +20,9 @@ def _measure(job: Job) -> Result:
     speed.checked(job, [LOOPS[BACKEND]])
     steps = {name: speed.step_of(job, trainer) for name, trainer in LOOPS.items()}
     times = race(steps, job.rounds)
-    ratios = [theirs / ours for theirs, ours in zip(times[COMPILE], times[BACKEND], strict=True)]
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
     return {
         "seconds": {name: statistics.median(each) for name, each in times.items()},
-        "speedup": middle,
-        "speedup_quartiles": [low, high],
+        **speedup(times[COMPILE], times[BACKEND]),
         "first_step_seconds": first,
         "rounds": times,
     }
@@ -33,9 +30,9 @@ def _measure(job: Job) -> Result:
 
 def _row(result: Result) -> dict[str, str]:
     names = {BACKEND: "Our backend", COMPILE: "Inductor", EAGER: EAGER}
-    (low, high), first = result["speedup_quartiles"], result["first_step_seconds"]
+    first = result["first_step_seconds"]
     return {label: f"{1000 * result['seconds'][name]:.3g}" for name, label in names.items()} | {
-        "Over Inductor (quartiles)": f"**{result['speedup']:.2f}x** ({low:.2f}-{high:.2f})",
+        "Over Inductor (quartiles)": speedup_cell(result),
         "First step, s": f"{first[BACKEND]:.1f}",
         "Inductor's, s": f"{first[COMPILE]:.1f}",
         "Sooner": f"**{first[COMPILE] / first[BACKEND]:.1f}x**",

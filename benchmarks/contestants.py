@@ -25,7 +25,7 @@ JAX = "jax"
 
 
 def jax_peer() -> ModuleType | None:
-    """That module, if JAX is installed. `make benchmark` installs it."""
+    """The module `jax_peer`, if JAX is installed. `make benchmark` installs it."""
     return importlib.import_module("benchmarks.jax_peer") if find_spec("jax") else None
 
 

@@ -43,7 +43,7 @@ def _memory(job: Job) -> Result:
             for scale in _SCALES
             for contestant in (OURS, EAGER)
         }
-    return {key: probe.result()["bytes"] for key, probe in probes.items()}
+    return {key: future.result()["bytes"] for key, future in probes.items()}
 
 
 def _memory_row(result: Result) -> dict[str, str]:

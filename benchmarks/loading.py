@@ -8,7 +8,7 @@ import torch
 import poptorch_like as poptorch
 from benchmarks.contestants import OURS, TRAINERS, Batch, Step, adam
 from benchmarks.section import Job, Result, Section
-from benchmarks.timing import race
+from benchmarks.timing import race, speedup, speedup_cell
 
 _EPOCH_SECONDS = 0.3
 _FEWEST_STEPS = 12
@@ -46,21 +46,17 @@ def _measure(job: Job) -> Result:
         return lambda: [step() for _ in loader][-1]
 
     times = race({mode.name: epoch(mode) for mode in _MODES}, job.rounds)
-    ratios = [slow / fast for slow, fast in zip(times["Sync"], times["Async"], strict=True)]
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
     per_step = {name: statistics.median(each) / steps for name, each in times.items()}
     return {
         "seconds": {"Step alone": seconds} | per_step,
         "steps_per_epoch": steps,
-        "speedup": middle,
-        "speedup_quartiles": [low, high],
+        **speedup(times["Sync"], times["Async"]),
     }
 
 
 def _row(result: Result) -> dict[str, str]:
-    low, high = result["speedup_quartiles"]
     cells = {name: f"{1000 * seconds:.3g}" for name, seconds in result["seconds"].items()}
-    return cells | {"Speed-up (quartiles)": f"**{result['speedup']:.2f}x** ({low:.2f}-{high:.2f})"}
+    return cells | {"Speed-up (quartiles)": speedup_cell(result)}
 
 
 LOADING = Section("Loading as slow as the step, ms per step; Async over Sync", _measure, _row)

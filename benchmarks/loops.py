@@ -14,7 +14,7 @@ import poptorch_like as poptorch
 from benchmarks.contestants import EAGER, OURS, TRAINERS, adam
 from benchmarks.probe import peak_memory, used_memory
 from benchmarks.section import Job, Result, Section, in_fresh_process
-from benchmarks.timing import race
+from benchmarks.timing import median_ratio, race
 
 _BATCH, _WIDTH, _CLASSES, _LABELS = 16, 256, 32, 8
 _LENGTHS = (20, 200)
@@ -98,8 +98,8 @@ def main(name: str, device: str, length: str, rounds: str) -> None:
     result["bytes"] = peak - imports if peak and imports else None
     steps[EAGER] = TRAINERS[EAGER](models[EAGER], optimizers[EAGER], batch)
     times = race(steps, int(rounds))
-    ratios = (theirs / ours for ours, theirs in zip(times[OURS], times[EAGER], strict=True))
-    result |= {"step_seconds": statistics.median(times[OURS]), "speedup": statistics.median(ratios)}
+    speedup = median_ratio(times[EAGER], times[OURS])
+    result |= {"step_seconds": statistics.median(times[OURS]), "speedup": speedup}
     print(json.dumps(result))
 
 

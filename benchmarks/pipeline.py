@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import poptorch_like as poptorch
 from benchmarks.contestants import Step, adam
 from benchmarks.section import Job, Result, Section
-from benchmarks.timing import race
+from benchmarks.timing import median_ratio, race
 
 MICRO_BATCHES = 16
 _TWO = ["cpu:0", "cpu:1"]
@@ -48,8 +48,7 @@ def _measure(job: Job) -> Result:
     assert_close(losses, [expected] * len(losses), rtol=1e-3, atol=0)
     times = race(steps, job.rounds)
     ratios = {
-        title: statistics.median(a / b for a, b in zip(times[top], times[bottom], strict=True))
-        for title, (top, bottom) in _RATIOS.items()
+        title: median_ratio(times[top], times[bottom]) for title, (top, bottom) in _RATIOS.items()
     }
     return {"split": split, "ratios": ratios, "rounds": times}
 

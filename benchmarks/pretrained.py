@@ -18,7 +18,7 @@ import torch
 import poptorch_like as poptorch
 from benchmarks.contestants import EAGER, OURS
 from benchmarks.section import Job, Result, Section, in_fresh_process
-from benchmarks.timing import race
+from benchmarks.timing import median_ratio, race
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTION = "Explain in a few paragraphs why the sky is blue by day and red at sunset."
@@ -58,8 +58,8 @@ def main(name: str, dtype: str, device: str, rounds: str) -> None:
     result["same_tokens"] = int((tokens == steps[EAGER]())[0, -_NEW_TOKENS:].cumprod(0).sum())
     times = race(steps, int(rounds))
     result |= {key: _NEW_TOKENS / statistics.median(each) for key, each in times.items()}
-    ratios = (theirs / ours for ours, theirs in zip(times[OURS], times[EAGER], strict=True))
-    print(json.dumps(result | {"speedup": statistics.median(ratios)}))
+    speedup = median_ratio(times[EAGER], times[OURS])
+    print(json.dumps(result | {"speedup": speedup}))
 
 
 def _adapter(job: Job) -> Result:

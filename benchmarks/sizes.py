@@ -17,7 +17,7 @@ import poptorch_like as poptorch
 from benchmarks.contestants import EAGER, OURS, Batch, adam
 from benchmarks.probe import peak_memory, used_memory
 from benchmarks.section import Job, Result, Section, in_fresh_process
-from benchmarks.timing import race
+from benchmarks.timing import median_ratio, race
 from benchmarks.workloads import VOCABULARY, Llama, WithLoss, transformer
 
 STATIC, DYNAMIC = "compiled for each size", "torch.compile(dynamic=True)"
@@ -101,15 +101,12 @@ def _measure(job: Job) -> Result:
     steps[STATIC] = _in_turn([workload.trainer(OURS, job.device) for _ in timed], timed)
     times = race(steps, job.rounds)
     medians = {name: statistics.median(each) / len(timed) for name, each in times.items()}
-
-    def over_ours(name: str) -> float:
-        return statistics.median(a / b for a, b in zip(times[name], times[OURS], strict=True))
-
+    peer = min(EAGER, DYNAMIC, key=medians.__getitem__)
     cold = job.caches | {"POPTORCH_CACHE_DIR": "", "OMP_NUM_THREADS": str(torch.get_num_threads())}
     return {
         "seconds": medians,
-        "over_static": 1 / over_ours(STATIC),
-        "speedup": over_ours(min(EAGER, DYNAMIC, key=medians.__getitem__)),
+        "over_static": 1 / median_ratio(times[STATIC], times[OURS]),
+        "speedup": median_ratio(times[peer], times[OURS]),
         "bytes": {
             name: in_fresh_process(__name__, (job.name, job.device, name), cold)
             for name in (OURS, EAGER)

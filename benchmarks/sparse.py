@@ -12,7 +12,7 @@ from torch.nn import functional
 from benchmarks.contestants import EAGER, OURS, TRAINERS, Step, adam
 from benchmarks.probe import peak_memory, used_memory
 from benchmarks.section import Job, Result, Section, in_fresh_process
-from benchmarks.timing import race
+from benchmarks.timing import median_ratio, race
 
 _LENGTH, _WIDTH, _BATCH, _FIELDS = 1_000_000, 32, 512, 8
 _OPTIMIZERS = {
@@ -97,8 +97,8 @@ def _peak(name: str, contestant: str, device: str) -> int | None:
 
 def _speed(name: str, device: str, rounds: int) -> Result:
     times = race({x: _trainer(name, x, device) for x in (OURS, EAGER)}, rounds)
-    ratios = (theirs / ours for ours, theirs in zip(times[OURS], times[EAGER], strict=True))
-    return {"step_seconds": statistics.median(times[OURS]), "speedup": statistics.median(ratios)}
+    speedup = median_ratio(times[EAGER], times[OURS])
+    return {"step_seconds": statistics.median(times[OURS]), "speedup": speedup}
 
 
 def main(name: str, device: str, rounds: str, alone: str | None = None) -> None:

@@ -21,7 +21,7 @@ from benchmarks.contestants import (
     jax_peer,
 )
 from benchmarks.section import Job, Result, Section
-from benchmarks.timing import race
+from benchmarks.timing import race, speedup, speedup_cell
 from benchmarks.workloads import REAL, Workload
 
 _CHECKED_STEPS = 2
@@ -118,15 +118,12 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
     times = race(steps, job.rounds)
     medians = {name: statistics.median(each) for name, each in times.items()}
     peer = min(medians.keys() - {OURS}, key=medians.__getitem__)
-    ratios = [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=True)]
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
     flops, rates = limit.flops(eager), limit.matmul_rates(job.device, job.workload.matmul_dtype)
     return {
         "seconds": {name: medians.get(name) for name in makers},
         "failures": failures,
         "fastest_peer": peer,
-        "speedup": middle,
-        "speedup_quartiles": [low, high],
+        **speedup(times[peer], times[OURS]),
         "flops": flops,
         "matmul_flops_per_second": rates,
         "limit_seconds": flops / max(rates.values()),
@@ -136,10 +133,9 @@ def _compare(makers: Mapping[str, Callable[[], Step]], eager: Step, job: Job) ->
 
 def _row(result: Result) -> dict[str, str]:
     times = result["seconds"] | {"Matmul limit": result["limit_seconds"]}
-    low, high = result["speedup_quartiles"]
     cells = {name: "failed" if t is None else f"{1000 * t:.3g}" for name, t in times.items()}
     cells["Share of the limit"] = f"{result['limit_seconds'] / result['seconds'][OURS]:.0%}"
-    return cells | {"Speed-up (quartiles)": f"**{result['speedup']:.2f}x** ({low:.2f}-{high:.2f})"}
+    return cells | {"Speed-up (quartiles)": speedup_cell(result)}
 
 
 TRAINING = Section("Training, ms per step; speed-up over the fastest peer", _training, _row)
