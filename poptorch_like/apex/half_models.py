@@ -94,7 +94,7 @@ class CastingForward:
 def checkpoint_in_float(model: nn.Module) -> None:
     """Make the state dicts of a half model, and of its parts, hold and load the masters."""
     for module in model.modules():
-        # The root also answers for the layers that surgery adds later.
+        # The root's hooks also cover the layers that surgery adds later.
         if module is model or [*module.parameters(False), *module.buffers(False)]:
             module.register_state_dict_post_hook(_save_unrounded)
             module.register_load_state_dict_pre_hook(_load_masters)

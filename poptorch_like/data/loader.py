@@ -52,12 +52,12 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             * options.Training.gradient_accumulation
             * options._input_replicas
         )
-        is_shared = auto_distributed_partitioning and options.Distributed.numProcesses > 1
+        is_partitioned = auto_distributed_partitioning and options.Distributed.numProcesses > 1
         self._combined = None
         if batch_sampler is not None:
             if batch_size != 1 or shuffle:
                 raise Error("batch_sampler is mutually exclusive with batch_size and shuffle.")
-            if is_shared:
+            if is_partitioned:
                 raise Error(
                     "batch_sampler is mutually exclusive with auto_distributed_partitioning.",
                     fix=f"With several processes, {_PARTITION_YOURSELF}.",
@@ -66,7 +66,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         else:
             if batch_size is not None:
                 self._combined = batch_size * micro_batches
-            if is_shared:
+            if is_partitioned:
                 share = self._share_of(dataset, kwargs.get("sampler"), shuffle, drop_last)
                 kwargs["sampler"], shuffle = share, False
             dropping = drop_last and batch_size is not None
@@ -75,7 +75,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         kwargs.update(num_workers=num_workers, persistent_workers=bool(persistent_workers))
         super().__init__(dataset, **kwargs)
         options._mark_used()
-        self._warn_of_surprises()
+        self._warn_about_batches()
         if mode != DataLoaderMode.Sync:
             asked = async_options or {}
             is_resized = asked.get("rebatched_size") is not None
@@ -141,7 +141,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         vars(self._background).update(batch_sampler=batches, batch_size=rows, drop_last=False)
         return Rebatched(self._background, size, drop_last)
 
-    def _warn_of_surprises(self) -> None:
+    def _warn_about_batches(self) -> None:
         streams = isinstance(self.dataset, IterableDataset)
         if streams and self.num_workers > 1 and self.worker_init_fn is None:
             logger.warning(

@@ -17,7 +17,7 @@ class TensorRows(Dataset[Any]):
 
     @staticmethod
     def fits(dataset: Any) -> bool:
-        """A subclass may fetch in its own way, so only torch's own classes do."""
+        """A subclass may fetch in its own way, so only torch's own classes qualify."""
         while type(dataset) is Subset:
             dataset = dataset.dataset
         return type(dataset) is TensorDataset and all(type(t) is Tensor for t in dataset.tensors)

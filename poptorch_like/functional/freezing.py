@@ -22,9 +22,9 @@ def freeze_layers(
     """
     check_range(0, 1, current_duration=current_duration)
     check_range(0, 1, freeze_start=freeze_start, freeze_level=freeze_level)
-    repaired = listed(optimizers)
+    updated = listed(optimizers)
     if is_trainer(model):
-        repaired += listed(compiled_update(model).optimizer)
+        updated += listed(compiled_update(model).optimizer)
     share = 0.0
     if current_duration > freeze_start:
         share = freeze_level * ((current_duration - freeze_start) / (1 - freeze_start))
@@ -34,7 +34,7 @@ def freeze_layers(
     for parameter in frozen:
         # No `zero_grad` will reach these again, and clipping would count them.
         parameter.grad = master_for(parameter).grad = None
-    remove_parameters(repaired, frozen)
+    remove_parameters(updated, frozen)
     return depth, share
 
 

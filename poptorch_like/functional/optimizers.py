@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from poptorch_like import optim
 from poptorch_like.optim.masters import master_for
 from poptorch_like.optim.mixed import mixed_step_of
-from poptorch_like.optim.recipes import innermost
+from poptorch_like.optim.recipes import innermost, parameters_of
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -45,7 +45,7 @@ def add_parameters(
 def remove_parameters(optimizers: Sequence[Optimizer], gone: Set[Tensor]) -> None:
     """An emptied group stays, since schedulers count the groups."""
     gone = {*gone, *map(master_for, gone)}
-    holders = [each for each in optimizers if not gone.isdisjoint(_parameters(each))]
+    holders = [each for each in optimizers if not gone.isdisjoint(parameters_of(each))]
     with _keeping_names(holders):
         for optimizer in holders:
             for group in optimizer.param_groups:
@@ -60,11 +60,11 @@ def _keeping_names(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     names: dict[optim.Optimizer, dict[Tensor, str]] = {}
     for optimizer in optimizers:
         if isinstance(optimizer, optim.Optimizer) and optimizer._names is not None:
-            before = _parameters(optimizer)
+            before = parameters_of(optimizer)
             names[optimizer] = {before[i]: name for i, name in optimizer._names.items()}
     yield
     for optimizer, name_of in names.items():
-        after = enumerate(_parameters(optimizer))
+        after = enumerate(parameters_of(optimizer))
         optimizer._name_parameters({i: name_of[p] for i, p in after if p in name_of})
 
 
@@ -72,7 +72,3 @@ def _prune(group: dict[str, Any], gone: Set[Tensor]) -> None:
     kept = [i for i, parameter in enumerate(group["params"]) if parameter not in gone]
     for key in group.keys() & {"params", "param_names"}:
         group[key][:] = [group[key][i] for i in kept]
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

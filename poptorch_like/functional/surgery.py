@@ -51,7 +51,7 @@ def operate(
     the warning, what was looked for. After an error, everything is as it was.
     """
     check_operable(model)
-    repaired = listed(optimizers)
+    updated = listed(optimizers)
     before = set(model.parameters())
     counts: Counter[type] = Counter()
     changes: list[tuple[nn.Module, list[nn.Parameter]]] = []
@@ -82,8 +82,8 @@ def operate(
     for new, relatives in changes:
         fresh = {names[p]: p for p in new.parameters() if p in unplaced}
         unplaced.difference_update(fresh.values())
-        add_parameters(repaired, fresh, relatives)
-    remove_parameters(repaired, before - names.keys())
+        add_parameters(updated, fresh, relatives)
+    remove_parameters(updated, before - names.keys())
     return len(changes)
 
 

@@ -19,7 +19,7 @@ def is_trainer(model: Any) -> bool:
 
 
 def compiled_update(trainer: Any) -> LinkedOptimizer:
-    """The owner of the stages that follow the backward pass."""
+    """The trainer's linked optimizer, which clips, updates and averages the weights."""
     if not is_trainer(trainer):
         found = "an inferenceModel" if isinstance(trainer, PoplarExecutor) else type(trainer)
         raise TypeError(f"This needs the executor that trainingModel returned, got {found}.")

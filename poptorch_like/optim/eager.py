@@ -9,7 +9,7 @@ from torch import Tensor
 
 from poptorch_like.ops.optim.apex_updates import norm
 from poptorch_like.ops.registry import as_reals, compute_type
-from poptorch_like.optim.recipes import reader_for, state_for
+from poptorch_like.optim.recipes import parameters_of, reader_for, state_for
 
 
 def max_grad_norm_of(optimizer: Any) -> float:
@@ -20,8 +20,7 @@ def max_grad_norm_of(optimizer: Any) -> float:
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
     """The gradient of each parameter that has one."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return {weight: weight.grad for weight in weights if weight.grad is not None}
+    return {weight: weight.grad for weight in parameters_of(optimizer) if weight.grad is not None}
 
 
 @torch.no_grad()

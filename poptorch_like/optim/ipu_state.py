@@ -9,7 +9,7 @@ import torch
 
 from poptorch_like.ops.optim.scaling import initial_state
 from poptorch_like.optim import wide_moments
-from poptorch_like.optim.recipes import reader_for
+from poptorch_like.optim.recipes import parameters_of, reader_for
 from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.options.log import logger
 
@@ -94,8 +94,7 @@ class IpuState(torch.optim.Optimizer):
         indices = [index for group in state_dict["param_groups"] for index in group["params"]]
         saved = state_dict.get("state", {})
         # torch compares the counts itself.
-        pairs = zip(indices, self._parameters(), strict=False)
-        for index, weight in pairs:
+        for index, weight in zip(indices, parameters_of(self), strict=False):
             for key, value in saved.get(index, {}).items():
                 if key != "step" and torch.is_tensor(value) and value.shape != weight.shape:
                     raise RuntimeError(
@@ -130,9 +129,6 @@ class IpuState(torch.optim.Optimizer):
                 "The loaded ipu_param differs from param_groups, as in %s. param_groups counts.",
                 overruled[0],
             )
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [weight for group in self.param_groups for weight in group["params"]]
 
     def _prefix(self, key: str) -> str:
         return (

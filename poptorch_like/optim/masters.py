@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from poptorch_like import _torch
 from poptorch_like._writes import WriteCounter
 from poptorch_like.ops.registry import HALF_TYPES, compute_type
+from poptorch_like.optim.recipes import parameters_of
 
 _live: "weakref.WeakSet[MasterWeights]" = weakref.WeakSet()
 
@@ -85,9 +86,8 @@ class MasterWeights:
 
     def pairs(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[Tensor, Tensor]]:
         """The model's parameter and the optimizer's, which differ only where there is a master."""
-        for group in optimizer.param_groups:
-            for weight in group["params"]:
-                yield self.model_of.get(weight, weight), weight
+        for weight in parameters_of(optimizer):
+            yield self.model_of.get(weight, weight), weight
 
     @torch.no_grad()
     def copy_to_model(self, optimizer: torch.optim.Optimizer) -> None:
@@ -121,7 +121,7 @@ class MasterWeights:
 
 
 def unscaled(grad: Tensor, scale: float) -> Tensor:
-    """A scaled gradient at its true size, in float32 or wider."""
+    """A scaled gradient divided by `scale`, in float32 or wider."""
     return grad.detach().to(compute_type(grad.dtype)) / scale
 
 

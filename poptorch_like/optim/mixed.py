@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from poptorch_like import _torch
 from poptorch_like.ops.autocast.casting import casting_disabled
 from poptorch_like.optim.masters import MasterWeights, master_for
+from poptorch_like.optim.recipes import parameters_of
 from poptorch_like.optim.scaler import LossScaler, until_clean
 from poptorch_like.optim.several import members_of
 from poptorch_like.options.errors import Error
@@ -21,7 +22,7 @@ _METHODS = ("step", "zero_grad", "add_param_group", "__getstate__")
 
 
 def mixed_step_of(optimizer: object) -> "MixedStep | None":
-    """What amp has given the optimizer, if anything. For a list, the first member answers."""
+    """What amp has given the optimizer, if anything. For a list, that of its first member."""
     return vars(members_of(optimizer)[0]).get(_ATTRIBUTE)
 
 
@@ -60,7 +61,7 @@ def follow_amp(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """Give an optimizer that amp never saw the scaler and the masters of the model it trains."""
     if mixed_step_of(optimizer):
         return
-    held = {weight for group in optimizer.param_groups for weight in group["params"]}
+    held = set(parameters_of(optimizer))
     setups = {
         setup
         for module in model.modules()
@@ -84,7 +85,7 @@ class MixedStep:
         self.keeps_masters, self.masters = bool(setup.masters), setup.masters or MasterWeights()
         self.skips_next = False
         self.aside: dict[Tensor, Tensor | None] | None = None
-        """The true-sized gradients from before, while `.grad` holds scaled ones."""
+        """The unscaled gradients of earlier passes, while `.grad` holds scaled ones."""
         self.complete_masters()
         self._install()
 

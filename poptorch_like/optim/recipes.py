@@ -117,6 +117,11 @@ def innermost(optimizer: Any) -> Any:
     return vars(optimizer).get("optim", optimizer)
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """The parameters of all groups, in the order in which a state dict numbers them."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def hyperparameters(
     group: Group, *always: str, unless_zero: tuple[str, ...] = ()
 ) -> dict[str, float]:
@@ -206,7 +211,7 @@ def state_for(
     state: dict[str, Any], weight: torch.Tensor, recipe: Recipe, zeros: "Zeros | None" = None
 ) -> dict[str, Any]:
     """Complete a weight's entry in `optimizer.state`, and return what `recipe` needs of it."""
-    # torch's SGD has no counter: that a velocity exists says that the first step is past.
+    # torch's SGD has no counter: if it has a velocity, it has taken its first step.
     started = state.get("momentum_buffer") is not None
     state_types = recipe.update.state_types(TensorType.of(weight).as_reals)
     with torch.inference_mode(False):

@@ -1,4 +1,4 @@
-"""The one loss scaler. Its state is tensors, which a compiled step updates where they are."""
+"""The loss scaler. Its state is tensors, which a compiled step updates in place."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

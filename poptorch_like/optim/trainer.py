@@ -118,7 +118,7 @@ class MixedPrecisionTrainer:
     ) -> TensorCorePrecision:
         if not isinstance(operation_type, TensorCoreOperationType):
             raise ValueError(f"Pass a poptorch.TensorCoreOperationType, not {operation_type!r}.")
-        wishes, otherwise = {
+        preferred, fallback = {
             "GEMM": (("BF16", "FP16"), "TF32"),
             "Convolution": (("TF32",), "FP16"),
             "Attention": (("FP8", "BF16"), "FP16"),
@@ -126,8 +126,8 @@ class MixedPrecisionTrainer:
         if not self.config.auto_layout_optimization:
             return TensorCorePrecision.FP16
         info = self.tensor_core_info
-        supported = (name for name in wishes if getattr(info, f"supports_{name.lower()}"))
-        return TensorCorePrecision[next(supported, otherwise)]
+        supported = (name for name in preferred if getattr(info, f"supports_{name.lower()}"))
+        return TensorCorePrecision[next(supported, fallback)]
 
     @property
     def policy(self) -> policy.Policy:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like.ops.registry import HALF_TYPES
+from poptorch_like.optim.recipes import parameters_of
 
 _KEY = "float32_moments"
 
@@ -28,8 +29,8 @@ def load(
     for own, loaded in zip(optimizer.param_groups, groups, strict=True):
         for weight, index in zip(own["params"], loaded["params"], strict=True):
             for key, value in rest.pop(index, {}).items():
-                follows = torch.is_tensor(value) and value.ndim
-                optimizer.state[weight][key] = value.to(weight.device) if follows else value
+                is_moment = torch.is_tensor(value) and value.ndim
+                optimizer.state[weight][key] = value.to(weight.device) if is_moment else value
     optimizer.state.update(rest)  # What belongs to no parameter, such as the loss scale.
 
 
@@ -74,8 +75,7 @@ def narrow(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _moments(optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    for index, weight in enumerate(weights):
+    for index, weight in enumerate(parameters_of(optimizer)):
         own = optimizer.state.get(weight, {}) if weight.dtype in HALF_TYPES else {}
         for key, value in own.items():
             if isinstance(value, Tensor):

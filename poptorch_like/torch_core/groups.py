@@ -39,8 +39,8 @@ def split_model(model: nn.Module | None = None, splits: Any = None) -> list[nn.S
     if model is None:
         raise ValueError("split_model needs a model, unless splits holds lists of layers.")
     leaves = flatten_model(model)
-    if strangers := [split for split in splits if first_layer(split) not in leaves]:
-        raise ValueError(f"Cannot split at {strangers[0]}: it is not part of the model.")
+    if missing := [split for split in splits if first_layer(split) not in leaves]:
+        raise ValueError(f"Cannot split at {missing[0]}: it is not part of the model.")
     return split_model_idx(model, [leaves.index(first_layer(split)) for split in splits])
 
 

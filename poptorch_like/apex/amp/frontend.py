@@ -24,9 +24,9 @@ from poptorch_like.optim.scaler import LossScaler, check_state
 from poptorch_like.options.log import warn
 
 latest_scalers: list[LossScaler] = []
-"""Those of the latest `initialize`, which `state_dict` addresses."""
+"""The scalers of the latest `initialize`, which `state_dict` addresses."""
 latest_choices: dict[str, Any] = {}
-"""What it was asked for, as `_amp_state` shows it."""
+"""The settings of the latest `initialize`, as `_amp_state` shows it."""
 disabled: weakref.WeakSet[Any] = weakref.WeakSet()
 """The optimizers that were initialized with `enabled=False`."""
 
@@ -86,8 +86,8 @@ def initialize(
     latest_choices.update(opt_properties=shown, verbosity=verbosity)
 
     casting = take_casting(policy)
-    speaks = verbosity > 0 and _is_first_process()
-    setup = Setup([*latest_scalers], MasterWeights() if chosen.master_weights else None, speaks)
+    is_verbose = verbosity > 0 and _is_first_process()
+    setup = Setup([*latest_scalers], MasterWeights() if chosen.master_weights else None, is_verbose)
     originals = {p: p.detach() for model in listed(models) for p in model.parameters()}
     for model in listed(models):
         own, dtype = vars(model).get("forward"), chosen.cast_model_type
@@ -108,7 +108,7 @@ def initialize(
         if setup.masters:
             setup.masters.take_over(optimizer, originals)
         MixedStep(optimizer, setup)
-    if speaks:
+    if is_verbose:
         print(f"amp {opt_level}: " + ", ".join(f"{k}={v}" for k, v in chosen._asdict().items()))
     return result
 

@@ -12,14 +12,13 @@ from poptorch_like.apex.amp import frontend
 from poptorch_like.ops.autocast.casting import casting_disabled, recomputing_alike
 from poptorch_like.optim.masters import unscaled
 from poptorch_like.optim.mixed import MixedStep, mixed_step_of
-from poptorch_like.optim.recipes import innermost
+from poptorch_like.optim.recipes import innermost, parameters_of
 from poptorch_like.optim.scaler import LossScaler
 
 
 def master_params(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
     """The parameters that the optimizer updates: under O2, the float32 masters. Clip these."""
-    for group in optimizer.param_groups:
-        yield from group["params"]
+    yield from parameters_of(optimizer)
 
 
 @contextlib.contextmanager
@@ -31,7 +30,7 @@ def scale_loss(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
-    """Yields the scaled loss, to call `backward` on. Outside the block gradients are true-sized.
+    """Yields the scaled loss, to call `backward` on. Outside the block gradients are unscaled.
 
     After an overflow, the next `step()` of each of the optimizers does nothing.
     """

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from poptorch_like.ops.autocast.casting import casting_disabled
+from poptorch_like.optim.eager import gradients_of
 from poptorch_like.optim.masters import MasterWeights, unscaled
+from poptorch_like.optim.recipes import parameters_of
 from poptorch_like.optim.scaler import LossScaler, until_clean
 from poptorch_like.options.log import warn
 
@@ -97,16 +99,15 @@ class FP16_Optimizer:
         for weight, master in self._masters.pairs(self.optimizer):
             master.grad = None if weight.grad is None else unscaled(weight.grad, self.loss_scale)
         self._scale_of_earlier = self.loss_scale
-        self.overflow = self.loss_scaler.overflows(
-            p.grad for p in self._parameters() if p.grad is not None
-        )
+        self.overflow = self.loss_scaler.overflows(gradients_of(self.optimizer).values())
         self.loss_scaler.update(self.overflow)
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Clip, and return the norm from before; -1 after an overflow."""
         if self.overflow:
             return -1
-        return float(torch.nn.utils.clip_grad_norm_(self._parameters(), max_norm, norm_type))
+        masters = parameters_of(self.optimizer)
+        return float(torch.nn.utils.clip_grad_norm_(masters, max_norm, norm_type))
 
     def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
         """The gradients of each group; None after an overflow."""
@@ -163,9 +164,6 @@ class FP16_Optimizer:
         # An optimizer such as L-BFGS moves the masters between its calls of the closure.
         self._masters.copy_to_model(self.optimizer)
         return until_clean(closure, lambda: self.overflow, [self.loss_scaler])
-
-    def _parameters(self) -> list[Tensor]:
-        return [master for _, master in self._masters.pairs(self.optimizer)]
 
     def _master_groups(self) -> list[list[Tensor]]:
         masters = self._masters.model_of

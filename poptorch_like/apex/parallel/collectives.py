@@ -13,14 +13,18 @@ BUCKET_SIZE = 10_000_000
 """Elements in one message."""
 
 
+def _is_started() -> bool:
+    """Whether this process has joined a process group."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def world_size(group: Any = None) -> int:
     """The number of processes in `group`, which is 1 without `torch.distributed`."""
-    is_running = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_world_size(group) if is_running else 1
+    return distributed.get_world_size(group) if _is_started() else 1
 
 
 def require_process_group(user: str) -> None:
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not _is_started():
         raise RuntimeError(
             f"{user} needs a process group. Call torch.distributed.init_process_group first, and "
             "start the program with torchrun."
@@ -56,9 +60,9 @@ def _from_first(flat: Tensor) -> Tensor:
 def share_parameters(module: nn.Module) -> None:
     """Give every process rank 0's parameters, and amp's masters of them. Buffers stay."""
     shapes = [(name, tuple(p.shape), p.dtype) for name, p in module.named_parameters()]
-    everyones: list[Any] = [None] * world_size()
-    distributed.all_gather_object(everyones, shapes)
-    if others := [rank for rank, theirs in enumerate(everyones) if theirs != everyones[0]]:
+    all_shapes: list[Any] = [None] * world_size()
+    distributed.all_gather_object(all_shapes, shapes)
+    if others := [rank for rank, theirs in enumerate(all_shapes) if theirs != all_shapes[0]]:
         raise RuntimeError(
             f"The parameters of rank {others[0]} differ from rank 0's in name, shape or dtype. "
             "Build the same model in every process."
