@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import weakref
 
 import torch
@@ -73,3 +75,19 @@ def test_the_mappings_are_listed_once_for_all_weights_of_a_checkpoint(monkeypatc
     monkeypatch.setattr(_writes, "_private_files", lambda: listings.append(1) or private_files())
     store.BoundState(weights, dict.fromkeys(weights, CPU))
     assert listings == [1]
+
+
+# At exit, Python empties this package's modules before it empties torch's.
+OUTLIVES_THE_PACKAGE = """
+import gc, torch, poptorch_like
+options = poptorch_like.Options().showCompilationProgressBar(False)
+torch.kept = poptorch_like.inferenceModel(torch.nn.Linear(2, 2), options)
+torch.kept(torch.ones(1, 2))
+assert poptorch_like._writes.WriteCounter in map(type, gc.get_objects())
+"""
+
+
+def test_an_executor_that_outlives_the_package_prints_nothing_at_exit():
+    command = [sys.executable, "-c", OUTLIVES_THE_PACKAGE]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
