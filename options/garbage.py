@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 _MOST_SURVIVORS = 100_000
 _BETWEEN_COLLECTIONS = 1_000_000
-"""New objects. A compilation keeps most or frees them itself, so collecting finds little."""
+"""In new objects. A compilation keeps most or frees them itself, so collecting finds little."""
 _survivors = 0
 """The objects that compilations have left behind since the last full collection."""
 _is_inside = False
-"""Asked first, since counting the frozen objects walks them all."""
+"""Spares a nested use the call of `gc.get_freeze_count`, which walks all the frozen objects."""
 
 
 @contextlib.contextmanager

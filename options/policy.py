@@ -27,6 +27,7 @@ _SPELLINGS = {
     "vdot": "dot",
 }
 _ALSO_COUNTS_AS = {"linear": ("addmm", "matmul")}
+_LISTS = ("fp16", "fp32", "promote", "demote")
 
 
 def op_name(function: object) -> str:
@@ -99,15 +100,12 @@ class Policy:
         return Casting(tuple(always.items()), tuple(if_mixed.items()), self.dtype)
 
     def __repr__(self) -> str:
-        sizes = (
-            f"{len(getattr(self, key))} {key}" for key in ("fp16", "fp32", "promote", "demote")
-        )
+        sizes = (f"{len(getattr(self, key))} {key}" for key in _LISTS)
         return f"<Policy for {self.dtype}: {', '.join(sizes)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Many torch functions cannot be pickled, but their names can."""
-        lists = ("fp16", "fp32", "promote", "demote")
-        named = {key: [_entry(key, item) for item in getattr(self, key)] for key in lists}
+        named = {key: [_entry(key, item) for item in getattr(self, key)] for key in _LISTS}
         dtypes = {_entry("dtypes", item): dtype for item, dtype in self.dtypes.items()}
         return vars(self) | named | {"dtypes": dtypes}
 

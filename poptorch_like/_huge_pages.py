@@ -1,4 +1,4 @@
-"""Asks Linux for huge pages, which it maps up to ten times sooner than as many small ones."""
+"""Asks Linux for huge pages, which it maps up to ten times faster than small ones."""
 
 import ctypes
 import functools
@@ -6,7 +6,7 @@ import mmap
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
-    """For memory that is about to be written. Neighbouring ranges can share a huge page."""
+    """Call it on memory that is about to be written. Neighbouring ranges can share a huge page."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         start = address - address % mmap.PAGESIZE
         span = ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start)
@@ -15,5 +15,5 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
 
 @functools.cache
 def _libc() -> ctypes.PyDLL:
-    """Its calls keep Python's lock, which a busy thread would be slow to give back."""
+    """Its calls keep the GIL, which a busy thread would be slow to give back."""
     return ctypes.PyDLL(None)

@@ -65,7 +65,7 @@ BOOKKEEPING = frozenset(
         *("_global_forward_hooks_with_kwargs", "_global_forward_hooks_always_called"),
         # A recurrent layer makes these again whenever its weights are replaced.
         *("_flat_weights", "_flat_weight_refs"),
-        *("_buffers", "_parameters", "_modules"),
+        *REGISTRIES,
         # It computes what the module's own call does.
         "_compiled_call_impl",
     }
@@ -93,7 +93,7 @@ USED_LATER = """
     _C._has_storage _C._set_throw_on_mutable_data_ptr
     _C._functorch.is_functorch_wrapped_tensor _C._is_torch_function_mode_enabled
     _C._storage_Use_Count _C._swap_tensor_impl _lazy_clone _library.utils.lookup_op
-    _ops.OpOverload _ops.OpOverloadPacket autograd.graph._engine_run_backward
+    autograd.graph._engine_run_backward
     nn.modules.transformer._detect_is_causal_mask _C._will_engine_execute_node
     _C._are_functorch_transforms_active autograd.forward_ad._current_level
 """
@@ -564,10 +564,10 @@ def hooks_made() -> int:
 
 def overloads_of(op: Any) -> list[Any]:
     """The overloads that an entry of `torch.ops` or a `custom_op` stands for; else none."""
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     op = getattr(op, "_opoverload", op)
-    return [op] if isinstance(op, torch._ops.OpOverload) else []
+    return [op] if isinstance(op, OpOverload) else []
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

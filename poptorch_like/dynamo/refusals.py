@@ -13,6 +13,7 @@ from poptorch_like.compiler.capture.region.nodes import examples_of, line_of
 from poptorch_like.dynamo.rewriting import READS_FLOAT
 
 _SPARSE_GRADIENTS = (functional.embedding, functional.embedding_bag, torch.embedding, torch.gather)
+_UNUSUAL_TENSOR = "it takes a complex, sparse or unusual tensor"
 
 
 def of_whole(args: Sequence[Any]) -> str | None:
@@ -37,7 +38,7 @@ def of_nodes(graph: fx.Graph, args: Sequence[Any], changed: Container[int]) -> d
         if i in changed:
             reasons |= dict.fromkeys(node.users, "it takes a float that changes between calls")
         elif isinstance(value, Tensor) and not (_can_cross(value) and _torch.is_plain(value)):
-            reasons |= dict.fromkeys(node.users, "it takes a complex, sparse or unusual tensor")
+            reasons |= dict.fromkeys(node.users, _UNUSUAL_TENSOR)
         elif not (value is None or isinstance(value, Tensor | int | float)):
             reasons |= dict.fromkeys(node.users, f"it takes a {type(value).__name__}")
     for node in graph.nodes:
@@ -73,9 +74,7 @@ def with_followers(graph: fx.Graph, reasons: Mapping[fx.Node, str]) -> dict[fx.N
         if node.target in targets and (why := calls.get((node.target, line_of(node)))):
             found.setdefault(node, why)
         if node in found and not all(map(_can_cross, _tensors_of(node))):
-            found = (
-                dict.fromkeys(node.users, "it takes a complex, sparse or unusual tensor") | found
-            )
+            found = dict.fromkeys(node.users, _UNUSUAL_TENSOR) | found
     return {node: why for node, why in found.items() if node.op != "output"}
 
 

@@ -166,7 +166,7 @@ class CompiledEntry:
 
     @functools.cached_property
     def _hidden(self) -> list[Result]:
-        return hidden_results(self.executable)
+        return _hidden_results(self.executable)
 
     def read_profile(self) -> None:
         """A session cannot record again once it is read, so the next call starts new ones."""
@@ -202,7 +202,7 @@ class CompiledEntry:
             if self._hidden and runner.ran_at > start:
                 values = self._take_hidden(runner.results())
                 counts.raise_if_broken(self.executable, self.settings, values, fault)
-                print_all(self.executable, self.symbols, values)
+                _print_all(self.executable, self.symbols, values)
             raise
         finally:
             state.note_run()
@@ -211,7 +211,7 @@ class CompiledEntry:
             values = self._take_hidden(outputs)
             counts.cut_to_size(self.executable, outputs, values)
             self.anchored = _anchored(self.executable, values)
-            print_all(self.executable, self.symbols, values)
+            _print_all(self.executable, self.symbols, values)
         return outputs
 
     def _take_hidden(self, outputs: list[Tensor]) -> dict[str, Tensor]:
@@ -219,7 +219,7 @@ class CompiledEntry:
         return {result.slot: outputs.pop().cpu() for result in reversed(self._hidden)}
 
 
-def hidden_results(executable: Executable) -> list[Result]:
+def _hidden_results(executable: Executable) -> list[Result]:
     """What a call must fetch beside the model's outputs, for anchors, prints and counts."""
     anchors = executable.anchors.values()
     return [
@@ -242,7 +242,7 @@ def _anchored(executable: Executable, fetched: Mapping[str, Tensor]) -> dict[str
     return found
 
 
-def print_all(
+def _print_all(
     executable: Executable, symbols: Sequence[int], fetched: Mapping[str, Tensor]
 ) -> None:
     """Print one micro-batch after the other."""

@@ -114,7 +114,7 @@ class Dispatcher:
             with generation.detoured(root, run):
                 return root.generate(*args, **kwargs)
         finally:
-            # `save`, strict mode and the rest go on to mean the user's own latest call.
+            # For `save`, strict mode and the reports, the latest call stays the user's own.
             if entry and before and before.module is None:
                 with self._lock:
                     # No trace fits an entry from a file, or a model that has changed since.

@@ -133,7 +133,7 @@ class LinkedOptimizer(UpdateExtras):
         is_combined = vars(self.optimizer).get("use_combined_accum", False)
         return _has_half_accumulators(self.optimizer) and not is_combined
 
-    def _outdate(self) -> None:
+    def _invalidate(self) -> None:
         self._guard = self._compilable = None
 
     def _masters(self) -> MasterWeights:
@@ -202,7 +202,7 @@ class LinkedOptimizer(UpdateExtras):
 
     def plan(self, found: FoundWeights) -> OptimizerPlan:
         self._weights = weights = found.all
-        self._outdate()
+        self._invalidate()
         name_of, model_of = self._names(weights), self._masters().model_of
 
         def trained(group: Mapping[str, Any]) -> tuple[str, ...]:
@@ -357,7 +357,7 @@ class LinkedOptimizer(UpdateExtras):
         self._unwatched = list(self._optimizers)
         self._layers = [*members_of(given), *self._optimizers]
         """The optimizers and their wrappers, since either may have settings or a `step`."""
-        self._outdate()
+        self._invalidate()
         # Schedulers warn if they step before `step` was called, which a compiled update never does.
         _torch.note_step(*self._layers)
         if has_rule(given):

@@ -15,7 +15,7 @@ from poptorch_like.compiler.capture.tracer.recorder import TRACING
 
 _REMEMBERED_CALLS = 1024
 """The first and the latest this many calls since a seed can be returned to."""
-_TAGS = 65521
+_MODULUS = 65521
 """A stream's seed equals torch's modulo this, which shows if the two were restored together."""
 
 
@@ -69,13 +69,13 @@ class RandomStream:
         is_reseeded = seed != self._torch_seed
         if is_reseeded:
             self._note_seed(seed)
-            is_reseeded = not (self._is_restored and (state[0] - seed) % _TAGS == 0)
+            is_reseeded = not (self._is_restored and (state[0] - seed) % _MODULUS == 0)
         if earlier := self._earliest.get(number) or self._latest.get(number):
             if earlier != state:
                 self._set(earlier)
             return False
         if starts := is_reseeded or number == self._first_number:
-            state = [(number // _TAGS // 2 + shift) * _TAGS + seed % _TAGS, 0]
+            state = [(number // _MODULUS // 2 + shift) * _MODULUS + seed % _MODULUS, 0]
             self._set(state)
             self._earliest, self._latest = {}, self._latest | self._earliest
         is_early = len(self._earliest) < _REMEMBERED_CALLS

@@ -19,7 +19,7 @@ class UpdateExtras(abc.ABC):
         self._averages: dict[str, Tensor] = {}
 
     @abc.abstractmethod
-    def _outdate(self) -> None:
+    def _invalidate(self) -> None:
         """Make the next call read the settings again."""
 
     def clip_with(self, kind: str, threshold: float) -> None:
@@ -27,7 +27,7 @@ class UpdateExtras(abc.ABC):
         clipping.check(kind, threshold)
         if kind != self._clipping:
             self._clipping = kind
-            self._outdate()
+            self._invalidate()
         self._set_hyperparameter(names.CLIP_THRESHOLD, threshold)
 
     def average_weights(self, smoothing: float, start: Mapping[str, Tensor] | None = None) -> None:
@@ -60,4 +60,4 @@ class UpdateExtras(abc.ABC):
     def _set_hyperparameter(self, slot: str, number: float) -> None:
         if self._extra_hyperparameters.get(slot) != number:
             self._extra_hyperparameters[slot] = float(number)
-            self._outdate()
+            self._invalidate()

@@ -69,7 +69,7 @@ def export_step(
             STATE_FILE: state_file.serialized(listed, with_checksum=True),
         }
         folder.mkdir(parents=True, exist_ok=True)
-        # None of the older files goes until all three are written.
+        # No older file is replaced until all three are written.
         for name, data in contents.items():
             file = files.enter_context(archive.overwriting(folder / name))
             file.write(data)

@@ -67,9 +67,8 @@ def save(
     tensors = {names.weight(name): weight for name, weight in snapshot.weights.items()}
     tensors |= export.present_state(state, snapshot, entry.portable)
     tensors.pop(names.RANDOM, None)
-    tensors |= (
-        {names.RANDOM: torch.tensor(state.random.state(), device="cpu")} if with_random else {}
-    )
+    if with_random:
+        tensors[names.RANDOM] = torch.tensor(state.random.state(), device="cpu")
     with export.writing(path):
         if entry.portable.host_steps:
             raise FormatError("the model runs Python on the host, which a file cannot hold")
@@ -236,10 +235,8 @@ class SavedFile:
     ) -> None:
         """Refuse an executor that was not set up like the one that saved."""
         with self.reading():
-            saved, present = (
-                self.manifest["compiled_for"],
-                compatibility.facts(state, snapshot, settings),
-            )
+            saved = self.manifest["compiled_for"]
+            present = compatibility.facts(state, snapshot, settings)
             mismatches = [
                 *compatibility.mismatches(saved, present),
                 *compatibility.mismatched_weights(self.executable, snapshot),
@@ -250,9 +247,8 @@ class SavedFile:
                 fix="Use the model, mode, optimizer and options that it was saved with.",
             )
 
-    def signature(self, settings: Settings, offline: bool) -> tuple[CallShape, TreeSpec]:
+    def _signature(self, settings: Settings, device_count: int) -> tuple[CallShape, TreeSpec]:
         """The arguments that the executable takes, and the structure of its result."""
-        devices = target_devices(settings, offline)
         with self.reading():
             tensors = tuple((dtype, torch.Size(shape)) for dtype, shape in self.inputs.values())
             shape = arguments.read(self.manifest)._replace(tensors=tensors)
@@ -260,7 +256,7 @@ class SavedFile:
             counts = len(shape.paths()), len(list(result.paths()))
             if counts != (len(tensors), len(self.executable.results)):
                 raise FormatError("its arguments or its result do not fit its programs")
-            placed = place(self.executable, settings, len(devices))
+            placed = place(self.executable, settings, device_count)
             validation.check_inputs(placed, self._symbolic_inputs(shape))
         return shape, result
 
@@ -278,7 +274,7 @@ class SavedFile:
     def entry(self, settings: Settings, offline: bool) -> CompiledEntry:
         """The executable, placed and optimized for this machine."""
         start, devices = time.perf_counter(), target_devices(settings, offline)
-        shape, result = self.signature(settings, offline)
+        shape, result = self._signature(settings, len(devices))
         with self.reading():
             compiled = pipeline_for(devices, settings).compile_lowered(self.executable)
         seconds, provenance = time.perf_counter() - start, f"Loaded from {self.path}"
