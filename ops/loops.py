@@ -91,7 +91,7 @@ class _Loop:
         self.source = context.running().source()
         self.name: Tensor
         self.carried: list[Tensor]
-        self.learning = 0
+        self.needing_grad = 0
         """The inputs that need gradients. The lowest bit stands for all outer tensors."""
         self.sources: list[int] = []
         """For each output of the step, the inputs that its gradient reaches."""
@@ -99,7 +99,7 @@ class _Loop:
         """By their number, the gradients that the backward loop carries."""
 
     def follow_gradients(self, enter: Any, outputs: Sequence[Tensor]) -> None:
-        """Find `sources` and `learning`, and have the gradients of outer tensors summed."""
+        """Find `sources` and `needing_grad`, and have the gradients of outer tensors summed."""
         numbers = range(_torch.number_of(enter) + 1, _torch.forward_number() + 1)
         reached: dict[Any, int] = {}
 
@@ -115,10 +115,10 @@ class _Loop:
                 node.register_hook(functools.partial(self._sum_over_steps, is_outer))
         self.sources = [reach(x.grad_fn, x.output_nr) if x.requires_grad else 0 for x in outputs]
         for _ in range(self.count):
-            self.learning |= sum(2 << i for i in range(self.count) if self.learns(i))
+            self.needing_grad |= sum(2 << i for i in range(self.count) if self.needs_grad(i))
 
-    def learns(self, output: int) -> bool:
-        return bool(self.sources and self.sources[output] & self.learning)
+    def needs_grad(self, output: int) -> bool:
+        return bool(self.sources and self.sources[output] & self.needing_grad)
 
     def _sum_over_steps(self, is_outer: list[bool], grads: Any, _: object) -> Any:
         with _torch.no_function_modes():
@@ -130,7 +130,7 @@ class _Loop:
         found = {i for i, grad in enumerate(grads) if grad is not None}
         for _ in range(self.count):
             reached = functools.reduce(operator.or_, (self.sources[i] for i in found), 0)
-            found |= {i for i in range(self.count) if reached & self.learning & 2 << i}
+            found |= {i for i in range(self.count) if reached & self.needing_grad & 2 << i}
         return sorted(i for i in found if i < self.count)
 
 
@@ -152,7 +152,7 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: _Loop, link: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.loop, loop.name = loop, ops.OPEN_LOOP(loop.steps, loop.reverse, None)
-        loop.learning = sum(x.requires_grad << i for i, x in enumerate((link, *tensors)))
+        loop.needing_grad = sum(x.requires_grad << i for i, x in enumerate((link, *tensors)))
         loop.carried = [ops.CARRIED(loop.name, x) for x in tensors[: loop.count]]
         pairs = [(x, ops.ENTRY(loop.name, x)) for x in tensors[loop.count :]]
         ctx.mark_non_differentiable(*(entry for x, entry in pairs if not x.requires_grad))
@@ -187,7 +187,7 @@ class _Leave(torch.autograd.Function):
         loop.carried = []  # They refer to the loop, and the collector cannot see through autograd.
         # A checkpoint swaps this for the name of the loop that it runs again.
         ctx.save_for_backward(loop.name)
-        ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if not loop.learns(i)))
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if not loop.needs_grad(i)))
         ctx.set_materialize_grads(False)
         return tuple(results)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
-from poptorch_like.ops.aten.matmul import require_one_dtype, sums_of
+from poptorch_like.ops.aten.matmul import require_one_dtype, unrounded
 from poptorch_like.ops.ir import Shape, Value
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.windows import Windows, negated, per_axis
@@ -138,7 +138,7 @@ def convolution(
     y = (layer.widen if transposed else layer.narrow)(x, g.out.shape)
     if bias is None:
         return y
-    y = sums_of(g, y)
+    y = unrounded(g, y)
     return y + g.reshape(g.cast(bias, y.dtype), [-1] + [1] * (x.rank - 2))
 
 

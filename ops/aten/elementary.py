@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from poptorch_like.ops.aten.pointwise import pointwise
+from poptorch_like.ops.aten.pointwise import pointwise, trunc
 from poptorch_like.ops.ir import Builder, Value
 from poptorch_like.ops.registry import Lowering, aten, compute_type, lowers
 
@@ -88,8 +88,8 @@ def hypot(g: Builder, a: Value, b: Value) -> Value:
 
 
 @pointwise(aten.frac.default)
-def frac(g: Builder, x: Value) -> Value:
-    return x - g.where(x < 0, g.apply("Ceil", x), g.apply("Floor", x))
+def frac(g: Lowering, x: Value) -> Value:
+    return x - trunc(g, x)
 
 
 @lowers(aten.round.decimals)

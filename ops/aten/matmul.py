@@ -15,7 +15,7 @@ def require_one_dtype(g: Lowering, a: Value, b: Value) -> None:
         )
 
 
-def sums_of(g: Lowering, product: Value) -> Value:
+def unrounded(g: Lowering, product: Value) -> Value:
     """A matmul or a convolution in its compute type. torch adds the bias before it rounds."""
     dtype = compute_type(product.dtype)
     if dtype != product.dtype and any(map(product.made_by, ("MatMul", "Conv", "ConvTranspose"))):
@@ -34,7 +34,7 @@ def addmm(g: Lowering, bias: Value, a: Value, b: Value, beta: float, alpha: floa
     require_one_dtype(g, a, b)
     dtype, shape = compute_type(g.out.dtype), (*a.shape[:-1], b.shape[-1])
     # As in BLAS, a term whose factor is 0 is ignored, even its NaNs.
-    product = sums_of(g, g.matmul(a, b)) * alpha if alpha else g.full(shape, 0, dtype)
+    product = unrounded(g, g.matmul(a, b)) * alpha if alpha else g.full(shape, 0, dtype)
     return product + g.cast(bias, dtype) * beta if beta else product
 
 

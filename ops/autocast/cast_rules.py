@@ -116,7 +116,7 @@ def cast_call(
     """`run`, which computes `function`, in the dtype that `region` or else `mixing` chooses."""
     if region.casting and function is functional.multi_head_attention_forward:
         with mode:
-            return _open_attention(*args, **kwargs)
+            return _inlined_attention(*args, **kwargs)
     # A distance function is the user's own code, which may need the dtype that it is given.
     is_loss = function in LOSS_FUNCTIONS and not kwargs.get("distance_function")
     if is_loss and region.casting and not region.as_eager:
@@ -200,10 +200,13 @@ def _normalize(
     return result
 
 
-def _opened(function: Any) -> Callable[..., Any]:
-    """A copy of a function of `torch.nn.functional` that does not hand itself to a mode whole."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
+def with_globals(function: Any, **names: Any) -> Callable[..., Any]:
+    """A copy of `function` that sees these values in place of its module's."""
+    names = function.__globals__ | names
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
-_open_attention = _opened(functional.multi_head_attention_forward)
+_inlined_attention = with_globals(
+    functional.multi_head_attention_forward, has_torch_function=lambda _: False
+)
+"""It does not hand itself to a mode whole, so the mode sees each call that it makes."""

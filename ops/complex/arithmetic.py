@@ -90,13 +90,13 @@ def _times_i(z: Complex) -> Complex:
 
 
 def _cosh(g: Lowering, z: Complex) -> Complex:
-    turn = _rotation(g, z.im)
-    return Complex(g.apply("Cosh", z.re) * turn.re, g.apply("Sinh", z.re) * turn.im)
+    rotation = _rotation(g, z.im)
+    return Complex(g.apply("Cosh", z.re) * rotation.re, g.apply("Sinh", z.re) * rotation.im)
 
 
 def _sinh(g: Lowering, z: Complex) -> Complex:
-    turn = _rotation(g, z.im)
-    return Complex(g.apply("Sinh", z.re) * turn.re, g.apply("Cosh", z.re) * turn.im)
+    rotation = _rotation(g, z.im)
+    return Complex(g.apply("Sinh", z.re) * rotation.re, g.apply("Cosh", z.re) * rotation.im)
 
 
 def _tanh(g: Lowering, z: Complex) -> Complex:

@@ -58,7 +58,7 @@ class Builder:
         return self._add(op, inputs, attrs, (tuple(results), *attrs.items()))
 
     def repeat(self, node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
-        """Like `copy`, but quicker, since it simplifies nothing."""
+        """Like `copy`, but quicker, since it simplifies nothing. `emit` must have made `node`."""
         return self._add(node.op, inputs, node.attrs, node.signature)
 
     def _add(

@@ -111,8 +111,9 @@ class TorchSymbols:
     def counts_in(self, expression: Any) -> set[int]:
         return self._counts.keys() & set(map(self._numbers.get, expression.free_symbols))
 
-    def _fixing(self, counts: set[int]) -> SizeNeeded:
-        return SizeNeeded({number: self.variables.hints[number] for number in counts})
+    def _fixing(self, numbers: set[int]) -> SizeNeeded:
+        """The request to compile again with these variables fixed at their hints."""
+        return SizeNeeded({number: self.variables.hints[number] for number in numbers})
 
     def _answer(self, expression: Any, is_formula: bool) -> bool | None:
         """A condition on counts is answered for their hints. A number needs them fixed."""
@@ -230,8 +231,7 @@ class TorchSymbols:
             return _FUNCTIONS[name](*(self.ours(_in_integers(x)) for x in operands))
         if name in _FUNCTIONS:
             return _FUNCTIONS[name](*map(self.ours, operands))
-        numbers = (self._numbers[symbol] for symbol in expression.free_symbols)
-        raise SizeNeeded({number: self.variables.hints[number] for number in numbers})
+        raise self._fixing({self._numbers[symbol] for symbol in expression.free_symbols})
 
     def _holds_now(self, condition: Any) -> bool:
         hints = self.variables.hints

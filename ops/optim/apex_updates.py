@@ -61,10 +61,10 @@ def lamb(
         grad, state, beta1, beta2, eps, bias_correction, grad_averaging
     )
     direction = direction + decay if decoupled else direction
-    trusted, length = norm(weight), norm(direction)
-    adapts = (trusted != 0) & (length != 0)
+    weight_norm, length = norm(weight), norm(direction)
+    adapts = (weight_norm != 0) & (length != 0)
     adapts = adapts if use_nvlamb else adapts & (weight_decay != 0)
-    return weight - lr * torch.where(adapts, trusted / length, 1.0) * direction, moved
+    return weight - lr * torch.where(adapts, weight_norm / length, 1.0) * direction, moved
 
 
 def lamb_on_master(

@@ -180,9 +180,9 @@ def lamb(
     """AdamW's step, scaled for each tensor to the length of that tensor."""
     direction, moved = adam_direction(grad, state, beta1, beta2, eps, bias_correction)
     direction = direction + weight_decay * weight
-    trusted = weight.square().sum().sqrt().clamp(max=max_weight_norm)
+    weight_norm = weight.square().sum().sqrt().clamp(max=max_weight_norm)
     length = direction.square().sum().sqrt()
-    ratio = torch.where((trusted == 0) | (length == 0), 1.0, trusted / length)
+    ratio = torch.where((weight_norm == 0) | (length == 0), 1.0, weight_norm / length)
     return weight - lr * ratio * direction, moved
 
 

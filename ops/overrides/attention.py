@@ -6,7 +6,6 @@ Every other call is traced in torch's math form, as matmuls and a softmax.
 
 import contextlib
 import math
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from poptorch_like import _torch
 from poptorch_like.ops.aten.fused_attention import BACKWARD, FORWARD, RNG_KEY, math_attention
 from poptorch_like.ops.autocast import cuda
-from poptorch_like.ops.autocast.cast_rules import cast_all
+from poptorch_like.ops.autocast.cast_rules import cast_all, with_globals
 from poptorch_like.ops.ir.attention import is_long
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.ops.ir.symints import depends_on_data, from_torch
@@ -181,6 +180,4 @@ def multi_head_attention(function: Any, *args: Any, **kwargs: Any) -> Any:
     def inner(*args: Any, **kwargs: Any) -> Tensor:
         return attention(functional.scaled_dot_product_attention, *args, **kwargs)
 
-    names = function.__globals__ | {"scaled_dot_product_attention": inner}
-    copy = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
-    return copy(*args, **kwargs)
+    return with_globals(function, scaled_dot_product_attention=inner)(*args, **kwargs)

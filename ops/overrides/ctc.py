@@ -47,7 +47,12 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, scores: Tensor, labels: Tensor, frames: Tensor, counts: Tensor, forgive: bool
+        ctx: Any,
+        scores: Tensor,
+        labels: Tensor,
+        frames: Tensor,
+        counts: Tensor,
+        zero_infinity: bool,
     ) -> Tensor:
         time, state = torch.arange(len(scores))[:, None, None], torch.arange(labels.shape[1])
         end, last = frames[:, None], 2 * counts[:, None]
@@ -57,20 +62,20 @@ class _Loss(torch.autograd.Function):
         paths = _arrivals(emitted, labels, ((time == 0) & (state < 2))) + emitted
         losses = -paths.where(exits, -math.inf).logsumexp((0, 2))
         losses = losses.where((frames > 0) | (counts > 0), 0)
-        forgiven = (losses == math.inf) & forgive
-        learns = (time < end) & ~forgiven[:, None]
-        ctx.save_for_backward(scores, labels, emitted, exits, paths, losses[:, None], learns)
-        return losses.where(~forgiven, 0)
+        zeroed = (losses == math.inf) & zero_infinity
+        has_gradient = (time < end) & ~zeroed[:, None]
+        ctx.save_for_backward(scores, labels, emitted, exits, paths, losses[:, None], has_gradient)
+        return losses.where(~zeroed, 0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        scores, labels, emitted, exits, paths, losses, learns = ctx.saved_tensors
+        scores, labels, emitted, exits, paths, losses, has_gradient = ctx.saved_tensors
         onward = _arrivals(emitted.flip(0, 2), labels.flip(1), exits.flip(0, 2)).flip(0, 2)
         posteriors = (paths + onward + losses).exp()
         by_class = torch.zeros_like(scores).scatter_add(2, labels.expand_as(posteriors), posteriors)
         # Like torch, this is the gradient at the logits, which log_softmax then passes unchanged.
         slope = (scores.exp() - by_class).where(losses != math.inf, math.nan)
-        return (slope * grad[:, None]).where(learns, 0), None, None, None, None
+        return (slope * grad[:, None]).where(has_gradient, 0), None, None, None, None
 
 
 def _as_tensor(lengths: Lengths) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from poptorch_like import _torch
-from poptorch_like.ops.overrides.varying_images import pad
+from poptorch_like.ops.overrides.varying_images import is_symbolic, pad
 from poptorch_like.ops.registry import aten, overrides
 
 
@@ -17,7 +17,7 @@ def stft(function: Callable[..., Tensor], input: Tensor, n_fft: int, **options: 
     """torch's form in C++ would fix a symbolic size."""
     window, length = options["window"], options["win_length"] or n_fft
     is_covered = (
-        any(type(size) is torch.SymInt for size in input.shape)
+        is_symbolic(*input.shape)
         and input.ndim in (1, 2)
         and window is not None
         and window.shape == (length,)

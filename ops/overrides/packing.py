@@ -22,7 +22,7 @@ _LONGEST = -1
 """What `pad_packed_sequence` is told of the longest length, and passes on unless it has a total."""
 
 
-class _StandIn(Tensor):
+class _Placeholder(Tensor):
     """The `data` or the `batch_sizes` of a sequence whose lengths come from the data."""
 
     padded: Tensor
@@ -34,14 +34,14 @@ class _StandIn(Tensor):
     ) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         own, given = args[0], args[1:]
-        is_sizes = isinstance(own, _StandIn) and own.padded is own.is_valid
+        is_sizes = isinstance(own, _Placeholder) and own.padded is own.is_valid
         if is_sizes and name == "__getitem__" and type(given[0]) is int and given == (0,):
             return own.is_valid.shape[1]
         if is_sizes and name == "size" and _torch.is_unpacking():
             return _LONGEST
-        if name == "to" and isinstance(own, _StandIn) and not is_sizes:
+        if name == "to" and isinstance(own, _Placeholder) and not is_sizes:
             padded = own.padded.to(*given, **kwargs or {})
-            return _stand_in(padded.flatten(0, 1), padded, own.is_valid)
+            return _placeholder(padded.flatten(0, 1), padded, own.is_valid)
         is_width = name == "size" and given == (-1,) and own.padded.ndim > 2
         if function in _READERS or name in _QUERIES or is_width:
             with _torch.no_subclass_functions():
@@ -54,9 +54,9 @@ class _StandIn(Tensor):
         )
 
 
-def _stand_in(like: Tensor, padded: Tensor, is_valid: Tensor) -> Tensor:
+def _placeholder(like: Tensor, padded: Tensor, is_valid: Tensor) -> Tensor:
     """For `batch_sizes`, what is `padded` is the mask itself."""
-    tensor = PACKED(like.detach()).as_subclass(_StandIn)
+    tensor = PACKED(like.detach()).as_subclass(_Placeholder)
     tensor.padded, tensor.is_valid = padded, is_valid
     return tensor
 
@@ -78,7 +78,7 @@ def _rows_per_step(batch_sizes: Tensor) -> list[int]:
 
 def unpacked(data: Tensor, batch_sizes: Tensor) -> tuple[Tensor, Tensor]:
     """A batch `[steps, batch, ...]` with padding that means nothing, and where it is valid."""
-    if isinstance(data, _StandIn):
+    if isinstance(data, _Placeholder):
         return data.padded, data.is_valid
     sizes = _rows_per_step(batch_sizes)
     rows, counts = torch.arange(sizes[0]), torch.tensor(sizes)[:, None]
@@ -88,8 +88,8 @@ def unpacked(data: Tensor, batch_sizes: Tensor) -> tuple[Tensor, Tensor]:
 def packed(padded: Tensor, batch_sizes: Tensor) -> Tensor:
     """The `data` of a packed sequence."""
     rows = padded.flatten(0, 1)
-    if isinstance(batch_sizes, _StandIn):
-        return _stand_in(rows, padded, batch_sizes.is_valid)
+    if isinstance(batch_sizes, _Placeholder):
+        return _placeholder(rows, padded, batch_sizes.is_valid)
     steps = enumerate(_rows_per_step(batch_sizes))
     return rows[torch.tensor([t * padded.shape[1] + i for t, n in steps for i in range(n)])]
 
@@ -118,7 +118,7 @@ def pack(_function: Callable[..., Any], x: Tensor, lengths: Tensor, batch_first:
         holds = (lengths == lengths.cummin(0).values) & (lengths > 0) & (lengths <= steps)
         _torch.assert_async(holds.all(), f"The sequences cannot be packed. {fix.rstrip('.')}")
         is_valid = torch.arange(steps)[:, None] < lengths
-        sizes = _stand_in(is_valid.sum(1), is_valid, is_valid)
+        sizes = _placeholder(is_valid.sum(1), is_valid, is_valid)
     return packed(x, sizes), sizes
 
 
@@ -133,7 +133,7 @@ def unpack(
 ) -> Any:
     padded, is_valid = unpacked(data, batch_sizes)
     padded, steps = filled(padded, is_valid, padding), padded.shape[0]
-    if isinstance(data, _StandIn) and total_length < 0:
+    if isinstance(data, _Placeholder) and total_length < 0:
         message = "pad_packed_sequence needs total_length, since no sequence fills all the steps"
         _torch.assert_async(is_valid[-1].any(), message)
     elif total_length > steps:

@@ -26,7 +26,7 @@ _FEW_WINDOWS = 16
 """Each window of adaptive pooling reads the whole axis, so more of them need a fixed size."""
 
 
-def _is_symbolic(*sizes: Any) -> bool:
+def is_symbolic(*sizes: Any) -> bool:
     return any(type(n) is torch.SymInt for n in sizes)
 
 
@@ -59,7 +59,7 @@ def interpolate(function: Callable[..., Tensor], x: Tensor, **options: Any) -> T
     counts, factors = (_for_each(options[name], rank) for name in ("size", "scale_factor"))
     method = METHODS.get(f"{_OPERATORS.get(options['mode'])}{rank}d")
     is_covered = (
-        _is_symbolic(*x.shape, *counts)
+        is_symbolic(*x.shape, *counts)
         and x.is_floating_point()
         and len(counts) == len(factors) == rank
         and (options["size"] is None) != (options["scale_factor"] is None)
@@ -100,7 +100,7 @@ def _adaptive_avg_pool(rank: int, pool: Callable[..., Tensor]) -> None:
     def averaged(function: Callable[..., Tensor], input: Tensor, output_size: Any) -> Tensor:
         counts = _for_each(output_size, rank)
         is_covered = (
-            _is_symbolic(*input.shape)
+            is_symbolic(*input.shape)
             and input.is_floating_point()
             and input.ndim - rank in (1, 2)
             and len(counts) == rank
@@ -133,7 +133,7 @@ def pad(function: Callable[..., Tensor], x: Tensor, pad: Sequence[int], **option
     rank, mode = len(pad) // 2, options["mode"]
     is_covered = (
         mode in SOURCES
-        and _is_symbolic(*x.shape)
+        and is_symbolic(*x.shape)
         and not options["value"]
         and len(pad) in (2, 4, 6)
         and x.ndim - rank in (1, 2)
