@@ -41,7 +41,7 @@ GRADIENT_HOOKS = "gradient_hooks"
 PREPACK, PREPACKED = "prepack", "prepacked/"
 """The program that works on weights alone, and how the names of its outputs start."""
 JOINT, FORWARD, BACKWARD = "joint", "forward", "backward"
-"""A region of `torch.compile` is lowered to one program, which a back end splits in two."""
+"""The programs of a region of `torch.compile`, whole and split. Inference has `FORWARD` alone."""
 PROCESS = "process"
 """The slot that holds this process's number."""
 

@@ -4,7 +4,7 @@ That computation ran eagerly before the call. So the traced backward pass stops 
 and a host step has torch's autograd carry its gradient on to the weights.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from poptorch_like import _torch
+from poptorch_like.compiler.capture.cond import autograd_leaves
 from poptorch_like.compiler.capture.effects import Effects
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
@@ -42,7 +43,7 @@ def find_sources(tensors: Sequence[Tensor], trained: Mapping[str, Tensor]) -> So
     name_of = {id(weight): name for name, weight in trained.items()}
 
     def weights_leading_to(tensor: Tensor) -> tuple[str, ...]:
-        leaves = _leaves(tensor) if trained else ()
+        leaves = autograd_leaves(tensor.grad_fn) if trained and tensor.grad_fn else [tensor]
         return tuple(sorted({name_of[id(x)] for x in leaves if id(x) in name_of}))
 
     return tuple(
@@ -50,18 +51,6 @@ def find_sources(tensors: Sequence[Tensor], trained: Mapping[str, Tensor]) -> So
         for i, tensor in enumerate(tensors)
         if tensor.requires_grad
     )
-
-
-def _leaves(tensor: Tensor) -> Iterator[Tensor]:
-    yield tensor
-    pending: list[Any] = [tensor.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [source for source, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
 
 
 class _Receive(torch.autograd.Function):

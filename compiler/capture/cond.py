@@ -57,7 +57,7 @@ def trace_choice(
     return results
 
 
-def guard_sources(loss: Any) -> dict[int, Tensor]:
+def guard_conditional_gradients(loss: Any) -> dict[int, Tensor]:
     """Afterwards what was computed for a branch alone is as harmless as the branch itself.
 
     Returns, by the id of each leaf that only branches use, whether one of them is taken.
@@ -104,6 +104,8 @@ def _guarded_assignments(taken: Tensor) -> RemovableHandle:
 
 
 class _GuardedWrites(_torch.DispatchMode):
+    """Makes a write to a tensor from outside the branch act only if the branch is taken."""
+
     def __init__(self, taken: Tensor) -> None:
         super().__init__()
         self._taken = taken
@@ -212,6 +214,11 @@ def conditional_nodes(root: Any) -> Iterator[tuple[Any, Tensor]]:
             if source is not None:
                 leaving = case if taken is None else case.halves(taken)[i]
                 arriving.setdefault(source, []).append(leaving)
+
+
+def autograd_leaves(root: Any) -> list[Tensor]:
+    """The leaf tensors that get a gradient from the autograd node `root`."""
+    return [node.variable for node in autograd_graph(root) if hasattr(node, "variable")]
 
 
 def autograd_graph(root: Any) -> dict[Any, list[Any]]:

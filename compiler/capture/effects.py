@@ -17,11 +17,11 @@ from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python.monitor import unmonitored
 from poptorch_like.compiler.capture.python.parameters import Weights
+from poptorch_like.compiler.capture.tracer.graph import listed
 from poptorch_like.compiler.capture.tracer.recorder import Recorder, map_tensors
 from poptorch_like.compiler.executable import HostStep, Print, PrintFormat
 from poptorch_like.ops.aten.markers import ENTER_BRANCH, LEAVE_BRANCH
 from poptorch_like.ops.ir import TensorType
-from poptorch_like.ops.poptorch.arguments import listed
 from poptorch_like.options.errors import Error, SourceLine
 
 _current: contextvars.ContextVar["Effects | None"] = contextvars.ContextVar("effects", default=None)
@@ -127,7 +127,7 @@ class Effects:
         if self._weights.changed() != before:
             fix = "Return the new value, and assign it in forward."
             raise Error(f"{title} replaces a buffer of the model.", source, fix)
-        results = [] if result is None else listed(result)
+        results = listed(result)
         if not all(isinstance(each, Tensor) for each in results):
             raise Error(f"{title} must return a tensor, a sequence of tensors, or None.", source)
         with _torch.real_tensors():

@@ -186,8 +186,7 @@ class Trace:
     def reached_weights(self) -> set[str]:
         """The trained weights that the loss depends on. Ask before the backward pass is traced."""
         loss = self._pending_loss
-        nodes = cond.autograd_graph(loss.edge.node) if loss and loss.edge else ()
-        leaves = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        leaves = set(map(id, cond.autograd_leaves(loss.edge.node) if loss and loss.edge else ()))
         return {name for name in self._request.trained if id(self._weights.fake(name)) in leaves}
 
     def fingerprint(self) -> Fingerprint | None:
@@ -314,7 +313,8 @@ class Trace:
     def _backward(self) -> None:
         loss, self._pending_loss = self._pending_loss, None
         if loss:
-            if self._request.counts:  # Here they lie whether or not a fingerprint was taken.
+            # So the guards stand at one point of the graph, whether or not it is fingerprinted.
+            if self._request.counts:
                 self._request.counts.record_guards()
             trained = self._request.trained
             with self._python.running():
@@ -476,7 +476,7 @@ def _gradients(
     with _torch.no_function_modes():
         scale = recorder.placeholder(names.LOSS_SCALE, TensorType(torch.float64, ()))
         seed = seed * scale.to(loss_type.dtype)
-        needed = cond.guard_sources(loss.edge.node)
+        needed = cond.guard_conditional_gradients(loss.edge.node)
         leaves = {name: needed.get(id(weights.fake(name))) for name in trained}
         uses = {names.uses(k): x.to(torch.float32) for k, x in leaves.items() if x is not None}
     try:

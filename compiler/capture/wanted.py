@@ -1,11 +1,11 @@
 """Leaves out of a result the parts that `Options.returnOnly` does not name."""
 
-import collections
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from poptorch_like.compiler.capture.python.pytree import dict_base
 from poptorch_like.options.errors import Error
 
 
@@ -41,10 +41,9 @@ def _without_keys(result: dict[Any, Any], names: Collection[Any]) -> dict[Any, A
     """A subclass may forbid deleting keys, and may keep each item as an attribute too."""
     cls: Any = type(result)
     kept: dict[Any, Any] = cls.__new__(cls)
-    base: Any = collections.OrderedDict if isinstance(result, collections.OrderedDict) else dict
     for name in result:
         if name not in names:
-            base.__setitem__(kept, name, result[name])
+            dict_base(kept).__setitem__(kept, name, result[name])
     for name, value in getattr(result, "__dict__", {}).items():
         if name not in names:
             vars(kept)[name] = value

@@ -20,7 +20,7 @@ from poptorch_like.ops.ir.onnx import to_onnx
 from poptorch_like.ops.ir.variables import Variables
 
 FORMAT = 1
-_PASSING = (Role.INPUT, Role.OUTPUT, Role.SCRATCH)
+_TRANSIENT_ROLES = (Role.INPUT, Role.OUTPUT, Role.SCRATCH)
 _COMPARISONS = {"Equal": operator.eq, "Less": operator.lt}
 
 
@@ -108,7 +108,7 @@ class _Step:
 
     def _is_state(self, name: str) -> bool:
         # No host clears the fault here, so it lasts, and holds back every later update.
-        return name == names.FAULT or self._slots[name].role not in _PASSING
+        return name == names.FAULT or self._slots[name].role not in _TRANSIENT_ROLES
 
     def _feed(self, name: str, iterations: int) -> Value:
         slot = self._slots[name]

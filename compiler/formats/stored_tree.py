@@ -105,10 +105,8 @@ def _leaf(record: Any) -> Any:
 
 def _tensor(record: Any) -> torch.Tensor:
     """An empty tensor that carries the traits of the stored one."""
-    tensor, strides = (
-        torch.empty(0, device="cpu"),
-        schema.decode(tuple[int, ...], record.get("strides", [])),
-    )
+    tensor = torch.empty(0, device="cpu")
+    strides = schema.decode(tuple[int, ...], record.get("strides", []))
     cls = _find(record["type"]) if "type" in record else None
     if cls and (not issubclass(cls, torch.Tensor) or hasattr(cls, "__del__")):
         raise FormatError(f"{record['type']} is no tensor that a file can hold")

@@ -41,8 +41,6 @@ def check_inputs(executable: Executable, given: Mapping[str, TensorType]) -> Non
     """A batch is copied into its slot byte for byte."""
     for name, (path, tensor_type) in zip(executable.inputs, given.items(), strict=True):
         slot = executable.slots[name]
-        if (tensor_type.dtype, tensor_type.nbytes) != (
-            slot.type.dtype,
-            slot.rows * slot.type.nbytes,
-        ):
+        nbytes = slot.rows * slot.type.nbytes
+        if tensor_type.dtype != slot.type.dtype or tensor_type.nbytes != nbytes:
             raise FormatError(f"the input {path:.200} does not fit its slot")

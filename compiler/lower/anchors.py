@@ -52,10 +52,8 @@ class Anchors:
             if name in updated:
                 self.updated[slot] = updated[name]
             elif name in traced:
-                outputs[slot], self._types[slot] = (
-                    traced[name],
-                    produced[sources[name]].meta["type"],
-                )
+                outputs[slot] = traced[name]
+                self._types[slot] = produced[sources[name]].meta["type"]
             elif name in given:
                 source, self._types[slot] = given[name]
                 outputs[slot] = read(source, self._types[slot].as_reals)

@@ -19,23 +19,22 @@ from poptorch_like.ops.ir.opset import GROUPED, POINTWISE, REDUCTIONS
 from poptorch_like.ops.ir.scan import OUTER, Scan
 from poptorch_like.ops.ir.size import always, hint, is_zero
 from poptorch_like.ops.ir.variables import Variables
+from poptorch_like.ops.registry import registers
 
 Rule = Callable[..., Value | Sequence[Value] | None]
 _WIDE = 128
 """From this width, a matmul gains more by leaving rows out than by fusing with its neighbours."""
 _RULES: dict[str, Rule] = {}
-"""`rule(self, node, *inputs)` gives the results at capacity, or None if it cannot."""
+"""`rule(at, node, *inputs)` gives the results at capacity, or None if it cannot."""
 
 
 def _rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+    return registers(_RULES, ops)
 
 
 class Capacities:
+    """Builds the graph at capacity, and knows each count's capacity and true value."""
+
     def __init__(self, variables: Variables) -> None:
         self.g, self._variables = Builder(), variables
         self._capacities: dict[int, int] = {}
@@ -166,10 +165,8 @@ class Capacities:
         rest, index = g.iota(x.numel), g.scalar(0, torch.int64)
         for size, stride in zip(shape[::-1], contiguous_strides(x.shape)[::-1], strict=True):
             size_value = g.apply("Max", self.value(size), 1)
-            index, rest = (
-                index + (rest - rest / size_value * size_value) * stride,
-                rest / size_value,
-            )
+            index = index + (rest - rest / size_value * size_value) * stride
+            rest = rest / size_value
         return self.gather(flat, index, 0)
 
     def unflattened(self, flat: Value, shape: Shape) -> Value:
@@ -345,12 +342,12 @@ def _on_true_rows(
     return g.op("GroupedMatMul", [left, weights, end], shape, transposed=int(bool(transposed)))
 
 
-def _again(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value]:
+def _at_capacity(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value]:
     results = (TensorType(x.dtype, at.shape(x.shape)) for x in node.outputs)
     return at.g.emit(node.op, inputs, results, **node.attrs)
 
 
-_rule("Identity", *GROUPED)(_again)
+_rule("Identity", *GROUPED)(_at_capacity)
 
 
 @_rule("Conv", "ConvTranspose", "ConvWeightGrad")
@@ -361,22 +358,20 @@ def _convolution(at: Capacities, node: Node, *inputs: Value) -> Sequence[Value] 
         return None
     if node.op == "ConvWeightGrad":
         inputs = tuple(at.masked(x, shape, [0]) for x, shape in zip(inputs, shapes, strict=True))
-    return (
-        None
-        if node.op != "ConvWeightGrad" and at.is_counted(shapes[1])
-        else _again(at, node, *inputs)
-    )
+    elif at.is_counted(shapes[1]):
+        return None
+    return _at_capacity(at, node, *inputs)
 
 
 @_rule("Softmax", "LogSoftmax")
 def _softmax(at: Capacities, node: Node, x: Value) -> Sequence[Value]:
     axis = node.attrs["axis"] % x.rank
-    return _again(at, node, at.masked(x, node.output.shape, [axis], -math.inf))
+    return _at_capacity(at, node, at.masked(x, node.output.shape, [axis], -math.inf))
 
 
 @_rule("CumSum")
 def _cumulative_sum(at: Capacities, node: Node, x: Value, axis: Value) -> Sequence[Value]:
-    return _again(at, node, at.masked(x, node.output.shape, range(x.rank)), axis)
+    return _at_capacity(at, node, at.masked(x, node.output.shape, range(x.rank)), axis)
 
 
 @_rule("TopK")
@@ -387,7 +382,7 @@ def _top(at: Capacities, node: Node, keys: Value, _count: Value) -> Sequence[Val
     if count > keys.shape[axis]:
         return None
     keys = at.masked(keys, node.inputs[0].shape, [axis], fill)
-    return _again(at, node, keys, at.g.full((1,), count, torch.int64))
+    return _at_capacity(at, node, keys, at.g.full((1,), count, torch.int64))
 
 
 @_rule("Scan")

@@ -86,6 +86,6 @@ def _coalesced(length: int, x: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     indices, order = x["indices"].sort(stable=True)
     rows = x["rows"].index_select(0, order)
     is_first = indices != torch.nn.functional.pad(indices, (1, -1), value=-1)
-    places = is_first.cumsum(0) - 1
-    distinct = torch.full_like(indices, length).scatter(0, places, indices)
-    return distinct, torch.zeros_like(rows).index_add(0, places, rows)
+    positions = is_first.cumsum(0) - 1
+    distinct = torch.full_like(indices, length).scatter(0, positions, indices)
+    return distinct, torch.zeros_like(rows).index_add(0, positions, rows)

@@ -12,10 +12,11 @@ from torch import fx
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.tracer.graph import call_of
+from poptorch_like.compiler.lower.lowerer import origin_of
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.ops.aten.indexing import index_add
 from poptorch_like.ops.aten.markers import SPARSE_INDICES
-from poptorch_like.ops.ir import Builder, Origin, Value
+from poptorch_like.ops.ir import Builder, Value
 from poptorch_like.ops.ir.variables import Variables
 from poptorch_like.ops.registry import Lowering, aten
 from poptorch_like.options.errors import Error
@@ -61,7 +62,7 @@ def make_sparse(
 ) -> None:
     """Put a sparse gradient in the place of the dense one among `outputs`, or beside it."""
     dense = outputs[names.gradient(name)]
-    g.origin = dense.node.origin if dense.node else Origin()
+    g.origin = origin_of(dense)
     indices, rows = _joined(g, lookups, dense.shape[0])
     # The update must know the number of indices, and a hook must see the sum so far.
     is_unknown = settings.parallel.processes > 1 or (variables and variables.counts_in(rows.shape))
@@ -113,10 +114,8 @@ def _joined(g: Builder, lookups: Sequence[Lookup], length: int) -> tuple[Value, 
         grad = g.reshape(grad, (ids.numel, grad.shape[-1]))
         if padding >= 0:
             is_padding = ids.eq(padding)
-            ids, grad = (
-                g.where(is_padding, length, ids),
-                g.where(g.unsqueeze(is_padding, 1), 0, grad),
-            )
+            ids = g.where(is_padding, length, ids)
+            grad = g.where(g.unsqueeze(is_padding, 1), 0, grad)
         indices.append(ids)
         rows.append(grad)
     return g.concat(indices, 0), g.concat(rows, 0)
@@ -124,7 +123,6 @@ def _joined(g: Builder, lookups: Sequence[Lookup], length: int) -> tuple[Value, 
 
 def _tally(g: Lowering, indices: Value, length: int) -> Value:
     """A column that tells how often each row of the table is among these indices from `_joined`."""
-    zeros, ones = (
-        g.full((n, 1), x, torch.float32) for n, x in ((length + 1, 0), (indices.numel, 1))
-    )
+    zeros = g.full((length + 1, 1), 0, torch.float32)
+    ones = g.full((indices.numel, 1), 1, torch.float32)
     return g.slice(index_add(g, zeros, indices, ones), 0, 0, length)

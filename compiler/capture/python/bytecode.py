@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _BEFORE_JUMP = ("PRECALL", "CALL", "CALL_KW", "TO_BOOL", "EXTENDED_ARG")
 """What may lie between the read of a tensor, as by `item()`, and the branch on it."""
-_LEAVES = ("RETURN", "YIELD", "JUMP_BACKWARD")
+_EXITS = ("RETURN", "YIELD", "JUMP_BACKWARD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _SIMPLE_LOADS = (*_CONSTANTS, "LOAD_FAST", "LOAD_DEREF")
 _NAME_TAKERS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
@@ -156,6 +156,6 @@ def _raises(steps: list[dis.Instruction], offset: int) -> bool:
             offset = step.argval
         elif step.opname == "RAISE_VARARGS":
             return True
-        elif step.opcode in dis.hasjrel or step.opname.startswith(_LEAVES):
+        elif step.opcode in dis.hasjrel or step.opname.startswith(_EXITS):
             break
     return False

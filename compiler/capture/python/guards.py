@@ -18,8 +18,8 @@ from poptorch_like.compiler.capture.python.sources import (
     Source,
     Variable,
     has_same_items,
+    is_library_object,
     is_same,
-    is_tracers,
     namespace_of,
 )
 from poptorch_like.options.errors import Error
@@ -175,7 +175,7 @@ class GlobalHooksGuard(ContentsGuard):
 
     def holds(self) -> bool:
         present = self.source.read().items()
-        own = {k: hook for k, hook in present if not is_tracers(getattr(hook, "__self__", None))}
+        own = {k: f for k, f in present if not is_library_object(getattr(f, "__self__", None))}
         return has_same_items(own, self.items)
 
 

@@ -89,10 +89,10 @@ class Listener(Protocol):
 
 def is_standard(code: CodeType) -> bool:
     """Whether `code` is Python's, torch's or this library's."""
-    return is_pythons(code.co_filename) or code.co_filename.startswith((_TORCH, *OWN_FOLDERS))
+    return is_stdlib_file(code.co_filename) or code.co_filename.startswith((_TORCH, *OWN_FOLDERS))
 
 
-def is_pythons(file: str) -> bool:
+def is_stdlib_file(file: str) -> bool:
     return file.startswith(_PYTHON) and not any(part in file for part in _PACKAGES)
 
 
@@ -252,7 +252,9 @@ def _is_for_model(frame: FrameType, *, is_file: bool) -> bool:
     """A library reads the clock and files for its logs and caches, which change no result."""
     while is_file and frame.f_back:
         file = frame.f_code.co_filename
-        if file.startswith(_MACHINERY) or not (is_pythons(file) or file.startswith(_FILE_READERS)):
+        if file.startswith(_MACHINERY) or not (
+            is_stdlib_file(file) or file.startswith(_FILE_READERS)
+        ):
             break
         frame = frame.f_back
     return not (is_standard(frame.f_code) or is_installed(frame.f_code))

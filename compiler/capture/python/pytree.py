@@ -141,6 +141,11 @@ def tuple_of(specs: Iterable[TreeSpec]) -> TreeSpec:
     return TreeSpec("sequence", tuple, None, tuple(specs))
 
 
+def dict_base(mapping: dict[Any, Any]) -> Any:
+    """The built-in class whose methods reach the items of `mapping`, past those of a subclass."""
+    return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+
+
 class _Builder:
     """Puts one value together."""
 
@@ -187,7 +192,7 @@ class _Builder:
         if form == "mapping":
             order, factory = spec.context.value
             by_key = dict(zip(spec.keys, items, strict=False))
-            base = collections.OrderedDict if isinstance(made, collections.OrderedDict) else dict
+            base = dict_base(made)
             for key in order:
                 base.__setitem__(made, key, by_key[key])
             if factory is not None:

@@ -1,6 +1,5 @@
 """Sources: the spots in Python's state that a trace can read or write, behind one interface."""
 
-import collections
 import contextlib
 import contextvars
 import ctypes
@@ -91,13 +90,15 @@ class Contents(Source):
 
     def read(self) -> Any:
         owner = self.owner
-        return dict(_base(owner).items(owner)) if isinstance(owner, dict) else list(owner)
+        return (
+            dict(pytree.dict_base(owner).items(owner)) if isinstance(owner, dict) else list(owner)
+        )
 
     def write(self, value: Any) -> None:
         owner = self.owner
         if isinstance(owner, dict):
             if list(owner) != list(value)[: len(owner)]:
-                _base(owner).clear(owner)
+                pytree.dict_base(owner).clear(owner)
             for key, item in value.items():
                 _assign(owner, key, item)
         else:
@@ -218,7 +219,7 @@ def instances_in(value: Any, cls: type | tuple[type, ...]) -> Iterator[Any]:
         item = pending.pop()
         if issubclass(type(item), cls):
             yield item
-        elif id(item) not in seen and not (isinstance(item, Tensor) or is_tracers(item)):
+        elif id(item) not in seen and not (isinstance(item, Tensor) or is_library_object(item)):
             seen.add(id(item))
             if isinstance(item, types.FunctionType):
                 pending += (*(item.__closure__ or ()), item.__defaults__)
@@ -226,18 +227,14 @@ def instances_in(value: Any, cls: type | tuple[type, ...]) -> Iterator[Any]:
                 pending += gc.get_referents(item)
 
 
-def is_tracers(value: Any) -> bool:
+def is_library_object(value: Any) -> bool:
     """Whether `value` is one of the objects with which this library traces and runs models."""
     cls = type(value)
     return str(cls.__module__).startswith(_TRACER) and not issubclass(cls, nn.Module)
 
 
-def _base(mapping: dict[Any, Any]) -> Any:
-    return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
-
-
 def _assign(mapping: dict[Any, Any], key: Any, value: Any) -> None:
     if value is MISSING:
-        _base(mapping).pop(mapping, key, None)
+        pytree.dict_base(mapping).pop(mapping, key, None)
     else:
-        _base(mapping).__setitem__(mapping, key, value)
+        pytree.dict_base(mapping).__setitem__(mapping, key, value)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
-_OBJECTS_OWN = frozenset(
+_NOT_IMITATED = frozenset(
     {"__class__", "__new__", "__init__", "__del__", "__init_subclass__", "__subclasshook__"}
     | {"__getattribute__", "__class_getitem__", "__set_name__"}
 )
@@ -42,7 +42,7 @@ def stand_in(kind: type, path: tuple[int, ...]) -> StandIn:
 def _imitation(kind: type) -> type[StandIn]:
     """Python looks operators up in the class, so this has the special methods of `kind`."""
     names = {name for name in dir(kind) if name.startswith("__") and name.endswith("__")}
-    members = {name: getattr(kind, name, "") for name in names - _OBJECTS_OWN}
+    members = {name: getattr(kind, name, "") for name in names - _NOT_IMITATED}
     methods = {name: _read for name, member in members.items() if callable(member)}
     return type(kind.__name__, (StandIn,), {**methods, "__slots__": (), "__module__": __name__})
 

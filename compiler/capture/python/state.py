@@ -44,8 +44,8 @@ from poptorch_like.compiler.capture.python.sources import (
     Switch,
     Variable,
     has_same_items,
+    is_library_object,
     is_same,
-    is_tracers,
     namespace_of,
 )
 from poptorch_like.compiler.capture.tracer.subclasses import EagerType
@@ -321,7 +321,7 @@ class PythonState:
 
     def _enter(self, found: _Found) -> None:
         value, name, cls = found.value, found.name, type(found.value)
-        if (issubclass(cls, _NOT_ENTERED) and cls is not np.void) or is_tracers(value):
+        if (issubclass(cls, _NOT_ENTERED) and cls is not np.void) or is_library_object(value):
             return
         if issubclass(cls, type):
             self._enter_class(value)
@@ -361,7 +361,7 @@ class PythonState:
         if cls is weakref.ReferenceType or cls is weakref.KeyedRef:
             return [value()]
         if cls in weakref.ProxyTypes:
-            return _behind(value)
+            return _proxy_referent(value)
         if issubclass(cls, _VIEWS):
             return gc.get_referents(value)
         return [getattr(value, part) for part in _WRAPPED.get(cls, ())]
@@ -502,7 +502,7 @@ def cached_values(function: Any) -> list[Any]:
     return [*(x for x in parts if type(x) is not dict), *(x for t in tables for x in t.values())]
 
 
-def _behind(proxy: Any) -> list[Any]:
+def _proxy_referent(proxy: Any) -> list[Any]:
     """What a `weakref.proxy` stands for, if that is alive. A proxy hands out its bound methods."""
     try:
         return [getattr(proxy.__getattribute__, "__self__", None)]
@@ -553,5 +553,5 @@ def _is_standard(value: Any) -> bool:
         name = value.__module__ if issubclass(type(value), type) else None
     package = str(name).partition(".")[0]
     file = vars(sys.modules.get(package, sys)).get("__file__") or ""
-    is_python = package in sys.stdlib_module_names and (not file or monitor.is_pythons(file))
+    is_python = package in sys.stdlib_module_names and (not file or monitor.is_stdlib_file(file))
     return is_python or package in ("torch", "numpy")

@@ -78,6 +78,8 @@ class NeedsValues(Exception):
 
 
 class PythonTrace:
+    """Watches the Python code of one trace, undoes its changes, and makes a `PythonCall`."""
+
     def __init__(
         self, recorder: Recorder, input_types: list[TensorType], changing: Changing
     ) -> None:

@@ -102,10 +102,8 @@ class Boundary:
         if (argument := self._arguments.get(id(value))) is None:
             return False
         with _torch.no_function_modes():
-            if (Layout.of(value), _torch.storage_id(value)) != (
-                (*argument.spec[1:3], 0),
-                argument.storage,
-            ):
+            entered = Layout(argument.spec.shape, argument.spec.strides, 0), argument.storage
+            if (Layout.of(value), _torch.storage_id(value)) != entered:
                 return True
             return bool(value.is_leaf and (value.requires_grad or argument.history))
 

@@ -152,11 +152,8 @@ class Memory:
         return [self._flat(storage), *Layout.of(view)]
 
     def write(self, tensor: Tensor, value: fx.Node) -> None:
-        storage, layout, tensor_type = (
-            self._storage(tensor),
-            Layout.of(tensor),
-            TensorType.of(tensor),
-        )
+        storage, layout = self._storage(tensor), Layout.of(tensor)
+        tensor_type = TensorType.of(tensor)
         if 0 in tensor_type.shape:
             self.forget(tensor)
             return

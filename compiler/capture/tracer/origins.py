@@ -1,5 +1,6 @@
 """Finds the user's line, the module and the pipeline stage that an operation comes from."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -20,11 +21,7 @@ from poptorch_like.options.parallel import ParallelSettings
 from poptorch_like.options.settings import Settings
 from poptorch_like.options.strategies import Mode
 
-_LIBRARIES = (
-    *OWN_FOLDERS,
-    os.path.dirname(torch.__file__) + os.sep,
-    os.__file__[: -len("os.py")] + "contextlib.py",
-)
+_LIBRARIES = (*OWN_FOLDERS, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__)
 
 
 class Origins:
@@ -80,7 +77,7 @@ class Origins:
             code = frame.f_code
             if code is _torch.MODULE_CALL:
                 module = self._paths.get(id(frame.f_locals["self"])) if module is None else module
-            elif source is None and self._is_users(code.co_filename):
+            elif source is None and self._is_user_file(code.co_filename):
                 source = SourceLine(code.co_filename, frame.f_lineno, code.co_qualname)
             frame = frame.f_back
         return source, module
@@ -88,11 +85,11 @@ class Origins:
     def line_of(self, error: BaseException) -> SourceLine | None:
         """The user's line at which `error` was raised."""
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if self._is_users(frame.f_code.co_filename):
+            if self._is_user_file(frame.f_code.co_filename):
                 return SourceLine(frame.f_code.co_filename, line, frame.f_code.co_qualname)
         return None
 
-    def _is_users(self, file: str) -> bool:
+    def _is_user_file(self, file: str) -> bool:
         return not file.startswith(_LIBRARIES) and not any(part in file for part in self._excludes)
 
 

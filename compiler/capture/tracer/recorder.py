@@ -368,17 +368,14 @@ class Recorder(_torch.DispatchMode):
 
     def _require_supported(self, tensor: Tensor, node: fx.Node) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized:
-            self._note_missing(
-                node.meta.get("slot", node.target),
-                "sparse and quantized tensors are left out",
-            )
-            raise self.refusal()
-        self.has_halves |= tensor.dtype in HALF_TYPES
-        if tensor.is_floating_point() and tensor.itemsize == 1:
-            self._note_missing(
-                node.meta.get("slot", node.target), "floats of eight bits are left out"
-            )
-            raise self.refusal()
+            reason = "sparse and quantized tensors are left out"
+        elif tensor.is_floating_point() and tensor.itemsize == 1:
+            reason = "floats of eight bits are left out"
+        else:
+            self.has_halves |= tensor.dtype in HALF_TYPES
+            return
+        self._note_missing(node.meta.get("slot", node.target), reason)
+        raise self.refusal()
 
     def _add_several(
         self, op: Any, inputs: Sequence[Any], results: Sequence[Any]

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-_PATIENCE = 10.0
+_FETCH_TIMEOUT = 10.0
 """Seconds after which a fetch is taken to be waiting for its source, and no longer drawing."""
 
 _changed = threading.Condition()
@@ -22,7 +22,7 @@ def fetching() -> Iterator[None]:
     """Wait for a trace to end, and hold the next one back. Fetches may overlap each other."""
     with _changed:
         _changed.wait_for(lambda: not _tracers)
-        _fetches[threading.get_ident()] = time.monotonic() + _PATIENCE
+        _fetches[threading.get_ident()] = time.monotonic() + _FETCH_TIMEOUT
     try:
         yield
     finally:

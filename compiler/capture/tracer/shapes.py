@@ -36,6 +36,8 @@ class _Result(NamedTuple):
 
 
 class Shapes:
+    """The results of one trace's calls, by operator and by the layouts of the arguments."""
+
     def __init__(self, mode: Any) -> None:
         self._mode = mode
         self._known: dict[Hashable, Any] = {}

@@ -36,7 +36,7 @@ def imitate(fake: Tensor, cls: type[Tensor] | None) -> Tensor:
     return fake
 
 
-class _TypeOfTypes(type):
+class _EagerTypeMeta(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or not issubclass(type(fake := args[0]), FakeTensor):
             return type(*args, **kwargs)
@@ -46,7 +46,7 @@ class _TypeOfTypes(type):
         return isinstance(value, type)
 
 
-class EagerType(type, metaclass=_TypeOfTypes):
+class EagerType(type, metaclass=_EagerTypeMeta):
     """Stands in for `type`, and gives a fake tensor the class that it has in eager."""
 
 
