@@ -190,14 +190,14 @@ class Runner:
         self._stale_hosts[:] = state.expect_writes(binder.written, untrained)
         # A dry run's fault flag would not reach the copies on other devices.
         if self._dry_runs != [] and not binder.mirrors:
-            bound = zip(tasks, runs, strict=True)
-            self._dry_runs = update_runs(bound)
+            self._dry_runs = _update_runs(zip(tasks, runs, strict=True))
         self._binder, self._bound, self._state = binder, (tasks, runs), state
         self._runs = self._transfer.with_uploads(tasks, runs)
         if self._is_plain:
             layouts = resizer.layouts if resizer else {}
             # An input may lie in the memory of a weight, so it is lent only if none is written.
-            self._transfer.spare_copies(binder.redirect, layouts, lends_inputs=state.needs_no_care)
+            lends_inputs = state.only_reads_host_memory
+            self._transfer.spare_copies(binder.redirect, layouts, lends_inputs=lends_inputs)
         self._unjoined = hosts if self._peers else {}
         self.upload()
 
@@ -259,7 +259,7 @@ class Runner:
         """None unless a call runs on this thread alone, and changes nothing but its results."""
         executable = self._executable
         has_effects = executable.host_steps or executable.written_inputs
-        if has_effects or not (self._is_plain and self._state.needs_no_care):
+        if has_effects or not (self._is_plain and self._state.only_reads_host_memory):
             return None
         runs = [*self._transfer.room_makers, *map(unwrapped, self._runs)]
         return FastPathSteps(
@@ -280,10 +280,10 @@ class Runner:
             if self._prepacker:
                 self._prepacker.refresh()
             if self._dry_runs:
-                dry_run(self._dry_runs, self._memory[FAULT])
+                _dry_run(self._dry_runs, self._memory[FAULT])
             if self._interrupt:
                 with self._interrupt:
-                    self._run_with_own_steps()
+                    self._run_with_optimizer_steps()
             elif self._queues:
                 self.timeline = Workers(self._executable.schedule, self._runs).run(self._queues)
             else:
@@ -306,7 +306,7 @@ class Runner:
             inputs[index].detach().copy_(transfer.joined(self._memory[slot]))
         return self._transfer.results()
 
-    def _run_with_own_steps(self) -> None:
+    def _run_with_optimizer_steps(self) -> None:
         if self._queues:
             self.timeline = run_between_steps(self._executable.schedule, self._runs)
         else:
@@ -387,13 +387,13 @@ def _started(
     return {key: started(*key) for key in keys}
 
 
-def update_runs(bound: Iterable[tuple[Task, Run]]) -> list[Run]:
+def _update_runs(bound: Iterable[tuple[Task, Run]]) -> list[Run]:
     """One run of each part of the update, in order: `update`, or `stage0/update-check`, say."""
     parts = {task[:2]: run for task, run in bound if task.kind is TaskKind.UPDATE}
     return list(parts.values())
 
 
-def dry_run(runs: list[Run], fault: Tensor) -> None:
+def _dry_run(runs: list[Run], fault: Tensor) -> None:
     """Run the update with the fault flag set, so that it writes the old values. Empties `runs`.
 
     Its session allocates as it goes, between its writes, and keeps that memory for its later runs.

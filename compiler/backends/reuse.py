@@ -1,4 +1,4 @@
-"""Spares optimizing an update again, which is the same whatever the sizes of a batch are."""
+"""Reuses the optimized update of an earlier executable: a batch's sizes do not change it."""
 
 import dataclasses
 from collections.abc import Callable, Iterable

@@ -2,6 +2,7 @@
 
 They call the functions of `integers.h`, and these, which a back end's own header defines:
 `pick_float`, `pick_double`, `from_half`, `to_half`, `from_bfloat` and `to_bfloat`.
+A back end that uses the op `Pair` also defines `bits_of`.
 """
 
 import math
@@ -34,13 +35,9 @@ def value_type(dtype: torch.dtype) -> str:
 
 
 def memory_type(dtype: torch.dtype) -> str:
-    return (
-        "uint16_t"
-        if dtype in HALF_TYPES
-        else "uint8_t"
-        if dtype == torch.bool
-        else value_type(dtype)
-    )
+    if dtype in HALF_TYPES:
+        return "uint16_t"
+    return "uint8_t" if dtype == torch.bool else value_type(dtype)
 
 
 def loaded(dtype: torch.dtype, element: str) -> str:

@@ -16,6 +16,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, Value
 from poptorch_like.ops.ir.opset import POINTWISE, VIEWS
 from poptorch_like.ops.ir.scan import CARRIED, OUTER, SLICE, Scan, result_ports
 from poptorch_like.ops.ir.size import ceiling_divide, divides, hint
+from poptorch_like.ops.registry import compute_type
 
 _WIDE = 8
 """A matmul's result is wide if its rows are this many times as long as its left operand's."""
@@ -266,11 +267,7 @@ def _emit(g: Builder, loop: _Loop, outside: dict[Value, Value]) -> Iterator[tupl
     for i, node in enumerate(summed):
         out = node.output
         part = computed(node, list(map(counted, _summed_operands(region, node))), out.shape)
-        dtype = (
-            torch.promote_types(out.dtype, torch.float32)
-            if out.dtype.is_floating_point
-            else out.dtype
-        )
+        dtype = compute_type(out.dtype)
         totals.append(body.input(f"{CARRIED}{i}", dtype, out.shape) + body.cast(part, dtype))
     results = Scan(
         body.finish(result_ports([*totals, *map(blocks.__getitem__, stacked)])),

@@ -18,7 +18,7 @@ from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.builder import neutral
 from poptorch_like.ops.ir.opset import MOVES_DATA, OPS, PREDICATES, REDUCTIONS, is_composite
 from poptorch_like.ops.ir.size import may_exceed, varies
-from poptorch_like.ops.registry import HALF_TYPES, is_in_forward
+from poptorch_like.ops.registry import HALF_TYPES, compute_type, is_in_forward
 from poptorch_like.options.log import warn
 
 # What to compute in where a dtype has no kernel, best first.
@@ -105,7 +105,7 @@ def _replacement(g: Builder, node: Node, inputs: list[Value], provider: Provider
     if node.op in DOUBLE_FORMS and node.output.dtype == torch.float64:
         has_kernel = torch.float64 in provider.kernel_types.get(node.op, ())
         return None if has_kernel else DOUBLE_FORMS[node.op](g, node, inputs)
-    return worked_around(g, node, inputs, provider)
+    return _worked_around(g, node, inputs, provider)
 
 
 def _retyped(
@@ -137,7 +137,7 @@ def _retyped(
     return [g.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
 
 
-def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provider) -> Value | None:
+def _worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provider) -> Value | None:
     """The node's value as torch computes it, or None if ONNX Runtime's kernel agrees."""
     op, dtype = node.op, node.output.dtype
     if op in ("Max", "Min") and dtype == torch.int64:
@@ -162,7 +162,7 @@ def worked_around(g: Builder, node: Node, inputs: list[Value], provider: Provide
         and provider.sums_drift
         and may_exceed(math.prod(x.shape[axis] for axis in axes), _LONGEST_SUM)
     ):
-        wide = g.cast(x, torch.promote_types(dtype, torch.float32))
+        wide = g.cast(x, compute_type(dtype))
         return g.cast(functools.reduce(_sum_in_blocks, reversed(axes), wide), dtype)
     return None
 

@@ -46,7 +46,7 @@ def _reshaped(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
         return unrolled(g, node.op, x, axes)
     leading = len(list(itertools.takewhile(lambda size: size == 1, node.output.shape)))
     rows, rest = math.prod(x.shape[:leading]), x.shape[leading:]
-    parts = even_parts(
+    parts = _even_parts(
         x.shape[:leading], min(max(_PARTS, x.numel_hint // _PART_SIZE), hint(rows) // 8)
     )
     if x.numel_hint < _LARGE or parts == 1:
@@ -78,7 +78,7 @@ def unrolled(g: Builder, op: str, x: Value, axes: tuple[int, ...]) -> Value:
     return functools.reduce(functools.partial(g.apply, REDUCTIONS[op]), terms)
 
 
-def even_parts(sizes: tuple[int, ...], most: int) -> int:
+def _even_parts(sizes: tuple[int, ...], most: int) -> int:
     """The most parts, up to `most`, whose borders respect those of the axes."""
     parts = 1
     for size in sizes:

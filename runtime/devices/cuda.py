@@ -151,19 +151,21 @@ class CudaEngine(Engine):
 
     def _load(self, program: OptimizedProgram, threads: int, *, replayed: bool) -> Loaded:
         if not replayed:
-            return self.load_plain(program, "there are several stages, or tensors kept on the host")
+            return self._load_without_replay(
+                program, "there are several stages, or tensors kept on the host"
+            )
         if program.profile:
-            return self.load_plain(program, "a replay would show no ops in the profile")
+            return self._load_without_replay(program, "a replay would show no ops in the profile")
         if os.environ.get("POPTORCH_CUDA_GRAPHS") == "0":
-            return self.load_plain(program, "POPTORCH_CUDA_GRAPHS is 0")
+            return self._load_without_replay(program, "POPTORCH_CUDA_GRAPHS is 0")
         try:
             return Replayed(self, program)
         except Exception as error:
             if isinstance(failures.translated(error), RecoverableError):
                 raise
-            return self.load_plain(program, str(error))
+            return self._load_without_replay(program, str(error))
 
-    def load_plain(self, program: OptimizedProgram, reason: str) -> Loaded:
+    def _load_without_replay(self, program: OptimizedProgram, reason: str) -> Loaded:
         loaded = Launched(self, program)
         loaded.note = f"not replayed as a CUDA graph: {reason}"
         if cpu_nodes := ", ".join(_on_the_cpu(loaded.session)):

@@ -181,8 +181,8 @@ class BoundState:
         self._written_storages: list[TrackedStorage] = []
 
     @property
-    def needs_no_care(self) -> bool:
-        """Whether the programs only read the host's own memory."""
+    def only_reads_host_memory(self) -> bool:
+        """Whether the programs have no device copy of any state, and write none."""
         return not (self._copies or self._written_hosts)
 
     def expect_writes(self, slots: Set[str], traced_together: Set[str]) -> list[Tensor]:

@@ -5,14 +5,14 @@ A large tensor is left alone: its time goes into memory traffic, not into launch
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 
 import torch
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.executable import Role, Slot
 from poptorch_like.compiler.passes.in_place import memory_of
-from poptorch_like.ops.ir import Builder, Graph, Node, Origin, Value
+from poptorch_like.ops.ir import Builder, Graph, Origin, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.ir.opset import POINTWISE
 
@@ -48,7 +48,7 @@ def flatten_keys(graph: Graph) -> Graph:
     if not keys:
         return graph
     g = Builder()
-    first = g.rebuild(Graph(graph.inputs, _ancestors(graph, keys.values()), keys))
+    first = g.rebuild(Graph(graph.inputs, graph.pruned(keys).nodes, keys))
     structure, packer = _structures(graph), _Packer(g)
     alike: dict[Hashable, list[str]] = defaultdict(list)
     for name, key in keys.items():
@@ -59,15 +59,6 @@ def flatten_keys(graph: Graph) -> Graph:
         for index, key in enumerate(keys[name] for name in similar):
             new[key] = g.reshape(g.slice(packed, 0, index, 1), key.shape)
     return min(graph, g.rebuild(graph, lambda _g, node, _: new.get(node.output)), key=_launches)
-
-
-def _ancestors(graph: Graph, values: Iterable[Value]) -> list[Node]:
-    needed, nodes = set(values), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            nodes.append(node)
-    return nodes[::-1]
 
 
 def _launches(graph: Graph) -> int:

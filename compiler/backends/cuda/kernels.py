@@ -150,7 +150,7 @@ def _kernel(runs: Sequence[Sequence[Section]]) -> tuple[str, str]:
     The sections of a run share a function, and a block looks up its arguments in a table. The
     sizes start with the first block of each section.
     """
-    functions, calls = [], []
+    functions, branches = [], []
     count = sum(map(len, runs))
     first, pointers, sizes = 0, 0, count
     for number, run in enumerate(runs):
@@ -160,7 +160,7 @@ def _kernel(runs: Sequence[Sequence[Section]]) -> tuple[str, str]:
             f"{{\n{run[0].code}\n}}\n"
         )
         test = "" if run is runs[-1] else f"if (block < a.sizes[{first + len(run)}]) "
-        calls.append(
+        branches.append(
             f"{test}{{\n"
             f"        const int i = section_of(block, a.sizes + {first}, {len(run)});\n"
             f"        nest{number}(a.pointers + {pointers} + i * {own_pointers}, "
@@ -168,7 +168,7 @@ def _kernel(runs: Sequence[Sequence[Section]]) -> tuple[str, str]:
         )
         first += len(run)
         pointers, sizes = pointers + len(run) * own_pointers, sizes + len(run) * own_sizes
-    body = f"    const int block = blockIdx.x;\n    {' else '.join(calls)}"
+    body = f"    const int block = blockIdx.x;\n    {' else '.join(branches)}"
     return kernel_source("".join(functions), body, pointers, sizes)
 
 
