@@ -59,9 +59,9 @@ def transposing_call(nest: Addressing, body: Body, store: tuple[str, Index]) -> 
         return None
     # The result's rows may span two loops, such as those over a filter's channels and taps.
     outer = [x for x in nest.loops[-2:-1] if x is not along and writes.get(x) == inner.size]
-    runs, run_step = (outer[0].size, reads.get(outer[0], 0)) if outer else (1, 0)
-    if min(hint(along.size), hint(runs * inner.size)) < 4:
+    count, matrix_step = (outer[0].size, reads.get(outer[0], 0)) if outer else (1, 0)
+    if min(hint(along.size), hint(count * inner.size)) < 4:
         return None
     steps = f"{{}}, {writes[along]}, {{}}, {reads.get(inner, 0)}"
-    line = f"transpose_runs({steps}, {along.size}, {inner.size}, {runs}, {run_step});"
+    line = f"transpose_batch({steps}, {along.size}, {inner.size}, {count}, {matrix_step});"
     return nest.call({along, inner, *outer}, line, store, source)

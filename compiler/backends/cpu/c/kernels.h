@@ -108,15 +108,23 @@ void attention_gradient(const AttentionShape *shape, int task, char *const *buff
 void paired_attention(const AttentionShape *shape, int task, char *const *buffers);
 void paired_attention_gradient(const AttentionShape *shape, int task, char *const *buffers);
 
+/* Picks from the elements of two vectors. `Type` is an integer vector of their size. */
+#ifdef __clang__
+#define SHUFFLE(Type, ...) __builtin_shufflevector(__VA_ARGS__)
+#else
+#define SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, (Type){__VA_ARGS__})
+#endif
+#define ZIP(i, size) i, i + size, i + 1, i + 1 + size
+
 /* The operands hold pairs of bfloat16, and the shape counts pairs. It needs AVX-512 BF16. */
 void multiply_pairs(JobQueue *queue, const MatmulShape *shape, const float *left, const float *right,
                     const float *bias, float *result);
 
-/* result[i * result_step + k * run + j] = source[k * run_step + j * source_step + i], for elements
-   of four bytes. */
-void transpose_runs(void *result, long result_step, const void *source, long source_step, long rows,
-                    long run, long runs, long run_step);
+/* Transposes `count` matrices, whose elements have four bytes, and lays them side by side:
+   result[i * result_step + k * columns + j] = source[k * matrix_step + j * source_step + i]. */
+void transpose_batch(void *result, long result_step, const void *source, long source_step, long rows,
+                     long columns, long count, long matrix_step);
 static inline void transpose(void *result, long result_step, const void *source, long source_step,
                              long rows, long columns) {
-    transpose_runs(result, result_step, source, source_step, rows, columns, 1, 0);
+    transpose_batch(result, result_step, source, source_step, rows, columns, 1, 0);
 }

@@ -16,7 +16,7 @@ DOMAIN = "poptorch_like.kernels"
 _ROUTINES = {
     "multiply(": ["multiply.c"],
     "multiply_pairs(": ["multiply_pairs.c"],
-    "transpose_runs(": ["transpose.c"],
+    "transpose_batch(": ["transpose.c"],
     "\ngrouped_": ["groups.c", "multiply.c", "transpose.c"],
     "\npaired_grouped_": ["groups_pairs.c", "multiply_pairs.c", "transpose.c"],
     "\nattention": ["attention.c", "multiply.c", "transpose.c"],

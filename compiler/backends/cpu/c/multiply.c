@@ -80,7 +80,8 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
 #define IN_ORDER(sum)
 #endif
 #ifndef ADD_PRODUCT
-#define ADD_PRODUCT(sum, vector, x) sum += (vector) * (x)
+#define ADD_PRODUCT(sum, a, b) sum += (a) * (b)
+#define BROADCAST(x) (x)
 #endif
 /* Adds the panel's next row into the sums from `base` on. */
 #define STEP(base, position) { \
@@ -88,13 +89,48 @@ __attribute__((noinline)) static void store_lanes(const float *sums, long top, i
     const long offset = position; \
     EACH_ROW { \
         const float x = row[r][offset]; \
-        ADD_PRODUCT(sums[base + r * vectors], first, x); \
-        if (vectors == 2) ADD_PRODUCT(sums[base + 2 * r + 1], last, x); \
+        ADD_PRODUCT(sums[base + r * vectors], first, BROADCAST(x)); \
+        if (vectors == 2) ADD_PRODUCT(sums[base + 2 * r + 1], last, BROADCAST(x)); \
         IN_ORDER(sums[base + r * vectors]); \
         if (vectors == 2) IN_ORDER(sums[base + 2 * r + 1]); \
     } \
     right += step; \
 }
+
+#if WIDTH == 16
+typedef int32_t Positions __attribute__((vector_size(64)));
+typedef uint64_t Two __attribute__((aligned(4), may_alias));
+typedef uint64_t Twos __attribute__((vector_size(64)));
+#define ZIPPED(a, b, i) SHUFFLE(Positions, a, b, ZIP(i, 16), ZIP(i + 4, 16), ZIP(i + 8, 16), ZIP(i + 12, 16))
+#define ALTERNATE(i) i, i + 2, i + 16, i + 18
+#define UNZIPPED(a, b, i) SHUFFLE(Positions, a, b, ALTERNATE(i), ALTERNATE(i + 4), ALTERNATE(i + 8), ALTERNATE(i + 12))
+
+/* A tile of one vector needs a load for each multiplication, and would wait for those. With two rows
+   of the panel interleaved, one load of two neighbours in the left matrix feeds two multiplications.
+   This fills both sets of sums, and returns the first step that is left over. */
+INLINE const long *two_steps_at_once(const int height, const float **row, const long *k, const long *end,
+                                     const float *right, long step, Vector *sums) {
+    for (; k + 4 <= end; k += 4) {
+        const long at = *k;
+        _Pragma("GCC unroll 2") for (int i = 0; i < 4; i += 2, right += 2 * step) {
+            const Vector upper = *(const Vector *)right, lower = *(const Vector *)(right + step);
+            const Vector first = ZIPPED(upper, lower, 0), last = ZIPPED(upper, lower, 2);
+            EACH_ROW {
+                const Vector x = (Vector)((Twos){0} + *(const Two *)(row[r] + at + i));
+                ADD_PRODUCT(sums[r], first, x);
+                ADD_PRODUCT(sums[height + r], last, x);
+                IN_ORDER(sums[r]);
+                IN_ORDER(sums[height + r]);
+            }
+        }
+    }
+    EACH_ROW {
+        const Vector first = sums[r], last = sums[height + r];
+        sums[r] = UNZIPPED(first, last, 0), sums[height + r] = UNZIPPED(first, last, 1);
+    }
+    return k;
+}
+#endif
 
 INLINE void tile(const int height, const int vectors, const Left *left, long top, Panel *panel) {
     /* A small tile alternates between two sets of sums, or it would wait for each addition. */
@@ -110,6 +146,12 @@ INLINE void tile(const int height, const int vectors, const Left *left, long top
         __builtin_prefetch(panel->result + (top + r) * result_step, 1);
         if (vectors * WIDTH > 16) __builtin_prefetch(panel->result + (top + r) * result_step + 16, 1);
     }
+#if WIDTH == 16
+    if (vectors == 1 && panel->has_runs) {
+        k = two_steps_at_once(height, row, k, end, right, step, sums);
+        right += (k - left->depth) * step;
+    } else
+#endif
     if (panel->has_runs && step == vectors * WIDTH) {
         /* With constant steps the loop is short enough for the processor to decode in time. */
         for (const long *final = end - 4; k <= final; k += 4, ahead += pace) {
@@ -139,13 +181,17 @@ INLINE void tile(const int height, const int vectors, const Left *left, long top
     store_lanes((const float *)lines, top, height, panel);
 }
 
-/* Tall tiles keep the multipliers busy, so without tiles of eight, sixteen rows go as 6 + 5 + 5. */
+/* Tall tiles keep the multipliers busy, so sixteen rows go as 8 + 8, or else as 6 + 5 + 5. */
 static void multiply_block(const Left *left, Panel *panel) {
     for (unsigned top = 0, rest; (rest = left->height - top) > 0;) {
+#if TILE == 8
+        if (rest >= 8) tile(8, 2, left, top, panel), top += 8;
+        else if (rest >= 6) tile(6, 2, left, top, panel), top += 6;
+#else
         const unsigned tiles = (rest + TILE - 1) / TILE;
-        if (TILE == 8 && rest >= 8) tile(8, 2, left, top, panel), top += 8;
-        else if (rest > 5 * tiles || rest == 8) tile(6, 2, left, top, panel), top += 6;
-        else if (TILE == 6 && rest > 4 * tiles) tile(5, 2, left, top, panel), top += 5;
+        if (rest > 5 * tiles || rest == 8) tile(6, 2, left, top, panel), top += 6;
+        else if (rest > 4 * tiles) tile(5, 2, left, top, panel), top += 5;
+#endif
         else if (rest >= 4) tile(4, 2, left, top, panel), top += 4;
         else if (rest >= 2) tile(2, 2, left, top, panel), top += 2;
         else tile(1, 2, left, top, panel), top += 1;
@@ -229,7 +275,7 @@ INLINE long stream_panels(const int height, const Work *work, long j, long end) 
         for (long k = shape->depth.count; k > 0; k--, left += across, right += shape->depth_step)
             EACH_SUM {
                 const Vector part = ((const Vector *)(right + v / 2 * shape->panel_step))[v % 2];
-                ADD_PRODUCT(sums[r * vectors + v], part, left[r * down]);
+                ADD_PRODUCT(sums[r * vectors + v], part, BROADCAST(left[r * down]));
             }
         if (work->bias) EACH_SUM sums[r * vectors + v] += ((const Vector *)(work->bias + j))[v];
         EACH_SUM ((Vector *)(work->result + r * shape->columns + j))[v] = sums[r * vectors + v];

@@ -2,6 +2,6 @@
 #include <immintrin.h>
 
 #define multiply multiply_pairs
-#define ADD_PRODUCT(sum, vector, x) \
-    sum = _mm512_dpbf16_ps(sum, (__m512bh)(vector), (__m512bh)_mm512_set1_ps(x))
+#define ADD_PRODUCT(sum, a, b) sum = _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
+#define BROADCAST _mm512_set1_ps
 #include "multiply.c"

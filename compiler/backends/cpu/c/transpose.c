@@ -8,12 +8,6 @@ typedef uint32_t Line __attribute__((vector_size(64), aligned(4)));
 /* So many columns are done for all rows before the next ones. */
 #define STRIP 128
 
-#ifdef __clang__
-#define SHUFFLE(Type, ...) __builtin_shufflevector(__VA_ARGS__)
-#else
-#define SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, (Type){__VA_ARGS__})
-#endif
-#define ZIP(i, size) i, i + size, i + 1, i + 1 + size
 #define ZIP_FOURS(a, b, i) SHUFFLE(Four, a, b, ZIP(i, 4))
 #define ZIP_LINES(a, b, i) SHUFFLE(Line, a, b, ZIP(i, 16), ZIP(i + 2, 16), ZIP(i + 4, 16), ZIP(i + 6, 16))
 #define EACH(count) _Pragma("GCC unroll 16") for (int r = 0; r < count; r++)
@@ -34,15 +28,15 @@ typedef uint32_t Line __attribute__((vector_size(64), aligned(4)));
             EACH(size) *(Type *)(to + (i + r) * result_step + j) = block[r]; \
         }
 
-void transpose_runs(void *result, long result_step, const void *source, long source_step, long rows,
-                    long run, long runs, long run_step) {
-    const uint32_t *from[STRIP + LINE], *run_start = source;
+void transpose_batch(void *result, long result_step, const void *source, long source_step, long rows,
+                     long columns, long count, long matrix_step) {
+    const uint32_t *from[STRIP + LINE], *matrix = source;
     uint32_t *to = result;
-    for (long rest = run * runs, in_run = 0, width; rest > 0; rest -= width, to += width) {
+    for (long rest = columns * count, column = 0, width; rest > 0; rest -= width, to += width) {
         width = rest < STRIP + LINE ? rest : STRIP;
         for (long j = 0; j < width; j++) {
-            from[j] = run_start + in_run * source_step;
-            if (++in_run == run) in_run = 0, run_start += run_step;
+            from[j] = matrix + column * source_step;
+            if (++column == columns) column = 0, matrix += matrix_step;
         }
         if (WIDTH == LINE && smaller(rows, width) >= LINE) {
             MOVE_BLOCKS(Line, LINE, ZIP_LINES)

@@ -12,6 +12,7 @@ SIZES = {
     "each height": [(rows, 7, 19) for rows in range(1, 21)],
     "each depth": [(rows, depth, 33) for depth in range(2, 10) for rows in (1, 2, 6)],
     "each width": [(rows, 9, columns) for columns in (3, 4, 8, 9, 16, 24, 48) for rows in (8, 11)],
+    "one vector wide": [(rows, depth, 16) for depth in (3, 4, 6, 8, 11, 1030) for rows in (5, 20)],
     "several blocks": [
         (97, 321, 70),
         (203, 1045, 130),

@@ -41,7 +41,7 @@ def test_only_bfloat16_is_paired(dtype, count):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 8, 9), (13, 33, 70), (96, 2112, 40), (203, 46, 192)], ids=str
+    "sizes", [(1, 8, 9), (13, 33, 70), (96, 2112, 40), (203, 46, 192), (21, 46, 16)], ids=str
 )
 def test_matmuls_of_whole_numbers(sizes):
     rows, depth, columns = sizes
