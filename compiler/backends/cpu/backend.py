@@ -46,6 +46,8 @@ from poptorch_like.ops.ir.size import hint
 
 _WORTH_FUSING, _NODE = 50_000, 250
 """Arithmetic operations in a step, below which no compiler is started; and a node's own."""
+_ROUTINE_FOR = {ATTENTION: "attention", "MatMul": "multiply", "Conv": "multiply"}
+"""The routine that an op will most likely call. It is built while the passes still run."""
 
 
 class CpuBackend(Backend):
@@ -57,7 +59,7 @@ class CpuBackend(Backend):
     def prepare(self, weights: Collection[Tensor]) -> None:
         count = sum(x.numel() for x in weights)
         if count >= _WORTH_FUSING and self.toolchain_identity() is not None:
-            toolchain.build_ahead(_routines([("MatMul", max(weights, key=torch.numel).dtype)]))
+            toolchain.build_ahead(_files_of({("multiply", max(weights, key=torch.numel).dtype)}))
 
     def whole_step_passes(self) -> Passes:
         folding = partial(fold_costly_constants, costly=COSTLY)
@@ -132,7 +134,8 @@ class CpuBackend(Backend):
         library = Library(self.threads, sizes, uses_openmp=JOINT in executable.programs)
         try:
             nodes = (node for graph in executable.programs.values() for node in graph.all_nodes())
-            toolchain.build_ahead(_routines((node.op, node.output.dtype) for node in nodes))
+            likely = {(_ROUTINE_FOR[x.op], x.output.dtype) for x in nodes if x.op in _ROUTINE_FOR}
+            toolchain.build_ahead(_files_of(likely))
             graphs = self._fused(executable, training, manager, library)
             built = library.build(manager.dump) if library.kernels else None
         except toolchain.CompilerError as error:
@@ -208,9 +211,8 @@ def _steps_per_element(node: Node) -> int:
     return 2 * node.inputs[0].shape[-1] if node.op in ("MatMul", "GroupedMatMul") else 1
 
 
-def _routines(work: Iterable[tuple[str, torch.dtype]]) -> list[str]:
-    """The hand-written C files that these ops, in these dtypes, will most likely need."""
-    names = {ATTENTION: "attention", "MatMul": "multiply", "Conv": "multiply"}
+def _files_of(routines: Iterable[tuple[str, torch.dtype]]) -> list[str]:
+    """The hand-written C files of these routines in these dtypes, and those that all need."""
     paired = torch.bfloat16 if toolchain.find().multiplies_pairs else None
-    own = {names[op] + "_pairs" * (dtype == paired) + ".c" for op, dtype in work if op in names}
+    own = {name + "_pairs" * (dtype == paired) + ".c" for name, dtype in routines}
     return [*sorted(own), "driver.c", "transpose.c"] if own else []

@@ -143,6 +143,28 @@ def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
     )
 
 
+def _copies_less_transposed(g: Builder, left: Value, right: Value, lanes: int, uses: int) -> bool:
+    """The left-hand side is read where it lies, so a large weight is better off there."""
+    rows, columns = hint(left.shape[-2]), hint(right.shape[-1])
+    straight = _layout_cycles(right, lanes, rows) / uses**2
+    result = hint(math.prod(left.shape[:-1]) * right.shape[-1])
+    transposing = _layout_cycles(swap_last(g, left), lanes, columns) + result
+    return transposing < straight and not _is_windowed(left)
+
+
+def _by_panels(g: Builder, left: Value, right: Value, lanes: int, transpose: bool) -> Value:
+    """The matmul in a kernel. With `transpose`, the kernel computes its transpose."""
+    if transpose:
+        left, right = swap_last(g, right), swap_last(g, left)
+    left = _readable(g, left)
+    shape = (*left.shape[:-1], right.shape[-1])
+    matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape, torch.float32)
+    if not transpose:
+        return matmul
+    is_copied = matmul.rank == 2 and matmul.numel_hint >= _TRANSPOSED_BY_COPY
+    return _copied(g, swap_last(g, matmul)) if is_copied else swap_last(g, matmul)
+
+
 def choose_matmuls(graph: Graph, target: Target) -> Graph:
     """Afterwards each float matmul that a kernel should compute is a PanelMatMul."""
     users, read_only, lanes = graph.users(), read_only_values(graph, target.read_only), target.lanes
@@ -150,7 +172,7 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
     carried = {value for port, value in graph.inputs.items() if port.startswith(CARRIED)}
 
     def rewrite(g: Builder, node: Node, inputs: list[Value]) -> Value | None:
-        out = node.output
+        out, weight = node.output, node.inputs[1]
         if out.dtype not in (torch.float32, *HALF_TYPES):
             return None
         has_pairs = node.op == "PairMatMul"
@@ -159,38 +181,31 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
         left, right = inputs if has_pairs else (widened(g, x) for x in inputs)
         g.origin = node.origin
         *batch, rows, columns = map(hint, out.shape)
-        is_reused = len(users[node.inputs[1]]) >= _REUSED and rows <= _FEW_ROWS and not batch
+
         is_large = min(rows, columns) >= _LEAST_SIDE and right.numel_hint > _SMALL
-        if node.inputs[1] in invariant and is_large and node.inputs[1].dtype == torch.float32:
+        if weight in invariant and is_large and weight.dtype == torch.float32:
             return None  # A packed copy for the whole loop would cost memory, and save little time.
-        if read_only.get(node.inputs[1]) or is_reused or node.inputs[1] in invariant:
+        is_reused = len(users[weight]) >= _REUSED and rows <= _FEW_ROWS and not batch
+        if read_only.get(weight) or is_reused or weight in invariant:
             return g.cast(_by_packed(g, left, right, lanes), out.dtype)
-        # The left-hand side is read where it lies, so a large weight is better off there.
-        straight = _layout_cycles(right, lanes, rows) / len(users[node.inputs[1]]) ** 2
-        transposing = _layout_cycles(swap_last(g, left), lanes, columns) + out.numel_hint
-        transpose = transposing < straight and not _is_windowed(left)
+
+        transpose = _copies_less_transposed(g, left, right, lanes, len(users[weight]))
+        if has_pairs or math.prod(batch) > 1 or _is_windowed(left):
+            return g.cast(_by_panels(g, left, right, lanes, transpose), out.dtype)
+        if rows < 4 and right.numel_hint > _SMALL // 64:
+            return None  # So few rows would not repay packing the right-hand side.
+
+        sides = (left.shape[-2], *right.shape[-2:])
+        is_quicker = target.takes_large or _is_ours_quicker(sides, target)
+        if not (is_quicker or batch) and _is_ours_quicker(sides[::-1], target):
+            return g.cast(_by_panels(g, left, right, lanes, transpose=True), out.dtype)
         is_small = hint(out.numel * left.shape[-1]) <= _SMALL
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
-        is_vector = rows < 4 and right.numel_hint > _SMALL // 64
-        sides = (left.shape[-2], *right.shape[-2:])
-        takes_large = target.takes_large or _is_ours_quicker(sides, target)
-        if not (takes_large or has_pairs or batch or _is_windowed(left)):
-            takes_large = _is_ours_quicker(sides[::-1], target)
-            transpose |= takes_large
         # A kernel adds each part of its result to a loop's sum, so the result never exists whole.
-        takes_large |= any(x in carried for user in users[out] for x in user.inputs)
-        gains = (is_small or spares_packing or takes_large) and not is_vector
-        if not (gains or has_pairs or math.prod(batch) > 1 or _is_windowed(left)):
-            return None
-        if transpose:
-            left, right = swap_last(g, right), swap_last(g, left)
-        left = _readable(g, left)
-        shape = (*left.shape[:-1], right.shape[-1])
-        matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape, torch.float32)
-        result = swap_last(g, matmul) if transpose else matmul
-        if transpose and not batch and out.numel_hint >= _TRANSPOSED_BY_COPY:
-            result = _copied(g, result)
-        return g.cast(result, out.dtype)
+        is_summed = any(x in carried for user in users[out] for x in user.inputs)
+        if is_quicker or is_small or spares_packing or is_summed:
+            return g.cast(_by_panels(g, left, right, lanes, transpose), out.dtype)
+        return None
 
     return rewritten(graph, {"MatMul", "PairMatMul"}, rewrite)
 

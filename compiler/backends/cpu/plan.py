@@ -24,7 +24,8 @@ from poptorch_like.ops.ir.scan import CARRIED, OUTER, Scan
 from poptorch_like.ops.ir.size import always, ceiling_divide, hint, upper_bound, varies
 
 _LINE = 64
-_BROADCAST_BYTES, _REREAD = 64 << 10, 4
+_BROADCAST_BYTES, _LEAST_READS = 64 << 10, 4
+"""A value counts as broadcast if it is no larger, and each element is read so many times."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def _with_broadcast_first(members: list[FusionNode], graph: Graph) -> list[Fusio
     for member in reversed(members):
         out = member.node.output
         size = math.inf if out in first else out.numel_hint
-        first.update(x for x in member.reads if x in ready and x.numel_hint * _REREAD <= size)
+        first.update(x for x in member.reads if x in ready and x.numel_hint * _LEAST_READS <= size)
     return sorted(members, key=lambda member: member.node.output not in first)
 
 

@@ -2,8 +2,8 @@
 
 The function takes `(char *const *p, int t, long n, const int64_t *s, JobQueue *queue)`.
 `p` holds its pointers, `t` is the task, and `n` is the length of a lone loop. `s` has the
-values of the variables in symbolic sizes. Offsets and such
-lengths are data, not code, so that equal nests of different layers compile once.
+values of the variables in symbolic sizes. Offsets and such lengths are data, not code, so that
+equal nests of different layers compile once.
 """
 
 from collections.abc import Container

@@ -41,7 +41,7 @@ class Toolchain(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """The floats in one row of a product's tile: two vector registers."""
+        """The floats in one row of a matmul's tile: two vector registers."""
         return 32 if "__AVX512F__" in self.identity else 16 if "__AVX__" in self.identity else 8
 
     @property
