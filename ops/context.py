@@ -28,7 +28,7 @@ class TraceContext(Protocol):
     unrolled: Container[SourceLine | None]
     """The user's lines whose loops have to be unrolled."""
 
-    def looking_at(self, tensor: torch.Tensor) -> AbstractContextManager[torch.Tensor | None]:
+    def known_value(self, tensor: torch.Tensor) -> AbstractContextManager[torch.Tensor | None]:
         """Pause the trace, with the tensor's real value. None if it changes from run to run."""
 
     def note_new_memory(self, tensor: torch.Tensor) -> None:

@@ -27,7 +27,10 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
 _CPU = torch.device("cpu")
 FAKE_TENSOR_LOG = fake_tensor.log
-NeedsValues = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+DATA_DEPENDENT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
 ALL_TRUE = {torch.ops.aten._is_all_true.default}
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm

@@ -133,7 +133,7 @@ def _known_truth(condition: Tensor) -> bool | None:
     """None if the condition can change from run to run."""
     if (trace := context.current()) is None:
         return bool(condition)
-    with trace.looking_at(condition) as value:
+    with trace.known_value(condition) as value:
         return None if value is None else bool(value)
 
 

@@ -4,13 +4,13 @@ Tensors are resized in place, so that whatever is bound to them stays bound. The
 grows: all sizes share that of the largest so far.
 """
 
+import math
 from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from poptorch_like.compiler.executable import Executable, OptimizedProgram, SlotRef
-from poptorch_like.ops.ir.graph import contiguous_strides
 from poptorch_like.ops.ir.size import varies
 from poptorch_like.runtime.binding import Sessions
 from poptorch_like.runtime.devices.device import Device
@@ -48,7 +48,7 @@ class Resizer:
             counts = [len(x) if type(x) is tuple else 1 for x in program.size_inputs.values()]
             *parts, table = table.split([*counts, len(table) - sum(counts)])
             loaded.sizes = dict(zip(program.size_inputs, parts, strict=True))
-        layouts = [(x.type.shape, contiguous_strides(x.type.shape)) for x in slots.values()]
+        layouts = [_layout(slot.type.shape) for slot in slots.values()]
         port_shapes = [[*_varying_ports(program).values()] for _, program in started]
         variables = executable.variables
         values = tuple(map(variables.variable, range(len(variables.hints))))
@@ -89,6 +89,10 @@ class Resizer:
         for (loaded, ports), shapes in zip(self._ports, port_shapes, strict=True):
             loaded.resize(dict(zip(ports, shapes, strict=True)), values)
         return resized
+
+
+def _layout(shape: tuple[int, ...]) -> Layout:
+    return shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
 def _varying_ports(program: OptimizedProgram) -> dict[str, tuple[int, ...]]:

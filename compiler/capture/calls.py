@@ -64,7 +64,7 @@ class Calls(TorchFunctionMode):
         return _torch.backward_number() is not None
 
     @contextlib.contextmanager
-    def looking_at(self, tensor: Tensor) -> Iterator[Tensor | None]:
+    def known_value(self, tensor: Tensor) -> Iterator[Tensor | None]:
         node = self.recorder.node(tensor)
         with _torch.real_tensors():
             yield None if node.meta["varies"] else self.recorder.constant_value(node).clone()

@@ -220,11 +220,6 @@ class Lowerer:
             self._open.pop()
 
 
-def origin_of(value: Value) -> Origin:
-    """The origin of the node that makes `value`. An input has an empty one."""
-    return value.node.origin if value.node else Origin()
-
-
 def _lowered_function(trace: fx.GraphModule, variables: Variables | None) -> tuple[Graph, Any]:
     """The graph of a trace, and the trace's results with the name of an output for each tensor."""
     lowerer, outputs = Lowerer(variables), dict[str, Value]()

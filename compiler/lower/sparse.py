@@ -12,7 +12,6 @@ from torch import fx
 
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.tracer.graph import call_of
-from poptorch_like.compiler.lower.lowerer import origin_of
 from poptorch_like.compiler.lower.update import OptimizerPlan
 from poptorch_like.ops.aten.indexing import index_add
 from poptorch_like.ops.aten.markers import SPARSE_INDICES
@@ -62,7 +61,7 @@ def make_sparse(
 ) -> None:
     """Put a sparse gradient in the place of the dense one among `outputs`, or beside it."""
     dense = outputs[names.gradient(name)]
-    g.origin = origin_of(dense)
+    g.origin = dense.origin
     indices, rows = _joined(g, lookups, dense.shape[0])
     # The update must know the number of indices, and a hook must see the sum so far.
     is_unknown = settings.parallel.processes > 1 or (variables and variables.counts_in(rows.shape))

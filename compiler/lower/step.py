@@ -20,7 +20,7 @@ from poptorch_like.compiler.executable import (
 from poptorch_like.compiler.lower import schedule, sparse, traps
 from poptorch_like.compiler.lower.anchors import Anchors
 from poptorch_like.compiler.lower.counts import count_outputs, finish_at_capacity
-from poptorch_like.compiler.lower.lowerer import Lowerer, origin_of
+from poptorch_like.compiler.lower.lowerer import Lowerer
 from poptorch_like.compiler.lower.slots import state_slots
 from poptorch_like.compiler.lower.update import (
     GradientSlots,
@@ -200,7 +200,7 @@ def _accumulated(
     g: Lowering, slot: str, grad: Value, plan: OptimizerPlan, settings: Settings
 ) -> Value:
     """A step's first micro-batch overwrites the accumulator, so nothing has to clear it."""
-    g.origin = origin_of(grad)
+    g.origin = grad.origin
     grad = g.cast(grad, compute_type(grad.dtype))
     stored = torch.float16 if plan.half_accumulators else grad.dtype
     position = g.input(names.POSITION, torch.int64)

@@ -4,7 +4,6 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 
-from poptorch_like.compiler.lower.lowerer import origin_of
 from poptorch_like.ops.ir import Builder, Graph, Origin, Value
 from poptorch_like.ops.registry import Lowering
 
@@ -18,7 +17,7 @@ def trap_outputs(g: Lowering, results: Sequence[Value]) -> None:
     """Check the outputs for NaN, which may come with the data and not from any operator."""
     for index, value in enumerate(results):
         if value.dtype.is_floating_point:
-            g.origin = origin_of(value)
+            g.origin = value.origin
             message = f"Floating point exception: output {index} is NaN."
             g.check(g.apply("IsNaN", value), message, "Look for NaN in the inputs and weights.")
 
@@ -36,7 +35,7 @@ def trap_gradients(g: Lowering, grads: Mapping[str, Value]) -> None:
         if not g.loop_of(value):
             g.check(_is_bad(g, value) & any_bad, message, _FIX)
     for name, value in grads.items():
-        g.origin = origin_of(value)
+        g.origin = value.origin
         g.check(bad[name], f"Floating point exception: the gradient of {name} is not finite.", _FIX)
 
 
@@ -45,11 +44,11 @@ def _passed_between_lines(graph: Graph) -> list[Value]:
     return [
         value
         for value, users in graph.users().items()
-        if value.dtype.is_floating_point and (origin := origin_of(value)).backward
+        if value.dtype.is_floating_point and (origin := value.origin).backward
         if origin.source and any(user.origin != origin for user in users)
     ]
 
 
 def _is_bad(g: Lowering, value: Value) -> Value:
-    g.origin = origin_of(value)
+    g.origin = value.origin
     return g.reshape(g.any(g.apply("IsNaN", value * 0), range(value.rank)), ())

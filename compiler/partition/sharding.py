@@ -18,7 +18,7 @@ from poptorch_like.compiler.executable import (
     shard_shape,
 )
 from poptorch_like.compiler.lower.schedule import UPDATE
-from poptorch_like.ops.ir import Builder, Graph, Node, Origin, TensorType, Value
+from poptorch_like.ops.ir import Builder, Graph, Node, TensorType, Value
 from poptorch_like.ops.ir.graph import NEXT
 from poptorch_like.ops.ir.opset import POINTWISE
 from poptorch_like.options.log import warn
@@ -114,7 +114,7 @@ class _Sharder:
         outputs = {}
         for port, new in g.inline(self._old, inputs, self._rewrite).items():
             slot, old = port.removeprefix(NEXT), self._old.outputs[port]
-            g.origin = old.node.origin if old.node else Origin()
+            g.origin = old.origin
             if slot in self._moments:
                 outputs[NEXT + names.shard(slot)] = self._own_part(old, new, old)
             elif old in self._sharded:

@@ -19,7 +19,7 @@ from poptorch_like.ops.ir.graph import (
     contiguous_strides,
     inverse,
 )
-from poptorch_like.ops.ir.opset import POINTWISE, PREDICATES, REDUCTIONS
+from poptorch_like.ops.ir.opset import POINTWISE, PREDICATES, REDUCTIONS, with_size
 from poptorch_like.ops.ir.size import Formula, Size, always, by_magnitude, is_zero, larger, smaller
 
 Operand = Value | bool | int | float | Size | Formula
@@ -289,7 +289,7 @@ class Builder:
         """`count` entries of `axis`, from `start`. The step may be negative."""
         if count == x.shape[axis] and (step == 1 or count == 1):
             return x
-        shape = _resized(x.shape, axis, count)
+        shape = with_size(x.shape, axis, count)
         if (node := x.made_by("Expand")) and node.inputs[0].numel == 1:
             return self.expand(self.reshape(node.inputs[0], ()), shape)
         if (node := x.made_by("Concat")) and node.attrs["axis"] == axis and step == 1:
@@ -327,7 +327,7 @@ class Builder:
         parts = [part for part in parts if part.shape[axis]] or parts[:1]
         if len(parts) == 1:
             return parts[0]
-        shape = _resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        shape = with_size(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.op("Concat", parts, shape, axis=axis)
 
     def pad(self, x: Value, pads: Sequence[tuple[int, int]], fill: Operand = 0) -> Value:
@@ -397,10 +397,6 @@ def _convert(number: bool | int | float, dtype: torch.dtype) -> bool | int | flo
 def _rounded(spelling: str, dtype: torch.dtype) -> float:
     """Unlike the number, its spelling tells -0.0 from 0.0."""
     return torch.tensor(float.fromhex(spelling), dtype=torch.float64, device="cpu").to(dtype).item()
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _dense_order(shape: Sequence[int], strides: Sequence[int], total: int) -> list[int] | None:

@@ -117,6 +117,11 @@ class Value:
         """Its elements in the call that is being compiled, for heuristics."""
         return hint(self.numel)
 
+    @property
+    def origin(self) -> Origin:
+        """That of its producer. An input has an empty one."""
+        return self.node.origin if self.node else Origin()
+
     def made_by(self, op: str) -> Node | None:
         """The producer, if it is an `op`."""
         return self.node if self.node is not None and self.node.op == op else None

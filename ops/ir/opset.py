@@ -91,7 +91,7 @@ def _transposed(node: Node) -> Shape:
     return tuple(node.inputs[0].shape[axis] for axis in node.attrs["perm"])
 
 
-def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -101,7 +101,7 @@ def _sliced(node: Node) -> Shape | None:
     is_inside = all(
         0 <= hint(end) < hint(shape[axis]) for end in (start, start + (count - 1) * step)
     )
-    return _with_size(shape, axis, count) if is_inside or not count else None
+    return with_size(shape, axis, count) if is_inside or not count else None
 
 
 def _stays_inside(node: Node, view: Shape, size: int) -> bool:
@@ -128,7 +128,7 @@ def _gathered(node: Node) -> Shape:
 def _concatenated(node: Node) -> Shape | None:
     axis = node.attrs["axis"]
     size = sum(x.shape[axis] for x in node.inputs)
-    shapes = {_with_size(x.shape, axis, size) for x in node.inputs}
+    shapes = {with_size(x.shape, axis, size) for x in node.inputs}
     return shapes.pop() if len(shapes) == 1 else None
 
 

@@ -62,7 +62,7 @@ def _placeholder(like: Tensor, padded: Tensor, is_valid: Tensor) -> Tensor:
 
 
 def _known(tensor: Tensor) -> list[int] | None:
-    with context.running().looking_at(tensor) as value:
+    with context.running().known_value(tensor) as value:
         return None if value is None else value.tolist()
 
 

@@ -39,7 +39,7 @@ def deep_copy(function: Callable[..., Any], tensor: Tensor, memo: dict[int, Any]
 @overrides(Tensor.numpy, Tensor.__array__)
 def to_numpy(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     trace = context.running()
-    with trace.looking_at(tensor) as value:
+    with trace.known_value(tensor) as value:
         if value is not None:
             array = function(value, *args, **kwargs)
             # A write to it would not reach the traced tensor.
@@ -55,7 +55,7 @@ def to_numpy(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs:
 @overrides(Tensor.__repr__, Tensor.__format__)
 def to_text(function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Printing is harmless, so it says what is known rather than fail."""
-    with context.running().looking_at(tensor) as value:
+    with context.running().known_value(tensor) as value:
         if value is not None:
             return function(value, *args, **kwargs)
     return f"tensor(<traced>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"

@@ -19,7 +19,7 @@ from poptorch_like.compiler.capture.outline import Outline, lift
 from poptorch_like.compiler.capture.python.guards import Guards
 from poptorch_like.compiler.capture.python.parameters import UnfrozenWeights
 from poptorch_like.compiler.capture.python.pytree import IndexPath, TreeSpec
-from poptorch_like.compiler.capture.python.trace import Changing, NeedsValues, PythonCall
+from poptorch_like.compiler.capture.python.trace import Changing, NumbersNeeded, PythonCall
 from poptorch_like.compiler.capture.tracer.counts import Counts, Site
 from poptorch_like.compiler.pipeline import Compiled
 from poptorch_like.executor import arguments, hooks
@@ -207,7 +207,7 @@ class Compilation:
                 request = dataclasses.replace(request, variables=self._counts.variables)
                 try:
                     outcome = self._trace(request, asks_cache, needs_graph)
-                except NeedsValues:
+                except NumbersNeeded:
                     continue
                 except (SizeNeeded, Exception) as error:
                     if not isinstance(error, UnfrozenWeights) and self._counts.settle(error):

@@ -9,6 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from poptorch_like._executors import is_compiled
+from poptorch_like.optim.eager import gradients_of
 from poptorch_like.options.log import warn
 
 _has_warned: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -38,8 +39,7 @@ def _before_step(optimizer: Optimizer, args: Sequence[Any], kwargs: Mapping[str,
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))
     if _has_warned.get(optimizer, True) or _is_ours.get() or has_closure:
         return
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    if all(weight.grad is None for weight in weights) and is_compiled(optimizer):
+    if not gradients_of(optimizer) and is_compiled(optimizer):
         _has_warned[optimizer] = True
         warn(
             "optimizer.step() does nothing here, and neither does any clipping before it: a call "

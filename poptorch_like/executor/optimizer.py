@@ -25,7 +25,14 @@ from poptorch_like.optim import wide_moments
 from poptorch_like.optim.eager import max_grad_norm_of
 from poptorch_like.optim.masters import MasterWeights
 from poptorch_like.optim.mixed import follow_amp, mixed_step_of, own_scaler
-from poptorch_like.optim.recipes import Recipe, has_rule, innermost, plain_step, reader_for
+from poptorch_like.optim.recipes import (
+    Recipe,
+    has_rule,
+    innermost,
+    parameters_of,
+    plain_step,
+    reader_for,
+)
 from poptorch_like.optim.scaler import STATE_KEY, LossScaler
 from poptorch_like.optim.several import as_one, members_of
 from poptorch_like.options.errors import Error
@@ -311,7 +318,7 @@ class LinkedOptimizer(UpdateExtras):
         name_of = self._names(weights)
         for optimizer in self._optimizers:
             if isinstance(optimizer, optim.Optimizer):
-                listed = enumerate(p for group in optimizer.param_groups for p in group["params"])
+                listed = enumerate(parameters_of(optimizer))
                 optimizer._name_parameters({i: name_of[id(weight)] for i, weight in listed})
         gradients = (
             slot(name) for name in plan.trained for slot in (names.gradient, names.sparse_rows)

@@ -15,7 +15,14 @@ from poptorch_like.executor import leftover_step
 from poptorch_like.ops.registry import as_reals
 from poptorch_like.optim.eager import gradients_of, max_grad_norm_of, step_by_rule
 from poptorch_like.optim.masters import MasterWeights, unrounded
-from poptorch_like.optim.recipes import has_rule, innermost, plain_step, reader_for, steps_by_rule
+from poptorch_like.optim.recipes import (
+    has_rule,
+    innermost,
+    parameters_of,
+    plain_step,
+    reader_for,
+    steps_by_rule,
+)
 from poptorch_like.optim.several import OptimizerList, members_of
 from poptorch_like.options.enums import ReductionType
 from poptorch_like.options.settings import Settings
@@ -57,7 +64,7 @@ def _why_not_with_others(given: Any) -> str | None:
 
 
 def _has_duplicates(optimizer: Any) -> bool:
-    listed = [id(weight) for group in optimizer.param_groups for weight in group["params"]]
+    listed = [*map(id, parameters_of(optimizer))]
     return len(set(listed)) < len(listed)
 
 
@@ -129,8 +136,7 @@ class OwnStep:
             for name in self.plan.masters:
                 self._precise[name].copy_(unrounded(self._weights[name], self._precise[name]))
         # A gradient that an eager backward pass has left on a weight is not this update's.
-        held = (weight for group in self._optimizer.param_groups for weight in group["params"])
-        grads = dict.fromkeys(held) | grads
+        grads = dict.fromkeys(parameters_of(self._optimizer)) | grads
         with (
             leftover_step.expected(),
             _gradients_set(grads),

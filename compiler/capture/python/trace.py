@@ -73,7 +73,7 @@ class Changing:
     """The identities of those whose numbers Python needs, so that symbols are of no use."""
 
 
-class NeedsValues(Exception):
+class NumbersNeeded(Exception):
     """The trace is of no use, since it could not do without the numbers behind its symbols."""
 
 
@@ -164,7 +164,7 @@ class PythonTrace:
         if numbers.originals and (numbers.is_needed or self.state.asks_for_types):
             numbers.is_needed = True
             self._changing.needed.update(source.identity for source, _ in numbers.originals)
-            raise NeedsValues
+            raise NumbersNeeded
 
     @property
     def has_changes(self) -> bool:

@@ -264,7 +264,7 @@ class Recorder(_torch.DispatchMode):
                 return result
         try:
             result = self._shapes.run(op, named)
-        except _torch.NeedsValues:
+        except _torch.DATA_DEPENDENT_ERRORS:
             return self._call_on_values(op, named)
         except RuntimeError as error:
             if not _torch.lacks_shape_rule(error):

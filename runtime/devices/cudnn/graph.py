@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from poptorch_like.compiler.executable import LibraryCall
-from poptorch_like.ops.ir.graph import Shape, contiguous_strides
-from poptorch_like.ops.ir.size import ceiling_divide
 from poptorch_like.runtime.devices.cudnn.api import Descriptor
+
+Shape = tuple[int, ...]
 
 _ALIGNMENT, _SCRATCH_ALIGNMENT = 16, 256
 _DATA_TYPES = {
@@ -66,9 +66,8 @@ class OperationGraph:
         """A float32 tensor in the workspace."""
         uid = next(self._ids)
         self._in_buffers[uid] = -1, self.scratch_bytes
-        units = ceiling_divide(torch.float32.itemsize * math.prod(shape), _SCRATCH_ALIGNMENT)
-        self.scratch_bytes += units * _SCRATCH_ALIGNMENT
-        return _tensor(uid, torch.float32, shape, contiguous_strides(shape))
+        self.scratch_bytes += -(-4 * math.prod(shape) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return _tensor(uid, torch.float32, shape, _contiguous(shape))
 
     def scalar(self, number: float) -> Tensor:
         """A float32 number that the host passes by value."""
@@ -80,7 +79,7 @@ class OperationGraph:
         self, shape: Shape, dtype: torch.dtype = torch.float32, strides: Shape | None = None
     ) -> Tensor:
         """An intermediate result, which a fused engine never writes to memory."""
-        strides = strides or contiguous_strides(shape)
+        strides = strides or _contiguous(shape)
         return _tensor(next(self._ids), dtype, shape, strides, IS_VIRTUAL=True)
 
     # Operations. Each returns `out`, which by default is a new virtual float32 tensor.
@@ -153,3 +152,7 @@ def _tensor(uid: int, dtype: torch.dtype, shape: Shape, strides: Shape, **flags:
 
 def _swapped(sizes: Shape) -> Shape:
     return (*sizes[:-2], sizes[-1], sizes[-2])
+
+
+def _contiguous(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
