@@ -72,6 +72,21 @@ def names_in(code: CodeType) -> Names:
     return names
 
 
+def may_be_used_again(frame: FrameType, name: str) -> bool:
+    """Whether the running code, or its caller, may still use the value of this local variable."""
+    code, start = frame.f_code, frame.f_lasti
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    if name in (*arguments, *code.co_cellvars, *code.co_freevars):
+        return True
+    steps = _instructions(code)
+    for step in reversed(steps):
+        if step.offset >= start and step.opcode in dis.hasjrel:
+            start = min(start, step.argval)  # A loop runs earlier code again.
+    # Some instructions load two variables.
+    later = (x.argrepr.split(", ") for x in steps if x.offset >= start and "LOAD_FAST" in x.opname)
+    return any(name in names for names in later)
+
+
 def _use_of_load(following: list[dis.Instruction]) -> Use:
     """Whether a loaded value is read, or only serves `x += 1`, `x.append` or `x[key].append`."""
     if len(following) < 2:

@@ -1,13 +1,21 @@
 """The plain tensors of a trace: those that `forward` finds, but for weights and arguments."""
 
-from collections.abc import Callable, Collection, Hashable
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Collection, Hashable, Iterator
+from types import FrameType
 
+import numpy as np
 from torch import Tensor, nn
 
 from poptorch_like import _torch
 from poptorch_like.compiler import names
+from poptorch_like.compiler.capture.python import bytecode
+from poptorch_like.compiler.capture.python.monitor import is_standard
 from poptorch_like.compiler.capture.python.sources import ArrayData, tensors_under
 from poptorch_like.compiler.capture.python.state import PythonState
+from poptorch_like.compiler.capture.tracer.array_views import Array
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
 from poptorch_like.options.errors import Error
@@ -28,6 +36,7 @@ class PlainTensors:
         self._input_types, self._changing = input_types, changing
         self.inputs: list[Tensor] = []
         self._used: dict[int, Tensor] = {}
+        recorder.array_views.local_arrays = functools.partial(_local_arrays, len(_user_frames()))
 
     def note_use(self, real: Tensor) -> None:
         """Called before any real tensor gets its fake one."""
@@ -65,16 +74,11 @@ class PlainTensors:
 
     def written(self, is_weight: Callable[[Tensor], bool]) -> list[Tensor]:
         """Those that forward has written to in place, and that outlast the call."""
-        recorder, written = self._recorder, []
-        for real in filter(recorder.knows, list(self._used.values())):
-            fake = recorder.to_fake(real)
-            if is_weight(fake) or not recorder.memory.version(fake):
-                continue
-            if id(real) in self._state.tensors:
-                written.append(real)
-            else:
-                self._refuse_view_of_array(real)
-        return written
+        self._refuse_writes_to_arrays()
+        recorder, found = self._recorder, self._state.tensors
+        lasting = (x for x in list(self._used.values()) if id(x) in found and recorder.knows(x))
+        fakes = ((real, recorder.to_fake(real)) for real in lasting)
+        return [real for real, x in fakes if not is_weight(x) and recorder.memory.version(x)]
 
     def _is_changing(self, real: Tensor) -> bool:
         with _torch.no_function_modes():
@@ -83,13 +87,32 @@ class PlainTensors:
         records = self._state.records_of(self._changing)
         return any(real is x for record in records for x in tensors_under(record.before))
 
-    def _refuse_view_of_array(self, written: Tensor) -> None:
-        for source in (record.source for record in self._state.records.values()):
-            if isinstance(source, ArrayData):
-                array = source.as_array()
-                if 0 <= written.data_ptr() - array.ctypes.data < array.nbytes:
-                    raise Error(
-                        f"forward writes to the array {source.name} through a tensor.",
-                        self._state.line_of(source),
-                        "Keep the tensor itself, with register_buffer.",
-                    )
+    def _refuse_writes_to_arrays(self) -> None:
+        views = self._recorder.array_views
+        for record in self._state.records.values():
+            if not isinstance(source := record.source, ArrayData):
+                continue
+            array, line = source.as_array(), functools.partial(self._state.line_of, source)
+            views.require_unwritten(source.name, array, line)
+            # A call changes the array before its programs run, so they could read it too late.
+            if views.is_read_through(array, self._state.tensors) and source.read() != record.before:
+                raise Error(
+                    f"forward changes the array {source.name}, and reads a tensor in its memory.",
+                    line(),
+                    "Keep only the tensor, with register_buffer, and write to that.",
+                )
+        views.require_separate()
+
+
+def _user_frames() -> list[FrameType]:
+    """Outermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame for frame in frames if not is_standard(frame.f_code)][::-1]
+
+
+def _local_arrays(callers: int) -> Iterator[tuple[str, Array]]:
+    """The arrays that the model's running functions may use again. `callers` frames lie outside."""
+    for frame in _user_frames()[callers:]:
+        for name, value in list(frame.f_locals.items()):
+            if issubclass(type(value), np.ndarray) and bytecode.may_be_used_again(frame, name):
+                yield name, value

@@ -19,6 +19,7 @@ from poptorch_like.compiler.capture import value_checks
 from poptorch_like.compiler.capture.python.monitor import unmonitored
 from poptorch_like.compiler.capture.tracer import schemas, seeded
 from poptorch_like.compiler.capture.tracer.aliasing import Alias, special_strides
+from poptorch_like.compiler.capture.tracer.array_views import ArrayViews
 from poptorch_like.compiler.capture.tracer.functionalize import Memory
 from poptorch_like.compiler.capture.tracer.graph import (
     add_call,
@@ -84,6 +85,7 @@ class Recorder(_torch.DispatchMode):
         self._origin = Origin()
         self._first_autograd_node = _torch.forward_number()
         self.memory = Memory(self._add, lambda: self.origin().source)
+        self.array_views = ArrayViews(lambda: self.origin().source)
         self.missing: dict[str, MissingOp] = {}
         """Ops that cannot be traced. The trace goes on to find more, but is of no use."""
         self.tensors: list[Tensor] = []
@@ -137,6 +139,7 @@ class Recorder(_torch.DispatchMode):
         if self.keeps_tensors:
             self.tensors.append(fake)
         if real is not None:
+            self.array_views.note(real, fake)
             self._fakes_by_id[id(real)] = (real, imitate(fake, subclass_of(real)))
         return fake
 
@@ -161,6 +164,7 @@ class Recorder(_torch.DispatchMode):
             node.meta.update(type=TensorType.of(value), varies=False, value=value)
             with _torch.no_function_modes():
                 self._track(fake, node)
+            self.array_views.note(tensor, fake, value)
             if cls := subclass_of(tensor):
                 vars(imitate(fake, cls)).update(vars(tensor) | vars(fake))
             self._fakes_by_id[id(tensor)] = (tensor, fake)
@@ -182,7 +186,11 @@ class Recorder(_torch.DispatchMode):
     def node(self, tensor: Tensor) -> fx.Node:
         """The node of the tensor's present value."""
         with _torch.no_function_modes():
-            return self.memory.read(self.to_fake(tensor))
+            return self._read(self.to_fake(tensor))
+
+    def _read(self, fake: Tensor) -> fx.Node:
+        self.array_views.check_read(fake)
+        return self.memory.read(fake)
 
     def origin(self) -> Origin:
         return self.origins.here() if self.origins else Origin()
@@ -292,7 +300,7 @@ class Recorder(_torch.DispatchMode):
         self._add(op, list(inputs), [])
 
     def _inputs(self, named: Mapping[str, Any]) -> list[Any]:
-        return [map_tensors(self.memory.read, value) for value in named.values()]
+        return [map_tensors(self._read, value) for value in named.values()]
 
     def _call_on_values(self, op: Any, named: dict[str, Any]) -> Any:
         """An op whose shape or Python result depends on values works only on constants."""
@@ -336,6 +344,8 @@ class Recorder(_torch.DispatchMode):
 
     def _write_through(self, op: Any, named: dict[str, Any]) -> Any:
         targets = tensors_in([named[name] for name in schemas.written(op)])
+        for target in targets:
+            self.array_views.check_write(target)
         variant = schemas.functional_variant(op)
         if variant is None:
             return self._write_by_rule(op, named, targets)
