@@ -6,15 +6,14 @@ import traceback
 from collections.abc import Callable, Collection, Hashable, Iterator
 from types import FrameType
 
-import numpy as np
 from torch import Tensor, nn
 
 from poptorch_like import _torch
 from poptorch_like.compiler import names
 from poptorch_like.compiler.capture.python import bytecode
 from poptorch_like.compiler.capture.python.monitor import is_standard
-from poptorch_like.compiler.capture.python.sources import ArrayData, tensors_under
-from poptorch_like.compiler.capture.python.state import PythonState
+from poptorch_like.compiler.capture.python.sources import ArrayData, instances_in, tensors_under
+from poptorch_like.compiler.capture.python.state import ARRAYS, PythonState
 from poptorch_like.compiler.capture.tracer.array_views import Array
 from poptorch_like.compiler.capture.tracer.recorder import Recorder
 from poptorch_like.ops.ir import TensorType
@@ -114,5 +113,9 @@ def _local_arrays(callers: int) -> Iterator[tuple[str, Array]]:
     """The arrays that the model's running functions may use again. `callers` frames lie outside."""
     for frame in _user_frames()[callers:]:
         for name, value in list(frame.f_locals.items()):
-            if issubclass(type(value), np.ndarray) and bytecode.may_be_used_again(frame, name):
-                yield name, value
+            if not bytecode.may_be_used_again(frame, name):
+                continue
+            # The search stops at a module, whose arrays `PythonState` finds if they are used.
+            for found in instances_in(value, (*ARRAYS, nn.Module)):
+                if not isinstance(found, nn.Module):
+                    yield name, ArrayData(name, found).as_array()

@@ -73,7 +73,7 @@ _C_NUMBERS = (
     *(ctypes.c_uint8, ctypes.c_uint16, ctypes.c_uint32, ctypes.c_uint64),
 )
 """A `multiprocessing.Value` holds one of these, and a `multiprocessing.Array` several."""
-_ARRAYS = (np.ndarray, np.void, bytearray, array.array, memoryview, *_C_NUMBERS)
+ARRAYS = (np.ndarray, np.void, bytearray, array.array, memoryview, *_C_NUMBERS)
 _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _CACHED_FUNCTION = type(functools.cache(id))
 _WRAPPED = {
@@ -335,7 +335,7 @@ class PythonState:
                 self._push(part, name, found.source, Use.READ, None)
         elif issubclass(cls, GENERATORS):
             self._record(GeneratorState(name, value), Use.READ, found.path)
-        elif issubclass(cls, _ARRAYS) or (issubclass(cls, C_COMPOUNDS) and _holds_numbers(cls)):
+        elif issubclass(cls, ARRAYS) or (issubclass(cls, C_COMPOUNDS) and _holds_numbers(cls)):
             source = self._record(ArrayData(name, value), Use.READ, found.path).source
             for item in value.flat if getattr(value, "dtype", None) == np.dtype(object) else ():
                 self._push(item, f"{name}[...]", source, Use.READ, None)

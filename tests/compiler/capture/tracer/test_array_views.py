@@ -1,6 +1,7 @@
 """A tensor that shares an array's memory gives eager's values, or is refused."""
 
 import array
+import types
 
 import numpy as np
 import pytest
@@ -51,6 +52,18 @@ def reads_the_array_after_a_write(_, x):
     local = zeros()
     torch.from_numpy(local).add_(x)
     return x + float(local[0])
+
+
+def reads_an_array_in_a_container(_, x):
+    local = {"arrays": [types.SimpleNamespace(value=zeros())]}
+    torch.from_numpy(local["arrays"][0].value).add_(x)
+    return x + float(local["arrays"][0].value[0])
+
+
+def reads_a_bytearray_after_a_write(_, x):
+    local = bytearray(1)
+    torch.frombuffer(local, dtype=torch.uint8).add_(1)
+    return x + local[0]
 
 
 def reads_the_array_in_the_next_iteration(_, x):
@@ -111,6 +124,8 @@ REFUSED = {
     "attribute": (lambda m, x: m.view.add_(x) + float(m.array[0]), THROUGH_A_TENSOR("array")),
     "buffer": (lambda m, x: m.total.add_(x) + float(m.initial[0]), THROUGH_A_TENSOR("initial")),
     "local": (reads_the_array_after_a_write, THROUGH_A_TENSOR("local")),
+    "container": (reads_an_array_in_a_container, THROUGH_A_TENSOR("local")),
+    "bytearray": (reads_a_bytearray_after_a_write, THROUGH_A_TENSOR("local")),
     "loop": (reads_the_array_in_the_next_iteration, THROUGH_A_TENSOR("local")),
     "two tensors": (makes_two_tensors, "one of two tensors made from one array"),
     "local changed": (changes_the_array_under_a_tensor, "Make the tensor after the change"),
