@@ -134,13 +134,21 @@ def _is_ours_quicker(sides: Sequence[int], target: Target) -> bool:
     return target.lanes >= _AVX2_LANES and has_rows and min(rows, depth, columns) >= least
 
 
-def _by_packed(g: Builder, left: Value, right: Value, lanes: int) -> Value:
-    """A matmul whose right-hand side is packed once for many uses."""
+def _by_panels(
+    g: Builder, left: Value, right: Value, lanes: int, *, must_copy: bool = False
+) -> Value:
+    """The matmul in a kernel. With `must_copy`, the right-hand side is packed for many uses."""
     left = _readable(g, left)
     shape = (*left.shape[:-1], right.shape[-1])
-    return g.op(
-        "PanelMatMul", [left, _panels(g, right, lanes, must_copy=True)], shape, torch.float32
-    )
+    panels = _panels(g, right, lanes, must_copy=must_copy)
+    return g.op("PanelMatMul", [left, panels], shape, torch.float32)
+
+
+def _by_transposed_panels(g: Builder, left: Value, right: Value, lanes: int) -> Value:
+    """The same, where the kernel computes the transpose of the result."""
+    result = swap_last(g, _by_panels(g, swap_last(g, right), swap_last(g, left), lanes))
+    is_copied = result.rank == 2 and result.numel_hint >= _TRANSPOSED_BY_COPY
+    return _copied(g, result) if is_copied else result
 
 
 def _copies_less_transposed(g: Builder, left: Value, right: Value, lanes: int, uses: int) -> bool:
@@ -150,19 +158,6 @@ def _copies_less_transposed(g: Builder, left: Value, right: Value, lanes: int, u
     result = hint(math.prod(left.shape[:-1]) * right.shape[-1])
     transposing = _layout_cycles(swap_last(g, left), lanes, columns) + result
     return transposing < straight and not _is_windowed(left)
-
-
-def _by_panels(g: Builder, left: Value, right: Value, lanes: int, transpose: bool) -> Value:
-    """The matmul in a kernel. With `transpose`, the kernel computes its transpose."""
-    if transpose:
-        left, right = swap_last(g, right), swap_last(g, left)
-    left = _readable(g, left)
-    shape = (*left.shape[:-1], right.shape[-1])
-    matmul = g.op("PanelMatMul", [left, _panels(g, right, lanes)], shape, torch.float32)
-    if not transpose:
-        return matmul
-    is_copied = matmul.rank == 2 and matmul.numel_hint >= _TRANSPOSED_BY_COPY
-    return _copied(g, swap_last(g, matmul)) if is_copied else swap_last(g, matmul)
 
 
 def choose_matmuls(graph: Graph, target: Target) -> Graph:
@@ -187,24 +182,25 @@ def choose_matmuls(graph: Graph, target: Target) -> Graph:
             return None  # A packed copy for the whole loop would cost memory, and save little time.
         is_reused = len(users[weight]) >= _REUSED and rows <= _FEW_ROWS and not batch
         if read_only.get(weight) or is_reused or weight in invariant:
-            return g.cast(_by_packed(g, left, right, lanes), out.dtype)
+            return g.cast(_by_panels(g, left, right, lanes, must_copy=True), out.dtype)
 
         transpose = _copies_less_transposed(g, left, right, lanes, len(users[weight]))
+        in_kernel = _by_transposed_panels if transpose else _by_panels
         if has_pairs or math.prod(batch) > 1 or _is_windowed(left):
-            return g.cast(_by_panels(g, left, right, lanes, transpose), out.dtype)
+            return g.cast(in_kernel(g, left, right, lanes), out.dtype)
         if rows < 4 and right.numel_hint > _SMALL // 64:
             return None  # So few rows would not repay packing the right-hand side.
 
         sides = (left.shape[-2], *right.shape[-2:])
         is_quicker = target.takes_large or _is_ours_quicker(sides, target)
         if not (is_quicker or batch) and _is_ours_quicker(sides[::-1], target):
-            return g.cast(_by_panels(g, left, right, lanes, transpose=True), out.dtype)
+            return g.cast(_by_transposed_panels(g, left, right, lanes), out.dtype)
         is_small = hint(out.numel * left.shape[-1]) <= _SMALL
         spares_packing = transpose and rows <= _FEW_ROWS and transposed_order(right) is not None
         # A kernel adds each part of its result to a loop's sum, so the result never exists whole.
         is_summed = any(x in carried for user in users[out] for x in user.inputs)
         if is_quicker or is_small or spares_packing or is_summed:
-            return g.cast(_by_panels(g, left, right, lanes, transpose), out.dtype)
+            return g.cast(in_kernel(g, left, right, lanes), out.dtype)
         return None
 
     return rewritten(graph, {"MatMul", "PairMatMul"}, rewrite)
