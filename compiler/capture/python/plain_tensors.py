@@ -35,7 +35,8 @@ class PlainTensors:
         self._input_types, self._changing = input_types, changing
         self.inputs: list[Tensor] = []
         self._used: dict[int, Tensor] = {}
-        recorder.array_views.local_arrays = functools.partial(_local_arrays, len(_user_frames()))
+        callers = len(_user_frames())
+        recorder.array_views.local_arrays = functools.partial(_local_arrays, state, callers)
 
     def note_use(self, real: Tensor) -> None:
         """Called before any real tensor gets its fake one."""
@@ -109,13 +110,21 @@ def _user_frames() -> list[FrameType]:
     return [frame for frame in frames if not is_standard(frame.f_code)][::-1]
 
 
-def _local_arrays(callers: int) -> Iterator[tuple[str, Array]]:
+def _local_arrays(state: PythonState, callers: int) -> Iterator[tuple[str, Array]]:
     """The arrays that the model's running functions may use again. `callers` frames lie outside."""
     for frame in _user_frames()[callers:]:
         for name, value in list(frame.f_locals.items()):
-            if not bytecode.may_be_used_again(frame, name):
-                continue
-            # The search stops at a module, whose arrays `PythonState` finds if they are used.
-            for found in instances_in(value, (*ARRAYS, nn.Module)):
-                if not isinstance(found, nn.Module):
-                    yield name, ArrayData(name, found).as_array()
+            if bytecode.may_be_used_again(frame, name):
+                yield from ((name, ArrayData(name, x).as_array()) for x in _arrays_in(value, state))
+
+
+def _arrays_in(value: object, state: PythonState) -> Iterator[object]:
+    """It skips the modules that `state` has found, since that knows which arrays they use."""
+    pending, seen = [value], set()
+    while pending:
+        for found in instances_in(pending.pop(), (*ARRAYS, nn.Module)):
+            if not isinstance(found, nn.Module):
+                yield found
+            elif id(found) not in seen and not state.has_found(found):
+                seen.add(id(found))
+                pending.append(vars(found))

@@ -60,6 +60,13 @@ def reads_an_array_in_a_container(_, x):
     return x + float(local["arrays"][0].value[0])
 
 
+def reads_an_array_in_a_new_module(_, x):
+    local = nn.Identity()
+    local.value = zeros()
+    torch.from_numpy(local.value).add_(x)
+    return x + float(local.value[0])
+
+
 def reads_a_bytearray_after_a_write(_, x):
     local = bytearray(1)
     torch.frombuffer(local, dtype=torch.uint8).add_(1)
@@ -126,6 +133,7 @@ REFUSED = {
     "local": (reads_the_array_after_a_write, THROUGH_A_TENSOR("local")),
     "container": (reads_an_array_in_a_container, THROUGH_A_TENSOR("local")),
     "bytearray": (reads_a_bytearray_after_a_write, THROUGH_A_TENSOR("local")),
+    "new module": (reads_an_array_in_a_new_module, THROUGH_A_TENSOR("local")),
     "loop": (reads_the_array_in_the_next_iteration, THROUGH_A_TENSOR("local")),
     "two tensors": (makes_two_tensors, "one of two tensors made from one array"),
     "local changed": (changes_the_array_under_a_tensor, "Make the tensor after the change"),
