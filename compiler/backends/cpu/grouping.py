@@ -2,7 +2,8 @@
 
 A kernel runs as equal tasks. Task t runs the t-th partition of every loop nest, so what one nest
 hands to the next stays in the cache. A statement can join a kernel if each task would read only
-its own partition of what the kernel writes; with a single task, any can.
+its own partition of what the kernel writes; with a single task, any can. The workers of such a
+kernel divide each loop nest among themselves, and wait for each other before the next.
 """
 
 import functools
@@ -19,6 +20,10 @@ from poptorch_like.ops.ir.size import divides, factors, gcd, hint, varies
 
 # A rough cost model, in processor cycles. It only has to rank choices.
 _NODE, _STEP, _FORK = 3_000, 10_000, 12_000
+_JOB = 750
+"""What a loop nest costs for each worker that takes a share of it."""
+_MOST_DIVIDED_BYTES = 256 * 1024
+"""A larger result is better made by many tasks, each of which keeps its partition in the cache."""
 _CACHE_BYTES, _BYTES_PER_CYCLE = 48 * 1024, 8
 _MAX_TASKS = 4096
 _WINDOW = 8
@@ -44,6 +49,8 @@ class Cost(NamedTuple):
     cycles: float = 0
     cycles_per_task: float = 0
     shared_cycles: float = 0
+    divided_cycles: float = 0
+    """How much of `cycles` the workers share if there is a single task."""
     widest: int = 0
     """The bytes of its largest result."""
     partitions: int = 0
@@ -55,6 +62,7 @@ class Cost(NamedTuple):
             self.cycles + other.cycles,
             self.cycles_per_task + other.cycles_per_task,
             self.shared_cycles + other.shared_cycles,
+            self.divided_cycles + other.divided_cycles,
             max(self.widest, other.widest),
             gcd(self.partitions, other.partitions, partitions),
             self.levels | other.levels,
@@ -65,12 +73,12 @@ class Cost(NamedTuple):
         total = cls()
         for s in statements:
             levels = frozenset(s.size // split for split in s.splits)
-            cycles = (s.cycles, s.cycles_per_task, s.shared_cycles)
+            cycles = (s.cycles, s.cycles_per_task, s.shared_cycles, _divided_cycles(s))
             total = total.plus(cls(*cycles, hint(s.target.nbytes), s.partitions, levels))
         return total
 
     def repeated(self, times: int) -> "Cost":
-        work = (self.cycles, self.cycles_per_task, self.shared_cycles)
+        work = (self.cycles, self.cycles_per_task, self.shared_cycles, self.divided_cycles)
         return Cost(*(cycles * times for cycles in work), *self[len(work) :])  # type: ignore[arg-type]
 
     @functools.lru_cache(4096)  # noqa: B019  Equal layers ask the same.
@@ -79,8 +87,23 @@ class Cost(NamedTuple):
         counts = _task_counts(self.partitions, self.levels)
         return min(((self._time(hint(n), threads), n) for n in counts), key=lambda pair: pair[0])
 
+    @functools.lru_cache(4096)  # noqa: B019
+    def parts(self, workers: int) -> int:
+        """Into how many parts the workers of a single task best divide a loop nest."""
+
+        def time(parts: int) -> float:
+            if parts == 1:
+                return self.cycles - self.shared_cycles * (1 - 1 / workers)
+            work = self.cycles + self.cycles_per_task * (parts - 1)
+            return _JOB * min(parts, workers) + work / parts * math.ceil(parts / workers)
+
+        return min(_task_counts(self.partitions, self.levels), key=lambda n: time(hint(n)))
+
+    def _helped_cycles(self, tasks: int) -> float:
+        return self.divided_cycles if tasks == 1 else self.shared_cycles
+
     def workers(self, tasks: int, threads: int) -> int:
-        if self.shared_cycles > 3 * _FORK:
+        if self._helped_cycles(tasks) > 3 * _FORK:
             return threads
         return (threads if varies(tasks) else min(tasks, threads)) if self.cycles > 3 * _FORK else 1
 
@@ -91,10 +114,17 @@ class Cost(NamedTuple):
         if workers == 1:
             return _NODE + work
         if workers > tasks:
-            helped = work * self.shared_cycles / self.cycles
+            helped = work * self._helped_cycles(tasks) / self.cycles
             return _NODE + _FORK + (work - helped) / tasks + helped / workers
         # A tenth of a task stands for the wait at the end, since threads are never quite equal.
         return _NODE + _FORK + work / tasks * (math.ceil(tasks / threads) + 0.1)
+
+
+def _divided_cycles(s: Statement) -> float:
+    if hint(s.partitions) == 1 or hint(s.target.nbytes) > _MOST_DIVIDED_BYTES:
+        return s.shared_cycles
+    # What two workers pay for their jobs counts twice, since they halve only what remains.
+    return max(s.cycles - s.cycles_per_task - 4 * _JOB, s.shared_cycles)
 
 
 @functools.lru_cache(4096)

@@ -10,6 +10,7 @@ import torch
 from poptorch_like.compiler.backends.cpu import attention, groups
 from poptorch_like.compiler.backends.cpu.fusibility import fusible, materialized_values
 from poptorch_like.compiler.backends.cpu.grouping import (
+    Cost,
     FusionGroup,
     FusionNode,
     fuse_loop,
@@ -80,9 +81,14 @@ class Kernel:
         shapes = ((x, () if x in self.written_to else x.shape) for x in self.results + carried)
         return [*(TensorType(x.dtype, shape) for x, shape in shapes), *scratch]
 
+    def parts_of(self, nest: list[Statement]) -> int:
+        """The parts of a loop nest that workers share out. Only a single task has several."""
+        is_divided = self.tasks == 1 and self.workers > 1
+        return Cost.of(nest).parts(self.workers) if is_divided else 1
+
     @property
     def owners(self) -> int:
-        """The workers that run tasks, and so need scratch. The others help with matmuls."""
+        """The workers that run tasks, and so need scratch. The others only help."""
         return self.workers if varies(self.tasks) else min(self.workers, self.tasks)
 
 

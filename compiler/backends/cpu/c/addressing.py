@@ -34,9 +34,9 @@ class Function(NamedTuple):
 class Addressing:
     """Splits a nest into the loops that number the tasks and those that one task runs."""
 
-    def __init__(self, kernel: Kernel, statements: list[Statement]) -> None:
-        self.kernel = kernel
-        self.partition = statements[0].size // kernel.tasks
+    def __init__(self, kernel: Kernel, statements: list[Statement], tasks: int) -> None:
+        self.kernel, self.tasks = kernel, tasks
+        self.partition = statements[0].size // tasks
         self.splits = {self.partition} | {
             split for statement in statements for split in statement.splits
         }

@@ -90,16 +90,43 @@ static void help(Run *run) {
     }
 }
 
+/* A loop nest, with the memory that it works on. */
+typedef struct {
+    const LoopNest *nest;
+    const Pointer *pointers;
+    char *const *buffers, *scratch;
+    const int64_t *sizes;
+    int64_t parts, jobs;
+} Call;
+
+static void run_nest(const Call *call, int task, JobQueue *queue) {
+    const LoopNest *nest = call->nest;
+    char *arguments[nest->pointers];
+    for (int i = 0; i < nest->pointers; i++) {
+        const Pointer *pointer = &call->pointers[i];
+        char *base = pointer->buffer < 0 ? call->scratch : call->buffers[pointer->buffer];
+        arguments[i] = base + resolved(pointer->start, call->sizes) + task * resolved(pointer->per_task, call->sizes);
+    }
+    nest->run(arguments, task, resolved(nest->length, call->sizes), call->sizes, queue);
+}
+
+/* Workers take runs of parts, since each taking moves the queue to another core's cache. */
+static void run_parts(const void *work, int job) {
+    const Call *call = work;
+    const int end = (job + 1) * call->parts / call->jobs;
+    for (int part = job * call->parts / call->jobs; part < end; part++) run_nest(call, part, NULL);
+}
+
 static void run_nests(const Run *run, char *const *buffers, char *scratch, int task, JobQueue *queue) {
-    const Pointer *pointer = run->kernel->pointers;
-    for (int s = 0; s < run->kernel->nest_count; s++) {
-        const LoopNest *nest = &run->kernel->nests[s];
-        char *arguments[nest->pointers];
-        for (int i = 0; i < nest->pointers; i++, pointer++) {
-            char *base = pointer->buffer < 0 ? scratch : buffers[pointer->buffer];
-            arguments[i] = base + resolved(pointer->start, run->sizes) + task * resolved(pointer->per_task, run->sizes);
+    const Kernel *kernel = run->kernel;
+    Call call = {kernel->nests, kernel->pointers, buffers, scratch, run->sizes};
+    for (; call.nest < kernel->nests + kernel->nest_count; call.pointers += call.nest++->pointers) {
+        if (call.nest->parts == 1) {
+            run_nest(&call, task, queue);
+            continue;
         }
-        nest->run(arguments, task, resolved(nest->length, run->sizes), run->sizes, queue);
+        call.parts = resolved(call.nest->parts, run->sizes), call.jobs = smaller(call.parts, kernel->workers);
+        share(queue, run_parts, &call, call.jobs);
     }
 }
 

@@ -23,6 +23,7 @@ typedef struct {
     void (*run)(char *const *pointers, int task, long length, const int64_t *sizes, JobQueue *queue);
     int pointers;
     int64_t length;
+    int64_t parts; /* More than one only in a kernel of one task. Each part runs as a task would. */
 } LoopNest;
 
 /* A buffer of which each step of a loop has its own entry. */

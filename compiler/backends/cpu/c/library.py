@@ -136,13 +136,18 @@ def _table(
     buffers |= {value: buffers[old] for value, old in kernel.written_to.items()}
     nests, pointers = [], []
     for nest in kernel.nests:
-        function = printer.function(kernel, nest)
+        parts = kernel.parts_of(nest)
+        # A part is addressed as if it were a task.
+        function = printer.function(kernel, nest, kernel.tasks * parts)
         name = f"nest{functions.setdefault(function.source, len(functions))}"
-        nests.append(f"{{{name}, {len(function.pointers)}, {sizes.encode(function.length)}}}")
+        counts = sizes.encode(len(function.pointers), function.length, parts)
+        nests.append(f"{{{name}, {counts}}}")
         for buffer, start, per_task in function.pointers:
             size = buffer.dtype.itemsize
             if buffer in kernel.scratch:
-                pointers.append(f"{{-1, {sizes.encode(kernel.scratch[buffer] + start * size)}, 0}}")
+                # Each task has scratch of its own, but the parts of a task have it in common.
+                at, step = kernel.scratch[buffer] + start * size, per_task * size * (parts != 1)
+                pointers.append(f"{{-1, {sizes.encode(at, step)}}}")
             else:
                 pointers.append(
                     f"{{{buffers[buffer]}, {sizes.encode(start * size, per_task * size)}}}"
@@ -151,11 +156,11 @@ def _table(
         own, used = functions.setdefault(kernel.routine, len(functions)), len(kernel.inputs)
         results = range(inputs, inputs + len(kernel.outputs))
         pointers = [f"{{{i}, 0, 0}}" for i in (*range(used), *results, -1)]
-        nests = [f"{{nest{own}, {len(pointers)}, 0}}"]
+        nests = [f"{{nest{own}, {len(pointers)}, 0, 1}}"]
     shapes = [tensor_type.shape for tensor_type in kernel.result_types]
     scratch = inputs + len(shapes) - 1 if kernel.allocates else len(kernel.inputs)
     dims = sizes.encode(*(size for shape in shapes for size in (len(shape), *shape)))
-    counts = (
+    header = (
         inputs,
         len(shapes),
         scratch,
@@ -166,7 +171,7 @@ def _table(
     )
     loop = _loop_fields(Scan.of(kernel.loop), buffers, sizes) if kernel.loop else "1"
     return (
-        f"{{{sizes.encode(*counts)},\n"
+        f"{{{sizes.encode(*header)},\n"
         f"(const LoopNest[]){{{', '.join(nests)}}},\n"
         f"(const Pointer[]){{{', '.join(pointers)}}},\n"
         f"(const int64_t[]){{{dims}}}, {loop}, .uses_openmp = {uses_openmp:d}}}"

@@ -35,23 +35,23 @@ class NestPrinter:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[Function, dict[Value, int]]] = {}
 
-    def function(self, kernel: Kernel, statements: list[Statement]) -> Function:
+    def function(self, kernel: Kernel, statements: list[Statement], tasks: int) -> Function:
         numbers: dict[Value, int] = {}
         uses = [numbers.setdefault(x, len(numbers)) for s in statements for x in s.values]
         forms = [(statement.form, statement.target in kernel.stored) for statement in statements]
-        if (key := (kernel.tasks, *forms, *uses)) not in self._known:
-            self._known[key] = _printed(kernel, statements), numbers
+        if (key := (tasks, *forms, *uses)) not in self._known:
+            self._known[key] = _printed(kernel, statements, tasks), numbers
         (function, first_numbers), values = self._known[key], list(numbers)
         pointers = [Pointer(values[first_numbers[x]], *rest) for x, *rest in function.pointers]
         return function._replace(pointers=pointers)
 
 
-def _printed(kernel: Kernel, statements: list[Statement]) -> Function:
+def _printed(kernel: Kernel, statements: list[Statement], tasks: int) -> Function:
     if isinstance(statements[0], MatMul):
-        return matmul_call(Addressing(kernel, statements), statements[0])
+        return matmul_call(Addressing(kernel, statements, tasks), statements[0])
     if isinstance(statements[0], Clear):
         return clearing_call(statements[0])
-    return _LoopNest(kernel, statements).function(statements)
+    return _LoopNest(kernel, statements, tasks).function(statements)
 
 
 class _LoopNest(Addressing):
@@ -182,7 +182,7 @@ class _LoopNest(Addressing):
             return
         if level < deepest:
             value = self._accumulate(op, target.dtype, value, level)
-        count = target.numel // self.kernel.tasks
+        count = target.numel // self.tasks
         visits = math.prod(loop.size for loop in self.loops[:level])
         # A reduction along rows finishes each element in one visit, so it needs no start value.
         in_one_visit = statement.fresh and visits == count and not target.made_by("Fold")

@@ -32,14 +32,6 @@ def whole(*shape):
     return torch.randint(-4, 5, shape).float()
 
 
-@pytest.fixture(params=[1, 2, 5])
-def _threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=list(SIZES))
 def test_matmuls_of_whole_numbers_are_exact(sizes, is_transposed):
