@@ -219,3 +219,33 @@ def test_beam_search_serves_every_number_of_frames():
         batch = torch.randn(frames, 2, 3).log_softmax(2), torch.tensor([frames, 4])
         assert_close(runner(*batch), decode(*batch))
     assert "1 of 1 kept" in runner.summary()
+
+
+def test_a_hook_cannot_store_a_gradient_from_inside_a_loop():
+    layer = nn.Linear(4, 4)
+    layer.register_full_backward_hook(lambda module, _, grads: setattr(module, "last", grads[0]))
+    model = Running(layer, lambda layer, x: poptorch.for_loop(9, layer, [x])[0])
+    trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
+    with pytest.raises(poptorch.Error, match=r"differs in each step(.|\n)*loop in Python"):
+        trainer(torch.randn(2, 4))
+
+
+def test_a_custom_backward_cannot_differentiate_a_loop_twice():
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, layer, x):
+            ctx.layer = layer
+            ctx.save_for_backward(x)
+            return layer(x)[0]
+
+        @staticmethod
+        @torch.enable_grad()
+        def backward(ctx, grad):
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return None, torch.autograd.grad(ctx.layer(x)[0], x, grad, create_graph=True)[0]
+
+    layers = nn.ModuleList([nn.Linear(4, 4), nn.LSTM(4, 4)])
+    model = Running(layers, lambda layers, x: Recomputed.apply(layers[1], layers[0](x)))
+    trainer = poptorch.trainingModel(model, optimizer=sgd(model.parameters()))
+    with pytest.raises(poptorch.Error, match=r"this loop twice(.|\n)*LSTMCell"):
+        trainer(torch.randn(16, 2, 4))
