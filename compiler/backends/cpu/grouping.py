@@ -123,7 +123,7 @@ class Cost(NamedTuple):
 def _divided_cycles(s: Statement) -> float:
     if hint(s.partitions) == 1 or hint(s.target.nbytes) > _MOST_DIVIDED_BYTES:
         return s.shared_cycles
-    # What two workers pay for their jobs counts twice, since they halve only what remains.
+    # Two workers save half of the result, so the cost of their two jobs is subtracted twice.
     return max(s.cycles - s.cycles_per_task - 4 * _JOB, s.shared_cycles)
 
 
