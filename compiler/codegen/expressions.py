@@ -57,6 +57,8 @@ class Dialect(NamedTuple):
     """Goes before the name of a function of the C library."""
     own_functions: frozenset[str] = frozenset()
     """The ops for which the back end has a float function of its own, such as `fast_exp`."""
+    rounds_to_half: bool = False
+    """Whether it has `round_to_half`, which is quicker than converting to float16 and back."""
 
     def literal(self, number: bool | int | float, dtype: torch.dtype) -> str:
         if varies(number):
@@ -84,7 +86,12 @@ class Dialect(NamedTuple):
             text = self._of_floats(op, dtype, x)
         else:
             text = _of_integers(op, dtype, x, attrs)
-        return text if op in _EXACT else loaded(result, stored(result, text))
+        return text if op in _EXACT else self._rounded(result, text)
+
+    def _rounded(self, dtype: torch.dtype, value: str) -> str:
+        if dtype == torch.float16 and self.rounds_to_half:
+            return f"round_to_half({value})"
+        return loaded(dtype, stored(dtype, value))
 
     def _of_floats(self, op: str, dtype: torch.dtype, x: Sequence[str]) -> str:
         a, b = x[0], x[-1]

@@ -31,17 +31,23 @@ INLINE uint32_t to_bfloat(float x) {
     return (x != x ? 0x7fc00000 : rounded) >> 16;
 }
 INLINE float from_half(uint32_t h) {
-    uint32_t size = h & 0x7fff, normal = (size << 13) + (112u << 23);
-    uint32_t u = pick_bits(size < 0x400, bits_of((float)(int32_t)size * 0x1p-24f), normal);
-    return float_of(pick_bits(size >= 0x7c00, normal + (112u << 23), u) | (h & 0x8000) << 16);
+    int32_t size = h & 0x7fff;
+    /* The largest exponent first becomes a float's largest, which the scaling leaves as it is. */
+    float normal = float_of((size << 13) + (224 << 23)) * 0x1p-112f;
+    return float_of(bits_of(pick_float(size < 0x400, size * 0x1p-24f, normal)) | (h & 0x8000) << 16);
 }
+/* The nearest half, as a float. A sum with a number 2^13 times as large loses just the extra bits. */
+INLINE float round_to_half(float x) {
+    int32_t exponent = bits_of(x) & 0x7f800000, least = 113 << 23, most = 143 << 23;
+    exponent = exponent < least ? least : exponent;
+    float large = float_of((exponent > most ? most : exponent) + (13 << 23));
+    /* What is too large for a half overflows between the two factors. */
+    return __builtin_copysignf((__builtin_fabsf(x) + large - large) * 0x1p112f * 0x1p-112f, x);
+}
+/* For a float that is rounded already. Adding one half leaves a subnormal's units in the low bits. */
 INLINE uint32_t to_half(float x) {
-    int32_t size = bits_of(x) & 0x7fffffff;
-    /* Adding one half leaves a subnormal's units, rounded, in the low bits. */
-    uint32_t small = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
-    uint32_t normal = ((uint32_t)size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-    uint32_t h = pick_bits(size < 113 << 23, small, pick_bits(size < 143 << 23, normal, 0x7c00));
-    return pick_bits(x != x, 0x7e00, h) | (bits_of(x) >> 16 & 0x8000);
+    uint32_t u = bits_of(x), small = bits_of(__builtin_fabsf(x) + 0.5f) & 0x3ff;
+    return (u >> 16 & 0xc000) | pick_bits(__builtin_fabsf(x) < 0x1p-14f, small, u >> 13 & 0x3fff);
 }
 
 /* exp(x) = 2^n * (1 + the result). */

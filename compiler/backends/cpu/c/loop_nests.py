@@ -21,6 +21,7 @@ _C = c.Dialect(
     nan='__builtin_nanf("")',
     library_prefix="__builtin_",
     own_functions=frozenset({"Exp", "Log", "Tanh", "Erf"}),
+    rounds_to_half=True,
 )
 _IN_REGISTERS = 128
 """Sums this few are kept in a local array while they grow."""

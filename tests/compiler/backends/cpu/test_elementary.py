@@ -33,3 +33,19 @@ def test_half_types_round_as_torch_does(dtype):
     )
     expected = x.to(dtype), ties.to(dtype), every.float()
     torch.testing.assert_close(convert(x, ties, every), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_rounded_value_keeps_its_sign_and_its_bits_inside_a_kernel(dtype):
+    def function(x, every):
+        return x.to(dtype).float() * 2, -every, torch.where(every > 0, 1e-7, every)
+
+    edges = torch.tensor([0.0, 2.0**-25, 2.0**-25 * 1.01, 2.0**-14 * 0.9999, 65519.0, 65520.0])
+    inputs = (
+        torch.cat([_floats(), edges, -edges]),
+        torch.arange(-(2**15), 2**15).short().view(dtype),
+    )
+    found, expected = poptorch.inferenceModel(function)(*inputs), function(*inputs)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.signbit() == theirs.signbit())[~theirs.isnan()].all()
